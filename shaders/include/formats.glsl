@@ -1,0 +1,50 @@
+// 16-bit floats in integer arithmetic. It needs no device feature, and unlike packHalf2x16 it
+// rounds alike on every driver and keeps subnormal values.
+
+const uint FLOAT32 = 0;
+const uint FLOAT16 = 1;
+const uint BFLOAT16 = 2;
+
+const uint MAGNITUDE = 0x7fffffffu;
+const uint INFINITE = 0x7f800000u;
+const uint FLOAT16_BIAS = 112u << 23;  // between the two formats' exponents
+const float FLOAT16_STEPS = 16777216.0;  // subnormal steps in 1.0
+
+uvec4 float16_to_bits(uvec4 halves) {
+    uvec4 magnitude = halves & 0x7fffu;
+    uvec4 bits = (magnitude << 13) + FLOAT16_BIAS;
+    uvec4 subnormal = floatBitsToUint(vec4(magnitude) * (1.0 / FLOAT16_STEPS));
+    bits = mix(bits, subnormal, lessThan(magnitude, uvec4(0x400u)));
+    bits = mix(bits, bits | INFINITE, greaterThanEqual(magnitude, uvec4(0x7c00u)));
+    return bits | (halves & 0x8000u) << 16;
+}
+
+// Drops the low bits, rounding to nearest with ties to even.
+uvec4 round_off(uvec4 bits, uint count) {
+    return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1u)) >> count;
+}
+
+uvec4 bits_to_float16(uvec4 bits) {
+    uvec4 magnitude = bits & MAGNITUDE;
+    uvec4 halves = min(round_off(magnitude - FLOAT16_BIAS, 13), 0x7c00u);
+    uvec4 smallest_normal = uvec4(FLOAT16_BIAS + (1u << 23));
+    vec4 steps = uintBitsToFloat(min(magnitude, smallest_normal)) * FLOAT16_STEPS;
+    halves = mix(halves, uvec4(roundEven(steps)), lessThan(magnitude, smallest_normal));
+    halves = mix(halves, uvec4(0x7e00u), greaterThan(magnitude, uvec4(INFINITE)));
+    return halves | bits >> 16 & 0x8000u;
+}
+
+uvec4 bits_to_bfloat16(uvec4 bits) {
+    return mix(round_off(bits, 16), uvec4(0x7fc0u), greaterThan(bits & MAGNITUDE, uvec4(INFINITE)));
+}
+
+// Four 16-bit floats as the bits of four float32 values.
+uvec4 widen(uvec2 pairs, uint format) {
+    uvec4 halves = pairs.xxyy >> uvec4(0, 16, 0, 16) & 0xffffu;
+    return format == FLOAT16 ? float16_to_bits(halves) : halves << 16;
+}
+
+uvec2 narrow(uvec4 bits, uint format) {
+    uvec4 halves = format == FLOAT16 ? bits_to_float16(bits) : bits_to_bfloat16(bits);
+    return halves.xz | halves.yw << 16;
+}

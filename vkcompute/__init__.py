@@ -1,0 +1,29 @@
+"""A Vulkan compute runtime with fused optimizers."""
+
+from . import learning, optim
+from ._array import Array
+from ._backend import DeviceInfo, Stats
+from ._compute import Compute
+from ._devices import devices
+from ._errors import DeviceLostError, Error, NoDeviceError, OutOfMemoryError, ShaderError
+from ._kernel import Kernel
+from ._parameter import Parameter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Compute",
+    "DeviceInfo",
+    "DeviceLostError",
+    "Error",
+    "Kernel",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "Parameter",
+    "ShaderError",
+    "Stats",
+    "devices",
+    "learning",
+    "optim",
+]

@@ -1,0 +1,52 @@
+"""The `vkcompute` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import __version__
+from ._devices import choose, device_name
+from ._errors import Error, NoDeviceError
+from .vulkan.advice import what_to_install
+from .vulkan.runtime import runtime
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    print(f"vkcompute {__version__}")
+    name = device_name(arguments.device, default="auto")
+    try:
+        present = [description.info for description in runtime.descriptions()]
+    except NoDeviceError as error:
+        if name not in ("auto", "cpu"):
+            raise
+        print(f"{error}\nChosen: cpu")
+        return 0
+    for info in present:
+        print(
+            f"vulkan:{info.index}  {info.name}  {info.kind}, {info.memory / 2**30:.1f} GiB, "
+            f"driver {info.driver}"
+        )
+    if name == "cpu":
+        print("Chosen: cpu")
+    else:
+        chosen = choose(name, present)
+        print(f"Chosen: vulkan:{chosen.index} ({chosen.name})")
+    if all(info.kind == "software" for info in present):
+        print('There is only a software driver, and device="cpu" is faster than that.')
+        print(f"If this machine has a GPU, its driver is missing. {what_to_install()}")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vkcompute", description="Vulkan compute for training.")
+    parser.add_argument("--version", action="version", version=f"vkcompute {__version__}")
+    commands = parser.add_subparsers(title="commands")
+    info = commands.add_parser("info", help="list the devices and the one chosen (the default)")
+    info.add_argument("--device", help="show what this name would choose")
+    parser.set_defaults(run=_info, device=None)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except Error as error:
+        print(f"vkcompute: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,132 @@
+"""A handle on one device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ._array import Array, real_array
+from ._backend import Backend, DeviceInfo, Stats
+from ._devices import device_name, open_backend
+from ._dtypes import DType, is_real
+from ._errors import Error
+from ._kernel import Kernel, KernelSource
+from .vulkan.backend import VulkanBackend
+
+if TYPE_CHECKING:
+    from .learning._calls import Learning
+
+
+class Compute:
+    """Arrays, kernels and update rules on one device.
+
+    `device` is "vulkan" (the best Vulkan device), "vulkan:1", part of a device's name, "cpu", or
+    "auto" (Vulkan if there is a device, else the CPU). The default is VKCOMPUTE_DEVICE, or else
+    "vulkan". Handles on one device share everything, so they are cheap.
+    """
+
+    def __init__(self, device: str | DeviceInfo | None = None) -> None:
+        self._backend = open_backend(device_name(device, default="vulkan"))
+        self._closed = False
+
+    @classmethod
+    def _on(cls, backend: Backend) -> Compute:
+        compute = cls.__new__(cls)
+        compute._backend, compute._closed = backend, False
+        return compute
+
+    @property
+    def backend(self) -> Literal["vulkan", "cpu"]:
+        return self._backend.name
+
+    @property
+    def device(self) -> str:
+        """The name that selects this device: "cpu" or "vulkan:<index>"."""
+        info = self._backend.info
+        return "cpu" if info is None else f"vulkan:{info.index}"
+
+    @property
+    def name(self) -> str:
+        """The device's own name, for people to read."""
+        info = self._backend.info
+        return "CPU" if info is None else info.name
+
+    @property
+    def learning(self) -> Learning:
+        """The update rules, as direct calls on this device."""
+        from .learning._calls import Learning  # That layer is built on this one.
+
+        return Learning(self)
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """Copy values to the device. An array keeps its type; Python floats become float32."""
+        backend = self._open_backend()
+        host = real_array(values, "an array")
+        if dtype is None and host.dtype.kind == "f" and _is_plain_python(values):
+            dtype = np.float32
+        stored = _storable(host.dtype if dtype is None else dtype)
+        return Array(self, backend.upload(host.astype(stored, copy=False)))
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+        backend = self._open_backend()
+        lengths: Any = shape if np.ndim(shape) else [shape]
+        try:
+            shape = tuple(map(operator.index, lengths))
+        except TypeError:
+            raise TypeError(f"a shape is made of integers, not {shape!r}") from None
+        if min(shape, default=0) < 0:
+            raise ValueError(f"shape {shape} has a negative length")
+        return Array(self, backend.zeros([(shape, _storable(dtype))])[0])
+
+    def kernel(self, source: KernelSource) -> Kernel:
+        """Load a compute shader from GLSL text, a GLSL file or a .spv file."""
+        backend = self._open_backend()
+        if not isinstance(backend, VulkanBackend):
+            raise Error("a GLSL kernel needs a Vulkan device, and this Compute is on the CPU")
+        return Kernel(backend, source)
+
+    def synchronize(self) -> None:
+        """Wait until all the work queued on the device is done."""
+        self._open_backend().synchronize()
+
+    def stats(self) -> Stats:
+        """The counters of the device, which all its handles share."""
+        return self._backend.stats()
+
+    def close(self) -> None:
+        """Finish the queued work and give back spare memory. Arrays and kernels stay valid."""
+        if not self._closed:
+            self._closed = True
+            self._backend.release_spare_memory()
+
+    def __enter__(self) -> Compute:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compute:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Compute({self.device!r})"
+
+    def _open_backend(self) -> Backend:
+        if self._closed:
+            raise Error("this Compute is closed; make a new one")
+        return self._backend
+
+
+def _is_plain_python(values: object) -> bool:
+    return type(values) in (list, tuple, float)
+
+
+def _storable(dtype: DTypeLike) -> DType:
+    resolved: DType = np.dtype(dtype)
+    if not is_real(resolved):
+        raise TypeError(f"a device array holds real numbers, not {resolved}")
+    return resolved if resolved.isnative else resolved.newbyteorder("=")

@@ -1,0 +1,73 @@
+"""From a device's name to its backend."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import cache
+
+from ._backend import Backend, DeviceInfo
+from ._errors import NoDeviceError, UnknownDeviceError
+from .cpu.backend import CpuBackend
+from .vulkan.runtime import runtime
+
+CPU = CpuBackend()
+
+_PREFERENCE = ("discrete", "integrated", "virtual", "software")
+_log = logging.getLogger("vkcompute")
+
+
+def devices() -> list[DeviceInfo]:
+    """The Vulkan devices of this machine, or [] if there is none."""
+    try:
+        return [description.info for description in runtime.descriptions()]
+    except NoDeviceError:
+        return []
+
+
+def device_name(device: object, default: str) -> str:
+    """The name in its plain form. None stands for VKCOMPUTE_DEVICE, or else the default."""
+    if device is None:
+        device = os.environ.get("VKCOMPUTE_DEVICE", "").strip() or default
+    if isinstance(device, DeviceInfo):
+        return f"vulkan:{device.index}"
+    if not isinstance(device, str):
+        raise TypeError(
+            "device must be 'auto', 'cpu', 'vulkan', 'vulkan:<index>' or part of a device's name, "
+            f"not {device!r}"
+        )
+    return device.strip().lower()
+
+
+def choose(name: str, present: Sequence[DeviceInfo]) -> DeviceInfo:
+    """The best of the devices that the name fits."""
+    fitting = [info for info in present if name in ("auto", "vulkan", f"vulkan:{info.index}")]
+    fitting = fitting or [info for info in present if name and name in info.name.lower()]
+    if not fitting:
+        listing = ", ".join(f"'vulkan:{info.index}' ({info.name})" for info in present)
+        raise UnknownDeviceError(f"no device matches {name!r}; there are {listing} and 'cpu'")
+    return min(fitting, key=lambda info: _PREFERENCE.index(info.kind))
+
+
+def open_backend(name: str) -> Backend:
+    """The one place where the CPU may stand in for Vulkan."""
+    if name == "cpu":
+        return CPU
+    try:
+        descriptions = runtime.descriptions()
+    except NoDeviceError as error:
+        if name != "auto":
+            raise
+        warn_once(f"vkcompute runs on the CPU. {error}")
+        return CPU
+    info = choose(name, [description.info for description in descriptions])
+    if name == "auto" and info.kind == "software":
+        warn_once(
+            f"vkcompute found no GPU and runs on {info.name}, a software driver. "
+            'device="cpu" is faster.'
+        )
+    return runtime.backend(descriptions[info.index])
+
+
+@cache
+def warn_once(message: str) -> None:
+    _log.warning("%s", message)

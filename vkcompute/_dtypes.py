@@ -1,0 +1,39 @@
+"""Facts about element types. bfloat16 is known by name, so ml_dtypes is never imported for it."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostArray = NDArray[Any]
+DType = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+# In the order of the format constants in shaders/include/formats.glsl.
+SHADER_FORMATS = ("float32", "float16", "bfloat16")
+
+
+@cache
+def shader_format(dtype: DType) -> int | None:
+    """The constant by which shaders know this type, if they can load it."""
+    if dtype.isnative and dtype.name in SHADER_FORMATS:
+        return SHADER_FORMATS.index(dtype.name)
+    return None
+
+
+@cache
+def is_real(dtype: DType) -> bool:
+    return dtype.kind in "biuf" or dtype.name == "bfloat16"
+
+
+@cache
+def is_trainable(dtype: DType) -> bool:
+    return dtype.name in (*SHADER_FORMATS, "float64")
+
+
+def maths_dtype(weights: DType) -> DType:
+    """The type in which weights of this type are updated and their state is kept."""
+    return FLOAT64 if weights.itemsize == 8 else FLOAT32

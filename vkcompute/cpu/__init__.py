@@ -1,0 +1,1 @@
+"""The CPU backend, on NumPy arrays. It is internal."""

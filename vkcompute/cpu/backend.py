@@ -1,0 +1,56 @@
+"""The backend interface on host memory."""
+
+from collections.abc import Sequence
+from typing import Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from .._backend import Memory, Operands, Rule, Shape, Stats, Treatment, Update
+from .._dtypes import DType, HostArray
+from .update import CpuUpdate
+
+
+class CpuBackend:
+    name: Literal["vulkan", "cpu"] = "cpu"
+    info = None
+
+    def __init__(self) -> None:
+        self._live: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
+
+    def _track(self, memory: HostArray) -> HostArray:
+        self._live[id(memory)] = memory
+        return memory
+
+    def owns(self, memory: Memory) -> bool:
+        return isinstance(memory, np.ndarray)
+
+    def upload(self, values: HostArray) -> HostArray:
+        return self._track(values.copy())
+
+    clone = upload
+
+    def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[HostArray]:
+        return [self._track(np.zeros(shape, dtype)) for shape, dtype in tensors]
+
+    def clear(self, memory: HostArray) -> None:
+        memory[...] = 0
+
+    def write(self, memory: HostArray, values: HostArray) -> None:
+        memory[...] = values
+
+    def read(self, memory: HostArray) -> HostArray:
+        return memory.copy()
+
+    def prepare(self, rule: Rule, operands: Operands, treatments: Sequence[Treatment]) -> Update:
+        return CpuUpdate(rule, treatments)
+
+    def synchronize(self) -> None:
+        """All work is done by the time that its call returns."""
+
+    def release_spare_memory(self) -> None:
+        """Nothing is pooled."""
+
+    def stats(self) -> Stats:
+        live = (reference() for reference in self._live.valuerefs())
+        return Stats(bytes_allocated=sum(memory.nbytes for memory in live if memory is not None))

@@ -1,0 +1,172 @@
+"""The direct calls: one rule applied once to the caller's own arrays."""
+
+from typing import Any
+
+from .._backend import Rule, Shared
+from .._compute import Compute
+from . import _rules
+from ._numbers import below_one, check_nesterov, count, flag, non_negative, up_to_one
+from ._single import required, update_one
+
+Tensor = Any  # a NumPy or device array
+Updated = Any  # the arrays that were passed, as each call describes
+
+
+class Learning:
+    """Update rules on one device. Arrays are updated in place and returned.
+
+    `weight_decay` is L2: it adds weight_decay · weights to the gradients that the rule sees.
+    `clear_grad` zeroes the gradients in the same pass.
+    """
+
+    def __init__(self, compute: Compute | None) -> None:
+        self._compute = compute
+
+    def adam_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        beta1_t: float = 0.0,
+        beta2_t: float = 0.0,
+        clear_grad: bool = False,
+        *,
+        step: int | None = None,
+        weight_decay: float = 0.0,
+    ) -> Updated:
+        """One step of Adam. Returns the weights and both moments.
+
+        `beta1_t` and `beta2_t` are the powers βᵗ, where 0 or 1 means no bias correction.
+        `step=t`, counted from 1, computes them instead.
+        """
+        beta1, beta2 = below_one("beta1", beta1), below_one("beta2", beta2)
+        powers = up_to_one("beta1_t", beta1_t) % 1, up_to_one("beta2_t", beta2_t) % 1
+        if step is not None:
+            if any(powers):
+                raise ValueError("give either step or beta1_t and beta2_t, not both")
+            powers = _powers(beta1, beta2, count("step", step))
+        scalars = _rules.adam_scalars(
+            _rate(learning_rate), beta1, beta2, non_negative("epsilon", epsilon), *powers
+        )
+        states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
+        return self._run(_rules.ADAM, weights, gradients, states, scalars, weight_decay, clear_grad)
+
+    def affect_adam_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.0,
+        timestep: int = 1,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `timestep` of AffectAdam. Returns the weights and both moments."""
+        beta1, beta2 = below_one("beta1", beta1), below_one("beta2", beta2)
+        powers = _powers(beta1, beta2, count("timestep", timestep))
+        scalars = _rules.adam_scalars(
+            _rate(learning_rate), beta1, beta2, non_negative("epsilon", epsilon), *powers
+        )
+        states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
+        rule = _rules.AFFECT_ADAM
+        return self._run(rule, weights, gradients, states, scalars, weight_decay, clear_grad)
+
+    def sgd_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        momentum_buffer: Tensor | None = None,
+        learning_rate: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        clear_grad: bool = False,
+        *,
+        step: int | None = None,
+        weight_decay: float = 0.0,
+    ) -> Updated:
+        """One step of SGD. Returns the weights, or with a momentum buffer, both.
+
+        The buffer starts from zeros. `step=1` leaves the first gradient undampened, as torch does.
+        """
+        momentum, dampening = (
+            _momentum(momentum, momentum_buffer),
+            up_to_one("dampening", dampening),
+        )
+        nesterov = flag("nesterov", nesterov)
+        check_nesterov(nesterov, momentum, dampening)
+        first_step = step is not None and count("step", step) == 1
+        scalars = _rules.sgd_scalars(
+            _rate(learning_rate), momentum, dampening, nesterov, first_step
+        )
+        states = {"momentum_buffer": momentum_buffer}
+        return self._run(_rules.SGD, weights, gradients, states, scalars, weight_decay, clear_grad)
+
+    def rmsprop_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        square_avg: Tensor,
+        learning_rate: float = 1e-2,
+        alpha: float = 0.99,
+        epsilon: float = 1e-8,
+        clear_grad: bool = False,
+        *,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        momentum_buffer: Tensor | None = None,
+        grad_avg: Tensor | None = None,
+    ) -> Updated:
+        """One step of RMSprop, centered if `grad_avg` is given.
+
+        Returns the weights and `square_avg`, then `momentum_buffer` and `grad_avg` if given.
+        """
+        scalars = _rules.rmsprop_scalars(
+            _rate(learning_rate),
+            up_to_one("alpha", alpha),
+            non_negative("epsilon", epsilon),
+            _momentum(momentum, momentum_buffer),
+        )
+        states = required(square_avg=square_avg)
+        states |= {"momentum_buffer": momentum_buffer, "grad_avg": grad_avg}
+        rule = _rules.RMSPROP
+        return self._run(rule, weights, gradients, states, scalars, weight_decay, clear_grad)
+
+    def _run(
+        self,
+        rule: Rule,
+        weights: Tensor,
+        gradients: Tensor,
+        states: dict[str, Tensor | None],
+        scalars: tuple[float, ...],
+        weight_decay: float,
+        clear_grad: bool,
+    ) -> Updated:
+        around = Shared(l2=non_negative("weight_decay", weight_decay))
+        row = around, scalars
+        return update_one(self._compute, rule, weights, gradients, states, row, clear_grad)
+
+
+def _rate(learning_rate: float) -> float:
+    return non_negative("learning_rate", learning_rate)
+
+
+def _powers(beta1: float, beta2: float, step: int) -> tuple[float, float]:
+    """Step 0 has powers of 1, which mean no bias correction."""
+    return beta1**step % 1, beta2**step % 1
+
+
+def _momentum(momentum: float, buffer: Tensor | None) -> float:
+    momentum = non_negative("momentum", momentum)
+    if momentum and buffer is None:
+        raise ValueError("momentum needs a momentum_buffer; start it from zeros")
+    return momentum

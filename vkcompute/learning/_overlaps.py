@@ -1,0 +1,103 @@
+"""Operands that share memory. One pass over all of them would race on it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import Backend, Memory
+from .._dtypes import HostArray
+
+_FOREIGN = 0  # The owner of memory that NumPy did not allocate, which could be anyone's.
+
+
+def _owner(array: HostArray) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array) if array.base is None else _FOREIGN
+
+
+def _plainly_apart(memories: Sequence[Memory]) -> bool:
+    ndarray = np.ndarray
+    owners = {_owner(m) if type(m) is ndarray and m.base is not None else id(m) for m in memories}
+    return len(owners) == len(memories) and _FOREIGN not in owners
+
+
+def _place(memory: Memory) -> tuple[Any, ...]:
+    if not isinstance(memory, np.ndarray):
+        return (memory.layout,)
+    return memory.__array_interface__["data"][0], memory.shape, memory.strides, memory.itemsize
+
+
+def _bounds(place: tuple[Any, ...]) -> tuple[int, int]:
+    address, shape, strides, itemsize = place
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low = address + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + itemsize
+
+
+def _overlaps(memories: Sequence[Memory], places: Sequence[tuple[Any, ...]]) -> Iterator[list[int]]:
+    """Sets of indices, in ascending order, whose memory overlaps."""
+    alike = defaultdict(list)
+    for index, place in enumerate(places):
+        if memories[index].size:
+            alike[place].append(index)
+    yield from (indices for indices in alike.values() if len(indices) > 1)
+    extents = sorted((*_bounds(place), alike[place]) for place in alike if len(place) > 1)
+    reaching: list[tuple[int, list[int]]] = []
+    for low, high, indices in extents:
+        reaching = [(end, others) for end, others in reaching if end > low]
+        for _, others in reaching:
+            if np.shares_memory(memories[indices[0]], memories[others[0]]):
+                yield sorted(indices + others)
+        reaching.append((high, indices))
+
+
+class Overlaps:
+    """Remembers its last answer, since a training loop asks the same thing at every step."""
+
+    def __init__(self) -> None:
+        self._question: object = None
+        self._answer: list[int] = []
+
+    def endangered_gradients(
+        self,
+        targets: Sequence[Memory],
+        labels: Sequence[str],
+        gradients: Sequence[Memory] = (),
+        cleared: Sequence[bool] = (),
+    ) -> list[int]:
+        """The gradients that the update would overwrite while it still needs them.
+
+        `targets` are the arrays that it updates; any overlap among them is an error.
+        """
+        memories = [*targets, *gradients]
+        if _plainly_apart(memories):
+            return []
+        places = [_place(memory) for memory in memories]
+        if self._question != (places, cleared):
+            endangered: set[int] = set()
+            for indices in _overlaps(memories, places):
+                shared = [labels[i] for i in indices if i < len(targets)]
+                readers = [i - len(targets) for i in indices[len(shared) :]]
+                clearing = any(cleared[i] for i in readers)
+                if len(shared) > 1:
+                    raise ValueError(f"{shared[0]} and {shared[1]} share memory")
+                if shared and clearing:
+                    raise ValueError(f"clear_grad is on, but a gradient is part of {shared[0]}")
+                if shared or clearing:
+                    endangered.update(readers)
+            self._question, self._answer = (places, cleared), sorted(endangered)
+        return self._answer
+
+
+def set_aside(backend: Backend, gradient: Memory) -> Memory:
+    return gradient.copy() if isinstance(gradient, np.ndarray) else backend.clone(gradient)
+
+
+def clear(backend: Backend, gradient: Memory) -> None:
+    if isinstance(gradient, np.ndarray):
+        gradient[...] = 0
+    else:
+        backend.clear(gradient)

@@ -1,0 +1,81 @@
+"""Adam and its close relatives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..learning import _rules
+from ._optimizer import Optimizer, Options
+from ._parameters import Params
+from ._settings import Settings
+from ._state import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015).
+
+        m ← β₁m + (1 − β₁)g
+        v ← β₂v + (1 − β₂)g²
+        w ← w − lr · m̂ / (√v̂ + ε),  where m̂ = m / (1 − β₁ᵗ) and v̂ = v / (1 − β₂ᵗ)
+
+    With amsgrad, the largest v so far takes the place of v in the last line. Weight decay adds λw
+    to g, or with decoupled_weight_decay multiplies w by 1 − lr·λ.
+    """
+
+    _rule = _rules.ADAM
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, settings, options)
+
+    def _states(self, group: Settings) -> tuple[str | None, ...]:
+        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        (beta1, beta2), t = group["betas"], now.step
+        return _rules.adam_scalars(group["lr"], beta1, beta2, group["eps"], beta1**t, beta2**t)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019): w ← (1 − lr·λ)w first."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+
+class AffectAdam(Adam):
+    """Adam's arguments and numbers through the affect-adam shader, with L2 folded in."""
+
+    _rule = _rules.AFFECT_ADAM

@@ -1,0 +1,155 @@
+"""The parameters of an optimizer, in every form that they and their gradients may be given."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+
+from .._array import Array
+from ._settings import Settings
+from ._state import Entry
+
+Params = Iterable[Any] | Mapping[str, Any]
+Gradients = Iterable[Any] | Mapping[Any, Any]
+
+
+def is_parameter(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Array) or (
+        hasattr(value, "data") and hasattr(value, "grad")
+    )
+
+
+def _listed(params: Any) -> list[Any]:
+    if isinstance(params, Mapping):
+        return list(params.items())
+    if isinstance(params, set | frozenset):
+        raise TypeError("parameters need a fixed order, which a set lacks; use a list")
+    if isinstance(params, str) or not isinstance(params, Iterable):
+        raise TypeError(f"params must be an iterable of parameters, not {type(params).__name__}")
+    return list(params)
+
+
+def as_groups(params: Params) -> list[Mapping[str, Any]]:
+    if is_parameter(params):
+        raise TypeError("params must be an iterable of parameters; put a single one in a list")
+    items = _listed(params)
+    if not items:
+        raise ValueError("the optimizer got no parameters")
+    are_groups = [isinstance(item, Mapping) for item in items]
+    if any(are_groups) and not all(are_groups):
+        raise TypeError("params mixes group dicts with parameters; use one or the other")
+    return items if are_groups[0] else [{"params": items}]
+
+
+def normalized(group: Mapping[str, Any]) -> Settings:
+    """A copy with a plain list under "params", and any names under "param_names" as in torch."""
+    if not isinstance(group, Mapping):
+        raise TypeError(f"a parameter group must be a dict, not {type(group).__name__}")
+    if "params" not in group:
+        raise ValueError(f"a parameter group needs the key 'params'; this one has {list(group)}")
+    items = [group["params"]] if is_parameter(group["params"]) else _listed(group["params"])
+    pairs = [
+        item if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) else None
+        for item in items
+    ]
+    result = {**group, "params": items}
+    if any(pairs):
+        result["params"] = [pair[1] if pair else i for pair, i in zip(pairs, items, strict=True)]
+        result["param_names"] = [pair[0] if pair else None for pair in pairs]
+    return result
+
+
+class Parameters:
+    """Follows the lists in `param_groups`, which the caller may edit at any time."""
+
+    def __init__(self) -> None:
+        self.groups: list[Settings] = []
+        self.entries: list[Entry] = []
+        self.by_id: dict[int, Entry] = {}
+        self.version = 0  # Changes whenever a prepared step would be out of date.
+        self._ids: list[int] = []
+        self._lengths: list[int] = []
+
+    def were_edited(self) -> bool:
+        lists = [group["params"] for group in self.groups]
+        return self._ids != [*map(id, chain(*lists))] or self._lengths != [*map(len, lists)]
+
+    def adopt(self, groups: Sequence[Settings], check: Callable[[list[Entry]], None]) -> None:
+        """Take these groups' parameters, or raise and change nothing."""
+        entries = self._describe(groups)
+        check(entries)
+        for index, entry in enumerate(entries):
+            if (known := self.by_id.get(id(entry.parameter))) is not None:
+                known.group, known.label = entry.group, entry.label
+                entries[index] = known
+        self.entries = entries
+        self.by_id = {id(entry.parameter): entry for entry in entries}
+        self._ids = [id(entry.parameter) for entry in entries]
+        self._lengths = [len(group["params"]) for group in groups]
+        self.version += 1
+
+    def _describe(self, groups: Sequence[Settings]) -> list[Entry]:
+        entries: list[Entry] = []
+        seen: dict[int | str, Entry] = {}
+        for index, group in enumerate(groups):
+            names = group.get("param_names", ())
+            for position, parameter in enumerate(group["params"]):
+                entry = Entry(parameter)
+                entry.group = index
+                if id(parameter) in self.by_id:
+                    entry.name = self.by_id[id(parameter)].name
+                elif len(names) == len(group["params"]):
+                    entry.name = names[position]
+                entry.label = f"parameter {len(entries) if entry.name is None else entry.name!r}"
+                if not is_parameter(parameter):
+                    raise TypeError(
+                        f"{entry.label} is of type {type(parameter).__name__}; a parameter is a "
+                        "NumPy array, a device array or an object with .data and .grad"
+                    )
+                if (first := seen.setdefault(id(parameter), entry)) is not entry:
+                    raise ValueError(f"{first.label} and {entry.label} are the same object")
+                if entry.name is not None and seen.setdefault(entry.name, entry) is not entry:
+                    raise ValueError(f"two parameters have the name {entry.name!r}")
+                entries.append(entry)
+        return entries
+
+    def can_hold_gradients(self) -> bool:
+        return not all(type(entry.parameter) is np.ndarray for entry in self.entries)
+
+    def with_gradients(self, given: Gradients | None) -> tuple[list[Entry], list[Any]]:
+        """The entries that have a gradient, and those gradients."""
+        gradients = self._gradients(given)
+        present = [gradient is not None for gradient in gradients]
+        if all(present):
+            return self.entries, gradients
+        return list(compress(self.entries, present)), list(compress(gradients, present))
+
+    def _gradients(self, given: Gradients | None) -> list[Any]:
+        if given is None:
+            return [getattr(entry.parameter, "grad", None) for entry in self.entries]
+        if isinstance(given, Mapping):
+            return self._by_key(given)
+        if isinstance(given, np.ndarray | Array | Set) or not isinstance(given, Iterable):
+            raise TypeError(
+                "gradients must be a list with one for each parameter, or a dict; "
+                f"got {type(given).__name__}"
+            )
+        gradients, wanted = list(given), len(self.entries)
+        if len(gradients) != wanted:
+            lack = "".join(f"; {e.label} has none" for e in self.entries[len(gradients) :][:1])
+            raise ValueError(f"got {len(gradients)} gradients for {wanted} parameters{lack}")
+        return gradients
+
+    def _by_key(self, given: Mapping[Any, Any]) -> list[Any]:
+        positions: dict[Any, int] = dict(zip(self._ids, range(len(self._ids)), strict=True))
+        positions |= {e.name: i for i, e in enumerate(self.entries) if e.name is not None}
+        gradients: list[Any] = [None] * len(self.entries)
+        for key, gradient in given.items():
+            position = positions.get(key if isinstance(key, int | str) else id(key))
+            if position is None:
+                raise ValueError(f"the gradient key {key!r} is no parameter's name or id")
+            if gradients[position] is not None:
+                raise ValueError(f"{self.entries[position].label} was given two gradients")
+            gradients[position] = gradient
+        return gradients

@@ -1,0 +1,58 @@
+"""RMSprop."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..learning import _rules
+from ._optimizer import Optimizer, Options
+from ._parameters import Params
+from ._settings import Settings
+from ._state import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class RMSprop(Optimizer):
+    """RMSprop (Tieleman and Hinton, 2012).
+
+        v ← αv + (1 − α)g²
+        w ← w − lr · g / (√v + ε)
+
+    The centered form (Graves, 2013) takes the square of the moving average of g from v. With
+    momentum, the quotient is accumulated as SGD accumulates g.
+    """
+
+    _rule = _rules.RMSPROP
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+        )
+        super().__init__(params, settings, options)
+
+    def _states(self, group: Settings) -> tuple[str | None, ...]:
+        return (
+            "square_avg",
+            "momentum_buffer" if group["momentum"] else None,
+            "grad_avg" if group["centered"] else None,
+        )
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        return _rules.rmsprop_scalars(group["lr"], group["alpha"], group["eps"], group["momentum"])

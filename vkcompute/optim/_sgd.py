@@ -1,0 +1,85 @@
+"""Gradient descent and momentum."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..learning import _rules
+from ..learning._numbers import check_nesterov
+from ._optimizer import Optimizer, Options
+from ._parameters import Params
+from ._settings import Settings
+from ._state import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with momentum as in Sutskever et al. (2013).
+
+        v ← momentum · v + (1 − dampening)g,  starting from v = g
+        w ← w − lr · v,  or with nesterov  w ← w − lr · (g + momentum · v)
+
+    Without momentum it is w ← w − lr · g, and keeps no array of state.
+    """
+
+    _rule = _rules.SGD
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+        )
+        super().__init__(params, settings, options)
+
+    def _check_together(self, group: Settings) -> None:
+        check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
+
+    def _states(self, group: Settings) -> tuple[str | None, ...]:
+        return ("momentum_buffer" if group["momentum"] else None,)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        first_step = "momentum_buffer" in now.untouched
+        return _rules.sgd_scalars(
+            group["lr"], group["momentum"], group["dampening"], group["nesterov"], first_step
+        )
+
+
+class Momentum(Optimizer):
+    """Descent along a moving average of the gradients.
+
+    v ← βv + (1 − β)g,  starting from v = 0
+    w ← w − lr · v
+    """
+
+    _rule = _rules.SGD
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.01,
+        beta: float = 0.9,
+        weight_decay: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, dict(lr=lr, beta=beta, weight_decay=weight_decay), options)
+
+    def _states(self, group: Settings) -> tuple[str | None, ...]:
+        return ("momentum_buffer",)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta = group["beta"]
+        return _rules.sgd_scalars(group["lr"], beta, beta, nesterov=False, first_step=False)

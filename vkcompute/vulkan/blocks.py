@@ -1,0 +1,176 @@
+"""Blocks of Vulkan memory, and the choice of where they come from."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import HostArray
+from .._errors import OutOfMemoryError
+from .api import WHOLE_SIZE
+from .description import Description, MemoryFlags, MemoryType
+from .device import Device
+from .intervals import Intervals
+
+# The largest that any device may demand of a binding's offset or of a flushed range.
+ALIGNMENT = 256
+
+_log = logging.getLogger("vkcompute")
+
+
+def in_mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def types_for_arrays(description: Description) -> list[MemoryType]:
+    """Best first. The heap's size comes before mappability, to avoid a card's 256 MiB window."""
+    return sorted(
+        description.memory_types,
+        key=lambda type_: (
+            MemoryFlags.DEVICE_LOCAL not in type_.flags,
+            -description.heap_sizes[type_.heap],
+            MemoryFlags.HOST_VISIBLE not in type_.flags,
+            MemoryFlags.HOST_CACHED not in type_.flags,
+            MemoryFlags.HOST_COHERENT not in type_.flags,
+        ),
+    )
+
+
+def types_for_host(description: Description) -> list[MemoryType]:
+    """Best first. The host reads uncached memory very slowly, and the card's own is scarce."""
+    discrete = description.info.kind == "discrete"
+    return sorted(
+        (type_ for type_ in description.memory_types if MemoryFlags.HOST_VISIBLE in type_.flags),
+        key=lambda type_: (
+            MemoryFlags.HOST_CACHED not in type_.flags,
+            (MemoryFlags.DEVICE_LOCAL in type_.flags) == discrete,
+            -description.heap_sizes[type_.heap],
+            MemoryFlags.HOST_COHERENT not in type_.flags,
+        ),
+    )
+
+
+class Block:
+    """One allocation with one buffer over all of it, mapped if it can be."""
+
+    def __init__(self, device: Device, size: int, type_: MemoryType, buffer: Any, memory: Any):
+        self.device = device
+        self.size = size
+        self.type = type_
+        self.buffer = buffer
+        self.memory = memory
+        self.fast_to_read = MemoryFlags.HOST_CACHED in type_.flags
+        self._coherent = MemoryFlags.HOST_COHERENT in type_.flags
+        self.mapped: HostArray | None = None
+        if MemoryFlags.HOST_VISIBLE in type_.flags:
+            address = device.vk.get("vkMapMemory", device.handle, memory, 0, WHOLE_SIZE, 0)
+            self.mapped = np.frombuffer(device.vk.ffi.buffer(address, size), np.uint8)
+        self.free = Intervals()
+        self.free.add(0, size)
+        self.bytes_in_use = 0
+        self.last_use = 0  # the number of the last submission that touches it
+
+    def flush(self, offset: int, size: int) -> None:
+        """Call after the host writes."""
+        if not self._coherent:
+            self._call_on_range("vkFlushMappedMemoryRanges", offset, size)
+
+    def invalidate(self, offset: int, size: int) -> None:
+        """Call before the host reads."""
+        if not self._coherent:
+            self._call_on_range("vkInvalidateMappedMemoryRanges", offset, size)
+
+    def _call_on_range(self, function: str, offset: int, size: int) -> None:
+        vk = self.device.vk
+        part = vk.struct("VkMappedMemoryRange", memory=self.memory, offset=offset, size=size)
+        vk.call(function, self.device.handle, 1, part)
+
+
+class Span(NamedTuple):
+    """A range of a block's bytes."""
+
+    block: Block
+    offset: int
+    size: int
+
+    def part(self, start: int, size: int) -> "Span":
+        return Span(self.block, self.offset + start, min(size, self.size - start))
+
+    def parts(self, size: int) -> Iterator[tuple[int, "Span"]]:
+        return ((start, self.part(start, size)) for start in range(0, self.size, size))
+
+    def bytes(self) -> HostArray:
+        assert self.block.mapped is not None
+        return self.block.mapped[self.offset : self.offset + self.size]
+
+
+class Heaps:
+    """Makes and destroys blocks. It counts them itself, since some drivers never say no."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._sizes = device.description.heap_sizes
+        self._used = [0] * len(self._sizes)
+        self._blocks: dict[Block, int] = {}
+        self._warned_of_spill = False
+
+    def room(self, types: list[MemoryType]) -> int:
+        return sum(self._sizes[heap] - self._used[heap] for heap in {t.heap for t in types})
+
+    def usage(self, types: list[MemoryType]) -> str:
+        return ", ".join(
+            f"{in_mebibytes(self._used[heap])} of {in_mebibytes(self._sizes[heap])}"
+            for heap in dict.fromkeys(type_.heap for type_ in types)
+        )
+
+    def create_block(self, size: int, type_: MemoryType) -> Block | None:
+        """None if this type of memory cannot hold it."""
+        device, vk = self._device, self._device.vk
+        if size > self.room([type_]) or len(self._blocks) >= device.limits.allocation_count:
+            return None
+        usage = (
+            vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+            | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        )
+        with ExitStack() as undo:
+            try:
+                buffer = device.create(
+                    "Buffer", vk.struct("VkBufferCreateInfo", size=size, usage=usage)
+                )
+                undo.callback(device.destroy, "Buffer", buffer)
+                needs = vk.get("vkGetBufferMemoryRequirements", device.handle, buffer)
+                if not needs.memoryTypeBits >> type_.type_index & 1:
+                    return None
+                info = vk.struct(
+                    "VkMemoryAllocateInfo",
+                    allocationSize=needs.size,
+                    memoryTypeIndex=type_.type_index,
+                )
+                memory = device.create("Memory", info)
+                undo.callback(device.destroy, "Memory", memory)
+                vk.call("vkBindBufferMemory", device.handle, buffer, memory, 0)
+                block = Block(device, size, type_, buffer, memory)
+            except OutOfMemoryError:
+                return None
+            undo.pop_all()
+        self._blocks[block] = needs.size
+        self._used[type_.heap] += needs.size
+        return block
+
+    def destroy_block(self, block: Block) -> None:
+        self._used[block.type.heap] -= self._blocks.pop(block)
+        block.mapped = None
+        self._device.destroy("Buffer", block.buffer)
+        self._device.destroy("Memory", block.memory)
+
+    def note_spill(self) -> None:
+        if not self._warned_of_spill:
+            self._warned_of_spill = True
+            _log.warning(
+                "The memory of %s is full. Further arrays go to system memory, which is slower.",
+                self._device.description.info.name,
+            )

@@ -1,0 +1,104 @@
+"""The four things that a device is asked to do. Each declares what it reads and writes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .api import Api, Handle
+from .blocks import Block, Span
+from .intervals import Intervals
+from .pipelines import Pipeline
+
+
+class Command:
+    __slots__ = ("reads", "writes")
+    reads: Sequence[Span]
+    writes: Sequence[Span]
+
+    def encode(self, vk: Api, commands: Handle) -> None:
+        raise NotImplementedError
+
+
+class Copy(Command):
+    __slots__ = ()
+
+    def __init__(self, source: Span, target: Span) -> None:
+        self.reads, self.writes = (source,), (target,)
+
+    def encode(self, vk: Api, commands: Handle) -> None:
+        (source,), (target,) = self.reads, self.writes
+        region = [(source.offset, target.offset, target.size)]
+        vk.vkCmdCopyBuffer(commands, source.block.buffer, target.block.buffer, 1, region)
+
+
+class Zero(Command):
+    __slots__ = ()
+
+    def __init__(self, target: Span) -> None:
+        self.reads, self.writes = (), (target,)
+
+    def encode(self, vk: Api, commands: Handle) -> None:
+        ((block, offset, size),) = self.writes
+        vk.vkCmdFillBuffer(commands, block.buffer, offset, size, 0)
+
+
+class Put(Command):
+    """Writes a few bytes, which travel in the command buffer itself."""
+
+    __slots__ = ("_data",)
+    LARGEST = 65536
+
+    def __init__(self, target: Span, data: bytes) -> None:
+        self._data = data + bytes(-len(data) % 4)
+        self.reads, self.writes = (), (Span(target.block, target.offset, len(self._data)),)
+
+    def encode(self, vk: Api, commands: Handle) -> None:
+        ((block, offset, size),) = self.writes
+        vk.vkCmdUpdateBuffer(commands, block.buffer, offset, size, self._data)
+
+
+class Dispatch(Command):
+    """Runs a pipeline. `bindings` has a span for each of its shader's buffers."""
+
+    __slots__ = ("bindings", "groups", "pipeline", "push")
+
+    def __init__(
+        self, pipeline: Pipeline, bindings: Sequence[Span], groups: Sequence[int], push: bytes = b""
+    ) -> None:
+        self.pipeline, self.bindings, self.groups, self.push = pipeline, bindings, groups, push
+        pairs = list(zip(pipeline.shader.buffers, bindings, strict=True))
+        self.reads = [span for buffer, span in pairs if not buffer.written]
+        self.writes = [span for buffer, span in pairs if buffer.written]
+
+    def encode(self, vk: Api, commands: Handle) -> None:
+        """The recording has bound the descriptor set."""
+        vk.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, self.pipeline.handle)
+        if self.push:
+            stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+            vk.vkCmdPushConstants(
+                commands, self.pipeline.layout, stage, 0, len(self.push), self.push
+            )
+        vk.vkCmdDispatch(commands, *self.groups)
+
+
+def barriers_before(commands: Sequence[Command]) -> set[int]:
+    """The positions of the commands that must wait for the ones before them."""
+    positions: set[int] = set()
+    if len(commands) < 2:
+        return positions
+    read: dict[Block, Intervals] = defaultdict(Intervals)
+    written: dict[Block, Intervals] = defaultdict(Intervals)
+    for position, command in enumerate(commands):
+        hazards = ((written, command.reads), (written, command.writes), (read, command.writes))
+        if any(
+            earlier[block].overlaps(offset, offset + size)
+            for earlier, spans in hazards
+            for block, offset, size in spans
+        ):
+            positions.add(position)
+            read.clear()
+            written.clear()
+        for block, offset, size in command.reads:
+            read[block].add(offset, offset + size)
+        for block, offset, size in command.writes:
+            written[block].add(offset, offset + size)
+    return positions

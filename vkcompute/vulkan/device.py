@@ -1,0 +1,137 @@
+"""The logical device, and the lifetime of everything made from it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from .._errors import DeviceLostError, Error
+from .._shaders.spirv_codes import Capability
+from .api import Api, Handle
+from .description import CORE_FEATURES, Description
+
+# The specification demands that a device which offers this has it enabled.
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+_IRREGULAR = {
+    "Memory": ("vkAllocateMemory", "vkFreeMemory"),
+    "Pipeline": ("vkCreateComputePipelines", "vkDestroyPipeline"),
+}
+
+
+def _functions(kind: str) -> tuple[str, str]:
+    return _IRREGULAR.get(kind) or (f"vkCreate{kind}", f"vkDestroy{kind}")
+
+
+class Device:
+    """Owns every Vulkan object of one device, and the lock under which they are all used."""
+
+    def __init__(self, vk: Api, description: Description) -> None:
+        self.vk = vk
+        self.description = description
+        self.limits = description.limits
+        self.lock = threading.Lock()
+        self.refusal: tuple[type[Error], str] | None = None
+        self.objects: dict[tuple[str, Handle], None] = {}  # in order of creation
+        self._discarded: deque[Callable[[], None]] = deque()
+        self.handle = self._create()
+
+    def _create(self) -> Handle:
+        vk, description = self.vk, self.description
+        capabilities = description.capabilities
+        extensions = [_PORTABILITY_SUBSET] * (_PORTABILITY_SUBSET in description.extensions)
+        queue = vk.struct(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=description.queue_family,
+            queueCount=1,
+            pQueuePriorities=[1.0],
+        )
+        info = vk.struct(
+            "VkDeviceCreateInfo",
+            pNext=vk.struct(
+                "VkPhysicalDevice16BitStorageFeatures",
+                storageBuffer16BitAccess=Capability.STORAGE_BUFFER_16_BIT_ACCESS in capabilities,
+            ),
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=extensions,
+            pEnabledFeatures=vk.struct(
+                "VkPhysicalDeviceFeatures",
+                **{name: code in capabilities for code, name in CORE_FEATURES.items()},
+            ),
+        )
+        return vk.get("vkCreateDevice", description.handle, info, vk.NULL)
+
+    def create(self, kind: str, *arguments: Any) -> Handle:
+        """Create an object; `kind` is its type without the Vk, such as "Buffer"."""
+        handle = self.vk.get(_functions(kind)[0], self.handle, *arguments, self.vk.NULL)
+        self.objects[kind, handle] = None
+        return handle
+
+    def destroy(self, kind: str, handle: Handle) -> None:
+        del self.objects[kind, handle]
+        getattr(self.vk, _functions(kind)[1])(self.handle, handle, self.vk.NULL)
+
+    def discard(self, release: Callable[[], None]) -> None:
+        """Run `release` under the lock: now if it is free, else when its holder is done.
+
+        Finalizers call this. They run at any moment, even while their own thread holds the lock.
+        """
+        if self.refusal is None:
+            self._discarded.append(release)
+            if self.lock.acquire(blocking=False):
+                try:
+                    self.release_discarded()
+                finally:
+                    self.lock.release()
+
+    def release_discarded(self) -> None:
+        while self._discarded and self.refusal is None:
+            self._discarded.popleft()()
+
+    def close(self) -> None:
+        with self.lock:
+            self.refusal = (Error, "the Vulkan device has been shut down")
+            self.vk.vkDeviceWaitIdle(self.handle)  # A lost device needs destroying all the same.
+            for kind, handle in reversed(list(self.objects)):
+                self.destroy(kind, handle)
+            self.vk.vkDestroyDevice(self.handle, self.vk.NULL)
+
+
+class _OnDevice(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+
+_Owner = TypeVar("_Owner", bound=_OnDevice)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def exclusive(
+    method: Callable[Concatenate[_Owner, _Arguments], _Result],
+) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
+    """Marks a way into the backend: it takes the lock, and refuses if the device is unusable."""
+
+    @wraps(method)
+    def locked(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        device = self.device
+        with device.lock:
+            if device.refusal is not None:
+                raise device.refusal[0](device.refusal[1])
+            try:
+                device.release_discarded()
+                return method(self, *args, **kwargs)
+            except DeviceLostError as error:
+                device.refusal = (
+                    DeviceLostError,
+                    f"{device.description.info.name} was lost ({error}). Its arrays are gone; "
+                    "restart the program to use it again.",
+                )
+                raise DeviceLostError(device.refusal[1]) from error
+            finally:
+                device.release_discarded()
+
+    return locked

@@ -1,0 +1,96 @@
+"""The Vulkan instance, with the validation layer on request."""
+
+import logging
+import os
+from typing import Any
+
+from .._errors import Error, NoDeviceError
+from .api import VERSION_1_1, Api, Handle
+
+_VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+_VALIDATION_EXTENSIONS = ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
+_PORTABILITY = "VK_KHR_portability_enumeration"
+_validation_log = logging.getLogger("vkcompute.validation")
+
+
+class Instance:
+    def __init__(self, vk: Api) -> None:
+        self.vk = vk
+        self._messenger: Handle | None = None
+        self.validating = os.environ.get("VKCOMPUTE_VALIDATE", "0") not in ("", "0")
+        if self.validating:
+            self._require_validation_layer()
+            self._messenger_info = self._describe_messenger()
+        try:
+            self.handle = self._create()
+        except Error as error:
+            raise NoDeviceError(f"the Vulkan loader has no working driver ({error})") from error
+        if self.validating:
+            messenger = vk.ffi.new("VkDebugUtilsMessengerEXT *")
+            create = self._procedure("vkCreateDebugUtilsMessengerEXT")
+            vk.check(create(self.handle, self._messenger_info, vk.NULL, messenger), "the messenger")
+            self._messenger = messenger[0]
+
+    def _create(self) -> Handle:
+        vk = self.vk
+        if not hasattr(vk, "vkEnumerateInstanceVersion"):
+            raise Error("the loader is older than Vulkan 1.1")
+        offered = vk.enumerate("vkEnumerateInstanceExtensionProperties", vk.NULL)
+        # Without this extension and its flag, the loader hides MoltenVK.
+        portable = any(vk.text(item.extensionName) == _PORTABILITY for item in offered)
+        extensions = [_PORTABILITY] * portable + _VALIDATION_EXTENSIONS * self.validating
+        layers = [_VALIDATION_LAYER] * self.validating
+        hazards = vk.struct(
+            "VkValidationFeaturesEXT",
+            enabledValidationFeatureCount=1,
+            pEnabledValidationFeatures=[
+                vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+            ],
+        )
+        info = vk.struct(
+            "VkInstanceCreateInfo",
+            pNext=hazards if self.validating else vk.NULL,
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
+            pApplicationInfo=vk.struct(
+                "VkApplicationInfo", pEngineName="vkcompute", apiVersion=VERSION_1_1
+            ),
+            enabledLayerCount=len(layers),
+            ppEnabledLayerNames=layers,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=extensions,
+        )
+        return vk.get("vkCreateInstance", info, vk.NULL)
+
+    def _require_validation_layer(self) -> None:
+        layers = self.vk.enumerate("vkEnumerateInstanceLayerProperties")
+        if all(self.vk.text(layer.layerName) != _VALIDATION_LAYER for layer in layers):
+            raise Error(
+                f"VKCOMPUTE_VALIDATE is set, but {_VALIDATION_LAYER} is not installed. It comes "
+                "with the vulkan-validationlayers package and with the Vulkan SDK."
+            )
+
+    def _describe_messenger(self) -> Any:
+        vk = self.vk
+
+        def report(severity: int, kinds: int, message: Any, user_data: Any) -> int:
+            _validation_log.error("%s", vk.text(message.pMessage))
+            return 0
+
+        return vk.struct(
+            "VkDebugUtilsMessengerCreateInfoEXT",
+            messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+            | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+            messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
+            | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
+            pfnUserCallback=vk.ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", report),
+        )
+
+    def _procedure(self, name: str) -> Any:
+        address = self.vk.vkGetInstanceProcAddr(self.handle, name.encode())
+        return self.vk.ffi.cast(f"PFN_{name}", address)
+
+    def destroy(self) -> None:
+        if self._messenger is not None:
+            destroy = self._procedure("vkDestroyDebugUtilsMessengerEXT")
+            destroy(self.handle, self._messenger, self.vk.NULL)
+        self.vk.vkDestroyInstance(self.handle, self.vk.NULL)

@@ -1,0 +1,45 @@
+"""A device's pools, and what is tried before an allocation fails."""
+
+import gc
+from collections.abc import Sequence
+
+from .._backend import Shape
+from .._dtypes import DType
+from .._errors import OutOfMemoryError
+from .blocks import Heaps, types_for_arrays, types_for_host
+from .device import Device
+from .pools import Pool, Storage
+from .queue import Queue
+
+_ARRAY_BLOCK = 256 * 2**20
+_HOST_BLOCK = 32 * 2**20
+
+
+class Pools:
+    def __init__(self, device: Device, queue: Queue) -> None:
+        self._device = device
+        self._queue = queue
+        heaps, host_types = Heaps(device), types_for_host(device.description)
+        array_types = types_for_arrays(device.description)
+        self.arrays = Pool(device, heaps, array_types, _ARRAY_BLOCK, queue.is_idle)
+        # The host writes to these two, so their tensors are held until the device is done.
+        self.mirrors = Pool(device, heaps, host_types, _HOST_BLOCK, queue.is_idle)
+        self.staging = Pool(device, heaps, host_types, _HOST_BLOCK, queue.is_idle)
+
+    def allocate(self, pool: Pool, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
+        try:
+            return pool.allocate(tensors)
+        except OutOfMemoryError:
+            # Memory may be held by cycles of garbage, by queued work or as a spare block.
+            gc.collect()
+            self.release_spare()
+        return pool.allocate(tensors)
+
+    def release_spare(self) -> None:
+        self._queue.finish()
+        self._device.release_discarded()
+        self.trim(keep_spare=False)
+
+    def trim(self, keep_spare: bool = True) -> None:
+        for pool in (self.arrays, self.mirrors, self.staging):
+            pool.trim(keep_spare)

@@ -1,0 +1,185 @@
+"""Sub-allocation of tensors from blocks.
+
+Every block fits in one binding, so a dispatch can reach all the tensors in it. A tensor that is
+larger than a block is split over several.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import prod
+
+from .._backend import Shape
+from .._dtypes import DType
+from .._errors import OutOfMemoryError
+from .blocks import ALIGNMENT, Block, Heaps, Span, in_mebibytes
+from .description import Limits, MemoryFlags, MemoryType
+from .device import Device
+
+# Offsets past 2 GiB overflow the signed arithmetic of some shader compilers.
+_LARGEST_BLOCK = 2**31
+# Tensors allocated together share a block up to this size, which a fragmented heap can still give.
+_LARGEST_RUN = 2**30
+
+
+def padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def largest_block(limits: Limits) -> int:
+    return (
+        min(limits.storage_range, limits.allocation_size, _LARGEST_BLOCK) // ALIGNMENT * ALIGNMENT
+    )
+
+
+def split(size: int, largest: int) -> list[int]:
+    """The sizes of the spans that hold `size` bytes."""
+    whole, rest = divmod(padded(size), largest)
+    return [largest] * whole + [rest] * (rest > 0)
+
+
+class Storage:
+    """A tensor in Vulkan memory, in row-major order. It is freed with its last reference."""
+
+    __slots__ = ("dtype", "layout", "nbytes", "pool", "shape", "size", "spans")
+
+    def __init__(self, pool: "Pool", spans: tuple[Span, ...], shape: Shape, dtype: DType) -> None:
+        self.pool = pool
+        self.spans = spans
+        self.shape = shape
+        self.dtype = dtype
+        self.size = prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        # Equal layouts can take each other's place in a recording.
+        self.layout = (spans, shape, dtype, pool)
+
+    def __del__(self) -> None:
+        self.pool.device.discard(partial(self.pool.free, self.spans))
+
+    def pieces(self) -> Iterator[tuple[slice, Span]]:
+        """Each span, with the range of the tensor's bytes that it holds."""
+        start = 0
+        for span in self.spans:
+            yield slice(start, min(start + span.size, self.nbytes)), span
+            start += span.size
+
+
+class Pool:
+    """Hands out spans, first fit.
+
+    A freed span can be handed out at once, even if queued work still uses it: all work runs in
+    order on one queue. Whoever writes to a span from the host must first see that it is idle.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        heaps: Heaps,
+        types: list[MemoryType],
+        block_size: int,
+        is_idle: Callable[[Block], bool],
+    ) -> None:
+        self.device = device
+        self.bytes_in_use = 0
+        self._heaps = heaps
+        self._types = types
+        self._is_idle = is_idle
+        self._largest = largest_block(device.limits)
+        heap_share = device.description.heap_sizes[types[0].heap] // 16
+        self._block_size = min(block_size, padded(heap_share), self._largest)
+        self._blocks: list[Block] = []
+        self._empty: list[Block] = []
+
+    def allocate(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
+        """Place the tensors side by side, as far as the size of a block allows."""
+        sizes = [prod(shape) * dtype.itemsize for shape, dtype in tensors]
+        unused = sum(block.size - block.bytes_in_use for block in self._blocks)
+        if sum(sizes) > self._heaps.room(self._types) + unused:
+            raise self._out_of_memory(sum(sizes))
+        splits = [split(size, self._largest) for size in sizes]
+        spans: list[Span] = []
+        for run in self._runs([size for pieces in splits for size in pieces]):
+            place = self._take(sum(run))
+            if place is None:
+                self.free(spans)
+                raise self._out_of_memory(sum(sizes))
+            block, offset = place
+            for size in run:
+                spans.append(Span(block, offset, size))
+                offset += size
+        remaining = iter(spans)
+        return [
+            Storage(self, tuple(next(remaining) for _ in pieces), shape, dtype)
+            for pieces, (shape, dtype) in zip(splits, tensors, strict=True)
+        ]
+
+    def free(self, spans: Sequence[Span]) -> None:
+        for block, offset, size in spans:
+            block.free.add(offset, offset + size)
+            block.bytes_in_use -= size
+            self.bytes_in_use -= size
+            if block.bytes_in_use == 0:
+                self._empty.append(block)
+        self.trim()
+
+    def trim(self, keep_spare: bool = True) -> None:
+        """Give idle, empty blocks back to the driver. A spare one saves asking for it again."""
+        for block in list(self._empty):
+            if keep_spare and block.size == self._block_size:
+                keep_spare = False
+            elif self._is_idle(block):
+                self._empty.remove(block)
+                self._blocks.remove(block)
+                self._heaps.destroy_block(block)
+
+    def _runs(self, sizes: list[int]) -> Iterator[list[int]]:
+        run: list[int] = []
+        room = limit = min(self._largest, _LARGEST_RUN)
+        for size in sizes:
+            if run and size > room:
+                yield run
+                run, room = [], limit
+            run.append(size)
+            room -= size
+        if run:
+            yield run
+
+    def _take(self, size: int) -> tuple[Block, int] | None:
+        place = self._first_fit(size)
+        if place is None:
+            if self._grow(size) is None:
+                return None
+            place = self._blocks[-1], 0
+        block, offset = place
+        if block in self._empty:
+            self._empty.remove(block)
+        block.free.remove(offset, offset + size)
+        block.bytes_in_use += size
+        self.bytes_in_use += size
+        return place
+
+    def _first_fit(self, size: int) -> tuple[Block, int] | None:
+        for block in self._blocks:
+            # A small tensor must not pin a block that was made for a large one.
+            if block.size <= max(self._block_size, 2 * size):
+                for start, end in block.free:
+                    if end - start >= size:
+                        return block, start
+        return None
+
+    def _grow(self, size: int) -> Block | None:
+        # A large request gets a block of its own size, which wastes nothing.
+        wishes = (size,) if size > self._block_size // 2 else (self._block_size, size)
+        for type_ in self._types:
+            for wish in wishes:
+                if (block := self._heaps.create_block(wish, type_)) is not None:
+                    if MemoryFlags.DEVICE_LOCAL in self._types[0].flags & ~type_.flags:
+                        self._heaps.note_spill()
+                    self._blocks.append(block)
+                    return block
+        return None
+
+    def _out_of_memory(self, size: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"cannot allocate {in_mebibytes(size)} on {self.device.description.info.name}; "
+            f"in use: {self._heaps.usage(self._types)}"
+        )

@@ -1,0 +1,127 @@
+"""The device's one queue: commands wait here, go out in numbered submissions, and are awaited."""
+
+from collections.abc import Callable, Sequence
+
+from .blocks import Block
+from .commands import Command, Dispatch
+from .device import Device
+from .recordings import Recorder, Recording, Replay
+
+# How far the host may run ahead of the device.
+_SUBMISSIONS_IN_FLIGHT = 64
+# Waiting commands are submitted once there are this many, or once they touch this much memory.
+_FULL_COMMANDS = 4096
+_FULL_BYTES = 16 * 2**20
+# Python answers Ctrl-C only between two waits.
+_WAIT_NANOSECONDS = 50_000_000
+
+
+class _Slot:
+    """What one submission needs. Slots are used in turn."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        device, vk = recorder.device, recorder.device.vk
+        self.recording = Recording(recorder)
+        self.fence = device.create("Fence", vk.struct("VkFenceCreateInfo"))
+        self.fences = vk.ffi.new("VkFence[]", [self.fence])
+        self.info = vk.struct("VkSubmitInfo", pCommandBuffers=[self.recording.handle, vk.NULL])
+        self.held: list[object] = []
+
+
+class Queue:
+    def __init__(self, device: Device, on_progress: Callable[[], None]) -> None:
+        self._device = device
+        self._on_progress = on_progress
+        self._handle = device.vk.get(
+            "vkGetDeviceQueue", device.handle, device.description.queue_family, 0
+        )
+        self.recorder = Recorder(device)
+        self._slots = [_Slot(self.recorder) for _ in range(_SUBMISSIONS_IN_FLIGHT)]
+        self._waiting: list[Command] = []
+        self._waiting_bytes = 0
+        self._held: list[object] = []
+        self.submitted = 0  # Submissions are numbered from 1.
+        self.completed = 0
+        self.dispatches = 0
+
+    def add(self, commands: Sequence[Command], hold: object = None) -> None:
+        """Queue commands for the next submission, and keep `hold` alive until they are done."""
+        for command in commands:
+            for span in (*command.reads, *command.writes):
+                span.block.last_use = self.submitted + 1
+            self.dispatches += isinstance(command, Dispatch)
+        self._waiting += commands
+        if hold is not None:
+            self._held.append(hold)
+
+    def submit_if_full(self, more_bytes: int = 0) -> None:
+        """Small pieces of work share a submission; a large one starts at once."""
+        self._waiting_bytes += more_bytes
+        if len(self._waiting) >= _FULL_COMMANDS or self._waiting_bytes >= _FULL_BYTES:
+            self.submit()
+
+    def submit(self, replay: Replay | None = None, hold: object = None) -> None:
+        """Send the waiting commands, then the replay. After a failure the former still wait."""
+        if not self._waiting and replay is None:
+            return
+        vk, number = self._device.vk, self.submitted + 1
+        self.poll()
+        self.wait(number - len(self._slots))
+        slot = self._slot(number)
+        slot.recording.record(self._waiting)
+        replayed = 0
+        slot.info.commandBufferCount = 1
+        if replay is not None and replay.recording is not None:
+            slot.info.commandBufferCount = 2
+            slot.info.pCommandBuffers[1] = replay.recording.handle
+            replayed = len(replay.recording.dispatches)
+            for block in replay.blocks:
+                block.last_use = number
+        vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
+        vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
+        slot.held = [self._held, replay, hold]
+        self._waiting, self._waiting_bytes, self._held = [], 0, []
+        self.submitted = number
+        self.dispatches += replayed
+
+    def is_idle(self, block: Block) -> bool:
+        """Whether the device is known to be done with the block."""
+        return block.last_use <= self.completed
+
+    def is_finished(self) -> bool:
+        return self.completed == self.submitted and not self._waiting
+
+    def poll(self) -> None:
+        """Take note of finished submissions, without waiting."""
+        vk = self._device.vk
+        while self.completed < self.submitted:
+            result = vk.vkGetFenceStatus(self._device.handle, self._slot(self.completed + 1).fence)
+            if result != vk.VK_SUCCESS:
+                vk.check(result, "vkGetFenceStatus")
+                return
+            self._retire()
+
+    def wait(self, number: int) -> None:
+        """Wait for a submission, which may be the one that has yet to be sent."""
+        if number > self.submitted:
+            self.submit()
+        vk, device = self._device.vk, self._device.handle
+        while self.completed < min(number, self.submitted):
+            fences = self._slot(self.completed + 1).fences
+            result = vk.vkWaitForFences(device, 1, fences, True, _WAIT_NANOSECONDS)
+            if result == vk.VK_SUCCESS:
+                self._retire()
+            else:
+                vk.check(result, "vkWaitForFences")
+
+    def finish(self) -> None:
+        self.wait(self.submitted + 1)
+
+    def _slot(self, number: int) -> _Slot:
+        return self._slots[number % len(self._slots)]
+
+    def _retire(self) -> None:
+        self.completed += 1
+        slot = self._slot(self.completed)
+        slot.held, slot.recording.dispatches = [], []
+        self._on_progress()

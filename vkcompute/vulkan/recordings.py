@@ -1,0 +1,159 @@
+"""Commands encoded into a command buffer, with their descriptor sets and barriers."""
+
+from collections.abc import Iterator, Sequence
+
+from .api import Handle
+from .commands import Command, Dispatch, barriers_before
+from .device import Device
+from .pipelines import descriptor_type
+
+
+class Recorder:
+    """What the recordings of one device share: the command pool and prebuilt arguments."""
+
+    def __init__(self, device: Device) -> None:
+        vk = device.vk
+        self.device = device
+        self.pool = device.create(
+            "CommandPool",
+            vk.struct(
+                "VkCommandPoolCreateInfo",
+                flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                queueFamilyIndex=device.description.queue_family,
+            ),
+        )
+        self.allocate_info = vk.struct(
+            "VkCommandBufferAllocateInfo", commandPool=self.pool, commandBufferCount=1
+        )
+        self.begin_once, self.begin_reusable = (
+            vk.struct("VkCommandBufferBeginInfo", flags=flags)
+            for flags in (
+                vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT,
+                vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT,
+            )
+        )
+        stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        reads = (
+            vk.VK_ACCESS_SHADER_READ_BIT
+            | vk.VK_ACCESS_UNIFORM_READ_BIT
+            | vk.VK_ACCESS_TRANSFER_READ_BIT
+        )
+
+        def barrier(more_stages: int, more_access: int) -> tuple[object, ...]:
+            memory = vk.struct(
+                "VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=reads | writes | more_access
+            )
+            return stages, stages | more_stages, 0, 1, memory, 0, vk.NULL, 0, vk.NULL
+
+        self.barrier = barrier(0, 0)
+        # Ends every recording. It orders whatever is submitted later, and the host's accesses.
+        self.last_barrier = barrier(
+            vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT
+        )
+
+
+class Recording:
+    """A command buffer. It must not be recorded again or destroyed while the device runs it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._device = device = recorder.device
+        self._descriptor_pool: Handle | None = None
+        self._descriptor_capacity = 0
+        self.handle = device.vk.get(
+            "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
+        )
+        self.dispatches: list[Dispatch] = []  # They keep their pipelines alive.
+
+    def record(self, commands: Sequence[Command], reusable: bool = False) -> None:
+        vk, recorder, handle = self._device.vk, self._recorder, self.handle
+        self.dispatches = [command for command in commands if isinstance(command, Dispatch)]
+        descriptor_sets = self._describe([d for d in self.dispatches if d.bindings])
+        barriers = barriers_before(commands)
+        begin = recorder.begin_reusable if reusable else recorder.begin_once
+        vk.check(vk.vkBeginCommandBuffer(handle, begin), "vkBeginCommandBuffer")
+        for position, command in enumerate(commands):
+            if position in barriers:
+                vk.vkCmdPipelineBarrier(handle, *recorder.barrier)
+            if isinstance(command, Dispatch) and command.bindings:
+                point, layout = vk.VK_PIPELINE_BIND_POINT_COMPUTE, command.pipeline.layout
+                sets = [next(descriptor_sets)]
+                vk.vkCmdBindDescriptorSets(handle, point, layout, 0, 1, sets, 0, vk.NULL)
+            command.encode(vk, handle)
+        vk.vkCmdPipelineBarrier(handle, *recorder.last_barrier)
+        vk.check(vk.vkEndCommandBuffer(handle), "vkEndCommandBuffer")
+
+    def destroy(self) -> None:
+        device = self._device
+        device.vk.vkFreeCommandBuffers(device.handle, self._recorder.pool, 1, [self.handle])
+        self._destroy_descriptor_pool()
+
+    def _describe(self, dispatches: list[Dispatch]) -> Iterator[Handle]:
+        """A descriptor set for each dispatch."""
+        if not dispatches:
+            return iter(())
+        device, vk = self._device, self._device.vk
+        count = sum(len(dispatch.bindings) for dispatch in dispatches)
+        info = vk.struct(
+            "VkDescriptorSetAllocateInfo",
+            descriptorPool=self._empty_descriptor_pool(count),
+            descriptorSetCount=len(dispatches),
+            pSetLayouts=[dispatch.pipeline.set_layout for dispatch in dispatches],
+        )
+        sets = vk.ffi.new("VkDescriptorSet[]", len(dispatches))
+        vk.call("vkAllocateDescriptorSets", device.handle, info, sets)
+
+        spans = [span for dispatch in dispatches for span in dispatch.bindings]
+        ranges = vk.ffi.new(
+            "VkDescriptorBufferInfo[]", [(b.buffer, offset, size) for b, offset, size in spans]
+        )
+        targets = (
+            (descriptor_set, buffer.binding, 0, 1, descriptor_type(vk, buffer))
+            for descriptor_set, dispatch in zip(sets, dispatches, strict=True)
+            for buffer in dispatch.pipeline.shader.buffers
+        )
+        writes = [
+            (vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, vk.NULL, *target, vk.NULL, ranges + i)
+            for i, target in enumerate(targets)
+        ]
+        vk.vkUpdateDescriptorSets(device.handle, count, writes, 0, vk.NULL)
+        return iter(list(sets))
+
+    def _empty_descriptor_pool(self, descriptors: int) -> Handle:
+        device, vk = self._device, self._device.vk
+        if descriptors <= self._descriptor_capacity:
+            vk.vkResetDescriptorPool(device.handle, self._descriptor_pool, 0)
+            return self._descriptor_pool
+        self._destroy_descriptor_pool()
+        types = (vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER)
+        info = vk.struct(
+            "VkDescriptorPoolCreateInfo",
+            maxSets=descriptors,
+            poolSizeCount=len(types),
+            pPoolSizes=[(type_, descriptors) for type_ in types],
+        )
+        self._descriptor_pool = device.create("DescriptorPool", info)
+        self._descriptor_capacity = descriptors
+        return self._descriptor_pool
+
+    def _destroy_descriptor_pool(self) -> None:
+        if self._descriptor_pool is not None:
+            self._device.destroy("DescriptorPool", self._descriptor_pool)
+        self._descriptor_pool, self._descriptor_capacity = None, 0
+
+
+class Replay:
+    """Commands recorded once, to be submitted many times. It goes with its last reference."""
+
+    recording: Recording | None = None
+
+    def __init__(self, recorder: Recorder, commands: Sequence[Command]) -> None:
+        self._device = recorder.device
+        self.blocks = {span.block for c in commands for span in (*c.reads, *c.writes)}
+        self.recording = Recording(recorder)
+        self.recording.record(commands, reusable=True)
+
+    def __del__(self) -> None:
+        if self.recording is not None:
+            self._device.discard(self.recording.destroy)
