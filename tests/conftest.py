@@ -1,0 +1,123 @@
+"""Every test runs under the validation layer, and fails on any of its messages."""
+
+import logging
+import os
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import vkcompute as vkc
+from vkcompute.vulkan.backend import VulkanBackend
+from vkcompute.vulkan.runtime import runtime
+
+os.environ["VKCOMPUTE_VALIDATE"] = "1"
+os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
+DEVICE = os.environ.pop("VKCOMPUTE_DEVICE", "vulkan")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+messages = []
+collector = logging.Handler()
+collector.emit = lambda record: messages.append(record.getMessage())
+logging.getLogger("vkcompute.validation").addHandler(collector)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session(tmp_path_factory):
+    os.environ["VKCOMPUTE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
+    yield
+    runtime.shut_down()
+    assert not messages
+
+
+@pytest.fixture(autouse=True)
+def validation_messages():
+    yield messages
+    found, messages[:] = messages[:], []
+    assert not found, "\n".join(found)
+
+
+@pytest.fixture
+def gpu():
+    try:
+        compute = vkc.Compute(DEVICE)
+    except vkc.Error as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    with compute:
+        yield compute
+
+
+@pytest.fixture(params=["vulkan", "cpu"])
+def either(request):
+    """Each backend, for tests that run no shader."""
+    return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
+
+
+@pytest.fixture
+def compute(either):
+    """Each backend. On Vulkan the test fails unless a shader ran."""
+    before = either.stats().dispatches
+    yield either
+    assert either.backend == "cpu" or either.stats().dispatches > before, "no shader ran"
+
+
+@pytest.fixture(params=["host", "device"])
+def place(request, compute):
+    """Copies an array to where the parameters of this test live."""
+    return compute.array if request.param == "device" else lambda array: array.copy()
+
+
+@pytest.fixture
+def description(gpu):
+    return gpu._backend.device.description
+
+
+@pytest.fixture
+def vk(gpu):
+    return gpu._backend.device.vk
+
+
+@pytest.fixture
+def narrowed(vk, description):
+    """Opens the real device anew under a changed description: other fields, or other limits."""
+    backends = []
+
+    def open_device(limits=None, **fields):
+        if isinstance(limits, dict | None):
+            limits = replace(description.limits, **(limits or {}))
+        backends.append(VulkanBackend(vk, replace(description, limits=limits, **fields)))
+        return vkc.Compute._on(backends[-1])
+
+    yield open_device
+    for backend in backends:
+        backend.device.close()
+
+
+@pytest.fixture
+def spy(vk, monkeypatch):
+    """Returns a list that collects (name, arguments) for each call of these Vulkan functions."""
+
+    def watch(*names):
+        calls = []
+        for name in names:
+
+            def wrapper(*arguments, name=name, real=getattr(vk, name)):  # noqa: B008
+                calls.append((name, arguments))
+                return real(*arguments)
+
+            monkeypatch.setattr(vk, name, wrapper)
+        return calls
+
+    return watch

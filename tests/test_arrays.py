@@ -1,0 +1,101 @@
+import copy
+import gc
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import counted, f32, normal
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import vkcompute as vkc
+
+DTYPES = st.sampled_from(["f2", "f4", "f8", "i1", "u1", "i4", "u4", "i8", "?"])
+
+
+@given(hnp.arrays(DTYPES, hnp.array_shapes(min_dims=0, min_side=0, max_side=7)))
+def test_round_trip(either, values):
+    for view in (values, values.T):
+        x = either.array(view)
+        assert (x.shape, x.dtype, x.ndim, x.size) == (view.shape, view.dtype, view.ndim, view.size)
+        assert x.nbytes == view.nbytes
+        assert x.numpy().shape == view.shape
+        assert x.numpy().tobytes() == np.asarray(x).tobytes() == view.tobytes()
+
+
+def test_types(either):
+    assert either.array([1.5]).dtype == either.zeros(1).dtype == np.float32
+    assert either.array([1], np.float16).dtype == np.float16
+    assert either.array(np.ones(1, ">f4")).numpy().dtype == np.float32
+    assert either.array([1.5], ml_dtypes.bfloat16).numpy().tolist() == [1.5]
+    assert np.asarray(either.zeros(1), np.float64).dtype == np.float64
+
+
+def test_an_array_shares_nothing_with_the_host(either):
+    source = f32([1, 2])
+    x = either.array(source)
+    twin = copy.deepcopy(x)
+    source[0] = x.numpy()[1] = 9
+    assert x.numpy().tolist() == [1, 2]
+    x.write([3, 4])
+    assert (x.numpy().tolist(), twin.numpy().tolist()) == ([3, 4], [1, 2])
+
+
+def test_zeros_are_zero_in_reused_memory(either):
+    either.array(np.ones(10_000, np.float32))
+    assert not either.zeros((100, 100)).numpy().any()
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda c: c.array(["a"]), TypeError, "real numbers"),
+        (lambda c: c.array([1j]), TypeError, "complex"),
+        (lambda c: c.zeros(2, object), TypeError, "object"),
+        (lambda c: c.zeros((2, -1)), ValueError, "negative"),
+        (lambda c: c.zeros(2.5), TypeError, "integers"),
+        (lambda c: c.zeros((2, 3)).write(np.ones((3, 2))), ValueError, r"\(3, 2\)"),
+        (lambda c: c.zeros(1, np.int32).write([0.5]), TypeError, "float64"),
+        (lambda c: float(c.zeros(2)), TypeError, "not one number"),
+        (lambda c: pickle.dumps(c.zeros(2)), TypeError, "numpy"),
+    ],
+)
+def test_wrong_arguments(either, action, error, message):
+    with pytest.raises(error, match=message):
+        action(either)
+
+
+def test_memory_goes_with_the_last_reference(either):
+    gc.collect()
+    held = []
+    assert counted(either, lambda: held.append(either.zeros(2**18))).bytes_allocated == 2**20
+    assert counted(either, held.clear).bytes_allocated == -(2**20)
+
+
+def test_small_arrays_share_a_block_and_large_ones_give_theirs_back(narrowed, spy):
+    gpu, calls = narrowed(), spy("vkAllocateMemory", "vkFreeMemory")
+    small = [gpu.array(normal(100, i)) for i in range(5000)]
+    assert len(calls) == 1
+    large = gpu.zeros(2**25 - 64)
+    gpu.synchronize()
+    del large
+    assert [name for name, _ in calls[1:]] == ["vkAllocateMemory", "vkFreeMemory"]
+    np.testing.assert_array_equal(small[-1], normal(100, 4999))
+
+
+def test_transfers_are_counted(gpu):
+    cost = counted(gpu, lambda: gpu.array(normal(10)).numpy())
+    assert (cost.bytes_uploaded, cost.bytes_downloaded) == (40, 40)
+
+
+def test_an_array_outlives_its_handle(either):
+    with vkc.Compute(either.device) as other:
+        x = other.array([1.0])
+        assert other.stats() == either.stats()
+    other.close()
+    with pytest.raises(vkc.Error, match="closed"):
+        other.zeros(1)
+    del other
+    assert float(x) == 1

@@ -1,0 +1,148 @@
+"""Real work under the limits and memory types of other devices."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import INCREMENT, check_adam_against_torch, normal
+from hypothesis import given
+from hypothesis import strategies as st
+from shapes import CACHED, COHERENT, LOCAL, MIB, SHAPES, VISIBLE, discrete, memory
+
+import vkcompute as vkc
+from vkcompute.vulkan.blocks import types_for_arrays, types_for_host
+from vkcompute.vulkan.chunks import chunk_table, pieces
+from vkcompute.vulkan.description import Limits
+from vkcompute.vulkan.intervals import Intervals
+from vkcompute.vulkan.pools import largest_block, split
+
+ACTIONS = ["new", "write", "add", "read", "drop"]
+
+
+@pytest.fixture(params=SHAPES)
+def shaped(request, narrowed, description):
+    return narrowed(**SHAPES[request.param](description))
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_adam(shaped, resident, spy):
+    limits, calls = shaped._backend.device.limits, spy("vkCmdDispatch")
+    place = shaped.array if resident else np.asfortranarray
+    check_adam_against_torch(shaped, [(3,), (100_001,), (0,), (73, 137)], place, amsgrad=True)
+    assert max(arguments[1] for _, arguments in calls) <= limits.workgroup_count[0]
+    pools = shaped._backend.pools
+    sizes = [block.size for pool in (pools.arrays, pools.mirrors) for block in pool._blocks]
+    assert max(sizes, default=0) <= min(limits.storage_range, limits.allocation_size)
+
+
+def test_operands_of_different_widths_split_at_different_places(shaped):
+    values = np.arange(10_001) % 1000
+    p = shaped.zeros(10_001, np.float16)
+    optimizer = vkc.optim.SGD([p], lr=1, momentum=0.5)
+    optimizer.step(gradients=[shaped.array(values, np.float32)])
+    np.testing.assert_array_equal(p, -values)
+
+
+@given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 3000))))
+def test_any_order_of_work_gives_numpys_result(shaped, script):
+    increment, pairs = shaped.kernel(INCREMENT), []
+    for action, n in [("new", 10), ("add", 1), *script]:
+        device, host = pairs[n % len(pairs)] if pairs else (None, None)
+        if action == "new":
+            pairs.append((shaped.zeros(n), np.zeros(n, np.float32)))
+        elif action == "write":
+            host[:] = normal(host.size, n)
+            device.write(host)
+        elif action == "add" and host.size <= 1024:
+            host[: 4 * 64] += 1
+            increment(device, groups=4)
+        elif action == "read":
+            np.testing.assert_array_equal(device, host)
+        elif action == "drop":
+            pairs[n % len(pairs)] = shaped.array(normal(n)), normal(n)
+    for device, host in pairs:
+        np.testing.assert_array_equal(device, host)
+
+
+def test_staging_is_bounded(narrowed, description, spy):
+    gpu, calls = narrowed(**discrete(description)), spy("vkCreateBuffer")
+    values = normal(25 * MIB + 1)
+    np.testing.assert_array_equal(gpu.array(values), values)
+    assert len(calls) == 2  # the array's block and one for staging
+
+
+def test_arrays_avoid_the_window_and_reads_use_cached_memory(description):
+    card = replace(description, **discrete(description, 4096 * MIB))
+    assert types_for_arrays(card)[0][1:] == (LOCAL, 1)
+    assert types_for_host(card)[0].flags == VISIBLE | COHERENT | CACHED
+    shared = LOCAL | VISIBLE | COHERENT | CACHED
+    apple = replace(
+        description, **memory(description, "integrated", [MIB], (LOCAL, 0), (shared, 0))
+    )
+    assert types_for_arrays(apple)[0].flags == types_for_host(apple)[0].flags == shared
+
+
+def test_a_full_card_spills_to_the_next_memory_and_says_so(narrowed, description, caplog):
+    types = (LOCAL, 0), (VISIBLE | COHERENT | CACHED, 1)
+    gpu = narrowed(**memory(description, "discrete", [16 * MIB] * 2, *types))
+    held = [gpu.zeros(3 * MIB) for _ in range(2)]
+    assert [x._memory.spans[0].block.type.heap for x in held] == [0, 1]
+    assert "is full" in caplog.text
+    with pytest.raises(vkc.OutOfMemoryError, match=r"allocate 12\.0 MiB.*12\.0 MiB of 16\.0 MiB"):
+        gpu.zeros(3 * MIB)
+
+
+def test_non_coherent_memory_is_flushed_and_invalidated(narrowed, description, spy):
+    gpu = narrowed(**SHAPES["non-coherent"](description))
+    flush, submit, invalidate = order = [
+        *("vkFlushMappedMemoryRanges", "vkQueueSubmit", "vkInvalidateMappedMemoryRanges")
+    ]
+    calls = spy(*order)
+    x = gpu.array(normal(5))
+    gpu.kernel(INCREMENT)(x, groups=1)
+    x.numpy()
+    assert [name for name, _ in calls] == order
+    gpu.learning.sgd_update(normal(5), normal(5))
+    assert [name for name, _ in calls[-3:]] == [flush, submit, invalidate]
+    ranges = [arguments[2] for name, arguments in calls if name != submit]
+    assert all(r.offset % 256 == r.size % 256 == 0 for r in ranges)
+
+
+def test_too_few_storage_buffers_are_named(narrowed):
+    gpu = narrowed(Limits())
+    with pytest.raises(vkc.ShaderError, match=r"adam-update needs \d+ storage buffers.*allows 4"):
+        vkc.optim.Adam([gpu.zeros(1)]).step(gradients=[[1]])
+    x = gpu.zeros(1)
+    gpu.kernel(INCREMENT)(x, groups=1)
+    assert float(x) == 1
+
+
+@pytest.mark.parametrize("n", [2**30 + 5, 2**31 + 5, 2**32 + 1])
+@pytest.mark.parametrize("binding_range", [2**27, 2**32 - 1])
+def test_huge_tensors_are_planned_without_overflow(n, binding_range):
+    largest = largest_block(Limits(storage_range=binding_range, allocation_size=2**40))
+    spans = [SimpleNamespace(size=size) for size in split(4 * n, largest)]
+    spans = [vkc.vulkan.blocks.Span(block, 0, block.size) for block in spans]
+    tensor = SimpleNamespace(size=n, dtype=np.dtype("f4"), spans=spans)
+    covered = 0
+    for piece, span in zip(pieces([tensor]), spans, strict=True):
+        table = chunk_table([(piece.elements, 0, *piece.quads)], 16384).astype(np.int64)
+        lengths, starts = table[:, 0], 4 * table[:, 2]
+        assert piece.blocks[0] is span.block
+        assert (starts == lengths.cumsum() - lengths).all()
+        assert 4 * lengths.sum() <= span.size <= binding_range
+        covered += lengths.sum()
+    assert covered == n
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(1, 10))))
+def test_intervals_behave_as_a_set(script):
+    intervals, model = Intervals(), set()
+    for add, start, length in script:
+        points = set(range(start, start + length))
+        assert intervals.overlaps(start, start + length) == bool(model & points)
+        (intervals.add if add else intervals.remove)(start, start + length)
+        model = model | points if add else model - points
+        assert {i for low, high in intervals for i in range(low, high)} == model
+        assert all(low < high and high not in model for low, high in intervals)

@@ -1,0 +1,63 @@
+"""The installed package, and the order of its layers."""
+
+import ast
+import shutil
+import sys
+
+import pytest
+from helpers import ROOT, run
+
+JOB = """
+import shutil, numpy as np, vkcompute as vkc
+assert shutil.which("glslangValidator") is None and "site" in vkc.__file__
+p = np.ones(3, np.float32)
+optimizer = vkc.optim.Adam([p], lr=0.5, device="vulkan")
+optimizer.step(gradients=[p.copy()])
+print(p.round(4).tolist(), optimizer.compute.stats().dispatches)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "vkcompute", source / "vkcompute")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        (package,) = source.glob("dist/*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            run(*git, *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    run(sys.executable, "-m", "pip", *install, package)
+    shutil.rmtree(source)
+
+    outside = dict(cwd=tmp_path, PYTHONPATH=site, PATH="")
+    assert run(sys.executable, "-c", JOB, **outside).stdout == "[0.5, 0.5, 0.5] 1\n"
+    assert "Chosen: vulkan" in run(site / "bin/vkcompute", "info", **outside).stdout
+    assert (site / "vkcompute/py.typed").exists()
+
+
+# Each may import only from its own line and those above it.
+LAYERS = [
+    {"_errors", "_dtypes", "_backend", "_shaders"},
+    {"vulkan"},
+    {"cpu"},
+    {"_devices", "_array", "_kernel", "_compute", "_parameter"},
+    {"learning"},
+    {"optim"},
+    {"__init__", "__main__", "_cli"},
+]
+
+
+def test_layers_import_only_those_beneath():
+    level = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    for path in (ROOT / "vkcompute").rglob("*.py"):
+        parts = path.relative_to(ROOT / "vkcompute").with_suffix("").parts
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
+                assert level[node.module.split(".")[0]] <= level[parts[0]], (path, node.module)
