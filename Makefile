@@ -1,0 +1,27 @@
+# Every target first sets up what it needs: see scripts/setup.sh.
+PY := .venv/bin/python
+
+.PHONY: demo test lint shaders bench
+
+demo:
+	@scripts/setup.sh demo
+	@$(PY) examples/digits.py
+
+test:
+	@scripts/setup.sh dev
+	$(PY) -m pytest
+
+lint:
+	@scripts/setup.sh dev
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	$(PY) build_shaders.py --check
+
+shaders:
+	@scripts/setup.sh dev
+	$(PY) build_shaders.py
+
+bench:
+	@scripts/setup.sh dev
+	$(PY) benchmarks/adam_step.py
