@@ -8,6 +8,7 @@
 #define STATES 3
 const bool MOMENTUM = HAS_STATE1;
 const bool CENTERED = HAS_STATE2;
+const float FLOAT_EPSILON = 1.1920929e-7;
 
 struct Scalars {
     float lr;
@@ -21,8 +22,8 @@ void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 v, inout vec4 velocity, in
     vec4 variance = v;
     if (CENTERED) {
         mean = s.alpha * mean + s.one_minus_alpha * g;
-        // Under a steady gradient the difference cancels, and rounding can take it below zero.
-        variance = max(v - mean * mean, 0.0);
+        // Under a steady gradient the difference cancels, and only rounding error is left.
+        variance = max(v - mean * mean, v * FLOAT_EPSILON);
     }
     vec4 direction = g / (sqrt(variance) + s.epsilon);
     if (MOMENTUM) {

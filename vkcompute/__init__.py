@@ -5,7 +5,14 @@ from ._array import Array
 from ._backend import DeviceInfo, Stats
 from ._compute import Compute
 from ._devices import devices
-from ._errors import DeviceLostError, Error, NoDeviceError, OutOfMemoryError, ShaderError
+from ._errors import (
+    CheckpointError,
+    DeviceLostError,
+    Error,
+    NoDeviceError,
+    OutOfMemoryError,
+    ShaderError,
+)
 from ._kernel import Kernel
 from ._parameter import Parameter
 
@@ -13,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array",
+    "CheckpointError",
     "Compute",
     "DeviceInfo",
     "DeviceLostError",

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._backend import Memory, Shape
+from ._backend import WRITE_ALIGNMENT, Memory, Shape
 from ._dtypes import DType, HostArray, is_real
 
 if TYPE_CHECKING:
     from ._compute import Compute
+
+
+_PART_ELEMENTS = 2**20
 
 
 def real_array(values: object, what: str) -> HostArray:
@@ -58,7 +63,7 @@ class Array:
 
     def numpy(self) -> HostArray:
         """Wait for the work queued on this array, and return a copy of it."""
-        return self._compute._backend.read(self._memory)
+        return self._compute._backend.read(self._memory).reshape(self.shape)
 
     def write(self, values: ArrayLike) -> None:
         """Replace the contents with values of the same shape, or with one number throughout."""
@@ -67,7 +72,25 @@ class Array:
             raise ValueError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
         if self.dtype.kind in "biu" and array.dtype.kind not in "biu" and array.size:
             raise TypeError(f"cannot write {array.dtype} values to an array of {self.dtype}")
+        if self.dtype.kind in "iu" and (array.astype(self.dtype) != array).any():
+            raise ValueError(f"the values are beyond the range of {self.dtype}")
         self._compute._backend.write(self._memory, np.broadcast_to(array, self.shape))
+
+    def _parts(self) -> Iterator[tuple[int, HostArray]]:
+        """The elements in flat pieces of bounded size, each with its position."""
+        for start in range(0, self.size, _PART_ELEMENTS):
+            yield start, self._compute._backend.read(self._memory, start, start + _PART_ELEMENTS)
+
+    def _write_parts(self, parts: Iterable[HostArray]) -> None:
+        """Replace the elements, in order, with those of pieces of any size."""
+        backend, start, left_over = self._compute._backend, 0, np.empty(0, self.dtype)
+        with np.errstate(over="ignore"):
+            for part in parts:
+                values = np.concatenate([left_over, part.astype(self.dtype, copy=False).ravel()])
+                whole = len(values) - len(values) % WRITE_ALIGNMENT
+                backend.write(self._memory, values[:whole], start)
+                start, left_over = start + whole, values[whole:]
+        backend.write(self._memory, left_over, start)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -79,11 +102,19 @@ class Array:
             raise TypeError(f"an array of shape {self.shape} is not one number")
         return float(self.numpy().item())
 
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
     def __copy__(self) -> Array:
-        return Array(self._compute, self._compute._backend.clone(self._memory))
+        backend = self._compute._backend
+        (memory,) = backend.zeros([(self.shape, self.dtype)])
+        backend.copy(self._memory, memory)
+        return Array(self._compute, memory)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
-        return self.__copy__()
+        twin = memo[id(self)] = self.__copy__()
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
 
     def __reduce__(self) -> str:
         raise TypeError("a device array cannot be pickled; pickle its .numpy() instead")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ._dtypes import DType, HostArray
@@ -11,6 +12,9 @@ DeviceKind = Literal["discrete", "integrated", "virtual", "software"]
 
 # An ndarray, or the backend's own handle to a tensor. Both have shape, dtype, size and nbytes.
 Memory = Any
+
+# A partial read or write starts at a multiple of this many elements.
+WRITE_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,25 @@ class Rule(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """The scalars of the code around every rule, as in shaders/include/table.glsl."""
+    """The scalars of the code around every rule, as in shaders/include/update.glsl."""
 
     gradient_factor: float = 1.0
     l2: float = 0.0
     shrink: float = 1.0
+    root_max_norm: float = inf  # Limits on norms are given as their square roots.
+    root_max_tensor_norm: float = inf
+    max_value: float = inf
+    average_rate: float = 0.0
+    start_average: float = 0.0  # if not 0, from the weights before this step
 
 
 # The scalars for one step of the tensors that have the same settings and step count.
 Row = tuple[Shared, tuple[float, ...]]
 
-
-class Operands(NamedTuple):
-    """The tensors of an update. Each list has one entry for each tensor."""
-
-    weights: Sequence[Memory]
-    gradients: Sequence[Memory]
-    states: Sequence[Sequence[Memory | None]]  # one list for each of the rule's states
+# The tensors of an update, in columns with one entry for each: the gradients, the masks, the
+# weights, the averages, and then each of the rule's states. What is switched off is None.
+Operands = Sequence[Sequence[Memory]]
+GRADIENTS, MASKS, WEIGHTS, AVERAGES, STATES = range(5)
 
 
 class Treatment(NamedTuple):
@@ -74,6 +80,23 @@ class Treatment(NamedTuple):
     clear_gradient: bool = False
 
 
+class Guards(NamedTuple):
+    """The checks and limits on the gradients that any tensor of an update has."""
+
+    clip_norm: bool = False
+    clip_tensor_norm: bool = False
+    clip_value: bool = False
+    skip_nonfinite: bool = False
+
+    @property
+    def need_norms(self) -> bool:
+        return self.clip_norm or self.clip_tensor_norm or self.skip_nonfinite
+
+
+# Waits for the latest run, and gives the norm of all its gradients: NaN or inf if any is.
+NormReader = Callable[[], float]
+
+
 class Update(Protocol):
     """One rule over many tensors, prepared once and run for every step.
 
@@ -81,7 +104,8 @@ class Update(Protocol):
     prepared with, and device tensors at the same addresses.
     """
 
-    def run(self, operands: Operands, rows: Sequence[Row]) -> None: ...
+    def run(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
+        """Returns a reader if the guards need norms."""
 
 
 class Backend(Protocol):
@@ -97,16 +121,19 @@ class Backend(Protocol):
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Memory]:
         """Allocate several tensors side by side, or none of them."""
 
-    def clone(self, memory: Memory, /) -> Memory: ...
+    def copy(self, source: Memory, target: Memory) -> None: ...
 
-    def clear(self, memory: Memory) -> None: ...
+    def fill(self, memories: Sequence[Memory], value: float) -> None:
+        """Any value but 0 needs float32, or the CPU."""
 
-    def write(self, memory: Memory, values: HostArray) -> None: ...
+    def write(self, memory: Memory, values: HostArray, start: int = 0) -> None:
+        """Write the values, in row-major order, from element `start` on."""
 
-    def read(self, memory: Memory) -> HostArray: ...
+    def read(self, memory: Memory, start: int = 0, stop: int | None = None) -> HostArray:
+        """A flat copy of these elements."""
 
     def prepare(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment]
+        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
     ) -> Update: ...
 
     def synchronize(self) -> None: ...

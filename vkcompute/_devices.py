@@ -8,6 +8,7 @@ from functools import cache
 from ._backend import Backend, DeviceInfo
 from ._errors import NoDeviceError, UnknownDeviceError
 from .cpu.backend import CpuBackend
+from .vulkan.passes import check_fit_for_updates
 from .vulkan.runtime import runtime
 
 CPU = CpuBackend()
@@ -40,8 +41,9 @@ def device_name(device: object, default: str) -> str:
 
 def choose(name: str, present: Sequence[DeviceInfo]) -> DeviceInfo:
     """The best of the devices that the name fits."""
-    fitting = [info for info in present if name in ("auto", "vulkan", f"vulkan:{info.index}")]
-    fitting = fitting or [info for info in present if name and name in info.name.lower()]
+    wanted = f"vulkan:{name}" if name.isdigit() and len(name) < 3 else name  # 7600 is a name.
+    fitting = [info for info in present if wanted in ("auto", "vulkan", f"vulkan:{info.index}")]
+    fitting = fitting or [info for info in present if wanted and wanted in info.name.lower()]
     if not fitting:
         listing = ", ".join(f"'vulkan:{info.index}' ({info.name})" for info in present)
         raise UnknownDeviceError(f"no device matches {name!r}; there are {listing} and 'cpu'")
@@ -53,18 +55,24 @@ def open_backend(name: str) -> Backend:
     if name == "cpu":
         return CPU
     try:
-        descriptions = runtime.descriptions()
+        return _open_vulkan(name)
     except NoDeviceError as error:
         if name != "auto":
             raise
         warn_once(f"vkcompute runs on the CPU. {error}")
         return CPU
+
+
+def _open_vulkan(name: str) -> Backend:
+    descriptions = runtime.descriptions()
     info = choose(name, [description.info for description in descriptions])
-    if name == "auto" and info.kind == "software":
-        warn_once(
-            f"vkcompute found no GPU and runs on {info.name}, a software driver. "
-            'device="cpu" is faster.'
-        )
+    if name == "auto":
+        check_fit_for_updates(descriptions[info.index])
+        if info.kind == "software":
+            warn_once(
+                f"vkcompute found no GPU and runs on {info.name}, a software driver. "
+                'device="cpu" is faster.'
+            )
     return runtime.backend(descriptions[info.index])
 
 

@@ -23,3 +23,7 @@ class DeviceLostError(Error):
 
 class ShaderError(Error):
     """A shader does not compile, is damaged, or needs more than the device offers."""
+
+
+class CheckpointError(Error, ValueError):
+    """Saved state is damaged, or does not fit this optimizer."""

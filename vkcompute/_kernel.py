@@ -90,8 +90,10 @@ class Kernel:
             )
         if not self._backend.owns(array._memory):
             raise ValueError(f"buffer {buffer.name} got {array}, which is on another device")
-        # An unsigned buffer takes the bits of any type, as packed formats and bit tests need.
-        if buffer.scalar and buffer.scalar[0] != "u" and array.dtype != buffer.scalar:
+        if buffer.scalar is None or array.dtype == buffer.scalar:
+            return
+        # An unsigned buffer takes the bits of any type that is no wider, as packed formats need.
+        if buffer.scalar[0] != "u" or array.dtype.itemsize > np.dtype(buffer.scalar).itemsize:
             raise TypeError(
                 f"buffer {buffer.name} holds {np.dtype(buffer.scalar)}, not {array.dtype}"
             )

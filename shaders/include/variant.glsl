@@ -1,9 +1,16 @@
 // What a pipeline is specialized for. The driver compiles away whatever is switched off.
 
 layout(local_size_x_id = 0) in;
-layout(constant_id = 1) const uint WEIGHT_FORMAT = 0;
-layout(constant_id = 2) const uint GRADIENT_FORMAT = 0;
-layout(constant_id = 3) const bool CLEAR_GRADIENT = false;
-layout(constant_id = 4) const bool HAS_STATE0 = true;
-layout(constant_id = 5) const bool HAS_STATE1 = true;
-layout(constant_id = 6) const bool HAS_STATE2 = true;
+layout(constant_id = 1) const uint GRADIENT_FORMAT = 0;
+layout(constant_id = 2) const bool HAS_MASK = true;
+layout(constant_id = 3) const uint ROW_FLOATS = 1;
+layout(constant_id = 4) const uint WEIGHT_FORMAT = 0;
+layout(constant_id = 5) const bool CLEAR_GRADIENT = true;
+layout(constant_id = 6) const bool CLIP_NORM = true;
+layout(constant_id = 7) const bool CLIP_TENSOR_NORM = true;
+layout(constant_id = 8) const bool CLIP_VALUE = true;
+layout(constant_id = 9) const bool SKIP_NONFINITE = true;
+layout(constant_id = 10) const bool HAS_AVERAGE = true;
+layout(constant_id = 11) const bool HAS_STATE0 = true;
+layout(constant_id = 12) const bool HAS_STATE1 = true;
+layout(constant_id = 13) const bool HAS_STATE2 = true;

@@ -1,5 +1,6 @@
 """Reads a compute shader's interface from its SPIR-V."""
 
+import operator
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from .spirv_codes import MAGIC, NEWEST_VERSION, Decoration, Op, StorageClass
 _COMPUTE_MODEL = 5
 _LOCAL_SIZE_MODE = 17
 _WORKGROUP_SIZE_BUILT_IN = 25
+_ARITHMETIC = {Op.I_ADD: operator.add, Op.I_SUB: operator.sub, Op.I_MUL: operator.mul}
 _MAX_NESTING = 8
 _MAX_BYTES = 2**64
 
@@ -138,6 +140,9 @@ class _Module:
                 self.decorations[words[0], words[1]][words[2]] = words[-1]
             case Op.CONSTANT | Op.SPEC_CONSTANT:
                 self.constants[words[1]] = words[2]
+            case Op.SPEC_CONSTANT_OP if words[2] in _ARITHMETIC:
+                left, right = (self.constants.get(words[i], 1) for i in (3, 4))
+                self.constants[words[1]] = _ARITHMETIC[words[2]](left, right) % 2**32
             case Op.CONSTANT_COMPOSITE | Op.SPEC_CONSTANT_COMPOSITE:
                 if self.decorations[words[1]].get(Decoration.BUILT_IN) == _WORKGROUP_SIZE_BUILT_IN:
                     self.built_in_size = tuple(self.constants[words[i]] for i in (2, 3, 4))
@@ -167,7 +172,7 @@ class _Module:
             case Op.TYPE_MATRIX:
                 return replace(self._repeat(words, words[2]), matrix=True)
             case Op.TYPE_ARRAY:
-                # A length computed from specialization constants is not evaluated.
+                # A length that takes more than plain arithmetic to compute counts as 1.
                 return self._repeat(words, self.constants.get(words[2], 1))
             case Op.TYPE_RUNTIME_ARRAY:
                 return self._repeat(words, 0)

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .._backend import Memory, Operands, Rule, Shape, Stats, Treatment, Update
+from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
 from .update import CpuUpdate
 
@@ -28,22 +28,26 @@ class CpuBackend:
     def upload(self, values: HostArray) -> HostArray:
         return self._track(values.copy())
 
-    clone = upload
-
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[HostArray]:
         return [self._track(np.zeros(shape, dtype)) for shape, dtype in tensors]
 
-    def clear(self, memory: HostArray) -> None:
-        memory[...] = 0
+    def copy(self, source: HostArray, target: HostArray) -> None:
+        target[...] = source
 
-    def write(self, memory: HostArray, values: HostArray) -> None:
-        memory[...] = values
+    def fill(self, memories: Sequence[HostArray], value: float) -> None:
+        for memory in memories:
+            memory[...] = value
 
-    def read(self, memory: HostArray) -> HostArray:
-        return memory.copy()
+    def write(self, memory: HostArray, values: HostArray, start: int = 0) -> None:
+        memory.reshape(-1)[start : start + values.size].reshape(values.shape)[...] = values
 
-    def prepare(self, rule: Rule, operands: Operands, treatments: Sequence[Treatment]) -> Update:
-        return CpuUpdate(rule, treatments)
+    def read(self, memory: HostArray, start: int = 0, stop: int | None = None) -> HostArray:
+        return memory.reshape(-1)[start:stop].copy()
+
+    def prepare(
+        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+    ) -> Update:
+        return CpuUpdate(rule, treatments, guards)
 
     def synchronize(self) -> None:
         """All work is done by the time that its call returns."""

@@ -11,14 +11,14 @@ BLOCK_ELEMENTS = 32768
 Index = tuple[int | slice | None, ...]
 
 
-def blocks(shape: Shape) -> Iterator[Index]:
-    """Indices that cover the shape once. Each gives a view of at least one dimension."""
+def blocks(shape: Shape, elements: int = BLOCK_ELEMENTS) -> Iterator[Index]:
+    """Indices that cover the shape once, in order. Each gives a view of at least one dimension."""
     if not shape:
         yield (None,)
         return
     row = prod(shape[1:])
-    if row > BLOCK_ELEMENTS:
-        yield from ((i, *rest) for i in range(shape[0]) for rest in blocks(shape[1:]))
+    if row > elements:
+        yield from ((i, *rest) for i in range(shape[0]) for rest in blocks(shape[1:], elements))
     elif row:
-        rows = BLOCK_ELEMENTS // row
-        yield from ((slice(i, i + rows),) for i in range(0, shape[0], rows))
+        rows = elements // row
+        yield from ((slice(i, min(i + rows, shape[0])),) for i in range(0, shape[0], rows))

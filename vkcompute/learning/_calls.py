@@ -1,8 +1,9 @@
 """The direct calls: one rule applied once to the caller's own arrays."""
 
+from functools import partial
 from typing import Any
 
-from .._backend import Rule, Shared
+from .._backend import Shared
 from .._compute import Compute
 from . import _rules
 from ._numbers import below_one, check_nesterov, count, flag, non_negative, up_to_one
@@ -20,7 +21,7 @@ class Learning:
     """
 
     def __init__(self, compute: Compute | None) -> None:
-        self._compute = compute
+        self._update = partial(update_one, compute)
 
     def adam_update(
         self,
@@ -44,17 +45,16 @@ class Learning:
         `beta1_t` and `beta2_t` are the powers βᵗ, where 0 or 1 means no bias correction.
         `step=t`, counted from 1, computes them instead.
         """
-        beta1, beta2 = below_one("beta1", beta1), below_one("beta2", beta2)
+        lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
         powers = up_to_one("beta1_t", beta1_t) % 1, up_to_one("beta2_t", beta2_t) % 1
         if step is not None:
             if any(powers):
                 raise ValueError("give either step or beta1_t and beta2_t, not both")
             powers = _powers(beta1, beta2, count("step", step))
-        scalars = _rules.adam_scalars(
-            _rate(learning_rate), beta1, beta2, non_negative("epsilon", epsilon), *powers
-        )
+        scalars = _rules.adam_scalars(lr, beta1, beta2, epsilon, *powers)
         states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
-        return self._run(_rules.ADAM, weights, gradients, states, scalars, weight_decay, clear_grad)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.ADAM, weights, gradients, states, row, clear_grad)
 
     def affect_adam_update(
         self,
@@ -71,14 +71,12 @@ class Learning:
         clear_grad: bool = False,
     ) -> Updated:
         """Step number `timestep` of AffectAdam. Returns the weights and both moments."""
-        beta1, beta2 = below_one("beta1", beta1), below_one("beta2", beta2)
+        lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
         powers = _powers(beta1, beta2, count("timestep", timestep))
-        scalars = _rules.adam_scalars(
-            _rate(learning_rate), beta1, beta2, non_negative("epsilon", epsilon), *powers
-        )
+        scalars = _rules.adam_scalars(lr, beta1, beta2, epsilon, *powers)
         states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
-        rule = _rules.AFFECT_ADAM
-        return self._run(rule, weights, gradients, states, scalars, weight_decay, clear_grad)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.AFFECT_ADAM, weights, gradients, states, row, clear_grad)
 
     def sgd_update(
         self,
@@ -109,7 +107,8 @@ class Learning:
             _rate(learning_rate), momentum, dampening, nesterov, first_step
         )
         states = {"momentum_buffer": momentum_buffer}
-        return self._run(_rules.SGD, weights, gradients, states, scalars, weight_decay, clear_grad)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.SGD, weights, gradients, states, row, clear_grad)
 
     def rmsprop_update(
         self,
@@ -138,22 +137,145 @@ class Learning:
         )
         states = required(square_avg=square_avg)
         states |= {"momentum_buffer": momentum_buffer, "grad_avg": grad_avg}
-        rule = _rules.RMSPROP
-        return self._run(rule, weights, gradients, states, scalars, weight_decay, clear_grad)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.RMSPROP, weights, gradients, states, row, clear_grad)
 
-    def _run(
+    def nadam_update(
         self,
-        rule: Rule,
         weights: Tensor,
         gradients: Tensor,
-        states: dict[str, Tensor | None],
-        scalars: tuple[float, ...],
-        weight_decay: float,
-        clear_grad: bool,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 2e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        step: int,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        momentum_decay: float = 4e-3,
+        clear_grad: bool = False,
     ) -> Updated:
-        around = Shared(l2=non_negative("weight_decay", weight_decay))
-        row = around, scalars
-        return update_one(self._compute, rule, weights, gradients, states, row, clear_grad)
+        """Step number `step` of NAdam, counted from 1. Returns the weights and both moments."""
+        lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
+        t, momentum_decay = count("step", step, 1), non_negative("momentum_decay", momentum_decay)
+        product = _mu_product(beta1, momentum_decay, t)
+        scalars = _rules.nadam_scalars(lr, beta1, beta2, epsilon, momentum_decay, t, product)
+        states = required(moment1=moment1, moment2=moment2)
+        row = _around(weight_decay, lr, decoupled_weight_decay), scalars
+        return self._update(_rules.NADAM, weights, gradients, states, row, clear_grad)
+
+    def radam_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        step: int,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `step` of RAdam, counted from 1. Returns the weights and both moments."""
+        lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
+        scalars = _rules.radam_scalars(lr, beta1, beta2, epsilon, count("step", step, 1))
+        states = required(moment1=moment1, moment2=moment2)
+        row = _around(weight_decay, lr, decoupled_weight_decay), scalars
+        return self._update(_rules.RADAM, weights, gradients, states, row, clear_grad)
+
+    def adamax_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 2e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        step: int,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `step` of Adamax, counted from 1. `moment2` is the infinity norm."""
+        lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
+        scalars = _rules.adamax_scalars(lr, beta1, beta2, epsilon, count("step", step, 1))
+        states = required(moment1=moment1, moment2=moment2)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.ADAMAX, weights, gradients, states, row, clear_grad)
+
+    def adagrad_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        square_sum: Tensor,
+        learning_rate: float = 1e-2,
+        epsilon: float = 1e-10,
+        *,
+        lr_decay: float = 0.0,
+        step: int = 1,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """One step of Adagrad; `step` matters only to `lr_decay`. Returns the weights and sum."""
+        scalars = _rules.adagrad_scalars(
+            _rate(learning_rate),
+            non_negative("lr_decay", lr_decay),
+            non_negative("epsilon", epsilon),
+            count("step", step, 1),
+        )
+        states, row = required(square_sum=square_sum), (_around(weight_decay), scalars)
+        return self._update(_rules.ADAGRAD, weights, gradients, states, row, clear_grad)
+
+    def adadelta_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        square_avg: Tensor,
+        acc_delta: Tensor,
+        learning_rate: float = 1.0,
+        rho: float = 0.9,
+        epsilon: float = 1e-6,
+        *,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """One step of Adadelta. Returns the weights and both averages."""
+        scalars = _rules.adadelta_scalars(
+            _rate(learning_rate), up_to_one("rho", rho), non_negative("epsilon", epsilon)
+        )
+        states = required(square_avg=square_avg, acc_delta=acc_delta)
+        row = _around(weight_decay), scalars
+        return self._update(_rules.ADADELTA, weights, gradients, states, row, clear_grad)
+
+
+def _around(weight_decay: float, lr: float = 0.0, decoupled: bool = False) -> Shared:
+    weight_decay = non_negative("weight_decay", weight_decay)
+    l2, shrink = _rules.decay(lr, weight_decay, flag("decoupled_weight_decay", decoupled))
+    return Shared(l2=l2, shrink=shrink)
+
+
+def _adam_settings(
+    learning_rate: float, beta1: float, beta2: float, epsilon: float
+) -> tuple[float, float, float, float]:
+    betas = below_one("beta1", beta1), below_one("beta2", beta2)
+    return _rate(learning_rate), *betas, non_negative("epsilon", epsilon)
+
+
+def _mu_product(beta1: float, momentum_decay: float, step: int) -> float:
+    product = 1.0
+    for t in range(1, step + 1):
+        product *= _rules.nadam_momentum(beta1, momentum_decay, t)
+        if 1 - product == 1:  # It has vanished, which takes some dozens of steps.
+            break
+    return product
 
 
 def _rate(learning_rate: float) -> float:

@@ -1,7 +1,7 @@
 """Checks for settings. Each returns the value in its plain Python form, or names the setting."""
 
 from collections.abc import Callable
-from math import inf
+from math import inf, nextafter
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,19 @@ def _range(low: float, high: float, wording: str) -> Callable[[str, Any], float]
     return check
 
 
+finite = _range(nextafter(-inf, 0), inf, "finite")
+positive = _range(nextafter(0, 1), inf, "finite and above 0")
 non_negative = _range(0.0, inf, "finite and at least 0")
 below_one = _range(0.0, 1.0, "at least 0 and below 1")
-up_to_one = _range(0.0, float(np.nextafter(1, 2)), "from 0 to 1")
+up_to_one = _range(0.0, nextafter(1, 2), "from 0 to 1")
+
+
+def limit(name: str, value: Any) -> float:
+    """Infinity is allowed, to have a norm measured and nothing clipped."""
+    real = number(name, value)
+    if not real > 0:
+        raise ValueError(f"{name} must be above 0, or None for no limit, not {real}")
+    return real
 
 
 def count(name: str, value: Any, least: int = 0) -> int:

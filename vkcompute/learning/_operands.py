@@ -93,13 +93,11 @@ def check_writable(memory: Memory, label: str) -> None:
             raise ValueError(f"{label} is a broadcast view, whose elements share memory")
 
 
-def check_weights(backend: Backend, weights: Memory, label: str) -> None:
+def check_type(backend: Backend, weights: Memory, label: str) -> None:
     if not is_trainable(weights.dtype):
         raise TypeError(
             f"{label} is {weights.dtype}; it must be float32, float16, bfloat16 or float64"
         )
-    _check_device(backend, weights, label)
-    check_writable(weights, label)
     if backend.name == "vulkan" and weights.dtype.itemsize == 8:
         raise TypeError(
             f"{label} is float64, which is not updated on Vulkan; convert it to float32, or use "
@@ -107,7 +105,13 @@ def check_weights(backend: Backend, weights: Memory, label: str) -> None:
         )
 
 
-def _check_shape(memory: Memory, weights: Memory, label: str) -> None:
+def check_weights(backend: Backend, weights: Memory, label: str) -> None:
+    check_type(backend, weights, label)
+    _check_device(backend, weights, label)
+    check_writable(weights, label)
+
+
+def check_shape(memory: Memory, weights: Memory, label: str) -> None:
     if memory.shape != weights.shape:
         raise ValueError(f"{label} has shape {memory.shape}, and the weights have {weights.shape}")
 
@@ -119,7 +123,7 @@ def check_gradient(
     if not is_real(gradient.dtype):
         raise TypeError(f"{label} must be a dense array of real numbers, not of {gradient.dtype}")
     _check_device(backend, gradient, label)
-    _check_shape(gradient, weights, label)
+    check_shape(gradient, weights, label)
     if not isinstance(gradient, np.ndarray) and shader_format(gradient.dtype) is None:
         raise TypeError(
             f"{label} is {gradient.dtype}; on the device it must be float32, float16 or bfloat16"
@@ -130,7 +134,7 @@ def check_gradient(
 
 def check_state(backend: Backend, state: Memory, weights: Memory, label: str) -> None:
     _check_device(backend, state, label)
-    _check_shape(state, weights, label)
+    check_shape(state, weights, label)
     if state.dtype != maths_dtype(weights.dtype):
         raise TypeError(
             f"{label} is {state.dtype}; for {weights.dtype} weights it must be "

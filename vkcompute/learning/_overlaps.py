@@ -93,11 +93,15 @@ class Overlaps:
 
 
 def set_aside(backend: Backend, gradient: Memory) -> Memory:
-    return gradient.copy() if isinstance(gradient, np.ndarray) else backend.clone(gradient)
+    if isinstance(gradient, np.ndarray):
+        return gradient.copy()
+    (spare,) = backend.zeros([(gradient.shape, gradient.dtype)])
+    backend.copy(gradient, spare)
+    return spare
 
 
 def clear(backend: Backend, gradient: Memory) -> None:
     if isinstance(gradient, np.ndarray):
         gradient[...] = 0
     else:
-        backend.clear(gradient)
+        backend.fill([gradient], 0)

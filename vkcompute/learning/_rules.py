@@ -4,22 +4,20 @@ The scalars are derived here in float64. A rule is written with augmented assign
 works in place on a block of an array and just as well on a single number.
 """
 
-from math import sqrt
+from math import pow, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Rule, Shared
+from .._backend import Rule
 
 Values = Any  # a block, a number, or None for a state that is switched off
 Results = tuple[Values, ...]
 
 
-def decay(lr: float, weight_decay: float, decoupled: bool, gradient_factor: float = 1.0) -> Shared:
-    """L2 adds λw to the gradient; decoupled decay multiplies w by 1 − lr·λ."""
-    if decoupled:
-        return Shared(gradient_factor, 0.0, 1 - lr * weight_decay)
-    return Shared(gradient_factor, weight_decay, 1.0)
+def decay(lr: float, weight_decay: float, decoupled: bool) -> tuple[float, float]:
+    """The scalars l2 and shrink. L2 adds λw to g; decoupled decay multiplies w by 1 − lr·λ."""
+    return (0.0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1.0)
 
 
 class AdamScalars(NamedTuple):
@@ -50,6 +48,133 @@ def adam(s: AdamScalars, w: Values, g: Values, m: Values, v: Values, v_max: Valu
         v_max = np.maximum(v_max, v)
     w -= s.step_size * (m / (np.sqrt(v if v_max is None else v_max) + s.epsilon))
     return w, m, v, v_max
+
+
+class NadamScalars(NamedTuple):
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    gradient_step: float
+    momentum_step: float
+    epsilon: float
+
+
+def nadam_momentum(beta1: float, momentum_decay: float, t: int) -> float:
+    return beta1 * (1 - 0.5 * pow(0.96, t * momentum_decay))
+
+
+def nadam_scalars(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    momentum_decay: float,
+    t: int,
+    mu_product: float,
+) -> NadamScalars:
+    """`mu_product` is the product of the momenta of steps 1 to t."""
+    mu, mu_next = (nadam_momentum(beta1, momentum_decay, step) for step in (t, t + 1))
+    root = sqrt(1 - beta2**t)
+    steps = (
+        lr * root * (1 - mu) / (1 - mu_product),
+        lr * root * mu_next / (1 - mu_product * mu_next),
+    )
+    return NadamScalars(beta1, 1 - beta1, beta2, 1 - beta2, *steps, epsilon * root)
+
+
+def nadam(s: NadamScalars, w: Values, g: Values, m: Values, v: Values) -> Results:
+    m *= s.beta1
+    m += s.one_minus_beta1 * g
+    v *= s.beta2
+    v += s.one_minus_beta2 * g * g
+    w -= (s.gradient_step * g + s.momentum_step * m) / (np.sqrt(v) + s.epsilon)
+    return w, m, v
+
+
+class RadamScalars(NamedTuple):
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    step_size: float
+    epsilon: float
+    adaptive: float
+
+
+def radam_scalars(lr: float, beta1: float, beta2: float, epsilon: float, t: int) -> RadamScalars:
+    rho_limit = 2 / (1 - beta2) - 1
+    rho = rho_limit - 2 * t * beta2**t / (1 - beta2**t)
+    step_size, adaptive = lr / (1 - beta1**t), rho > 5
+    if adaptive:
+        rectifier = (rho - 4) * (rho - 2) * rho_limit / ((rho_limit - 4) * (rho_limit - 2) * rho)
+        step_size *= sqrt(rectifier * (1 - beta2**t))
+    return RadamScalars(beta1, 1 - beta1, beta2, 1 - beta2, step_size, epsilon, float(adaptive))
+
+
+def radam(s: RadamScalars, w: Values, g: Values, m: Values, v: Values) -> Results:
+    m *= s.beta1
+    m += s.one_minus_beta1 * g
+    v *= s.beta2
+    v += s.one_minus_beta2 * g * g
+    w -= s.step_size * (m / (np.sqrt(v) + s.epsilon) if s.adaptive else m)
+    return w, m, v
+
+
+class AdamaxScalars(NamedTuple):
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    step_size: float
+    epsilon: float
+
+
+def adamax_scalars(lr: float, beta1: float, beta2: float, epsilon: float, t: int) -> AdamaxScalars:
+    return AdamaxScalars(beta1, 1 - beta1, beta2, lr / (1 - beta1**t), epsilon)
+
+
+def adamax(s: AdamaxScalars, w: Values, g: Values, m: Values, u: Values) -> Results:
+    m *= s.beta1
+    m += s.one_minus_beta1 * g
+    u = np.maximum(s.beta2 * u, np.abs(g) + s.epsilon)
+    w -= s.step_size * (m / u)
+    return w, m, u
+
+
+class AdagradScalars(NamedTuple):
+    step_size: float
+    epsilon: float
+
+
+def adagrad_scalars(lr: float, lr_decay: float, epsilon: float, t: int) -> AdagradScalars:
+    return AdagradScalars(lr / (1 + (t - 1) * lr_decay), epsilon)
+
+
+def adagrad(s: AdagradScalars, w: Values, g: Values, total: Values) -> Results:
+    total += g * g
+    w -= s.step_size * (g / (np.sqrt(total) + s.epsilon))
+    return w, total
+
+
+class AdadeltaScalars(NamedTuple):
+    lr: float
+    rho: float
+    one_minus_rho: float
+    epsilon: float
+
+
+def adadelta_scalars(lr: float, rho: float, epsilon: float) -> AdadeltaScalars:
+    return AdadeltaScalars(lr, rho, 1 - rho, epsilon)
+
+
+def adadelta(s: AdadeltaScalars, w: Values, g: Values, v: Values, u: Values) -> Results:
+    v *= s.rho
+    v += s.one_minus_rho * g * g
+    delta = np.sqrt(u + s.epsilon) / np.sqrt(v + s.epsilon) * g
+    u *= s.rho
+    u += s.one_minus_rho * delta * delta
+    w -= s.lr * delta
+    return w, v, u
 
 
 class SgdScalars(NamedTuple):
@@ -98,8 +223,8 @@ def rmsprop(
     if mean is not None:
         mean *= s.alpha
         mean += s.one_minus_alpha * g
-        # Under a steady gradient the difference cancels, and rounding can take it below zero.
-        variance = np.maximum(v - mean * mean, 0)
+        # Under a steady gradient the difference cancels, and only rounding error is left.
+        variance = np.maximum(v - mean * mean, v * np.finfo(v.dtype).eps)
     direction = g / (np.sqrt(variance) + s.epsilon)
     if velocity is not None:
         velocity *= s.momentum
@@ -113,3 +238,8 @@ ADAM = Rule("adam-update", AdamScalars, adam)
 AFFECT_ADAM = Rule("affect-adam", AdamScalars, adam)
 SGD = Rule("sgd", SgdScalars, sgd)
 RMSPROP = Rule("rmsprop", RmspropScalars, rmsprop)
+NADAM = Rule("nadam", NadamScalars, nadam)
+RADAM = Rule("radam", RadamScalars, radam)
+ADAMAX = Rule("adamax", AdamaxScalars, adamax)
+ADAGRAD = Rule("adagrad", AdagradScalars, adagrad)
+ADADELTA = Rule("adadelta", AdadeltaScalars, adadelta)

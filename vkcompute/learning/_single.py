@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._backend import Operands, Row, Rule, Treatment
+from .._backend import Guards, Row, Rule, Treatment
 from .._compute import Compute
+from .._interrupts import held
 from . import _operands
 from ._numbers import flag
 from ._overlaps import Overlaps, set_aside
@@ -40,8 +41,10 @@ def update_one(
         gradient = set_aside(backend, gradient)
 
     memories = dict(zip(labels, targets, strict=True))
-    operands = Operands([targets[0]], [gradient], [[memories.get(name)] for name in states])
-    backend.prepare(rule, operands, [Treatment(0, cleared)]).run(operands, [row])
+    operands = [[gradient], [None], [targets[0]], [None], *([memories.get(n)] for n in states)]
+    update = backend.prepare(rule, operands, [Treatment(0, cleared)], Guards())
+    with held:
+        update.run(operands, [row])
     return tuple(values) if len(values) > 1 else weights
 
 

@@ -1,4 +1,4 @@
-"""Adam and its close relatives."""
+"""Adam, and the two classes that are Adam under other settings."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..learning import _rules
 from ._optimizer import Optimizer, Options
 from ._parameters import Params
-from ._settings import Settings
+from ._settings import Betas, Real, Settings
 from ._state import Progress
 
 if TYPE_CHECKING:
@@ -26,14 +26,15 @@ class Adam(Optimizer):
     """
 
     _rule = _rules.ADAM
+    _states = (("exp_avg", None), ("exp_avg_sq", None), ("max_exp_avg_sq", "amsgrad"))
 
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
+        lr: Real = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        weight_decay: Real = 0.0,
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
@@ -49,9 +50,6 @@ class Adam(Optimizer):
         )
         super().__init__(params, settings, options)
 
-    def _states(self, group: Settings) -> tuple[str | None, ...]:
-        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
-
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         (beta1, beta2), t = group["betas"], now.step
         return _rules.adam_scalars(group["lr"], beta1, beta2, group["eps"], beta1**t, beta2**t)
@@ -63,13 +61,15 @@ class AdamW(Adam):
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
+        lr: Real = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        weight_decay: Real = 1e-2,
         amsgrad: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        if "decoupled_weight_decay" in options:
+            raise TypeError("AdamW has no option 'decoupled_weight_decay'; its decay always is")
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )

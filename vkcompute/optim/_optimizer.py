@@ -2,31 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypedDict
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
-from .._array import Array
-from .._backend import DeviceInfo, Operands, Row, Rule
+from .._backend import DeviceInfo, Rule
 from .._compute import Compute
 from .._devices import device_name, warn_once
-from ..learning import _operands
+from .._errors import Error
+from .._interrupts import held
+from .._parameter import Parameter
 from ..learning._numbers import flag
-from ..learning._overlaps import Overlaps, clear, set_aside
+from ..learning._operands import check_weights
+from ..learning._overlaps import Overlaps
 from ..learning._placement import compute_for
-from ..learning._rules import decay
+from . import _tensors
+from ._groups import GroupReader
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
-from ._plan import Plan, Switches
-from ._settings import CHECKS, COMMON, Settings, refuse_misspelt_keys, refuse_unknown_options
+from ._saving import checkpoint, config, state_dict
+from ._settings import COMMON, Real, Settings, refuse_unknown_options
 from ._state import Entry, Progress, State
+from ._stepper import Stepper
+from ._timeline import Timeline
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Device = str | DeviceInfo | Compute
 
 
 class Options(TypedDict, total=False):
     """The keyword options of every optimizer."""
 
-    device: str | DeviceInfo | Compute | None
+    device: Device | None
     use_gpu: bool
     maximize: bool
     clear_grad: bool
+    max_grad_norm: Real | None
+    max_tensor_grad_norm: Real | None
+    max_grad_value: Real | None
+    grad_scale: Real | None
+    skip_nonfinite: bool
+    ema_decay: Real | None
+    ema_warmup: bool
+    lr_scale: Real
 
 
 class Optimizer:
@@ -38,38 +59,39 @@ class Optimizer:
     """
 
     _rule: ClassVar[Rule]
+    # The rule's states in order, each with the setting that switches it on, if any.
+    _states: ClassVar[tuple[tuple[str, str | None], ...]]
+    _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
         given: Settings = dict(options)
-        device, use_gpu = given.pop("device", None), given.pop("use_gpu", True)
-        known = (*settings, *COMMON, "device", "use_gpu")
-        refuse_unknown_options(type(self).__name__, given, known)
+        refuse_unknown_options(type(self).__name__, given, (*settings, *Options.__annotations__))
+        device = _requested(given.pop("device", None), flag("use_gpu", given.pop("use_gpu", True)))
         self.defaults = settings | COMMON | given
-        self._keys = ("params", "param_names", *self.defaults)
-        self.defaults = self._checked(self.defaults)
-        self._device = _requested_device(device, flag("use_gpu", use_gpu))
-        self._compute: Compute | None = None
+        self.defaults = self._new_reader().checked(self.defaults)
         self._parameters = Parameters()
-        self._overlaps = Overlaps()
-        self._plan: Plan | None = None
-        self._plan_key: object = None
-        self._add_groups(as_groups(params))
-
-    def _states(self, group: Settings) -> tuple[str | None, ...]:
-        """The names of the rule's states, with None for one that is switched off."""
-        raise NotImplementedError
+        self._readers: list[GroupReader] = []
+        self._timeline = Timeline()
+        self._stepper = Stepper()
+        self._averaging = 0
+        self._add_groups(as_groups(params), partial(self._choose_device_and_accept, device))
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         """The rule's scalars for step number `now.step`, counted from 1."""
         raise NotImplementedError
 
-    def _check_together(self, group: Settings) -> None:
+    def _advance(self, group: Settings, before: Progress) -> Progress:
+        return Progress(before.step + 1, before.untouched)
+
+    @staticmethod
+    def _check_together(group: Settings) -> None:
         """Refuse settings that are each valid but do not go together."""
 
     @property
     def compute(self) -> Compute:
         """The device that runs the steps and holds the state."""
-        assert self._compute is not None
+        if self._compute._closed:
+            self._compute = Compute._on(self._compute._backend)
         return self._compute
 
     @property
@@ -80,29 +102,31 @@ class Optimizer:
     @property
     def state(self) -> State:
         """`state[p]` or `state[id(p)]` maps "step", "exp_avg" and so on to their values."""
-        return State(self._parameters, self._refresh)
+        return State(self)
 
-    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Add parameters. Settings that the dict lacks come from the optimizer's defaults."""
-        self._add_groups([param_group])
+    @property
+    def steps_taken(self) -> int:
+        """The count that schedules follow. Skipped steps are not in it."""
+        self._timeline.settle()
+        return self._timeline.steps_taken
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""
-        self._refresh()
-        entries = self._parameters.entries
-        held = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
-        if set_to_none:
-            for entry in held:
-                entry.parameter.grad = None
-            return
-        gradients = [entry.parameter.grad for entry in held]
-        labels = [f"the gradient of {entry.label}" for entry in held]
-        memories = _operands.weight_memories(gradients, labels)
-        for memory, label in zip(memories, labels, strict=True):
-            _operands.check_writable(memory, label)
-        for gradient, memory in zip(gradients, memories, strict=True):
-            owner = gradient._compute if isinstance(gradient, Array) else self.compute
-            clear(owner._backend, memory)
+    @property
+    def skipped_steps(self) -> int:
+        self._timeline.settle()
+        return self._timeline.skipped_steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the last step's gradients, unscaled and masked but not yet clipped.
+
+        It is None unless that step had a limit on a norm, or `skip_nonfinite`.
+        """
+        read = self._timeline.read_norm
+        return None if read is None else read()
+
+    def settings(self, group: int = 0) -> Settings:
+        """A group's settings for the next step, with each schedule's value in its place."""
+        return dict(self._current_settings()[group])
 
     def step(
         self, closure: Callable[[], Any] | None = None, gradients: Gradients | None = None
@@ -114,85 +138,160 @@ class Optimizer:
         """
         if closure is not None and not callable(closure):
             raise TypeError("closure must be callable; pass gradients as step(gradients=...)")
+        self._refuse_while_averaged("step()")
         result = None if closure is None else closure()
         self._refresh()
-        groups = [self._checked(group) for group in self._parameters.groups]
+        groups = self._current_settings()
         entries, given = self._parameters.with_gradients(gradients)
         if entries:
-            self._update(groups, entries, given)
-        elif gradients is None and not self._parameters.can_hold_gradients():
+            self._stepper.step(self, groups, entries, given)
+            return result
+        if gradients is None and not self._parameters.can_hold_gradients():
             warn_once("step() did nothing: plain arrays have no .grad. Use step(gradients=[...]).")
+        self._timeline.record((), None, may_skip=False)
         return result
 
-    def _update(self, groups: list[Settings], entries: list[Entry], given: list[Any]) -> None:
-        backend = self.compute._backend
-        labels = [entry.label for entry in entries]
-        weights = _operands.weight_memories([entry.data for entry in entries], labels)
-        gradients = _operands.gradient_memories(given, labels)
-        switches = [Switches(self._states(group), group["clear_grad"]) for group in groups]
-        cleared = [switches[entry.group].clear_grad for entry in entries]
-        to_clear = []
-        for i in self._overlaps.endangered_gradients(weights, labels, gradients, cleared):
-            _operands.check_gradient(backend, gradients[i], weights[i], labels[i], cleared[i])
-            if cleared[i]:
-                to_clear.append(gradients[i])
-            gradients[i] = set_aside(backend, gradients[i])
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""
+        self._refresh()
+        entries = self._parameters.entries
+        entries = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
+        if not set_to_none:
+            _tensors.zero_gradients(self._compute, entries)
+            return
+        for entry in entries:
+            entry.parameter.grad = None
 
-        key = (self._parameters.version, switches, entries, _operands.layouts(weights + gradients))
-        if self._plan is None or key != self._plan_key:
-            self._plan = None  # Its memory is free for the next one.
-            self._plan = Plan(self.compute, self._rule, switches, entries, weights, gradients)
-            self._plan_key = key
-        plan = self._plan
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add parameters. Settings that the dict lacks come from the optimizer's defaults."""
+        self._add_groups([param_group], self._accept)
 
-        rows = [self._row(groups[group], clock.progress) for group, clock in plan.cohorts]
-        plan.update.run(Operands(weights, gradients, plan.states), rows)
-        for _, clock in plan.cohorts:
-            clock.progress = Progress(clock.progress.step + 1)
-        for gradient in to_clear:
-            clear(backend, gradient)
+    def set_mask(self, parameter: Any, mask: Any) -> None:
+        """Freeze the entries where `mask` is 0. The mask is copied; None removes it."""
+        entry = self._entry(parameter)
+        if entry is None:
+            raise ValueError("that is not a parameter of this optimizer, nor the id or name of one")
+        before = entry.mask
+        with held:
+            if mask is None:
+                entry.mask = None
+            else:
+                _tensors.set_mask(self._compute, entry, mask)
+            self._parameters.version += entry.mask is not before
 
-    def _row(self, group: Settings, before: Progress) -> Row:
-        sign = -1.0 if group["maximize"] else 1.0
-        decoupled = group.get("decoupled_weight_decay", False)
-        around = decay(group["lr"], group["weight_decay"], decoupled, sign)
-        return around, self._scalars(group, Progress(before.step + 1, before.untouched))
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this block the parameters hold their averages. It keeps a copy to put back."""
+        entries = self._entries()
+        if all(group.get("ema_decay") is None for group in self.param_groups):
+            raise ValueError("averaged() needs the option ema_decay")
+        self._averaging += 1
+        try:
+            with _tensors.averages_swapped_in(entries):
+                yield
+        finally:
+            self._averaging -= 1
 
-    def _checked(self, group: Settings) -> Settings:
-        """The group's settings in their plain form. One that it lacks has its default."""
-        refuse_misspelt_keys(group, self._keys)
-        settings = {
-            name: CHECKS[name](name, group.get(name, default))
-            for name, default in self.defaults.items()
-        }
-        self._check_together(settings)
-        return settings
+    def to(self, device: Device) -> Self:
+        """Move to another device. Parameters and gradients that are device arrays move too."""
+        self._refuse_while_averaged("to()")
+        entries = self._entries()
+        compute = compute_for((), [w.dtype for w in _tensors.weights_of(entries)], device)
+        moving = compute._backend is not self._compute._backend
+        copies = _tensors.copies_on(compute, entries) if moving else []
+        with held:
+            for array, memory in copies:
+                array._compute, array._memory = compute, memory
+            self._compute, self._stepper = compute, Stepper()
+        return self
 
-    def _add_groups(self, given: Sequence[Mapping[str, Any]]) -> None:
-        groups = [group | self._checked(group) for group in map(normalized, given)]
-        self._parameters.adopt([*self.param_groups, *groups], self._check_parameters)
-        self.param_groups.extend(groups)
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot in torch's layout, with NumPy arrays in the place of tensors."""
+        return state_dict.export(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the state and settings of a `state_dict()`, ours or torch's."""
+        self._refuse_while_averaged("load_state_dict()")
+        state_dict.restore(self, state)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state and settings, but not the weights, to a safetensors file, atomically."""
+        checkpoint.save(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take what `save` wrote. The whole file is checked before anything changes."""
+        self._refuse_while_averaged("load()")
+        checkpoint.load(self, path)
+
+    def get_config(self) -> dict[str, Any]:
+        """The class and its settings as plain JSON data, for `optim.from_config`."""
+        return config.export(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._timeline.settle()
+        return vars(self)
+
+    def __repr__(self) -> str:
+        shown = {name: v for name, v in self.defaults.items() if v is not COMMON.get(name, ...)}
+        settings = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return f"{type(self).__name__}({settings}, device={self._compute.device!r})"
+
+    def _new_reader(self) -> GroupReader:
+        return GroupReader(self.defaults, self._check_together)
+
+    def _group_readers(self) -> Iterator[tuple[GroupReader, Settings]]:
+        while len(self._readers) < len(self.param_groups):
+            self._readers.append(self._new_reader())
+        return zip(self._readers, self.param_groups, strict=False)
+
+    def _current_settings(self) -> list[Settings]:
+        self._timeline.settle()
+        values: dict[int, Any] = {}
+        return [reader.current(g, self._timeline, values) for reader, g in self._group_readers()]
+
+    def _entries(self) -> list[Entry]:
+        """All of them, up to date."""
+        self._refresh()
+        self._timeline.settle()
+        return self._parameters.entries
+
+    def _entry(self, key: Any) -> Entry | None:
+        if self._parameters.find(key) is None:
+            self._refresh()
+        return self._parameters.find(key)
 
     def _refresh(self) -> None:
         if self._parameters.were_edited():
-            self._parameters.adopt(self.param_groups, self._check_parameters)
+            self._parameters.adopt(self.param_groups, self._accept)
 
-    def _check_parameters(self, entries: Sequence[Entry]) -> None:
-        """The first parameters also choose the device, once and for all."""
-        values, labels = [entry.data for entry in entries], [entry.label for entry in entries]
-        weights = _operands.weight_memories(values, labels)
-        compute = self._compute or compute_for(values, [w.dtype for w in weights], self._device)
-        for memory, label in zip(weights, labels, strict=True):
-            _operands.check_weights(compute._backend, memory, label)
-        Overlaps().endangered_gradients(weights, labels)
-        self._compute = compute
+    def _add_groups(
+        self, given: Sequence[Mapping[str, Any]], accept: Callable[[Sequence[Entry]], None]
+    ) -> None:
+        groups = [group | self._new_reader().checked(group) for group in map(normalized, given)]
+        self._parameters.adopt([*self.param_groups, *groups], accept)
+        self.param_groups.extend(groups)
 
-    def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self.defaults.items())
-        return f"{type(self).__name__}({settings}, device={self.compute.device!r})"
+    def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:
+        dtypes = [weights.dtype for weights in _tensors.weights_of(entries)]
+        self._compute = compute_for([entry.data for entry in entries], dtypes, device)
+        self._accept(entries)
+
+    def _accept(self, entries: Sequence[Entry]) -> None:
+        weights = _tensors.weights_of(entries)
+        for entry, memory in zip(entries, weights, strict=True):
+            check_weights(self._compute._backend, memory, entry.label)
+        Overlaps().endangered_gradients(weights, [entry.label for entry in entries])
+        for entry in entries:
+            p = entry.parameter
+            if isinstance(p, Parameter) and p.mask is not None and not self._parameters.find(p):
+                _tensors.set_mask(self._compute, entry, p.mask)
+
+    def _refuse_while_averaged(self, call: str) -> None:
+        if self._averaging:
+            raise Error(f"{call} cannot be used inside `with optimizer.averaged()`")
 
 
-def _requested_device(device: Any, use_gpu: bool) -> Any:
+def _requested(device: Device | None, use_gpu: bool) -> Device | None:
     if use_gpu:
         return device
     name = device.device if isinstance(device, Compute) else device_name(device or "cpu", "")

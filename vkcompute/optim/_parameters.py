@@ -71,6 +71,16 @@ class Parameters:
         self._ids: list[int] = []
         self._lengths: list[int] = []
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's parameters have other ids."""
+        vars(self).update(state)
+        self._index(self.entries)
+
+    def find(self, key: Any) -> Entry | None:
+        if isinstance(key, str):
+            return next((entry for entry in self.entries if entry.name == key), None)
+        return self.by_id.get(key if isinstance(key, int) else id(key))
+
     def were_edited(self) -> bool:
         lists = [group["params"] for group in self.groups]
         return self._ids != [*map(id, chain(*lists))] or self._lengths != [*map(len, lists)]
@@ -83,17 +93,25 @@ class Parameters:
             if (known := self.by_id.get(id(entry.parameter))) is not None:
                 known.group, known.label = entry.group, entry.label
                 entries[index] = known
-        self.entries = entries
-        self.by_id = {id(entry.parameter): entry for entry in entries}
-        self._ids = [id(entry.parameter) for entry in entries]
+        self._index(entries)
         self._lengths = [len(group["params"]) for group in groups]
         self.version += 1
+        for group in groups:
+            if "param_names" in group:
+                group["param_names"] = [self.by_id[id(p)].name for p in group["params"]]
+
+    def _index(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.by_id = {id(entry.parameter): entry for entry in entries}
+        self._ids = list(self.by_id)
 
     def _describe(self, groups: Sequence[Settings]) -> list[Entry]:
         entries: list[Entry] = []
         seen: dict[int | str, Entry] = {}
         for index, group in enumerate(groups):
-            names = group.get("param_names", ())
+            # Once a group is in use, edits to its list leave its names out of step.
+            in_use = any(group is known for known in self.groups[index : index + 1])
+            names = () if in_use else group.get("param_names", ())
             for position, parameter in enumerate(group["params"]):
                 entry = Entry(parameter)
                 entry.group = index

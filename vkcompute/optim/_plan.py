@@ -1,21 +1,25 @@
 """A step prepared for one set of tensors. It serves for as long as their layout stays the same."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._array import Array
-from .._backend import Memory, Operands, Rule, Treatment
+from .._backend import Guards, Memory, Operands, Rule, Treatment
 from .._compute import Compute
 from .._dtypes import maths_dtype
-from ..learning._operands import check_gradient, check_state, check_weights
+from .._interrupts import held
+from ..learning._operands import check_gradient, check_shape, check_state, check_weights
 from ._state import Clock, Entry, Progress
 
 
 class Switches(NamedTuple):
     """The settings of a group that decide which work is done, rather than its numbers."""
 
-    states: tuple[str | None, ...]
+    arrays: tuple[str | None, ...]  # the average and the rule's states, None where off
+    initial_value: float  # of the rule's states
     clear_grad: bool
+    guards: Guards
 
 
 class Plan:
@@ -31,19 +35,23 @@ class Plan:
         gradients: Sequence[Memory],
     ) -> None:
         backend = compute._backend
+        self.guards = _all_guards(switches)
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
             check_weights(backend, memory, entry.label)
             check_gradient(backend, gradient, memory, entry.label, switches[entry.group].clear_grad)
             for name, state in entry.arrays.items():
                 check_state(backend, state._memory, memory, f"{name} of {entry.label}")
+            if entry.mask is not None:
+                check_shape(entry.mask._memory, memory, f"the mask of {entry.label}")
 
-        created = _missing_states(compute, switches, entries, weights)
+        created = _missing_arrays(compute, switches, entries, weights)
         arrays = [entry.arrays | new for entry, new in zip(entries, created, strict=True)]
         by_tensor = [
-            [name and held[name]._memory for name in switches[entry.group].states]
-            for entry, held in zip(entries, arrays, strict=True)
+            [name and own[name]._memory for name in switches[entry.group].arrays]
+            for entry, own in zip(entries, arrays, strict=True)
         ]
-        self.states = list(zip(*by_tensor, strict=True))
+        self._arrays = list(zip(*by_tensor, strict=True))
+        self._masks = [None if entry.mask is None else entry.mask._memory for entry in entries]
 
         # Parameters of one group that have come equally far share a row of scalars.
         rows: dict[tuple[int, Progress], int] = {}
@@ -54,14 +62,25 @@ class Plan:
                 progress = progress._replace(untouched=progress.untouched.union(new))
             row = rows.setdefault((entry.group, progress), len(rows))
             treatments.append(Treatment(row, switches[entry.group].clear_grad))
-        self.update = backend.prepare(rule, Operands(weights, gradients, self.states), treatments)
+        operands = self.operands(weights, gradients)
+        self.update = backend.prepare(rule, operands, treatments, self.guards)
 
         self.cohorts = [(group, Clock(progress)) for group, progress in rows]
-        for entry, held, treatment in zip(entries, arrays, treatments, strict=True):
-            entry.arrays, entry.clock = held, self.cohorts[treatment.row][1]
+        with held:
+            for entry, own, treatment in zip(entries, arrays, treatments, strict=True):
+                entry.arrays, entry.clock = own, self.cohorts[treatment.row][1]
+
+    def operands(self, weights: Sequence[Memory], gradients: Sequence[Memory]) -> Operands:
+        return [gradients, self._masks, weights, *self._arrays]
 
 
-def _missing_states(
+def _all_guards(switches: Sequence[Switches]) -> Guards:
+    if len({group.guards.skip_nonfinite for group in switches}) > 1:
+        raise ValueError("skip_nonfinite must be the same in all groups; a step is skipped whole")
+    return Guards(*map(any, zip(*(group.guards for group in switches), strict=True)))
+
+
+def _missing_arrays(
     compute: Compute,
     switches: Sequence[Switches],
     entries: Sequence[Entry],
@@ -71,13 +90,18 @@ def _missing_states(
     missing = [
         (index, name)
         for index, entry in enumerate(entries)
-        for name in switches[entry.group].states
+        for name in switches[entry.group].arrays
         if name is not None and name not in entry.arrays
     ]
     memories = compute._backend.zeros(
         [(weights[index].shape, maths_dtype(weights[index].dtype)) for index, _ in missing]
     )
     created: list[dict[str, Array]] = [{} for _ in entries]
+    by_value = defaultdict(list)
     for (index, name), memory in zip(missing, memories, strict=True):
         created[index][name] = Array(compute, memory)
+        by_value[switches[entries[index].group].initial_value].append(memory)
+    for value, alike in by_value.items():
+        if value:
+            compute._backend.fill(alike, value)
     return created

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..learning import _rules
 from ._optimizer import Optimizer, Options
 from ._parameters import Params
-from ._settings import Settings
+from ._settings import Real, Settings
 from ._state import Progress
 
 if TYPE_CHECKING:
@@ -25,15 +25,16 @@ class RMSprop(Optimizer):
     """
 
     _rule = _rules.RMSPROP
+    _states = (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered"))
 
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        momentum: float = 0.0,
+        lr: Real = 1e-2,
+        alpha: Real = 0.99,
+        eps: Real = 1e-8,
+        weight_decay: Real = 0.0,
+        momentum: Real = 0.0,
         centered: bool = False,
         **options: Unpack[Options],
     ) -> None:
@@ -46,13 +47,6 @@ class RMSprop(Optimizer):
             centered=centered,
         )
         super().__init__(params, settings, options)
-
-    def _states(self, group: Settings) -> tuple[str | None, ...]:
-        return (
-            "square_avg",
-            "momentum_buffer" if group["momentum"] else None,
-            "grad_avg" if group["centered"] else None,
-        )
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         return _rules.rmsprop_scalars(group["lr"], group["alpha"], group["eps"], group["momentum"])

@@ -1,41 +1,102 @@
 """The settings of a parameter group, and the check of each by name."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..learning._numbers import below_one, flag, non_negative, up_to_one
+from ..learning._numbers import below_one, flag, limit, non_negative, positive, up_to_one
+from ._schedule import Schedule
 
 Settings = dict[str, Any]
 
+# A number, or a schedule of numbers.
+Real = float | Callable[[int], float] | Sequence[float] | Iterator[float]
+Betas = tuple[Real, Real] | list[Real]
 
-def _betas(name: str, value: Any) -> tuple[float, float]:
-    if not isinstance(value, tuple | list | np.ndarray) or np.shape(value)[:1] != (2,):
-        raise TypeError(f"{name} must be a pair, not {value!r}")
-    return below_one("betas[0]", value[0]), below_one("betas[1]", value[1])
-
-
-CHECKS: dict[str, Callable[[str, Any], Any]] = {
+REALS: dict[str, Callable[[str, Any], float]] = {
     "lr": non_negative,
+    "lr_scale": non_negative,
+    "lr_decay": non_negative,
     "eps": non_negative,
     "weight_decay": non_negative,
     "momentum": non_negative,
+    "momentum_decay": non_negative,
+    "initial_accumulator_value": non_negative,
     "dampening": up_to_one,
     "alpha": up_to_one,
+    "rho": up_to_one,
     "beta": below_one,
-    "betas": _betas,
-    "amsgrad": flag,
-    "centered": flag,
-    "decoupled_weight_decay": flag,
-    "nesterov": flag,
-    "maximize": flag,
-    "clear_grad": flag,
+    "betas": below_one,
+    "max_grad_norm": limit,
+    "max_tensor_grad_norm": limit,
+    "max_grad_value": limit,
+    "grad_scale": positive,
+    "ema_decay": up_to_one,
+}
+FLAGS = {
+    "amsgrad",
+    "centered",
+    "decoupled_weight_decay",
+    "nesterov",
+    "maximize",
+    "clear_grad",
+    "skip_nonfinite",
+    "ema_warmup",
 }
 
-# Settings that every optimizer has, with their defaults.
-COMMON: Settings = {"maximize": False, "clear_grad": False}
+# Settings that every optimizer has, with their defaults. None switches one off.
+COMMON: Settings = {
+    "maximize": False,
+    "clear_grad": False,
+    "max_grad_norm": None,
+    "max_tensor_grad_norm": None,
+    "max_grad_value": None,
+    "grad_scale": None,
+    "skip_nonfinite": False,
+    "ema_decay": None,
+    "ema_warmup": False,
+    "lr_scale": 1.0,
+}
+
+
+def is_listed(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def is_schedule(value: Any) -> bool:
+    return callable(value) or isinstance(value, Iterator) or is_listed(value)
+
+
+def _real(label: str, value: Any, check: Callable[[str, Any], float]) -> Any:
+    """A schedule is checked as far as that runs none of the caller's code and uses nothing up."""
+    if type(value) is float or not is_schedule(value):
+        return check(label, value)
+    if isinstance(value, Schedule):
+        check(label, value(0))
+    elif is_listed(value):
+        if not len(value):
+            raise ValueError(f"the schedule for {label} is empty")
+        for item in value:
+            check(label, item)
+    return value
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value in its plain form. A schedule stays the object that it is."""
+    if name in FLAGS:
+        return flag(name, value)
+    if name == "betas":
+        if not is_listed(value) or len(value) != 2:
+            raise TypeError(f"betas must be a pair, not {value!r}")
+        return tuple(_real(f"betas[{i}]", value[i], below_one) for i in (0, 1))
+    if value is None and COMMON.get(name, 0) is None:
+        return None
+    return _real(name, value, REALS[name])
+
 
 # What other libraries call them.
 _SYNONYMS = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
@@ -66,5 +127,7 @@ def refuse_unknown_options(owner: str, options: Collection[str], known: tuple[st
 def refuse_misspelt_keys(group: Settings, known: tuple[str, ...]) -> None:
     """Other extra keys are the caller's own, and are kept."""
     for key in group.keys() - known:
+        if key in ("device", "use_gpu"):
+            raise ValueError(f"{key} belongs to the optimizer, not to a parameter group")
         if isinstance(key, str) and (guess := intended(key, known)):
             raise ValueError(f"a parameter group has the key {key!r}; did you mean {guess!r}?")

@@ -8,7 +8,7 @@ from ..learning import _rules
 from ..learning._numbers import check_nesterov
 from ._optimizer import Optimizer, Options
 from ._parameters import Params
-from ._settings import Settings
+from ._settings import Real, Settings
 from ._state import Progress
 
 if TYPE_CHECKING:
@@ -25,14 +25,15 @@ class SGD(Optimizer):
     """
 
     _rule = _rules.SGD
+    _states = (("momentum_buffer", "momentum"),)
 
     def __init__(
         self,
         params: Params,
-        lr: float = 1e-3,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
+        lr: Real = 1e-3,
+        momentum: Real = 0.0,
+        dampening: Real = 0.0,
+        weight_decay: Real = 0.0,
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
@@ -45,11 +46,9 @@ class SGD(Optimizer):
         )
         super().__init__(params, settings, options)
 
-    def _check_together(self, group: Settings) -> None:
+    @staticmethod
+    def _check_together(group: Settings) -> None:
         check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
-
-    def _states(self, group: Settings) -> tuple[str | None, ...]:
-        return ("momentum_buffer" if group["momentum"] else None,)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         first_step = "momentum_buffer" in now.untouched
@@ -66,19 +65,17 @@ class Momentum(Optimizer):
     """
 
     _rule = _rules.SGD
+    _states = (("momentum_buffer", None),)
 
     def __init__(
         self,
         params: Params,
-        lr: float = 0.01,
-        beta: float = 0.9,
-        weight_decay: float = 0.0,
+        lr: Real = 0.01,
+        beta: Real = 0.9,
+        weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, dict(lr=lr, beta=beta, weight_decay=weight_decay), options)
-
-    def _states(self, group: Settings) -> tuple[str | None, ...]:
-        return ("momentum_buffer",)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta = group["beta"]

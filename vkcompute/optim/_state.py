@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._array import Array
-from ..learning._numbers import count
+from ..learning._numbers import count, up_to_one
 
 if TYPE_CHECKING:
-    from ._parameters import Parameters
+    from ._optimizer import Optimizer
 
 
 class Progress(NamedTuple):
@@ -19,6 +19,7 @@ class Progress(NamedTuple):
 
     step: int = 0
     untouched: frozenset[str] = frozenset()  # arrays that no step has written yet
+    mu_product: float | None = None  # NAdam's
 
 
 class Clock:
@@ -33,7 +34,7 @@ class Clock:
 class Entry:
     """One parameter of an optimizer, with its state."""
 
-    __slots__ = ("arrays", "clock", "group", "is_array", "label", "name", "parameter")
+    __slots__ = ("arrays", "clock", "group", "is_array", "label", "mask", "name", "parameter")
 
     def __init__(self, parameter: Any) -> None:
         self.parameter = parameter
@@ -41,6 +42,7 @@ class Entry:
         self.name: str | None = None
         self.label = ""
         self.group = 0
+        self.mask: Array | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -54,72 +56,73 @@ class Entry:
     def visible_state(self) -> dict[str, Any]:
         progress = self.clock.progress
         arrays = {name: a for name, a in self.arrays.items() if name not in progress.untouched}
-        return {"step": progress.step, **arrays} if progress.step or arrays else {}
+        product = {} if progress.mu_product is None else {"mu_product": progress.mu_product}
+        return {"step": progress.step, **product, **arrays} if progress.step or arrays else {}
 
 
 class ParameterState(Mapping[str, Any]):
     """One parameter's state. Assigning to a key copies the value into it."""
 
-    def __init__(self, parameters: Parameters, entry: Entry) -> None:
-        self._parameters = parameters
+    def __init__(self, optimizer: Optimizer, entry: Entry) -> None:
+        self._optimizer = optimizer
         self._entry = entry
 
+    def _items(self) -> dict[str, Any]:
+        self._optimizer._timeline.settle()
+        return self._entry.visible_state()
+
     def __getitem__(self, key: str) -> Any:
-        return self._entry.visible_state()[key]
+        items = self._items()
+        if key not in items:
+            held = f"only {list(items)}" if items else "no state before its first step"
+            raise KeyError(f"{key}: {self._entry.label} has {held}")
+        return items[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "step":
-            self._entry.clock = Clock(self._entry.clock.progress._replace(step=count(key, value)))
-            self._parameters.version += 1
-        else:
+        if isinstance(self[key], Array):
             self[key].write(value)
+        else:
+            number: Any = count(key, value) if key == "step" else up_to_one(key, value)
+            self._entry.clock = Clock(self._entry.clock.progress._replace(**{key: number}))
+            self._optimizer._parameters.version += 1
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entry.visible_state())
+        return iter(self._items())
 
     def __len__(self) -> int:
-        return len(self._entry.visible_state())
+        return len(self._items())
 
     def __repr__(self) -> str:
-        return repr(self._entry.visible_state())
+        return repr(self._items())
 
 
 class State(MutableMapping[Any, ParameterState]):
-    """Keyed by a parameter or its id. It lists those that have been stepped.
+    """Keyed by a parameter, its id or its name. It lists those that have been stepped.
 
     Deleting a key starts that parameter afresh.
     """
 
-    def __init__(self, parameters: Parameters, refresh: Callable[[], None]) -> None:
-        self._parameters = parameters
-        self._refresh = refresh
-
-    def _entry(self, key: Any) -> Entry | None:
-        identity = key if isinstance(key, int) else id(key)
-        if identity not in self._parameters.by_id:
-            self._refresh()
-        return self._parameters.by_id.get(identity)
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
 
     def __getitem__(self, key: Any) -> ParameterState:
-        entry = self._entry(key)
+        entry = self._optimizer._entry(key)
         if entry is None:
-            raise KeyError("that is not a parameter of this optimizer, nor the id of one")
-        return ParameterState(self._parameters, entry)
+            raise KeyError("that is not a parameter of this optimizer, nor the id or name of one")
+        return ParameterState(self._optimizer, entry)
 
     def __contains__(self, key: Any) -> bool:
-        entry = self._entry(key)
-        return entry is not None and bool(entry.visible_state())
+        return bool(self.get(key))
 
     def __setitem__(self, key: Any, value: ParameterState) -> None:
         raise TypeError("assign to one key of a parameter's state, as in state[p]['step'] = 0")
 
     def __delitem__(self, key: Any) -> None:
         self[key]._entry.reset()
-        self._parameters.version += 1
+        self._optimizer._parameters.version += 1
 
     def __iter__(self) -> Iterator[Any]:
-        self._refresh()
-        return iter([e.parameter for e in self._parameters.entries if e.visible_state()])
+        return iter([e.parameter for e in self._optimizer._entries() if e.visible_state()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -8,7 +8,7 @@ import re
 from functools import cache
 from typing import Any
 
-from .._errors import DeviceLostError, Error, NoDeviceError, OutOfMemoryError
+from .._errors import DeviceLostError, Error, OutOfMemoryError
 
 Handle = Any
 VERSION_1_1 = 1 << 22 | 1 << 12
@@ -21,16 +21,6 @@ _ERRORS = {
     "VK_ERROR_MEMORY_MAP_FAILED": OutOfMemoryError,
     "VK_ERROR_DEVICE_LOST": DeviceLostError,
 }
-
-
-def load() -> "Api":
-    try:
-        import vulkan
-    except OSError as error:
-        raise NoDeviceError("the Vulkan loader was not found") from error
-    except ImportError as error:
-        raise NoDeviceError(f"the `vulkan` package cannot be imported ({error})") from error
-    return Api(vulkan.ffi, vulkan.lib)
 
 
 @cache

@@ -1,10 +1,9 @@
 """The backend interface on one Vulkan device."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Literal
 
-from .._backend import Memory, Operands, Rule, Shape, Shared, Stats, Treatment, Update
+from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
 from .._errors import Error
 from .._shaders.reflection import Shader
@@ -50,47 +49,40 @@ class VulkanBackend:
     @exclusive
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
         storages = self.pools.allocate(self.pools.arrays, tensors)
-        self.transfers.zero(storages)
+        self.transfers.fill(storages, 0)
         self.queue.submit_if_full()
         return storages
 
     @exclusive
-    def clone(self, memory: Storage) -> Storage:
-        (storage,) = self.pools.allocate(self.pools.arrays, [(memory.shape, memory.dtype)])
-        self.transfers.copy(memory, storage)
-        self.queue.submit_if_full()
-        return storage
-
-    @exclusive
-    def clear(self, memory: Storage) -> None:
-        self.transfers.zero([memory])
+    def copy(self, source: Storage, target: Storage) -> None:
+        self.transfers.copy(source, target)
         self.queue.submit_if_full()
 
     @exclusive
-    def write(self, memory: Storage, values: HostArray) -> None:
-        self._write(memory, values)
-
-    def _write(self, storage: Storage, values: HostArray) -> None:
-        self.transfers.write(storage, values)
-        self.transfers.bytes_uploaded += storage.nbytes
+    def fill(self, memories: Sequence[Storage], value: float) -> None:
+        self.transfers.fill(memories, value)
         self.queue.submit_if_full()
 
     @exclusive
-    def read(self, memory: Storage) -> HostArray:
-        values = self.transfers.read(memory)
-        self.transfers.bytes_downloaded += memory.nbytes
+    def write(self, memory: Storage, values: HostArray, start: int = 0) -> None:
+        self._write(memory, values, start)
+
+    def _write(self, storage: Storage, values: HostArray, start: int = 0) -> None:
+        self.transfers.write(storage, values, start)
+        self.transfers.bytes_uploaded += values.size * storage.dtype.itemsize
+        self.queue.submit_if_full()
+
+    @exclusive
+    def read(self, memory: Storage, start: int = 0, stop: int | None = None) -> HostArray:
+        values = self.transfers.read(memory, start, len(range(memory.size)[start:stop]))
+        self.transfers.bytes_downloaded += values.nbytes
         return values
 
     @exclusive
-    def prepare(self, rule: Rule, operands: Operands, treatments: Sequence[Treatment]) -> Update:
-        row_floats = len(Shared._fields) + len(rule.scalars._fields)
-        return VulkanUpdate(self, rule, operands, treatments, row_floats)
-
-    def allocate_binding(self, shape: Shape, dtype: DType, what: str) -> Storage:
-        """A table for a shader, which must not be split. The caller holds the lock."""
-        if prod(shape) * dtype.itemsize > self.largest_binding:
-            raise Error(f"{shape[0]:,} {what} do not fit in one buffer of {self.info.name}")
-        return self.pools.allocate(self.pools.arrays, [(shape, dtype)])[0]
+    def prepare(
+        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+    ) -> Update:
+        return VulkanUpdate(self, rule, operands, treatments, guards)
 
     @exclusive
     def load_kernel(self, shader: Shader) -> Pipeline:
@@ -110,14 +102,20 @@ class VulkanBackend:
         self.queue.finish()
 
     def release_spare_memory(self) -> None:
-        if self.device.refusal is None:
+        if self.device.can_be_entered():
             self._release_spare_memory()
 
     @exclusive
     def _release_spare_memory(self) -> None:
         self.pools.release_spare()
 
+    @exclusive
+    def _catch_up(self) -> None:
+        self.queue.poll()
+
     def stats(self) -> Stats:
+        if self.device.can_be_entered():
+            self._catch_up()
         return Stats(
             submits=self.queue.submitted,
             dispatches=self.queue.dispatches,

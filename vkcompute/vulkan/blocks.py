@@ -13,6 +13,7 @@ from .api import WHOLE_SIZE
 from .description import Description, MemoryFlags, MemoryType
 from .device import Device
 from .intervals import Intervals
+from .watchdog import seconds_per_byte
 
 # The largest that any device may demand of a binding's offset or of a flushed range.
 ALIGNMENT = 256
@@ -20,8 +21,8 @@ ALIGNMENT = 256
 _log = logging.getLogger("vkcompute")
 
 
-def in_mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"
+def readable(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
 
 
 def types_for_arrays(description: Description) -> list[MemoryType]:
@@ -61,6 +62,7 @@ class Block:
         self.type = type_
         self.buffer = buffer
         self.memory = memory
+        self.seconds_per_byte = seconds_per_byte(device.description, type_)
         self.fast_to_read = MemoryFlags.HOST_CACHED in type_.flags
         self._coherent = MemoryFlags.HOST_COHERENT in type_.flags
         self.mapped: HostArray | None = None
@@ -116,19 +118,19 @@ class Heaps:
         self._blocks: dict[Block, int] = {}
         self._warned_of_spill = False
 
-    def room(self, types: list[MemoryType]) -> int:
-        return sum(self._sizes[heap] - self._used[heap] for heap in {t.heap for t in types})
-
     def usage(self, types: list[MemoryType]) -> str:
-        return ", ".join(
-            f"{in_mebibytes(self._used[heap])} of {in_mebibytes(self._sizes[heap])}"
+        heaps = [
+            f"{readable(self._used[heap])} of {readable(self._sizes[heap])}"
             for heap in dict.fromkeys(type_.heap for type_ in types)
-        )
+        ]
+        count = f"{len(self._blocks):,} of {self._device.limits.allocation_count:,} allocations"
+        return ", ".join([*heaps, count])
 
     def create_block(self, size: int, type_: MemoryType) -> Block | None:
         """None if this type of memory cannot hold it."""
         device, vk = self._device, self._device.vk
-        if size > self.room([type_]) or len(self._blocks) >= device.limits.allocation_count:
+        room = self._sizes[type_.heap] - self._used[type_.heap]
+        if size > room or len(self._blocks) >= device.limits.allocation_count:
             return None
         usage = (
             vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT

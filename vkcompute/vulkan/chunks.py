@@ -10,10 +10,11 @@ from .blocks import Block
 from .description import Description
 from .pools import Storage, largest_block
 
-# The words of a chunk: its length, its row of scalars, then an offset for each operand.
-CHUNK_WORDS = 8
+# The words of a chunk: its length, its row of scalars, its slot, then each operand's offset.
+CHUNK_WORDS = 10
 CHUNK_BYTES = 4 * CHUNK_WORDS
-_FIRST_OFFSET = 2
+_SLOT = 2
+_FIRST_OFFSET = 3
 
 
 class Geometry(NamedTuple):
@@ -28,7 +29,8 @@ def geometry(description: Description) -> Geometry:
         # One SIMD vector of invocations in a long loop: the set-up of each is what costs.
         size, elements = 8, 16384
     else:
-        size, elements = min(256, limits.invocations, limits.workgroup_size[0]), 4096
+        roomy = min(limits.invocations, limits.workgroup_size[0]) >= 256
+        size, elements = 256 if roomy else 128, 4096
     most = min(limits.workgroup_count[0], largest_block(limits) // CHUNK_BYTES)
     return Geometry(size, elements, most)
 
@@ -64,13 +66,20 @@ def pieces(operands: Sequence[Storage | None]) -> Iterator[Piece]:
         start += elements
 
 
-def chunk_table(entries: Sequence[Sequence[int]], chunk_elements: int) -> HostArray:
-    """Each entry is a chunk of any length. It is repeated until its copies are short enough."""
-    long = np.array(entries, np.int64)
-    counts = -(-long[:, 0] // chunk_elements)
-    table = np.zeros((counts.sum(), CHUNK_WORDS), np.int64)
-    table[:, : long.shape[1]] = np.repeat(long, counts, axis=0)
-    skipped = (np.arange(len(table)) - np.repeat(counts.cumsum() - counts, counts)) * chunk_elements
-    table[:, 0] = np.minimum(table[:, 0] - skipped, chunk_elements)
-    table[:, _FIRST_OFFSET:] += skipped[:, None] // 4
-    return table.astype(np.uint32)
+def chunk_table(entries: Sequence[Sequence[int]]) -> HostArray:
+    table = np.zeros((len(entries), CHUNK_WORDS), np.uint32)
+    table[:, : len(entries[0])] = entries
+    return table
+
+
+def cut(table: HostArray, chunk_elements: int, next_slots: bool = False) -> HostArray:
+    """Cut long chunks into short ones, which with `next_slots` take consecutive slots."""
+    counts = -(-table[:, 0].astype(np.int64) // chunk_elements)
+    short = np.repeat(table, counts, axis=0)
+    firsts = np.repeat(counts.cumsum() - counts, counts)
+    position = (np.arange(len(short)) - firsts).astype(np.uint32)
+    short[:, 0] = np.minimum(short[:, 0] - position * chunk_elements, chunk_elements)
+    short[:, _FIRST_OFFSET:] += position[:, None] * (chunk_elements // 4)
+    if next_slots:
+        short[:, _SLOT] += position
+    return short

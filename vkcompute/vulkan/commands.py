@@ -1,5 +1,6 @@
 """The four things that a device is asked to do. Each declares what it reads and writes."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -17,6 +18,10 @@ class Command:
     def encode(self, vk: Api, commands: Handle) -> None:
         raise NotImplementedError
 
+    def seconds(self) -> float:
+        """An upper estimate of the device's time."""
+        return sum(size * block.seconds_per_byte for block, _, size in (*self.reads, *self.writes))
+
 
 class Copy(Command):
     __slots__ = ()
@@ -30,15 +35,18 @@ class Copy(Command):
         vk.vkCmdCopyBuffer(commands, source.block.buffer, target.block.buffer, 1, region)
 
 
-class Zero(Command):
-    __slots__ = ()
+class Fill(Command):
+    """Repeats one float32."""
 
-    def __init__(self, target: Span) -> None:
+    __slots__ = ("_bits",)
+
+    def __init__(self, target: Span, value: float) -> None:
         self.reads, self.writes = (), (target,)
+        self._bits = array("I", array("f", [value]).tobytes())[0]
 
     def encode(self, vk: Api, commands: Handle) -> None:
         ((block, offset, size),) = self.writes
-        vk.vkCmdFillBuffer(commands, block.buffer, offset, size, 0)
+        vk.vkCmdFillBuffer(commands, block.buffer, offset, size, self._bits)
 
 
 class Put(Command):
@@ -59,15 +67,25 @@ class Put(Command):
 class Dispatch(Command):
     """Runs a pipeline. `bindings` has a span for each of its shader's buffers."""
 
-    __slots__ = ("bindings", "groups", "pipeline", "push")
+    __slots__ = ("_seconds", "bindings", "groups", "pipeline", "push")
 
     def __init__(
-        self, pipeline: Pipeline, bindings: Sequence[Span], groups: Sequence[int], push: bytes = b""
+        self,
+        pipeline: Pipeline,
+        bindings: Sequence[Span],
+        groups: Sequence[int],
+        push: bytes = b"",
+        seconds: float = 0.0,
     ) -> None:
         self.pipeline, self.bindings, self.groups, self.push = pipeline, bindings, groups, push
+        self._seconds = seconds
         pairs = list(zip(pipeline.shader.buffers, bindings, strict=True))
         self.reads = [span for buffer, span in pairs if not buffer.written]
         self.writes = [span for buffer, span in pairs if buffer.written]
+
+    def seconds(self) -> float:
+        """A dispatch may touch only a little of what it binds, so its maker can say."""
+        return self._seconds or super().seconds()
 
     def encode(self, vk: Api, commands: Handle) -> None:
         """The recording has bound the descriptor set."""

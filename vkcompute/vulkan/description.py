@@ -5,7 +5,7 @@ from enum import IntFlag
 from typing import Any, NamedTuple
 
 from .._backend import DeviceInfo, DeviceKind
-from .._errors import NoDeviceError
+from .._errors import Error, NoDeviceError
 from .._shaders.spirv_codes import Capability
 from .api import VERSION_1_1, Api, Handle
 from .instance import Instance
@@ -67,7 +67,11 @@ def describe_devices(instance: Instance) -> list[Description]:
     vk = instance.vk
     usable: list[Description] = []
     reasons = []
-    for handle in vk.enumerate("vkEnumeratePhysicalDevices", instance.handle):
+    try:
+        handles = vk.enumerate("vkEnumeratePhysicalDevices", instance.handle)
+    except Error as error:  # Mesa's drivers fail this way when their hardware is absent.
+        raise NoDeviceError(f"the Vulkan drivers found no device ({error})") from error
+    for handle in handles:
         properties = vk.get("vkGetPhysicalDeviceProperties", handle)
         family = _compute_family(vk, handle)
         if properties.apiVersion < VERSION_1_1:

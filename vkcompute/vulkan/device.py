@@ -7,12 +7,15 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from .._errors import DeviceLostError, Error
+from .._interrupts import deliver, held
 from .._shaders.spirv_codes import Capability
 from .api import Api, Handle
 from .description import CORE_FEATURES, Description
 
 # The specification demands that a device which offers this has it enabled.
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+_LOCK_SECONDS = 0.05
 
 _IRREGULAR = {
     "Memory": ("vkAllocateMemory", "vkFreeMemory"),
@@ -32,6 +35,7 @@ class Device:
         self.description = description
         self.limits = description.limits
         self.lock = threading.Lock()
+        self._holder: int | None = None
         self.refusal: tuple[type[Error], str] | None = None
         self.objects: dict[tuple[str, Handle], None] = {}  # in order of creation
         self._discarded: deque[Callable[[], None]] = deque()
@@ -74,18 +78,52 @@ class Device:
         del self.objects[kind, handle]
         getattr(self.vk, _functions(kind)[1])(self.handle, handle, self.vk.NULL)
 
-    def discard(self, release: Callable[[], None]) -> None:
-        """Run `release` under the lock: now if it is free, else when its holder is done.
+    def discard(self, release: Callable[[], None], urgent: bool = False) -> None:
+        """Run `release` under the lock: at the next call, or if it is urgent and can be, now.
 
         Finalizers call this. They run at any moment, even while their own thread holds the lock.
         """
         if self.refusal is None:
             self._discarded.append(release)
-            if self.lock.acquire(blocking=False):
-                try:
-                    self.release_discarded()
-                finally:
-                    self.lock.release()
+            if urgent:
+                with held:
+                    if self.lock.acquire(blocking=False):
+                        try:
+                            self.release_discarded()
+                        finally:
+                            self.lock.release()
+
+    def can_be_entered(self) -> bool:
+        return self.refusal is None and self._holder != threading.get_ident()
+
+    def enter(self) -> None:
+        if self._holder == threading.get_ident():
+            raise Error("a finalizer or signal handler used the device in the middle of a call")
+        # The refusal comes first, since in a forked child the lock may never be released.
+        while self.refusal is None:
+            if not self.lock.acquire(timeout=_LOCK_SECONDS):
+                deliver()
+            elif self.refusal is None:
+                self._holder = threading.get_ident()
+                return
+            else:
+                self.lock.release()
+        raise self.refusal[0](self.refusal[1])
+
+    def leave(self) -> None:
+        try:
+            self.release_discarded()
+        finally:
+            self._holder = None
+            self.lock.release()
+
+    def note_loss(self, error: Error) -> Error:
+        self.refusal = (
+            DeviceLostError,
+            f"{self.description.info.name} was lost ({error}). Its arrays are gone; restart the "
+            "program to use it again.",
+        )
+        return DeviceLostError(self.refusal[1])
 
     def release_discarded(self) -> None:
         while self._discarded and self.refusal is None:
@@ -118,20 +156,14 @@ def exclusive(
     @wraps(method)
     def locked(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         device = self.device
-        with device.lock:
-            if device.refusal is not None:
-                raise device.refusal[0](device.refusal[1])
+        with held:
+            device.enter()
             try:
                 device.release_discarded()
                 return method(self, *args, **kwargs)
             except DeviceLostError as error:
-                device.refusal = (
-                    DeviceLostError,
-                    f"{device.description.info.name} was lost ({error}). Its arrays are gone; "
-                    "restart the program to use it again.",
-                )
-                raise DeviceLostError(device.refusal[1]) from error
+                raise device.note_loss(error) from error
             finally:
-                device.release_discarded()
+                device.leave()
 
     return locked

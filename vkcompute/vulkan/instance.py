@@ -28,7 +28,8 @@ class Instance:
         if self.validating:
             messenger = vk.ffi.new("VkDebugUtilsMessengerEXT *")
             create = self._procedure("vkCreateDebugUtilsMessengerEXT")
-            vk.check(create(self.handle, self._messenger_info, vk.NULL, messenger), "the messenger")
+            result = create(self.handle, self._messenger_info, vk.NULL, messenger)
+            vk.check(result, "vkCreateDebugUtilsMessengerEXT")
             self._messenger = messenger[0]
 
     def _create(self) -> Handle:

@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Sequence
+from math import prod
 
 from .._backend import Shape
 from .._dtypes import DType
-from .._errors import OutOfMemoryError
 from .blocks import Heaps, types_for_arrays, types_for_host
 from .device import Device
 from .pools import Pool, Storage
@@ -27,13 +27,18 @@ class Pools:
         self.staging = Pool(device, heaps, host_types, _HOST_BLOCK, queue.is_idle)
 
     def allocate(self, pool: Pool, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
-        try:
-            return pool.allocate(tensors)
-        except OutOfMemoryError:
+        size = sum(prod(shape) * dtype.itemsize for shape, dtype in tensors)
+        if size > pool.capacity:
+            raise pool.out_of_memory(size)
+        storages = pool.allocate(tensors, spill=False)
+        if storages is None:
             # Memory may be held by cycles of garbage, by queued work or as a spare block.
             gc.collect()
             self.release_spare()
-        return pool.allocate(tensors)
+            storages = pool.allocate(tensors, spill=True)
+        if storages is None:
+            raise pool.out_of_memory(size)
+        return storages
 
     def release_spare(self) -> None:
         self._queue.finish()

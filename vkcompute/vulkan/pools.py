@@ -11,7 +11,7 @@ from math import prod
 from .._backend import Shape
 from .._dtypes import DType
 from .._errors import OutOfMemoryError
-from .blocks import ALIGNMENT, Block, Heaps, Span, in_mebibytes
+from .blocks import ALIGNMENT, Block, Heaps, Span, readable
 from .description import Limits, MemoryFlags, MemoryType
 from .device import Device
 
@@ -19,6 +19,7 @@ from .device import Device
 _LARGEST_BLOCK = 2**31
 # Tensors allocated together share a block up to this size, which a fragmented heap can still give.
 _LARGEST_RUN = 2**30
+_MEBIBYTE = 2**20
 
 
 def padded(size: int) -> int:
@@ -52,15 +53,24 @@ class Storage:
         # Equal layouts can take each other's place in a recording.
         self.layout = (spans, shape, dtype, pool)
 
-    def __del__(self) -> None:
-        self.pool.device.discard(partial(self.pool.free, self.spans))
+    def __reduce__(self) -> str:
+        raise TypeError("device memory cannot be copied or pickled this way")
 
-    def pieces(self) -> Iterator[tuple[slice, Span]]:
-        """Each span, with the range of the tensor's bytes that it holds."""
-        start = 0
-        for span in self.spans:
-            yield slice(start, min(start + span.size, self.nbytes)), span
-            start += span.size
+    def __del__(self) -> None:
+        self.pool.device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
+
+    def pieces(self, start: int, size: int) -> Iterator[tuple[slice, Span]]:
+        """The spans that hold these bytes of the tensor, each with its share of them.
+
+        `start` is a multiple of the alignment.
+        """
+        done = 0
+        while done < size:
+            # All the spans of a tensor but its last have the same size.
+            index, skipped = divmod(start + done, self.spans[0].size)
+            span = self.spans[index].part(skipped, padded(size - done))
+            yield slice(done, min(done + span.size, size)), span
+            done += span.size
 
 
 class Pool:
@@ -82,6 +92,8 @@ class Pool:
         self.bytes_in_use = 0
         self._heaps = heaps
         self._types = types
+        self._best_heap = types[0].heap
+        self.capacity = sum(device.description.heap_sizes[h] for h in {t.heap for t in types})
         self._is_idle = is_idle
         self._largest = largest_block(device.limits)
         heap_share = device.description.heap_sizes[types[0].heap] // 16
@@ -89,19 +101,19 @@ class Pool:
         self._blocks: list[Block] = []
         self._empty: list[Block] = []
 
-    def allocate(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
-        """Place the tensors side by side, as far as the size of a block allows."""
+    def allocate(self, tensors: Sequence[tuple[Shape, DType]], spill: bool) -> list[Storage] | None:
+        """Place the tensors side by side, as far as the size of a block allows.
+
+        Only with `spill` may a new block come from a heap other than the best.
+        """
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in tensors]
-        unused = sum(block.size - block.bytes_in_use for block in self._blocks)
-        if sum(sizes) > self._heaps.room(self._types) + unused:
-            raise self._out_of_memory(sum(sizes))
         splits = [split(size, self._largest) for size in sizes]
         spans: list[Span] = []
         for run in self._runs([size for pieces in splits for size in pieces]):
-            place = self._take(sum(run))
+            place = self._take(sum(run), spill)
             if place is None:
                 self.free(spans)
-                raise self._out_of_memory(sum(sizes))
+                return None
             block, offset = place
             for size in run:
                 spans.append(Span(block, offset, size))
@@ -143,12 +155,15 @@ class Pool:
         if run:
             yield run
 
-    def _take(self, size: int) -> tuple[Block, int] | None:
-        place = self._first_fit(size)
+    def _take(self, size: int, spill: bool) -> tuple[Block, int] | None:
+        place = (
+            self._first_fit(size, best=True)
+            or self._grow(size, best=True)
+            or self._first_fit(size, best=False)
+            or (self._grow(size, best=False) if spill else None)
+        )
         if place is None:
-            if self._grow(size) is None:
-                return None
-            place = self._blocks[-1], 0
+            return None
         block, offset = place
         if block in self._empty:
             self._empty.remove(block)
@@ -157,29 +172,38 @@ class Pool:
         self.bytes_in_use += size
         return place
 
-    def _first_fit(self, size: int) -> tuple[Block, int] | None:
+    def _first_fit(self, size: int, best: bool) -> tuple[Block, int] | None:
         for block in self._blocks:
             # A small tensor must not pin a block that was made for a large one.
-            if block.size <= max(self._block_size, 2 * size):
+            fitting = block.size <= max(self._block_size, 2 * size)
+            if fitting and (block.type.heap == self._best_heap) == best:
                 for start, end in block.free:
                     if end - start >= size:
                         return block, start
         return None
 
-    def _grow(self, size: int) -> Block | None:
-        # A large request gets a block of its own size, which wastes nothing.
-        wishes = (size,) if size > self._block_size // 2 else (self._block_size, size)
-        for type_ in self._types:
-            for wish in wishes:
+    def _grow(self, size: int, best: bool) -> tuple[Block, int] | None:
+        for type_ in (t for t in self._types if (t.heap == self._best_heap) == best):
+            for wish in self._block_sizes(size):
                 if (block := self._heaps.create_block(wish, type_)) is not None:
                     if MemoryFlags.DEVICE_LOCAL in self._types[0].flags & ~type_.flags:
                         self._heaps.note_spill()
                     self._blocks.append(block)
-                    return block
+                    return block, 0
         return None
 
-    def _out_of_memory(self, size: int) -> OutOfMemoryError:
+    def _block_sizes(self, size: int) -> Iterator[int]:
+        """Ever smaller, for a nearly full heap. A large request gets exactly what it needs."""
+        wish = self._block_size
+        while wish >= 2 * size:
+            yield wish
+            if wish <= _MEBIBYTE:
+                return  # Smaller blocks would use up the count of allocations.
+            wish = padded(wish // 2)
+        yield size
+
+    def out_of_memory(self, size: int) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"cannot allocate {in_mebibytes(size)} on {self.device.description.info.name}; "
+            f"cannot allocate {readable(size)} on {self.device.description.info.name}; "
             f"in use: {self._heaps.usage(self._types)}"
         )

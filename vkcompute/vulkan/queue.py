@@ -1,11 +1,16 @@
 """The device's one queue: commands wait here, go out in numbered submissions, and are awaited."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from .._errors import DeviceLostError, Error, OutOfMemoryError
+from .._interrupts import deliver, held_firmly
 from .blocks import Block
 from .commands import Command, Dispatch
 from .device import Device
 from .recordings import Recorder, Recording, Replay
+from .watchdog import SUBMIT_SECONDS
 
 # How far the host may run ahead of the device.
 _SUBMISSIONS_IN_FLIGHT = 64
@@ -14,6 +19,18 @@ _FULL_COMMANDS = 4096
 _FULL_BYTES = 16 * 2**20
 # Python answers Ctrl-C only between two waits.
 _WAIT_NANOSECONDS = 50_000_000
+
+
+def insist(action: Callable[[], None]) -> None:
+    """Finish a step that has begun on the device. If that fails, its arrays cannot be trusted."""
+    with held_firmly:
+        for pause in (0.01, 0.1, None):
+            try:
+                return action()
+            except Error as error:
+                if pause is None or not isinstance(error, OutOfMemoryError):
+                    raise DeviceLostError(f"in the middle of a step, {error}") from error
+                time.sleep(pause)
 
 
 class _Slot:
@@ -39,6 +56,7 @@ class Queue:
         self._slots = [_Slot(self.recorder) for _ in range(_SUBMISSIONS_IN_FLIGHT)]
         self._waiting: list[Command] = []
         self._waiting_bytes = 0
+        self._waiting_seconds = 0.0
         self._held: list[object] = []
         self.submitted = 0  # Submissions are numbered from 1.
         self.completed = 0
@@ -47,10 +65,14 @@ class Queue:
     def add(self, commands: Sequence[Command], hold: object = None) -> None:
         """Queue commands for the next submission, and keep `hold` alive until they are done."""
         for command in commands:
+            seconds = command.seconds()
+            if self._waiting_seconds + seconds > SUBMIT_SECONDS:
+                self.submit()
             for span in (*command.reads, *command.writes):
                 span.block.last_use = self.submitted + 1
+            self._waiting.append(command)
+            self._waiting_seconds += seconds
             self.dispatches += isinstance(command, Dispatch)
-        self._waiting += commands
         if hold is not None:
             self._held.append(hold)
 
@@ -60,29 +82,35 @@ class Queue:
         if len(self._waiting) >= _FULL_COMMANDS or self._waiting_bytes >= _FULL_BYTES:
             self.submit()
 
-    def submit(self, replay: Replay | None = None, hold: object = None) -> None:
-        """Send the waiting commands, then the replay. After a failure the former still wait."""
-        if not self._waiting and replay is None:
-            return
+    def submit(self) -> None:
+        """Send the waiting commands. After a failure they still wait."""
+        if self._waiting:
+            self._submit(None, (), None)
+
+    def replay(self, replay: Replay, hold: object) -> None:
+        """Send the waiting commands and then all of the replay, or else none of the replay."""
+        first, *rest = replay.recordings
+        self._submit(first, replay.blocks, (replay, hold))
+        for recording in rest:
+            insist(partial(self._submit, recording, replay.blocks, (replay, hold)))
+
+    def _submit(self, recording: Recording | None, blocks: Iterable[Block], hold: object) -> None:
         vk, number = self._device.vk, self.submitted + 1
         self.poll()
         self.wait(number - len(self._slots))
         slot = self._slot(number)
         slot.recording.record(self._waiting)
-        replayed = 0
-        slot.info.commandBufferCount = 1
-        if replay is not None and replay.recording is not None:
-            slot.info.commandBufferCount = 2
-            slot.info.pCommandBuffers[1] = replay.recording.handle
-            replayed = len(replay.recording.dispatches)
-            for block in replay.blocks:
-                block.last_use = number
+        slot.info.commandBufferCount = 1 if recording is None else 2
+        if recording is not None:
+            slot.info.pCommandBuffers[1] = recording.handle
         vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
         vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
-        slot.held = [self._held, replay, hold]
-        self._waiting, self._waiting_bytes, self._held = [], 0, []
+        for block in blocks:
+            block.last_use = number
+        slot.held = [self._held, hold]
+        self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
         self.submitted = number
-        self.dispatches += replayed
+        self.dispatches += 0 if recording is None else len(recording.dispatches)
 
     def is_idle(self, block: Block) -> bool:
         """Whether the device is known to be done with the block."""
@@ -113,6 +141,7 @@ class Queue:
                 self._retire()
             else:
                 vk.check(result, "vkWaitForFences")
+            deliver()
 
     def finish(self) -> None:
         self.wait(self.submitted + 1)

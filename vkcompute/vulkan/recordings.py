@@ -6,6 +6,7 @@ from .api import Handle
 from .commands import Command, Dispatch, barriers_before
 from .device import Device
 from .pipelines import descriptor_type
+from .watchdog import SUBMIT_SECONDS
 
 
 class Recorder:
@@ -61,6 +62,7 @@ class Recording:
         self._device = device = recorder.device
         self._descriptor_pool: Handle | None = None
         self._descriptor_capacity = 0
+        self._left_open = False
         self.handle = device.vk.get(
             "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
         )
@@ -72,6 +74,9 @@ class Recording:
         descriptor_sets = self._describe([d for d in self.dispatches if d.bindings])
         barriers = barriers_before(commands)
         begin = recorder.begin_reusable if reusable else recorder.begin_once
+        if self._left_open:  # by a failure
+            vk.call("vkResetCommandBuffer", handle, 0)
+        self._left_open = True
         vk.check(vk.vkBeginCommandBuffer(handle, begin), "vkBeginCommandBuffer")
         for position, command in enumerate(commands):
             if position in barriers:
@@ -83,6 +88,7 @@ class Recording:
             command.encode(vk, handle)
         vk.vkCmdPipelineBarrier(handle, *recorder.last_barrier)
         vk.check(vk.vkEndCommandBuffer(handle), "vkEndCommandBuffer")
+        self._left_open = False
 
     def destroy(self) -> None:
         device = self._device
@@ -144,16 +150,31 @@ class Recording:
 
 
 class Replay:
-    """Commands recorded once, to be submitted many times. It goes with its last reference."""
+    """Commands recorded once, to be submitted many times. It goes with its last reference.
 
-    recording: Recording | None = None
+    It has several recordings only if one would take too long for a submit.
+    """
 
     def __init__(self, recorder: Recorder, commands: Sequence[Command]) -> None:
         self._device = recorder.device
+        self.recordings: list[Recording] = []
         self.blocks = {span.block for c in commands for span in (*c.reads, *c.writes)}
-        self.recording = Recording(recorder)
-        self.recording.record(commands, reusable=True)
+        for part in _short_runs(commands):
+            self.recordings.append(Recording(recorder))
+            self.recordings[-1].record(part, reusable=True)
 
     def __del__(self) -> None:
-        if self.recording is not None:
-            self._device.discard(self.recording.destroy)
+        for recording in self.recordings:
+            self._device.discard(recording.destroy)
+
+
+def _short_runs(commands: Sequence[Command]) -> Iterator[list[Command]]:
+    run: list[Command] = []
+    seconds = 0.0
+    for command in commands:
+        seconds += command.seconds()
+        if run and seconds > SUBMIT_SECONDS:
+            yield run
+            run, seconds = [], command.seconds()
+        run.append(command)
+    yield run

@@ -5,7 +5,8 @@ import os
 import threading
 
 from .._errors import Error, NoDeviceError
-from . import api
+from .._interrupts import held
+from . import loader
 from .advice import what_to_install
 from .backend import VulkanBackend
 from .description import Description, describe_devices
@@ -25,7 +26,7 @@ class Runtime:
         with self._lock:
             if not self._descriptions and self._absence is None:
                 try:
-                    self._instance = self._instance or Instance(api.load())
+                    self._instance = self._instance or Instance(loader.load())
                     self._descriptions = describe_devices(self._instance)
                 except NoDeviceError as error:
                     self._absence = f"No Vulkan device: {error}. {what_to_install()}"
@@ -37,7 +38,13 @@ class Runtime:
         with self._lock:
             if description not in self._backends:
                 assert self._instance is not None
-                self._backends[description] = VulkanBackend(self._instance.vk, description)
+                try:
+                    with held:
+                        self._backends[description] = VulkanBackend(self._instance.vk, description)
+                except Error as error:
+                    raise NoDeviceError(
+                        f"{description.info.name} cannot be opened: {error}"
+                    ) from error
             return self._backends[description]
 
     def shut_down(self) -> None:
@@ -52,7 +59,6 @@ class Runtime:
     def forget_parent(self) -> None:
         """In a forked child the driver's threads are gone, and any call on its objects can hang."""
         for backend in self._backends.values():
-            backend.device.lock = threading.Lock()
             backend.device.refusal = (
                 Error,
                 "this array or optimizer belongs to the parent process; a Vulkan device does not "

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._dtypes import HostArray
 from .blocks import Span
-from .commands import Command, Copy, Put, Zero
+from .commands import Command, Copy, Fill, Put
 from .device import Device
 from .memory import Pools
 from .pools import Storage
@@ -43,19 +43,19 @@ class Transfers:
         self.bytes_uploaded = 0
         self.bytes_downloaded = 0
 
-    def zero(self, storages: Iterable[Storage]) -> None:
+    def fill(self, storages: Iterable[Storage], value: float) -> None:
         spans = joined(span for storage in storages for span in storage.spans)
-        self._queue.add([Zero(span) for span in spans])
+        self._queue.add([Fill(span, value) for span in spans])
 
     def copy(self, source: Storage, target: Storage) -> None:
         pairs = zip(source.spans, target.spans, strict=True)
         self._queue.add([Copy(from_span, to_span) for from_span, to_span in pairs])
 
-    def write(self, storage: Storage, values: HostArray) -> None:
+    def write(self, storage: Storage, values: HostArray, first: int = 0) -> None:
         """The caller may change `values` as soon as this returns."""
         data = as_bytes(np.ascontiguousarray(values, storage.dtype))
         self._queue.poll()
-        for part, span in storage.pieces():
+        for part, span in storage.pieces(first * storage.dtype.itemsize, len(data)):
             piece = data[part]
             if span.block.mapped is not None and self._queue.is_idle(span.block):
                 self._write_mapped(span, piece)
@@ -65,10 +65,10 @@ class Transfers:
                 for start, target in span.parts(_STAGING_PIECE):
                     self._write_staged(target, piece[start : start + target.size])
 
-    def read(self, storage: Storage) -> HostArray:
-        values = np.empty(storage.shape, storage.dtype)
+    def read(self, storage: Storage, first: int, count: int) -> HostArray:
+        values = np.empty(count, storage.dtype)
         data = as_bytes(values)
-        for part, span in storage.pieces():
+        for part, span in storage.pieces(first * storage.dtype.itemsize, len(data)):
             piece = data[part]
             if span.block.fast_to_read:
                 self._read_mapped(span, piece)

@@ -1,0 +1,128 @@
+"""Optimizers that keep Adam's first moment and change the rest."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..learning import _rules
+from ._optimizer import Optimizer, Options
+from ._parameters import Params
+from ._settings import Betas, Real, Settings
+from ._state import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum (Dozat, 2016).
+
+        μₜ = β₁(1 − ½ · 0.96^(t · momentum_decay)),  Pₜ = μ₁ ⋯ μₜ
+        m̂ = μₜ₊₁m / (1 − Pₜ₊₁) + (1 − μₜ)g / (1 − Pₜ)
+
+    All else is as in Adam.
+    """
+
+    _rule = _rules.NADAM
+    _states = (("exp_avg", None), ("exp_avg_sq", None))
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Real = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        weight_decay: Real = 0.0,
+        momentum_decay: Real = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, settings, options)
+
+    def _advance(self, group: Settings, before: Progress) -> Progress:
+        t, product = before.step + 1, 1.0 if before.mu_product is None else before.mu_product
+        mu = _rules.nadam_momentum(group["betas"][0], group["momentum_decay"], t)
+        return Progress(t, before.untouched, product * mu)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        assert now.mu_product is not None
+        return _rules.nadam_scalars(
+            group["lr"],
+            beta1,
+            beta2,
+            group["eps"],
+            group["momentum_decay"],
+            now.step,
+            now.mu_product,
+        )
+
+
+class RAdam(Optimizer):
+    """Adam with a rectified rate (Liu et al., 2020).
+
+    ρ∞ = 2 / (1 − β₂) − 1,  ρₜ = ρ∞ − 2tβ₂ᵗ / (1 − β₂ᵗ)
+    r = √((ρₜ − 4)(ρₜ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρₜ))
+    w ← w − lr · m̂ · r√(1 − β₂ᵗ) / (√v + ε)  once ρₜ > 5, and until then  w ← w − lr · m̂
+    """
+
+    _rule = _rules.RADAM
+    _states = (("exp_avg", None), ("exp_avg_sq", None))
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Real = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        weight_decay: Real = 0.0,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, settings, options)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        return _rules.radam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
+
+
+class Adamax(Optimizer):
+    """Adam under the infinity norm (Kingma and Ba, 2015).
+
+    u ← max(β₂u, |g| + ε)
+    w ← w − lr · m̂ / u
+    """
+
+    _rule = _rules.ADAMAX
+    _states = (("exp_avg", None), ("exp_inf", None))
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Real = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        weight_decay: Real = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, settings, options)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        return _rules.adamax_scalars(group["lr"], beta1, beta2, group["eps"], now.step)

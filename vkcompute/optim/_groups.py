@@ -1,0 +1,73 @@
+"""Reads a group's settings at every step, and checks only those that have changed."""
+
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+from ._settings import REALS, Settings, checked, is_schedule, refuse_misspelt_keys
+from ._timeline import Timeline
+
+_UNSEEN = ...  # No setting is ever this, and a copy of it is itself.
+
+
+def _may_change_in_place(name: str, given: Any) -> bool:
+    if name == "betas":
+        return type(given) is not tuple or any(_may_change_in_place("", half) for half in given)
+    return not (given is None or isinstance(given, int | float) or is_schedule(given))
+
+
+class GroupReader:
+    def __init__(self, defaults: Settings, check_together: Callable[[Settings], None]) -> None:
+        self._defaults = defaults
+        self._keys = ("params", "param_names", *defaults)
+        self._check_together = check_together
+        self._given: list[Any] = [_UNSEEN] * len(defaults)
+        self._checked: Settings = {}
+        self._scheduled: list[str] = []
+        self.latest: Settings | None = None  # what `current` last gave
+
+    def checked(self, group: Settings) -> Settings:
+        """The settings in their plain form. One that the group lacks has its default."""
+        refuse_misspelt_keys(group, self._keys)
+        given = [*map(group.get, self._defaults, self._defaults.values())]
+        if not all(map(is_, given, self._given)):
+            settings = {
+                name: self._checked[name] if value is seen else checked(name, value)
+                for name, value, seen in zip(self._defaults, given, self._given, strict=True)
+            }
+            self._check_together(settings)
+            self._checked, self.latest = settings, None
+            self._scheduled = [name for name, value in settings.items() if _varies(name, value)]
+            self._given = [
+                _UNSEEN if _may_change_in_place(name, value) else value
+                for name, value in zip(settings, given, strict=True)
+            ]
+        return self._checked
+
+    def current(self, group: Settings, timeline: Timeline, values: dict[int, Any]) -> Settings:
+        """The settings of the next step. `values` spares asking a shared schedule twice."""
+        settings = self.checked(group)
+
+        def number(name: str, label: str, value: Any) -> float:
+            if type(value) is float:
+                return value
+            if id(value) not in values:
+                values[id(value)] = timeline.value(label, value)
+            return REALS[name](f"{label} at step {timeline.steps_taken}", values[id(value)])
+
+        if self._scheduled:
+            settings = settings.copy()
+            for name in self._scheduled:
+                value = settings[name]
+                if name == "betas":
+                    settings[name] = tuple(number(name, f"betas[{i}]", value[i]) for i in (0, 1))
+                else:
+                    settings[name] = number(name, name, value)
+        self.latest = settings
+        return settings
+
+
+def _varies(name: str, value: Any) -> bool:
+    if name == "betas":
+        return any(_varies("", half) for half in value)
+    return not (value is None or isinstance(value, bool | float))

@@ -1,0 +1,1 @@
+"""An optimizer as data: configs, state dicts and checkpoint files."""

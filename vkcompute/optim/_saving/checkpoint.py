@@ -1,0 +1,142 @@
+"""Snapshots as safetensors files. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._array import Array
+from ..._dtypes import HostArray
+from ..._errors import CheckpointError
+from ...cpu.blocks import blocks
+from .snapshot import Restoration, Source, as_checkpoint_error, json_only, take
+
+if TYPE_CHECKING:
+    from .._optimizer import Optimizer
+
+FORMAT = "vkcompute.optimizer"
+VERSION = 1
+_CHECKSUM = "checksum"
+_PART_ELEMENTS = 2**20
+
+
+def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
+    document, tensors = take(optimizer)
+    for group in document["groups"]:
+        group["extras"] = json_only(group["extras"])
+    text = json.dumps(document, allow_nan=False)
+    with _replacing(path) as draft:
+        _lay_out(draft, tensors, {"format": FORMAT, "format_version": str(VERSION), "state": text})
+        _fill_in(draft, tensors, text)
+
+
+def _lay_out(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
+    """Write the file with zeros for data.
+
+    safetensors wants all tensors in host memory at once. Pages that are only read take none.
+    """
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    size = max([4, *(array.nbytes for array in tensors.values())])
+    private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
+    zeros = mmap.mmap(-1, size, **private)
+    blanks = {name: np.ndarray(a.shape, a.dtype, zeros) for name, a in tensors.items()}
+    try:
+        save_file({**blanks, _CHECKSUM: np.zeros(1, np.uint32)}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def _fill_in(path: Path, tensors: Mapping[str, Array], text: str) -> None:
+    with path.open("r+b") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+        checksum = zlib.crc32(text.encode())
+        for name in sorted(tensors):
+            file.seek(data_start + header[name]["data_offsets"][0])
+            for _, values in tensors[name]._parts():
+                checksum = zlib.crc32(values.data, checksum)
+                file.write(values.data)
+        file.seek(data_start + header[_CHECKSUM]["data_offsets"][0])
+        file.write(checksum.to_bytes(4, "little"))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft, which takes the file's place only if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its directory does not exist")
+    draft = target.with_name(f".vkcompute-{os.urandom(8).hex()}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        draft.chmod(mode)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":  # The new name is durable only once the directory is.
+        directory = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    name = os.fspath(path)
+    open(name, "rb").close()  # For Python's own errors about a missing file or a directory.
+    try:
+        with safe_open(name, framework="numpy") as file:
+            with as_checkpoint_error(name):
+                restoration = Restoration(optimizer, *_read(file))
+            restoration.apply()
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"cannot load {name}: it is damaged or no checkpoint ({error})"
+        ) from error
+
+
+def _parts(file: Any, name: str) -> Iterator[HostArray]:
+    tensor = file.get_slice(name)
+    shape = tuple(tensor.get_shape())
+    if not shape:
+        yield file.get_tensor(name)
+    else:
+        yield from (tensor[index] for index in blocks(shape, _PART_ELEMENTS))
+
+
+def _read(file: Any) -> tuple[Any, dict[str, Source]]:
+    metadata = file.metadata() or {}
+    if metadata.get("format") != FORMAT:
+        raise ValueError("it is not a checkpoint of a vkcompute optimizer")
+    if (version := metadata["format_version"]) != str(VERSION):
+        raise ValueError(f"its format version is {version}, and this release reads {VERSION}")
+    sources = {}
+    checksum = zlib.crc32(metadata["state"].encode())
+    for name in sorted(set(file.keys()) - {_CHECKSUM}):
+        tensor = file.get_slice(name)
+        if tensor.get_dtype() not in ("F32", "F64", "BOOL"):
+            raise ValueError(f"tensor {name} is of type {tensor.get_dtype()}")
+        shape = tuple(tensor.get_shape())
+        sources[name] = Source(shape, partial(_parts, file, name) if all(shape) else list)
+        for values in sources[name].parts():
+            checksum = zlib.crc32(values.reshape(-1).data, checksum)
+    if file.get_tensor(_CHECKSUM).tolist() != [checksum]:
+        raise ValueError("it is damaged; its checksum does not match")
+    return json.loads(metadata["state"]), sources

@@ -1,0 +1,233 @@
+"""An optimizer's whole state as a JSON document and named tensors; docs/checkpoints.md has both.
+
+Files and state dicts are two spellings of this.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..._array import Array
+from ..._backend import Shape
+from ..._dtypes import HostArray, maths_dtype
+from ..._errors import CheckpointError
+from ..._interrupts import held_firmly
+from ...learning._numbers import count, up_to_one
+from .._settings import COMMON, FLAGS, REALS, Settings
+from .._state import Clock, Entry, Progress
+from .._stepper import AVERAGE, Stepper
+from .._tensors import weights_of
+from .encoding import Decoder, Encoder
+
+if TYPE_CHECKING:
+    from .._optimizer import Optimizer
+
+Document = dict[str, Any]
+MASK = "mask"
+_BOOL = np.dtype(bool)
+_LARGEST_COUNT = 2**53
+
+
+class Source(NamedTuple):
+    """A saved tensor. `parts` gives its elements in order, a bounded number at a time."""
+
+    shape: Shape
+    parts: Callable[[], Iterable[HostArray]]
+
+
+def class_name(optimizer: Optimizer) -> str:
+    """A user's subclass is saved as the class that it extends."""
+    ours = (c for c in type(optimizer).__mro__ if c.__module__.startswith("vkcompute."))
+    return next(ours).__name__
+
+
+def extras(group: Settings, settings: Settings) -> Settings:
+    return {k: v for k, v in group.items() if k not in (*settings, "params", "param_names")}
+
+
+def json_only(items: Settings) -> Settings:
+    """The items that JSON brings back unchanged."""
+
+    def survives(item: Settings) -> bool:
+        try:
+            return bool(json.loads(json.dumps(item, allow_nan=False)) == item)
+        except (TypeError, ValueError):
+            return False
+
+    return {key: value for key, value in items.items() if survives({key: value})}
+
+
+def take(optimizer: Optimizer) -> tuple[Document, dict[str, Array]]:
+    entries, timeline = optimizer._entries(), optimizer._timeline
+    encoder = Encoder(timeline)
+    groups: list[Document] = []
+    for reader, group in optimizer._group_readers():
+        settings = encoder.settings(reader.checked(group))
+        groups.append({"settings": settings, "extras": extras(group, settings), "parameters": []})
+    tensors: dict[str, Array] = {}
+    for index, entry in enumerate(entries):
+        state = entry.visible_state() | ({} if entry.mask is None else {MASK: entry.mask})
+        arrays = {name: value for name, value in state.items() if isinstance(value, Array)}
+        tensors |= {f"{index}.{name}": array for name, array in arrays.items()}
+        step, _, mu_product = entry.clock.progress
+        groups[entry.group]["parameters"].append(
+            {"name": entry.name, "step": step, "mu_product": mu_product, "tensors": list(arrays)}
+        )
+    counts = {"steps_taken": timeline.steps_taken, "skipped_steps": timeline.skipped_steps}
+    return {"optimizer": class_name(optimizer), **counts, "groups": groups}, tensors
+
+
+@contextmanager
+def as_checkpoint_error(what: str) -> Iterator[None]:
+    """For code that reads saved data, in which any part may be missing or of the wrong type."""
+    try:
+        yield
+    except (LookupError, AttributeError, RecursionError, OverflowError) as error:
+        raise CheckpointError(f"cannot load {what}: it is malformed ({error!r})") from error
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"cannot load {what}: {error}") from error
+
+
+class _Saved(NamedTuple):
+    group: int
+    name: str | None
+    progress: Progress
+    sources: dict[str, Source]
+
+
+class Restoration:
+    """Making one checks a snapshot against an optimizer, and changes nothing.
+
+    A document with no optimizer's name is torch's, which says nothing about masks.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, document: Document, sources: Mapping[str, Source]
+    ) -> None:
+        self._optimizer = optimizer
+        self._entries = optimizer._entries()
+        self._ours = document["optimizer"] is not None
+        if self._ours and document["optimizer"] != class_name(optimizer):
+            raise ValueError(f"it is {document['optimizer']}'s, not {class_name(optimizer)}'s")
+        self._counts = [_count(key, document[key]) for key in ("steps_taken", "skipped_steps")]
+        self._saved = self._matched(list(_saved_parameters(document, sources)))
+        self._decoder = Decoder(optimizer._timeline)
+        self._groups = [
+            self._group(group, document["groups"][saved])
+            for group, saved in zip(
+                optimizer.param_groups, self._matched_groups(len(document["groups"])), strict=True
+            )
+        ]
+        self._weights = weights_of(self._entries)
+        for entry, saved, weights in zip(self._entries, self._saved, self._weights, strict=True):
+            self._check_state(entry, saved, weights.shape)
+
+    def _matched(self, saved: list[_Saved]) -> list[_Saved]:
+        """In the order of the optimizer's entries."""
+        names, by_name = [entry.name for entry in self._entries], {s.name: s for s in saved}
+        if None not in names and None not in by_name:
+            if missing := [name for name in names if name not in by_name]:
+                raise ValueError(f"it has no parameter {missing[0]!r}")
+            if len(saved) != len(names):
+                raise ValueError(
+                    f"it has more parameters: {sorted(map(str, by_name.keys() - names))}"
+                )
+            return [by_name[name] for name in names]
+        if len(saved) != len(names):
+            raise ValueError(f"it has {len(saved)} parameters, and this optimizer has {len(names)}")
+        return saved
+
+    def _matched_groups(self, saved_count: int) -> list[int]:
+        """For each of the optimizer's groups, the saved one that has its parameters."""
+        own_count = len(self._optimizer.param_groups)
+        pairs = {(e.group, s.group) for e, s in zip(self._entries, self._saved, strict=True)}
+        found = dict(pairs)
+        if saved_count != own_count or not len(pairs) == len(found) == len(set(found.values())):
+            raise ValueError("its parameters are grouped differently")
+        empty = (index for index in range(saved_count) if index not in found.values())
+        return [found[index] if index in found else next(empty) for index in range(own_count)]
+
+    def _group(self, current: Settings, saved: Document) -> Settings:
+        optimizer = self._optimizer
+        # torch added decoupled_weight_decay to its groups late.
+        required = optimizer.defaults.keys() - {*COMMON, "decoupled_weight_decay"}
+        foreign = ({*REALS, *FLAGS} & saved["settings"].keys()) - optimizer.defaults.keys()
+        if odd := sorted(foreign | (required - saved["settings"].keys())):
+            raise ValueError(f"it is not {class_name(optimizer)}'s; the settings differ in {odd}")
+        current = current | optimizer._new_reader().checked(current)
+        group = current | extras(saved["extras"], optimizer.defaults)
+        group |= self._decoder.settings(extras(saved["settings"], {}), current)
+        return group | optimizer._new_reader().checked(group)
+
+    def _check_state(self, entry: Entry, saved: _Saved, shape: Shape) -> None:
+        states = dict(self._optimizer._states)
+        for name, source in saved.sources.items():
+            if name not in (*states, AVERAGE, MASK):
+                raise ValueError(f"{class_name(self._optimizer)} has no state {name!r}")
+            if source.shape != shape:
+                raise ValueError(f"{name} has shape {source.shape}, and {entry.label} has {shape}")
+        if saved.progress.step or saved.sources.keys() & states:
+            missing = [n for n, switch in states.items() if not switch and n not in saved.sources]
+            if missing:
+                raise ValueError(f"it lacks {missing[0]} of {entry.label}")
+
+    def apply(self) -> None:
+        """Writes into the arrays that exist, so that there is never a second copy of the state."""
+        optimizer, compute = self._optimizer, self._optimizer._compute
+        targets, missing = self._targets()
+        for (index, name), memory in zip(
+            missing, compute._backend.zeros([*missing.values()]), strict=True
+        ):
+            targets[index][name] = Array(compute, memory)
+        with held_firmly:
+            for entry, saved, arrays in zip(self._entries, self._saved, targets, strict=True):
+                for name, source in saved.sources.items():
+                    arrays[name]._write_parts(source.parts())
+                entry.mask = arrays.pop(MASK, None if self._ours else entry.mask)
+                entry.arrays, entry.clock = arrays, Clock(saved.progress)
+            for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
+                group.update(settings)
+            for change in self._decoder.changes:
+                change()
+            timeline = optimizer._timeline
+            timeline.steps_taken, timeline.skipped_steps = self._counts
+            timeline.read_norm, optimizer._stepper, optimizer._readers = None, Stepper(), []
+
+    def _targets(self) -> tuple[list[dict[str, Array]], dict[tuple[int, str], Any]]:
+        """The arrays that can be reused, and the shape and type of those that must be made."""
+        targets: list[dict[str, Array]] = [{} for _ in self._entries]
+        missing = {}
+        for index, (entry, weights) in enumerate(zip(self._entries, self._weights, strict=True)):
+            for name in self._saved[index].sources:
+                form = weights.shape, _BOOL if name == MASK else maths_dtype(weights.dtype)
+                array = entry.mask if name == MASK else entry.arrays.get(name)
+                if array is not None and (array.shape, array.dtype) == form:
+                    targets[index][name] = array
+                else:
+                    missing[index, name] = form
+        return targets, missing
+
+
+def _count(name: str, value: Any) -> int:
+    if count(name, value) > _LARGEST_COUNT:
+        raise ValueError(f"{name} is impossibly large")
+    return count(name, value)
+
+
+def _saved_parameters(document: Document, sources: Mapping[str, Source]) -> Iterator[_Saved]:
+    index = 0
+    for group, saved_group in enumerate(document["groups"]):
+        for saved in saved_group["parameters"]:
+            product = saved["mu_product"]
+            progress = Progress(
+                _count("step", saved["step"]),
+                mu_product=None if product is None else up_to_one("mu_product", product),
+            )
+            own = {name: sources[f"{index}.{name}"] for name in saved["tensors"]}
+            yield _Saved(group, saved["name"], progress, own)
+            index += 1

@@ -1,0 +1,101 @@
+"""Snapshots in the layout of torch.optim's state dicts.
+
+What that layout has no place for goes under the key "vkcompute" of each group, which torch keeps.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..._array import real_array
+from ...cpu.blocks import blocks
+from ...learning._numbers import count
+from .._settings import FLAGS, REALS, Settings
+from .snapshot import MASK, Document, Restoration, Source, as_checkpoint_error, take
+
+if TYPE_CHECKING:
+    from .._optimizer import Optimizer
+
+_OURS = "vkcompute"
+_NOT_SETTINGS = {"params", "param_names", _OURS, "foreach", "fused", "capturable", "differentiable"}
+_PART_ELEMENTS = 2**20
+
+
+def export(optimizer: Optimizer) -> dict[str, Any]:
+    document, tensors = take(optimizer)
+    state, groups, index = {}, [], 0
+    for saved, (reader, group) in zip(document["groups"], optimizer._group_readers(), strict=True):
+        # torch needs numbers. The last step's will do, and asking for them runs no schedule.
+        numbers = reader.latest or reader.current(group, optimizer._timeline, {})
+        ours = {key: document[key] for key in ("optimizer", "steps_taken", "skipped_steps")}
+        ours["schedules"] = {
+            name: data for name, data in saved["settings"].items() if _is_scheduled(name, data)
+        }
+        ours["masks"], first = {}, index
+        for parameter in saved["parameters"]:
+            arrays = {name: tensors[f"{index}.{name}"].numpy() for name in parameter["tensors"]}
+            if MASK in arrays:
+                ours["masks"][index] = arrays.pop(MASK)
+            if parameter["step"] or arrays:
+                counters = {
+                    k: parameter[k] for k in ("step", "mu_product") if parameter[k] is not None
+                }
+                state[index] = counters | arrays
+            index += 1
+        members: dict[str, Any] = {"params": list(range(first, index))}
+        if any(names := [parameter["name"] for parameter in saved["parameters"]]):
+            members["param_names"] = names
+        groups.append(numbers | copy.deepcopy(saved["extras"]) | members | {_OURS: ours})
+    return {"state": state, "param_groups": groups}
+
+
+def _is_scheduled(name: str, data: Any) -> bool:
+    return any(isinstance(part, list | dict) for part in (data if name == "betas" else [data]))
+
+
+def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    with as_checkpoint_error("the state dict"):
+        restoration = Restoration(optimizer, *_as_snapshot(state_dict, optimizer.defaults))
+    restoration.apply()
+
+
+def _source(value: Any, name: str) -> Source:
+    if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or of a type that NumPy lacks.
+        value = value.detach().cpu()
+        value = value.float() if value.element_size() == 2 else value
+    array = real_array(value, name)
+    return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, _PART_ELEMENTS)))
+
+
+def _as_snapshot(
+    state_dict: Mapping[str, Any], defaults: Settings
+) -> tuple[Document, dict[str, Source]]:
+    groups, index, steps = [], 0, 0
+    sources: dict[str, Source] = {}
+    ours: Document = {}
+    states = dict(state_dict["state"])
+    for group in state_dict["param_groups"]:
+        ours = group.get(_OURS, {})
+        parameters = []
+        names = group.get("param_names") or [None] * len(group["params"])
+        for key, name in zip(group["params"], names, strict=True):
+            state = {**states.pop(key, {}), MASK: ours.get("masks", {}).get(key)}
+            state = {field: value for field, value in state.items() if value is not None}
+            step = count("step", state.pop("step", 0))  # torch's SGD does not count.
+            product = state.pop("mu_product", None)
+            sources |= {f"{index}.{field}": _source(value, field) for field, value in state.items()}
+            parameters.append(dict(name=name, step=step, mu_product=product, tensors=list(state)))
+            index, steps = index + 1, max(steps, step)
+        given = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+        # torch names no class, so another optimizer's settings are what gives it away.
+        known = defaults.keys() if ours else {*REALS, *FLAGS}
+        settings = {key: given.pop(key) for key in list(given) if key in known}
+        settings |= ours.get("schedules", {})
+        groups.append(dict(settings=settings, extras=copy.deepcopy(given), parameters=parameters))
+    if states:
+        raise ValueError(f"it has state for {list(states)}, which no group lists")
+    counts = {"steps_taken": max(steps, ours.get("steps_taken", 0))}
+    counts["skipped_steps"] = ours.get("skipped_steps", 0)
+    return {"optimizer": ours.get("optimizer"), **counts, "groups": groups}, sources

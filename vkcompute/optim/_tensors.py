@@ -1,0 +1,87 @@
+"""What an optimizer does to tensors outside a step: masks, zeroing, averages and moving."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .._array import Array, real_array
+from .._compute import Compute
+from .._interrupts import held_firmly
+from ..learning import _operands
+from ..learning._overlaps import clear
+from ._state import Entry
+from ._stepper import AVERAGE
+
+
+def weights_of(entries: Sequence[Entry]) -> list[Any]:
+    return _operands.weight_memories([e.data for e in entries], [e.label for e in entries])
+
+
+def set_mask(compute: Compute, entry: Entry, mask: Any) -> None:
+    label = f"the mask of {entry.label}"
+    values = real_array(mask, label)
+    _operands.check_shape(values, weights_of([entry])[0], label)
+    trained = np.asarray(values != 0)
+    if entry.mask is not None and entry.mask.shape == trained.shape:
+        entry.mask.write(trained)
+    else:
+        entry.mask = Array(compute, compute._backend.upload(trained))
+
+
+def zero_gradients(compute: Compute, entries: Sequence[Entry]) -> None:
+    gradients = [entry.parameter.grad for entry in entries]
+    labels = [f"the gradient of {entry.label}" for entry in entries]
+    memories = _operands.weight_memories(gradients, labels)
+    for memory, label in zip(memories, labels, strict=True):
+        _operands.check_writable(memory, label)
+    for gradient, memory in zip(gradients, memories, strict=True):
+        clear((gradient._compute if isinstance(gradient, Array) else compute)._backend, memory)
+
+
+def _assign(target: Any, source: Any) -> None:
+    if not isinstance(target, Array):
+        target[...] = source
+    elif source._compute._backend is target._compute._backend and source.dtype == target.dtype:
+        target._compute._backend.copy(source._memory, target._memory)
+    else:
+        target.write(source)
+
+
+@contextmanager
+def averages_swapped_in(entries: Sequence[Entry]) -> Iterator[None]:
+    entries = [entry for entry in entries if AVERAGE in entry.visible_state()]
+    targets = []
+    for entry, weights in zip(entries, weights_of(entries), strict=True):
+        _operands.check_writable(weights, entry.label)
+        _operands.check_shape(entry.arrays[AVERAGE], weights, f"the average of {entry.label}")
+        targets.append(entry.data if isinstance(entry.data, Array) else weights)
+    backups = [copy.copy(target) for target in targets]
+    try:
+        for target, entry in zip(targets, entries, strict=True):
+            _assign(target, entry.arrays[AVERAGE])
+        yield
+    finally:
+        with held_firmly:
+            for target, backup in zip(targets, backups, strict=True):
+                _assign(target, backup)
+
+
+def copies_on(compute: Compute, entries: Sequence[Entry]) -> list[tuple[Array, Any]]:
+    """Each device array of these entries, with a copy of its memory on another device."""
+    backend = compute._backend
+    for entry, weights in zip(entries, weights_of(entries), strict=True):
+        _operands.check_type(backend, weights, entry.label)
+    candidates = (
+        *(entry.data for entry in entries),
+        *(getattr(entry.parameter, "grad", None) for entry in entries),
+        *(array for entry in entries for array in (entry.mask, *entry.arrays.values())),
+    )
+    arrays = {id(a): a for a in candidates if isinstance(a, Array)}.values()
+    memories = backend.zeros([(array.shape, array.dtype) for array in arrays])
+    for array, memory in zip(arrays, memories, strict=True):
+        for start, values in array._parts():
+            backend.write(memory, values, start)
+    return list(zip(arrays, memories, strict=True))

@@ -1,0 +1,84 @@
+"""An optimizer's place in time: the steps taken and skipped, and its schedules' values there."""
+
+from collections.abc import Iterator, Sequence
+from math import isfinite
+from typing import Any
+
+from .._backend import NormReader
+from .._interrupts import held
+from ._state import Clock, Progress
+
+Advances = Sequence[tuple[Clock, Progress]]
+
+
+class Drawn:
+    """The values of an iterator so far. A skipped step or a checkpoint may need one again."""
+
+    def __init__(self, iterator: Iterator[Any], start: int) -> None:
+        self.iterator = iterator
+        self.start = start  # the step that gets the first value
+        self._values: list[Any] = []
+
+    def up_to(self, step: int) -> list[Any]:
+        while len(self._values) <= step - self.start:
+            try:
+                self._values.append(next(self.iterator))
+            except StopIteration:
+                break
+        return self._values
+
+
+class Timeline:
+    """Whether a step was skipped is asked of the device only when the answer is needed."""
+
+    def __init__(self) -> None:
+        self.steps_taken = 0
+        self.skipped_steps = 0
+        self.read_norm: NormReader | None = None
+        self._undecided: Advances | None = None
+        self._drawn: dict[int, Drawn] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"read_norm": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._drawn = {id(drawn.iterator): drawn for drawn in self._drawn.values()}
+
+    def record(self, advances: Advances, read_norm: NormReader | None, may_skip: bool) -> None:
+        self.read_norm = read_norm
+        if may_skip:
+            self._undecided = advances
+        else:
+            self._advance(advances)
+
+    def settle(self) -> None:
+        if self._undecided is not None and self.read_norm is not None:
+            with held:
+                if isfinite(self.read_norm()):
+                    self._advance(self._undecided)
+                else:
+                    self.skipped_steps += 1
+                self._undecided = None
+
+    def _advance(self, advances: Advances) -> None:
+        for clock, progress in advances:
+            clock.progress = progress
+        self.steps_taken += 1
+
+    def drawn(self, iterator: Iterator[Any]) -> Drawn:
+        if id(iterator) not in self._drawn:
+            self._drawn[id(iterator)] = Drawn(iterator, self.steps_taken)
+        return self._drawn[id(iterator)]
+
+    def value(self, name: str, schedule: Any) -> Any:
+        step = self.steps_taken
+        if callable(schedule):
+            return schedule(step)
+        if isinstance(schedule, Iterator):
+            drawn = self.drawn(schedule)
+            step = max(step, drawn.start)
+            schedule, step = drawn.up_to(step), step - drawn.start
+        if not len(schedule):
+            raise ValueError(f"the schedule for {name} is empty")
+        return schedule[min(step, len(schedule) - 1)]

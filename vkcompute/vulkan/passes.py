@@ -1,0 +1,154 @@
+"""The dispatches of an update: two passes for the norms, if it needs them, and the update's own."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .._backend import MASKS, Guards, Memory, Operands, Rule, Shape, Shared, Treatment
+from .._dtypes import HostArray, shader_format
+from .._errors import Error, NoDeviceError
+from .blocks import Block, Span
+from .chunks import chunk_table, cut, pieces
+from .commands import Dispatch
+from .description import Description
+from .pools import Storage
+from .watchdog import SUBMIT_SECONDS
+
+if TYPE_CHECKING:
+    from .backend import VulkanBackend
+
+NORM_WORDS = 4  # in a partial sum, and in a finished norm
+_MOST_BUFFERS = 10
+_WORD = np.dtype(np.uint32)
+
+
+def check_fit_for_updates(description: Description) -> None:
+    if description.limits.storage_buffers < _MOST_BUFFERS:
+        raise NoDeviceError(
+            f"{description.info.name} allows {description.limits.storage_buffers} storage buffers "
+            f"in a shader, and the optimizers need up to {_MOST_BUFFERS}."
+        )
+
+
+class _Variant(NamedTuple):
+    """The specialization constants of shaders/include/variant.glsl, in the order of their ids."""
+
+    workgroup_size: int
+    gradient_format: int | None = 0
+    has_mask: bool = False
+    row_floats: int = 0
+    weight_format: int | None = 0
+    clear_gradient: bool = False
+    clip_norm: bool = False
+    clip_tensor_norm: bool = False
+    clip_value: bool = False
+    skip_nonfinite: bool = False
+    has_average: bool = False
+    has_state0: bool = False
+    has_state1: bool = False
+    has_state2: bool = False
+
+
+# Chunks, before they are cut to length, by what one dispatch needs them to have in common.
+_Batches = dict[tuple[_Variant, tuple[Block | None, ...]], list[tuple[int, ...]]]
+
+
+class Passes:
+    """Plans the dispatches, and owns the tables and scratch memory that they use."""
+
+    def __init__(self, backend: "VulkanBackend", rule: Rule, rows: int, guards: Guards) -> None:
+        self._backend = backend
+        self._geometry = backend.geometry
+        self._rule = rule
+        self._guards = guards
+        self._owned: list[Storage] = []
+        self._row_floats = len(Shared._fields) + len(rule.scalars._fields)
+        self.rows = self._allocate((rows, self._row_floats), "sets of settings")
+        self.norms = self.rows  # The binding needs a buffer, even when nothing reads it.
+
+    def measure(self, operands: Operands, treatments: Sequence[Treatment]) -> list[Dispatch]:
+        """Slot 0 of the norms is for all the gradients, and slot 1 + i for tensor i."""
+        size, chunk_elements, _ = self._geometry
+        batches: _Batches = defaultdict(list)
+        runs, slot = [], 0
+        for tensor, (gradient, mask) in enumerate(zip(*operands[: MASKS + 1], strict=True)):
+            first = slot
+            variant = _Variant(size, shader_format(gradient.dtype), bool(mask), self._row_floats)
+            for blocks, elements, quads in pieces((gradient, mask)):
+                batches[variant, blocks].append((elements, treatments[tensor].row, slot, *quads))
+                slot += -(-elements // chunk_elements)
+            if self._guards.clip_tensor_norm:
+                runs.append((slot - first, 0, 1 + tensor, first))
+        runs.append((slot, 0, 0, 0))
+
+        partials = self._allocate((max(slot, 1), NORM_WORDS), "chunks")
+        self.norms = self._allocate((len(runs), NORM_WORDS), "tensors")
+        finish = _Variant(size), chunk_table(runs), [partials, self.norms], 0.0
+        return [
+            *self._over_batches("norm-partial", batches, [self.rows, partials], next_slots=True),
+            *self._over_table("norm-finish", *finish),
+        ]
+
+    def update(self, operands: Operands, treatments: Sequence[Treatment]) -> list[Dispatch]:
+        batches: _Batches = defaultdict(list)
+        for tensor, memories in enumerate(zip(*operands, strict=True)):
+            row, clear_gradient = treatments[tensor]
+            variant = self._variant(clear_gradient, *memories)
+            for blocks, elements, quads in pieces(memories):
+                batches[variant, blocks].append((elements, row, 1 + tensor, *quads))
+        return list(self._over_batches(self._rule.shader, batches, [self.rows, self.norms]))
+
+    def _variant(
+        self, clear: bool, gradient: Storage, mask: Memory, weights: Storage, *states: Memory
+    ) -> _Variant:
+        """`states` starts with the average."""
+        flags = (clear, *self._guards, *(state is not None for state in states))
+        return _Variant(
+            self._geometry.workgroup_size,
+            shader_format(gradient.dtype),
+            mask is not None,
+            self._row_floats,
+            shader_format(weights.dtype),
+            *flags,
+        )
+
+    def _over_batches(
+        self, shader: str, batches: _Batches, spans: list[Span], next_slots: bool = False
+    ) -> Iterator[Dispatch]:
+        for (variant, blocks), entries in batches.items():
+            # The binding of an operand that is switched off gets the gradients' block.
+            bound = [block or blocks[0] for block in blocks]
+            whole_blocks = [Span(block, 0, block.size) for block in bound if block is not None]
+            table = cut(chunk_table(entries), self._geometry.chunk_elements, next_slots)
+            # At most, four bytes of each operand are read and written for every element.
+            seconds = sum(8 * block.seconds_per_byte for block in blocks if block is not None)
+            yield from self._over_table(shader, variant, table, spans + whole_blocks, seconds)
+
+    def _over_table(
+        self,
+        shader: str,
+        variant: _Variant,
+        table: HostArray,
+        spans: list[Span],
+        element_seconds: float,
+    ) -> Iterator[Dispatch]:
+        pipeline = self._backend.pipelines.shipped(shader, variant)
+        _, chunk_elements, most = self._geometry
+        if element_seconds and element_seconds * table[:, 0].sum() > SUBMIT_SECONDS:
+            most = min(most, max(1, int(SUBMIT_SECONDS / (element_seconds * chunk_elements))))
+        for first in range(0, len(table), most):
+            part = table[first : first + most]
+            chunks = self._allocate(part.shape, "chunks")
+            self._backend.transfers.write(self._owned[-1], part)
+            seconds = element_seconds * float(part[:, 0].sum())
+            yield Dispatch(pipeline, [chunks, *spans], (len(part), 1, 1), seconds=seconds)
+
+    def _allocate(self, shape: Shape, what: str) -> Span:
+        backend = self._backend
+        if prod(shape) * _WORD.itemsize > backend.largest_binding:
+            raise Error(f"{shape[0]:,} {what} do not fit in one buffer of {backend.info.name}")
+        self._owned += backend.pools.allocate(backend.pools.arrays, [(shape, _WORD)])
+        return self._owned[-1].spans[0]
