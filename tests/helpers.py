@@ -109,3 +109,21 @@ NO_DRIVER = {
     "VK_DRIVER_FILES": "/nonexistent.json",
     "VKCOMPUTE_VALIDATE": None,
 }
+
+
+def joined(arrays):
+    """Tensors are compared as one, since a lone element can cancel to nearly nothing."""
+    return np.concatenate([np.asarray(array).ravel() for array in arrays])
+
+
+EVERYTHING = dict(
+    max_grad_norm=50.0,
+    max_tensor_grad_norm=20.0,
+    max_grad_value=0.3,
+    grad_scale=2.0,
+    skip_nonfinite=True,
+    clear_grad=True,
+    ema_decay=0.6,
+    ema_warmup=True,
+    lr_scale=0.5,
+)

@@ -39,6 +39,14 @@ TABLE = {
             dict(lr=0.01, momentum=0.9, dampening=0.3, weight_decay=0.1),
         ],
     ),
+    "NAdam": (torch.optim.NAdam, [DECOUPLED, ADAM_SETTINGS[0] | dict(momentum_decay=0.1)]),
+    "RAdam": (torch.optim.RAdam, [DECOUPLED, dict(betas=(0.9, 0.5)), ADAM_SETTINGS[0]]),
+    "Adamax": (torch.optim.Adamax, ADAM_SETTINGS[:1]),
+    "Adagrad": (
+        torch.optim.Adagrad,
+        [dict(lr=0.1, lr_decay=0.05, weight_decay=0.1, initial_accumulator_value=0.5, eps=1e-3)],
+    ),
+    "Adadelta": (torch.optim.Adadelta, [dict(lr=0.5, rho=0.8, eps=1e-4, weight_decay=0.1)]),
     "Momentum": (MomentumFormula, [dict(lr=0.05, beta=0.5, weight_decay=0.1)]),
     "RMSprop": (
         torch.optim.RMSprop,

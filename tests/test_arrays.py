@@ -58,6 +58,7 @@ def test_zeros_are_zero_in_reused_memory(either):
         (lambda c: c.zeros(2.5), TypeError, "integers"),
         (lambda c: c.zeros((2, 3)).write(np.ones((3, 2))), ValueError, r"\(3, 2\)"),
         (lambda c: c.zeros(1, np.int32).write([0.5]), TypeError, "float64"),
+        (lambda c: c.zeros(1, np.int8).write([300]), ValueError, "range of int8"),
         (lambda c: float(c.zeros(2)), TypeError, "not one number"),
         (lambda c: pickle.dumps(c.zeros(2)), TypeError, "numpy"),
     ],

@@ -11,7 +11,7 @@ LETTERS = {
     "vkCmdDispatch": "D",
     "vkCmdPipelineBarrier": "|",
     "vkCmdCopyBuffer": "C",
-    "vkCmdFillBuffer": "Z",
+    "vkCmdFillBuffer": "F",
     "vkCmdUpdateBuffer": "P",
     "vkQueueSubmit": "S",
 }
@@ -65,7 +65,7 @@ def test_transfers_are_ordered_with_dispatches(narrowed, description, recorded):
         increment(x, groups=32)
         np.testing.assert_array_equal(x, normal(2000) + 1)
 
-    assert recorded(gpu, work) == "Z|C|D|C|S"
+    assert recorded(gpu, work) == "F|C|D|C|S"
 
 
 def test_a_step_is_fenced_off_from_its_scalars_and_from_what_follows(narrowed, recorded):

@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import INCREMENT, check_adam_against_torch, normal
+from helpers import INCREMENT, check_adam_against_torch, counted, normal
 from hypothesis import given
 from hypothesis import strategies as st
 from shapes import CACHED, COHERENT, LOCAL, MIB, SHAPES, VISIBLE, discrete, memory
 
 import vkcompute as vkc
+from vkcompute.vulkan import watchdog
 from vkcompute.vulkan.blocks import types_for_arrays, types_for_host
-from vkcompute.vulkan.chunks import chunk_table, pieces
+from vkcompute.vulkan.chunks import chunk_table, cut, pieces
 from vkcompute.vulkan.description import Limits
 from vkcompute.vulkan.intervals import Intervals
 from vkcompute.vulkan.pools import largest_block, split
@@ -93,6 +94,39 @@ def test_a_full_card_spills_to_the_next_memory_and_says_so(narrowed, description
         gpu.zeros(3 * MIB)
 
 
+def test_freed_video_memory_is_used_before_any_other(narrowed, description):
+    types = (LOCAL, 0), (VISIBLE | COHERENT | CACHED, 1)
+    gpu = narrowed(**memory(description, "discrete", [32 * MIB] * 2, *types))
+    held = [gpu.zeros(7 * MIB, "u1") for _ in range(4)]
+    del held
+    held = [gpu.zeros(2 * MIB, "u1") for _ in range(12)]
+    assert {x._memory.spans[0].block.type.heap for x in held} == {0}
+
+
+def test_a_nearly_full_heap_still_pools_small_arrays(narrowed, description, spy):
+    gpu = narrowed(**discrete(description, 320 * MIB))
+    held, calls = [gpu.zeros(106 * MIB, "u1") for _ in range(3)], spy("vkAllocateMemory")
+    held += [gpu.zeros(256) for _ in range(1000)]
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_long_work_is_split_into_short_submits(narrowed, description, monkeypatch, spy, resident):
+    # At this rate a submit may touch 400 kB: 12,500 elements of Adam's four operands.
+    for rate in ("_VIDEO_MEMORY_RATE", "_BUS_RATE"):
+        monkeypatch.setattr(watchdog, rate, 1e6)
+    gpu = narrowed(**discrete(description))
+    optimizer = check_adam_against_torch(
+        gpu, [(100_001,), (7,)], gpu.array if resident else np.copy
+    )
+    gradients = [gpu.zeros(n) for n in (100_001, 7)]
+    gpu.synchronize()
+    calls = spy("vkCmdDispatch")
+    cost = counted(gpu, lambda: optimizer.step(gradients=gradients))
+    assert cost.submits >= 100_001 / 12_500
+    assert all(arguments[1] * 4096 <= 12_500 for _, arguments in calls)
+
+
 def test_non_coherent_memory_is_flushed_and_invalidated(narrowed, description, spy):
     gpu = narrowed(**SHAPES["non-coherent"](description))
     flush, submit, invalidate = order = [
@@ -127,8 +161,8 @@ def test_huge_tensors_are_planned_without_overflow(n, binding_range):
     tensor = SimpleNamespace(size=n, dtype=np.dtype("f4"), spans=spans)
     covered = 0
     for piece, span in zip(pieces([tensor]), spans, strict=True):
-        table = chunk_table([(piece.elements, 0, *piece.quads)], 16384).astype(np.int64)
-        lengths, starts = table[:, 0], 4 * table[:, 2]
+        table = cut(chunk_table([(piece.elements, 0, 0, *piece.quads)]), 16384).astype(np.int64)
+        lengths, starts = table[:, 0], 4 * table[:, 3]
         assert piece.blocks[0] is span.block
         assert (starts == lengths.cumsum() - lengths).all()
         assert 4 * lengths.sum() <= span.size <= binding_range

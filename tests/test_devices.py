@@ -1,13 +1,21 @@
 """Finding, choosing and doing without a device."""
 
+import re
+import shutil
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from helpers import NO_DRIVER, f32, run, run_python
 
 import vkcompute as vkc
 from vkcompute._devices import choose
+from vkcompute.vulkan.description import Limits
+from vkcompute.vulkan.device import Device
 from vkcompute.vulkan.instance import Instance
+from vkcompute.vulkan.loader import candidates
+from vkcompute.vulkan.runtime import runtime
 
 PRESENT = [
     vkc.DeviceInfo(index, name, kind, 2**30, "")
@@ -18,7 +26,8 @@ PRESENT = [
 
 
 @pytest.mark.parametrize(
-    ("name", "index"), [("vulkan", 2), ("auto", 2), ("vulkan:0", 0), ("780m", 1), ("amd", 2)]
+    ("name", "index"),
+    [("vulkan", 2), ("auto", 2), ("vulkan:0", 0), ("780m", 1), ("amd", 2), ("1", 1), ("7600", 2)],
 )
 def test_choice(name, index):
     assert choose(name, PRESENT).index == index
@@ -67,6 +76,58 @@ def test_no_driver():
     result = run_python(WITHOUT_VULKAN, **NO_DRIVER)
     assert result.stdout.count("install") >= 2
     assert result.stderr.count("runs on the CPU") == 1
+
+
+def test_a_driver_without_its_hardware(gpu):
+    icd = next(Path("/usr/share/vulkan/icd.d").glob("intel_icd*.json"), None)
+    if icd is None or Path("/dev/dri").exists():
+        pytest.skip("needs Mesa's Intel driver on a machine with no GPU")
+    result = run_python(
+        WITHOUT_VULKAN, **NO_DRIVER | dict(VK_ICD_FILENAMES=icd, VK_DRIVER_FILES=icd)
+    )
+    assert result.stdout.count("found no device") == 2
+
+
+def test_the_loader_is_found_in_the_sdk(gpu, tmp_path):
+    shutil.copytree(Path(sys.modules["vulkan"].__file__).parent, tmp_path / "vulkan")
+    module = tmp_path / "vulkan/_vulkan.py"
+    module.write_text(module.read_text().replace("libvulkan.so.1", "absent.so"))
+    (tmp_path / "lib").mkdir()
+    loaded = re.search(r"\S*/libvulkan\.so\S*", Path("/proc/self/maps").read_text())[0]
+    (tmp_path / "lib/libvulkan.so.1").symlink_to(loaded)
+    code = "import vkcompute as vkc; print(bool(vkc.devices()))"
+    assert run_python(code, cwd=tmp_path, VULKAN_SDK=None).stdout == "False\n"
+    assert run_python(code, cwd=tmp_path, VULKAN_SDK=tmp_path).stdout == "True\n"
+
+
+def test_where_macos_and_windows_keep_the_loader(tmp_path, monkeypatch):
+    monkeypatch.setenv("VULKAN_SDK", "/sdk")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "VulkanSDK/1.4.0/macOS").mkdir(parents=True)
+    prefixes = ["/sdk", "/opt/homebrew", "/usr/local", tmp_path / "VulkanSDK/1.4.0/macOS"]
+    assert {Path(p, "lib/libvulkan.1.dylib") for p in prefixes} <= set(candidates("darwin"))
+    assert Path("/sdk/Bin/vulkan-1.dll") in candidates("win32")
+
+
+def test_auto_passes_over_a_device_with_too_few_buffers(description, monkeypatch, caplog):
+    small = replace(description, limits=Limits(), info=replace(description.info, index=0))
+    monkeypatch.setattr(runtime, "descriptions", lambda: [small])
+    assert vkc.Compute("auto").backend == "cpu"
+    assert "allows 4 storage buffers" in caplog.text
+
+
+def test_the_portability_subset_is_enabled_where_it_is_offered(vk, description, monkeypatch):
+    name, seen = "VK_KHR_portability_subset", []
+
+    def create(physical, info, allocator, output):
+        names = info.ppEnabledExtensionNames
+        seen.append([vk.text(names[i]) for i in range(info.enabledExtensionCount)])
+        return 0
+
+    monkeypatch.setattr(vk, "vkCreateDevice", create)
+    for extensions in ({name}, set()):
+        Device(vk, replace(description, extensions=frozenset(extensions)))
+    assert seen == [[name], []]
 
 
 def test_no_loader(tmp_path):

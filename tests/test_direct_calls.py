@@ -31,6 +31,17 @@ CALLS = {
         lambda c, t, *a: c.sgd_update(*a, momentum=0.9, nesterov=True),
         *(1, "SGD", dict(momentum=0.9, nesterov=True)),
     ),
+    "nadam": (lambda c, t, *a: c.nadam_update(*a, step=t, **ADAM), 2, "NAdam", TORCH_ADAM),
+    "decoupled radam": (
+        lambda c, t, *a: c.radam_update(*a, step=t, decoupled_weight_decay=True, **ADAM),
+        *(2, "RAdam", TORCH_ADAM | dict(decoupled_weight_decay=True)),
+    ),
+    "adamax": (lambda c, t, *a: c.adamax_update(*a, step=t), 2, "Adamax", {}),
+    "adagrad": (
+        lambda c, t, *a: c.adagrad_update(*a, step=t, lr_decay=0.1),
+        *(1, "Adagrad", dict(lr_decay=0.1)),
+    ),
+    "adadelta": (lambda c, t, *a: c.adadelta_update(*a), 2, "Adadelta", {}),
     "rmsprop": (lambda c, t, *a: c.rmsprop_update(*a), 1, "RMSprop", {}),
     "centered rmsprop": (
         lambda c, t, w, g, v, b, m: c.rmsprop_update(

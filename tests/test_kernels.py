@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 from helpers import INCREMENT, assert_close, counted, f32, normal
 
@@ -91,6 +92,14 @@ def test_wrong_arguments_are_refused_before_the_dispatch(gpu, change, error, mes
     assert gpu.stats().dispatches == before
 
 
+def test_an_unsigned_buffer_takes_any_bits_but_no_wider_type(gpu):
+    kernel, x = gpu.kernel(INCREMENT.replace("float", "uint").replace("1.0", "1")), gpu.zeros(1)
+    kernel(x, groups=1)
+    assert x.numpy().view(np.uint32) == 1
+    with pytest.raises(TypeError, match="uint32, not int64"):
+        kernel(gpu.zeros(1, np.int64), groups=1)
+
+
 def test_an_array_beyond_the_binding_range_is_refused(narrowed):
     gpu = narrowed(dict(storage_range=4096))
     with pytest.raises(ValueError, match=r"4,096 bytes.*4,100"):
@@ -104,6 +113,7 @@ def test_an_array_beyond_the_binding_range_is_refused(narrowed):
         ("layout(binding = 0) buffer B { float b; } all[2];", "all[1].b = 1;", "array of buffers"),
         ("layout(binding = 0, r32f) uniform image2D i;", "imageSize(i);", "images"),
         ("shared float s[1 << 20];", "s[0] = 1;", "4194304 bytes of shared memory"),
+        ("layout(constant_id = 0) const int N = 99999; shared int s[2 * N];", "s[0]++;", "shared"),
         ("layout(push_constant) uniform C { float c[2000]; };", "c[0];", "push constants"),
         ("layout(local_size_x = 1024, local_size_y = 1024) in;", "", "1048576 invocations"),
         ("#extension GL_EXT_shader_explicit_arithmetic_types : require", "int8_t i;i++;", "INT8"),

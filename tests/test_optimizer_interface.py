@@ -35,6 +35,10 @@ WRONG = [
     ("AdamW", dict(weight_decy=0.1), (TypeError, ValueError), "'weight_decay'"),
     ("Adam", dict(learning_rate=0.1), (TypeError, ValueError), "'lr'"),
     ("Adam", dict(esp=0.1), (TypeError, ValueError), "'eps'"),
+    ("Adam", dict(max_grad_norm=0), ValueError, "max_grad_norm"),
+    ("Adam", dict(max_grad_nrom=1), (TypeError, ValueError), "'max_grad_norm'"),
+    ("Adam", dict(grad_scale=0), ValueError, "grad_scale"),
+    ("Adam", dict(ema_decay=1.5), ValueError, "ema_decay"),
     ("SGD", dict(nesterov=True), ValueError, "nesterov"),
     ("SGD", dict(momentum=-0.1), ValueError, "momentum"),
     ("Momentum", dict(beta=1), ValueError, "beta"),
@@ -98,6 +102,14 @@ def test_parameters_can_join_and_leave(compute):
     optimizer.step()
     assert [p.data[0] for p in (a, b, c)] == [-11, -19, -9]
     assert [optimizer.state[p]["step"] for p in (a, b, c)] == [3, 2, 1]
+
+
+def test_names_follow_edits_to_a_group():
+    optimizer = optim.SGD({"a": one(), "b": one()}, device="cpu")
+    group = optimizer.param_groups[0]
+    group["params"] = [group["params"][1], one()]
+    optimizer.step()
+    assert group["param_names"] == ["b", None]
 
 
 def test_state_is_a_mapping_of_the_stepped_parameters(compute):

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, check_adam_against_torch, f32, normal, parameter
+from helpers import assert_close, check_adam_against_torch, f32, joined, normal, parameter
 from hypothesis import given
 from hypothesis import strategies as st
 from references import CASES, NAMES, TABLE, richest
@@ -38,10 +38,6 @@ class Pair:
         self.reference.step()
 
     def check(self):
-        # Tensors are compared as one, since a lone element can cancel to nearly nothing.
-        def joined(arrays):
-            return np.concatenate([np.asarray(array).ravel() for array in arrays])
-
         assert_close(joined(p.data for p in self.ours), joined(self.theirs))
         ours = [self.optimizer.state[p] for p in self.ours]
         theirs = [self.reference.state[p] for p in self.theirs]
@@ -80,7 +76,9 @@ def test_groups_have_their_own_settings_and_can_be_edited(name, compute, place):
             {"params": params[2:], "lr": 0.003, "maximize": True},
         ]
 
-    pair = Pair(name, compute, place, [(300,), (4,), (2, 50)], {}, groups)
+    # torch reads this setting only from the constructor.
+    defaults = {k: v for k, v in richest(name).items() if k == "initial_accumulator_value"}
+    pair = Pair(name, compute, place, [(300,), (4,), (2, 50)], defaults, groups)
     for step in range(12):
         for optimizer in (pair.optimizer, pair.reference):
             optimizer.param_groups[0]["lr"] = 0.01 / (1 + step)
@@ -127,12 +125,21 @@ def test_first_step_by_hand(compute, name, start, gradient, settings, expected):
     assert_close(p.data, [expected])
 
 
+def test_three_steps_of_nadam(compute):
+    p = parameter(f32([1]), f32([1]))
+    optimizer = optim.NAdam([p], lr=0.1, device=compute)
+    for _ in range(3):
+        optimizer.step()
+    assert_close(p.data, [0.7427647])
+
+
 def test_centered_rmsprop_survives_a_constant_gradient(compute):
     p = parameter(np.zeros(100, np.float32), np.linspace(0.1, 10, 100))
     optimizer = optim.RMSprop([p], lr=1e-3, alpha=0.9, centered=True, device=compute)
     for _ in range(200):
         optimizer.step()
-    assert np.isfinite(p.data).all()
+    # No step exceeds lr / sqrt(float32's epsilon).
+    assert (abs(p.data) < 200 * 1e-3 * 2**12).all()
 
 
 def test_an_infinite_weight_stays_infinite(compute):

@@ -44,7 +44,7 @@ def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
 
 # Each may import only from its own line and those above it.
 LAYERS = [
-    {"_errors", "_dtypes", "_backend", "_shaders"},
+    {"_errors", "_dtypes", "_interrupts", "_backend", "_shaders"},
     {"vulkan"},
     {"cpu"},
     {"_devices", "_array", "_kernel", "_compute", "_parameter"},
