@@ -1,7 +1,7 @@
 # Every target first sets up what it needs: see scripts/setup.sh.
 PY := .venv/bin/python
 
-.PHONY: demo test lint shaders bench
+.PHONY: demo test test-drivers lint shaders bench
 
 demo:
 	@scripts/setup.sh demo
@@ -9,7 +9,11 @@ demo:
 
 test:
 	@scripts/setup.sh dev
-	$(PY) -m pytest
+	$(PY) -m pytest -q -n auto --maxprocesses 4
+
+test-drivers:
+	@scripts/setup.sh dev
+	$(PY) scripts/drivers.py -q -n auto --maxprocesses 4 $(ARGS)
 
 lint:
 	@scripts/setup.sh dev

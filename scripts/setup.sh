@@ -16,7 +16,9 @@ as_root() {
 
 install_system_packages() {
     local missing=() package
-    for package in libvulkan1 mesa-vulkan-drivers glslang-tools spirv-tools vulkan-validationlayers; do
+    local wanted=(libvulkan1 mesa-vulkan-drivers glslang-tools vulkan-validationlayers)
+    [ "$extra" != dev ] || wanted+=(git spirv-tools spirv-cross)
+    for package in "${wanted[@]}"; do
         is_installed "$package" || missing+=("$package")
     done
     "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3 python3-venv)

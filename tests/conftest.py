@@ -31,6 +31,14 @@ collector.emit = lambda record: messages.append(record.getMessage())
 logging.getLogger("vkcompute.validation").addHandler(collector)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("either")
+        if "gpu" in item.fixturenames or backend == "vulkan":
+            item.add_marker("vulkan")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _session(tmp_path_factory):
     os.environ["VKCOMPUTE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

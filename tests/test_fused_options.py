@@ -86,6 +86,7 @@ def test_all_options_on_other_devices(narrowed, description, shape, resident):
 
 
 @pytest.mark.slow
+@pytest.mark.any_driver
 @pytest.mark.parametrize("name", NAMES)
 def test_10_000_steps_stay_on_the_reference(compute, name):
     """Noisy descent on a bowl, each side from its own weights."""

@@ -18,6 +18,7 @@ print(p.round(4).tolist(), optimizer.compute.stats().dispatches)
 
 
 @pytest.mark.slow
+@pytest.mark.any_driver
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
     source, site = tmp_path / "source", tmp_path / "site"
@@ -50,7 +51,7 @@ LAYERS = [
     {"_devices", "_array", "_kernel", "_compute", "_parameter"},
     {"learning"},
     {"optim"},
-    {"__init__", "__main__", "_cli"},
+    {"__init__", "__main__", "_cli", "_selftest"},
 ]
 
 

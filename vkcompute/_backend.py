@@ -19,7 +19,7 @@ WRITE_ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A Vulkan device. `memory` is the size of its largest heap, in bytes."""
+    """A Vulkan device. `memory` is the size of its largest own heap, in bytes."""
 
     index: int
     name: str

@@ -1,10 +1,12 @@
 """The `vkcompute` command."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 
-from . import __version__
+from . import __version__, _selftest
+from ._compute import Compute
 from ._devices import choose, device_name
 from ._errors import Error, NoDeviceError
 from .vulkan.advice import what_to_install
@@ -37,12 +39,22 @@ def _info(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _run_selftest(arguments: argparse.Namespace) -> int:
+    report = _selftest.report(Compute(arguments.device))
+    print(json.dumps(report, indent=2) if arguments.json else _selftest.as_text(report))
+    return 0 if report["passed"] else 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vkcompute", description="Vulkan compute for training.")
     parser.add_argument("--version", action="version", version=f"vkcompute {__version__}")
     commands = parser.add_subparsers(title="commands")
     info = commands.add_parser("info", help="list the devices and the one chosen (the default)")
     info.add_argument("--device", help="show what this name would choose")
+    selftest = commands.add_parser("selftest", help="check every kernel against the CPU")
+    selftest.add_argument("--device", help="the Vulkan device to check; by default the best")
+    selftest.add_argument("--json", action="store_true", help="print the report as JSON")
+    selftest.set_defaults(run=_run_selftest)
     parser.set_defaults(run=_info, device=None)
     arguments = parser.parse_args(argv)
     try:

@@ -9,21 +9,24 @@ from ._parameters import Params
 from ._saving.config import arguments
 
 
-def _classes(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
+def _descendants(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
     for subclass in base.__subclasses__():
         if subclass.__module__.startswith(f"{__package__}."):
             yield subclass
-            yield from _classes(subclass)
+            yield from _descendants(subclass)
+
+
+def classes() -> dict[str, type[Optimizer]]:
+    return {cls.__name__: cls for cls in _descendants(Optimizer)}
 
 
 def _find(name: str) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"an optimizer's name is a string, not {name!r}")
-    classes = {cls.__name__: cls for cls in _classes(Optimizer)}
-    for known, cls in classes.items():
+    for known, cls in classes().items():
         if known.lower() == name.lower().replace("_", "").replace("-", ""):
             return cls
-    raise ValueError(f"there is no optimizer {name!r}; there are {', '.join(sorted(classes))}")
+    raise ValueError(f"there is no optimizer {name!r}; there are {', '.join(sorted(classes()))}")
 
 
 def get(name: str, params: Params, **settings: Any) -> Optimizer:

@@ -39,7 +39,10 @@ class Api:
         self._lib = lib
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._lib, name)
+        try:
+            value = getattr(self._lib, name)
+        except self.ffi.error as error:  # It is declared, but this loader lacks it.
+            raise AttributeError(name) from error
         setattr(self, name, value)
         return value
 

@@ -108,6 +108,7 @@ def _describe(vk: Api, handle: Handle, index: int, queue_family: int) -> Descrip
 
     memory = vk.get("vkGetPhysicalDeviceMemoryProperties", handle)
     heaps = [memory.memoryHeaps[i] for i in range(memory.memoryHeapCount)]
+    local_sizes = [h.size for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
     types = [memory.memoryTypes[i] for i in range(memory.memoryTypeCount)]
     return Description(
         handle=handle,
@@ -115,7 +116,7 @@ def _describe(vk: Api, handle: Handle, index: int, queue_family: int) -> Descrip
             index=index,
             name=vk.text(properties.deviceName),
             kind=_KINDS.get(properties.deviceType, "virtual"),
-            memory=max(h.size for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            memory=max(local_sizes, default=0),
             driver=f"{vk.text(driver.driverName)} {vk.text(driver.driverInfo)}".strip()
             or f"version {properties.driverVersion:#x}",
         ),

@@ -15,6 +15,7 @@ class Recorder:
     def __init__(self, device: Device) -> None:
         vk = device.vk
         self.device = device
+        self.command_buffers = 0
         self.pool = device.create(
             "CommandPool",
             vk.struct(
@@ -66,6 +67,7 @@ class Recording:
         self.handle = device.vk.get(
             "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
         )
+        recorder.command_buffers += 1
         self.dispatches: list[Dispatch] = []  # They keep their pipelines alive.
 
     def record(self, commands: Sequence[Command], reusable: bool = False) -> None:
@@ -93,6 +95,7 @@ class Recording:
     def destroy(self) -> None:
         device = self._device
         device.vk.vkFreeCommandBuffers(device.handle, self._recorder.pool, 1, [self.handle])
+        self._recorder.command_buffers -= 1
         self._destroy_descriptor_pool()
 
     def _describe(self, dispatches: list[Dispatch]) -> Iterator[Handle]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from ..._array import Array
 from ..._backend import Shape
 from ..._dtypes import HostArray, maths_dtype
-from ..._errors import CheckpointError
+from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
 from ...learning._numbers import count, up_to_one
 from .._settings import COMMON, FLAGS, REALS, Settings
@@ -187,7 +187,7 @@ class Restoration:
         with held_firmly:
             for entry, saved, arrays in zip(self._entries, self._saved, targets, strict=True):
                 for name, source in saved.sources.items():
-                    arrays[name]._write_parts(source.parts())
+                    _overwrite(arrays[name], source)
                 entry.mask = arrays.pop(MASK, None if self._ours else entry.mask)
                 entry.arrays, entry.clock = arrays, Clock(saved.progress)
             for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
@@ -211,6 +211,17 @@ class Restoration:
                 else:
                     missing[index, name] = form
         return targets, missing
+
+
+def _overwrite(array: Array, source: Source) -> None:
+    """There is no way back from here, so a shortage of staging memory gets a second try."""
+    with suppress(OutOfMemoryError):
+        return array._write_parts(source.parts())
+    try:
+        array._compute._backend.release_spare_memory()
+        array._write_parts(source.parts())
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"the state is half loaded; load it again ({error})") from error
 
 
 def _count(name: str, value: Any) -> int:

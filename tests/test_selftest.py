@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+import vkcompute as vkc
+from vkcompute import _selftest
+from vkcompute._cli import main
+from vkcompute._shaders import SHIPPED_DIRECTORY
+from vkcompute.vulkan.backend import VulkanBackend
+from vkcompute.vulkan.pipelines import Pipelines
+
+
+@pytest.mark.slow
+def test_it_passes_and_runs_every_shipped_shader(gpu, capsys, monkeypatch):
+    used, real = set(), Pipelines.shipped
+    monkeypatch.setattr(Pipelines, "shipped", lambda s, name, c: used.add(name) or real(s, name, c))
+    status = main(["selftest", "--device", gpu.device, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert [check for check in report["checks"] if not check["passed"]] == []
+    assert (status, report["passed"], report["device"]["name"]) == (0, True, gpu.name)
+    assert used == {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")}
+
+
+def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):
+    def exhausted(*arguments):
+        raise vkc.OutOfMemoryError("no room")
+
+    checks = [
+        check for check in _selftest._checks() if check[0] in ("transfers", "SGD", "Momentum")
+    ]
+    monkeypatch.setattr(_selftest, "_checks", lambda: checks)
+    monkeypatch.setattr(VulkanBackend, "write", exhausted)
+    real = Pipelines.shipped
+    monkeypatch.setattr(  # as if the driver lost the stores to the state
+        Pipelines, "shipped", lambda s, name, c: real(s, name, c._replace(has_state0=False))
+    )
+    assert main(["selftest", "--device", gpu.device]) == 1
+    lines = [" ".join(line.split()[:3]) for line in capsys.readouterr().out.splitlines()]
+    assert {"ok SGD largest", "FAILED Momentum largest", "1 of 3"} <= set(lines)
+    assert "FAILED transfers OutOfMemoryError('no" in lines
+
+
+def test_it_needs_a_vulkan_device(capsys):
+    assert main(["selftest", "--device", "cpu"]) == 1
+    assert "choose a Vulkan device" in capsys.readouterr().err

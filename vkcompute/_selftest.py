@@ -1,0 +1,165 @@
+"""`vkcompute selftest`: every shipped kernel on one device, against the CPU."""
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from . import __version__
+from ._compute import Compute
+from ._dtypes import HostArray
+from ._errors import Error
+from ._parameter import Parameter
+from .optim import SGD, Optimizer
+from .optim._registry import classes
+from .vulkan.backend import VulkanBackend
+from .vulkan.description import MemoryFlags
+
+# A check does the same work on any device, and returns the numbers that came of it.
+_Check = Callable[[Compute], list[HostArray]]
+
+_TOLERANCE = 2e-5
+_SIZES = (1, 3, 257, 70_001)
+_RECIPE: dict[str, Any] = dict(
+    weight_decay=0.1,
+    max_grad_norm=50,
+    max_tensor_grad_norm=5,
+    max_grad_value=0.2,
+    grad_scale=2,
+    skip_nonfinite=True,
+    clear_grad=True,
+    ema_decay=0.5,
+)
+
+
+def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
+    """Plain steps on host arrays, or device arrays with every state and option on."""
+    rng = np.random.default_rng(0)
+    place: Callable[[HostArray], Any] = compute.array if recipe else np.copy
+    params = [
+        Parameter(
+            place(rng.standard_normal(n, np.float32)), rng.random(n) < 0.9 if recipe else None
+        )
+        for n in _SIZES
+    ]
+    switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
+    optimizer: Optimizer = cls(
+        params, 0.01, device=compute, **(_RECIPE | switches) if recipe else {}
+    )
+    for step in range(8):
+        for p, n in zip(params, _SIZES, strict=True):
+            gradient = rng.standard_normal(n, np.float32)
+            p.grad = place(gradient * np.float32(np.nan if recipe and step == 2 else 1))
+        optimizer.step()
+    arrays = [{"weights": p.data, "gradient": p.grad, **optimizer.state[p]} for p in params]
+    return [np.concatenate([np.asarray(a[key]).ravel() for a in arrays]) for key in arrays[0]]
+
+
+def _norms(compute: Compute) -> list[HostArray]:
+    gradients: list[Any] = [np.ones(n) for n in (1, 7, 9, 33, 65, 257, 100_003, 3_000_001)]
+    gradients += [[value] * 4 for value in (1e-30, 1e20, 3e38)]
+    gradients += [[1, value, 1] for value in (np.nan, np.inf, -np.inf)]
+    results = []
+    for gradient in gradients:
+        p = compute.zeros(len(gradient))
+        optimizer = SGD([p], lr=1, max_grad_norm=1, skip_nonfinite=True)
+        optimizer.step(gradients=[compute.array(gradient, np.float32)])
+        results += [p.numpy(), np.array(optimizer.grad_norm), np.array(optimizer.skipped_steps)]
+    return results
+
+
+def _conversions(dtype: Any, compute: Compute) -> list[HostArray]:
+    """Returns bits, so that the comparison is exact."""
+    rng = np.random.default_rng(0)
+    values = (rng.standard_normal(9999) * 10 ** rng.uniform(-9, 6, 9999)).astype(np.float32)
+    narrow, wide = compute.zeros(values.shape, dtype), compute.zeros(values.shape)
+    compute.learning.sgd_update(narrow, compute.array(values), learning_rate=1)
+    compute.learning.sgd_update(wide, narrow, learning_rate=1)
+    return [narrow.numpy().view(np.uint16), (wide.numpy() + np.float32(0)).view(np.uint16)]
+
+
+def _transfers(compute: Compute) -> list[HostArray]:
+    arrays = [compute.zeros(n, np.uint8) for n in (1, 4097, 20_000_003)]
+    zeros = [array.numpy() for array in arrays]
+    for array in arrays:
+        array.write(np.random.default_rng(0).integers(0, 256, array.shape, np.uint8))
+    return zeros + [array.numpy() for array in arrays]
+
+
+def _checks() -> Iterator[tuple[str, _Check]]:
+    yield "transfers", _transfers
+    yield "norms and non-finite values", _norms
+    yield "float16", partial(_conversions, np.float16)
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        pass  # Without it nobody can have such an array.
+    else:
+        yield "bfloat16", partial(_conversions, bfloat16)
+    for name, cls in classes().items():
+        yield name, partial(_train, cls, False)
+        yield f"{name}, all options", partial(_train, cls, True)
+
+
+def _difference(actual: HostArray, expected: HostArray) -> float:
+    """The largest, relative to the largest value. Integers and non-finite values must be equal."""
+    if expected.dtype.kind != "f" or not np.isfinite([actual, expected]).all():
+        return 0.0 if np.array_equal(actual, expected, equal_nan=True) else 1.0
+    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
+
+
+def _run(name: str, check: _Check, gpu: Compute) -> dict[str, Any]:
+    try:
+        pairs = zip(check(gpu), check(Compute("cpu")), strict=True)
+    except Error as error:
+        return {"name": name, "passed": False, "difference": None, "error": repr(error)}
+    difference = max(_difference(actual, expected) for actual, expected in pairs)
+    return {"name": name, "passed": difference <= _TOLERANCE, "difference": difference}
+
+
+def report(gpu: Compute) -> dict[str, Any]:
+    backend = gpu._backend
+    if not isinstance(backend, VulkanBackend):
+        raise Error("selftest compares a Vulkan device with the CPU; choose a Vulkan device")
+    description, start, before = backend.device.description, time.perf_counter(), gpu.stats()
+    checks = [_run(name, check, gpu) for name, check in _checks()]
+    return {
+        "passed": all(check["passed"] for check in checks),
+        "versions": {
+            "vkcompute": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("numpy", "vulkan")},
+        },
+        "platform": platform.platform(),
+        "device": asdict(description.info),
+        "limits": asdict(description.limits),
+        "memory": [
+            f"{'|'.join(str(flag.name) for flag in MemoryFlags if flag in flags) or 'none'} "
+            f"in heap {heap} of {description.heap_sizes[heap] >> 20} MiB"
+            for _, flags, heap in description.memory_types
+        ],
+        "checks": checks,
+        "dispatches": gpu.stats().dispatches - before.dispatches,
+        "seconds": round(time.perf_counter() - start, 1),
+    }
+
+
+def as_text(data: dict[str, Any]) -> str:
+    lines = [f"platform: {data['platform']}"]
+    for section in ("versions", "device", "limits"):
+        lines.append(f"{section}: " + ", ".join(f"{k} {v}" for k, v in data[section].items()))
+    lines += [f"memory: {line}" for line in data["memory"]] + [""]
+    for check in data["checks"]:
+        detail = check.get("error") or f"largest difference {check['difference']:.1e}"
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:30}{detail}")
+    passed = sum(check["passed"] for check in data["checks"])
+    lines.append(
+        f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "
+        f"in {data['seconds']} s."
+    )
+    return "\n".join(lines)
