@@ -190,7 +190,11 @@ def test_overflow_in_unscaling_skips_the_step(compute):
 def test_groups_must_agree_on_skipping():
     groups = [{"params": [f32([1])], "skip_nonfinite": True}, {"params": [f32([1])]}]
     with pytest.raises(ValueError, match="same in all groups"):
-        optim.SGD(groups, device="cpu").step(gradients=[[1], [1]])
+        optim.SGD(groups, device="cpu")
+    optimizer = optim.SGD([{"params": [f32([1])]} for _ in range(2)], device="cpu")
+    optimizer.param_groups[0]["skip_nonfinite"] = True
+    with pytest.raises(ValueError, match="same in all groups"):
+        optimizer.step(gradients=[[1], [1]])
 
 
 def test_masks_can_change_in_mid_run(compute, place):
@@ -224,9 +228,10 @@ def test_averaged_puts_the_weights_back_whatever_happens(compute, place, dtype):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_whole_recipe_is_one_submit(gpu, name):
-    params = [Parameter(gpu.zeros(256), mask=np.ones(256) if i % 2 else None) for i in range(1000)]
+    dtypes, masks = [np.float32, np.float16, ml_dtypes.bfloat16], [None, np.ones(256)]
+    params = [Parameter(gpu.zeros(256, dtypes[i % 3]), masks[i % 2]) for i in range(1000)]
     for p in params:
-        p.grad = gpu.zeros(256)
+        p.grad = gpu.zeros(256, p.data.dtype)
     optimizer = getattr(optim, name)(params, **richest(name), **EVERYTHING)
     optimizer.step()
     cost = counted(gpu, lambda: (optimizer.step(), optimizer.grad_norm))

@@ -153,6 +153,54 @@ def test_a_run_moves_to_torch_and_back(compute, name):
     assert_close(w, expected)
 
 
+def test_torch_sees_and_gives_the_rate_as_scaled():
+    ours = optim.SGD([f32([0])], lr=1, lr_scale=0.25, device="cpu")
+    theirs = torch.optim.SGD([torch.zeros(1)])
+    theirs.load_state_dict(ours.state_dict())
+    assert theirs.param_groups[0]["lr"] == 0.25
+    theirs = torch.optim.SGD([{"params": [torch.zeros(1)], "lr_scale": 0.5, "lr_decay": 9}], lr=2)
+    ours.load_state_dict(theirs.state_dict())
+    assert (ours.settings()["lr"], ours.param_groups[0]["lr_decay"]) == (2, 9)
+
+
+def test_torchs_dict_keeps_our_schedule_and_an_edited_number_replaces_it():
+    ours = optim.AdamW([f32([0])], lr=schedules.constant(0.5), device="cpu")
+    ours.load_state_dict(torch.optim.Adam([torch.zeros(1)]).state_dict())
+    assert (ours.settings()["lr"], ours.settings()["decoupled_weight_decay"]) == (0.5, True)
+    state = ours.state_dict()
+    state["param_groups"][0]["lr"] = 0.125
+    ours.load_state_dict(state)
+    assert ours.param_groups[0]["lr"] == 0.125
+
+
+def test_a_group_added_after_loading_has_the_saved_defaults(transfer):
+    target = stepped("SGD", {"a": 1})
+    transfer(stepped("SGD", {"a": 1}, lr=0.5, skip_nonfinite=True), target)
+    target.add_param_group({"params": f32([0])})
+    assert target.settings(1) == target.settings(0)
+
+
+def test_a_long_list_is_saved_once_and_outside_the_header(tmp_path):
+    def make(lr):
+        return optim.SGD([{"params": f32([0])} for _ in range(5)], lr=lr, device="cpu")
+
+    rates, target = np.linspace(1, 0, 50_000).tolist(), make(1)
+    make(rates).save(tmp_path / "state")
+    assert (tmp_path / "state").stat().st_size < 9 * len(rates)
+    target.load(tmp_path / "state")
+    assert target.param_groups[4]["lr"] == rates
+
+
+def test_a_config_finds_its_groups_by_name():
+    def groups(order):
+        return [{"params": {key: f32([0])}} for key in order]
+
+    source = optim.SGD(groups("ab"), lr=1, device="cpu")
+    source.param_groups[1]["lr"] = 2
+    rebuilt = optim.from_config(source.get_config(), groups("ba"), device="cpu")
+    assert [group["lr"] for group in rebuilt.param_groups] == [2, 1]
+
+
 def test_a_state_dict_is_a_snapshot_in_torchs_layout(compute):
     optimizer = optim.Adam([parameter(f32([1])), parameter(f32([1]), f32([1]))], device=compute)
     optimizer.step()

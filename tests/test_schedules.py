@@ -105,6 +105,9 @@ def test_reduce_on_plateau_matches_torch(metrics, settings):
         (lambda: schedules.ReduceOnPlateau(1, "best"), "mode"),
         (lambda: optim.SGD([f32([1])], lr=schedules.constant(-1)), "lr"),
         (lambda: optim.SGD([f32([1])], lr=[0.1, -0.1]), "lr"),
+        (lambda: optim.SGD([f32([1])], lr=schedules.warmup(-1, 10)), "lr"),
+        (lambda: optim.SGD([f32([1])], lr=schedules.linear(1, -1, 10)), "lr"),
+        (lambda: optim.SGD([f32([1])], lr=schedules.join([1, -1], [5])), "lr"),
         (lambda: optim.SGD([f32([1])], lr=[]), "empty"),
         (lambda: optim.Adam([f32([1])], betas=([0.9, 1.0], 0.9)), r"betas\[0\]"),
     ],
@@ -123,6 +126,18 @@ def test_every_form_holds_its_last_value_and_serves_all_groups(compute, form):
         assert optimizer.settings()["lr"] == expected
         optimizer.step()
     assert (a.data[0], b.data[0]) == (-211, -422)
+
+
+def test_a_schedule_passes_a_metric_to_the_plateau_inside_it():
+    plateau = schedules.ReduceOnPlateau(1, factor=0.5, patience=0)
+    schedule = schedules.join([schedules.warmup(plateau, 2), plateau], [5])
+    for _ in range(2):
+        schedule.observe(1)
+    assert schedule(9) == 0.5
+    with pytest.raises(TypeError, match="no ReduceOnPlateau"):
+        schedules.constant(1).observe(1)
+    with pytest.raises(TypeError, match="call it"):
+        optim.SGD([f32([1])], lr=schedules.cosine)
 
 
 def test_an_iterator_given_in_mid_run_starts_there():

@@ -12,8 +12,11 @@ uvec4 load_gradient_bits(uint at) {
     return widen(gradients16[at], GRADIENT_FORMAT);
 }
 
-// A mask has one byte for each element.
+// A mask has one byte for each element. A tensor without one has an offset past any buffer, so
+// that it can share a dispatch with those that have.
+const uint UNMASKED = 0x80000000u;
+
 bvec4 load_trained(uint at) {
-    if (!HAS_MASK) return bvec4(true);
+    if (!HAS_MASK || at >= UNMASKED) return bvec4(true);
     return bvec4(uvec4(masks[at]) & uvec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u));
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from ..learning import _rules
 from ._optimizer import Optimizer, Options
@@ -57,6 +57,8 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019): w ← (1 − lr·λ)w first."""
+
+    _fixed: ClassVar[Settings] = {"decoupled_weight_decay": True}
 
     def __init__(
         self,

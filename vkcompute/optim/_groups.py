@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any
 
-from ._settings import REALS, Settings, checked, is_schedule, refuse_misspelt_keys
+from ._settings import REALS, Settings, checked, is_schedule, is_scheduled, refuse_misspelt_keys
 from ._timeline import Timeline
 
 _UNSEEN = ...  # No setting is ever this, and a copy of it is itself.
@@ -24,7 +24,6 @@ class GroupReader:
         self._given: list[Any] = [_UNSEEN] * len(defaults)
         self._checked: Settings = {}
         self._scheduled: list[str] = []
-        self.latest: Settings | None = None  # what `current` last gave
 
     def checked(self, group: Settings) -> Settings:
         """The settings in their plain form. One that the group lacks has its default."""
@@ -36,8 +35,10 @@ class GroupReader:
                 for name, value, seen in zip(self._defaults, given, self._given, strict=True)
             }
             self._check_together(settings)
-            self._checked, self.latest = settings, None
-            self._scheduled = [name for name, value in settings.items() if _varies(name, value)]
+            self._checked = settings
+            self._scheduled = [
+                name for name, value in settings.items() if is_scheduled(name, value)
+            ]
             self._given = [
                 _UNSEEN if _may_change_in_place(name, value) else value
                 for name, value in zip(settings, given, strict=True)
@@ -45,7 +46,7 @@ class GroupReader:
         return self._checked
 
     def current(self, group: Settings, timeline: Timeline, values: dict[int, Any]) -> Settings:
-        """The settings of the next step. `values` spares asking a shared schedule twice."""
+        """The numbers of the next step, the rate scaled. `values` has schedules already asked."""
         settings = self.checked(group)
 
         def number(name: str, label: str, value: Any) -> float:
@@ -63,11 +64,6 @@ class GroupReader:
                     settings[name] = tuple(number(name, f"betas[{i}]", value[i]) for i in (0, 1))
                 else:
                     settings[name] = number(name, name, value)
-        self.latest = settings
+        if settings["lr_scale"] != 1:
+            settings = settings | {"lr": settings["lr"] * settings["lr_scale"]}
         return settings
-
-
-def _varies(name: str, value: Any) -> bool:
-    if name == "betas":
-        return any(_varies("", half) for half in value)
-    return not (value is None or isinstance(value, bool | float))

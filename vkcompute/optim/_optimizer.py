@@ -22,7 +22,7 @@ from . import _tensors
 from ._groups import GroupReader
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
 from ._saving import checkpoint, config, state_dict
-from ._settings import COMMON, Real, Settings, refuse_unknown_options
+from ._settings import COMMON, Real, Settings, refuse_disagreement, refuse_unknown_options
 from ._state import Entry, Progress, State
 from ._stepper import Stepper
 from ._timeline import Timeline
@@ -61,6 +61,7 @@ class Optimizer:
     _rule: ClassVar[Rule]
     # The rule's states in order, each with the setting that switches it on, if any.
     _states: ClassVar[tuple[tuple[str, str | None], ...]]
+    _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
     _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
@@ -125,7 +126,7 @@ class Optimizer:
         return None if read is None else read()
 
     def settings(self, group: int = 0) -> Settings:
-        """A group's settings for the next step, with each schedule's value in its place."""
+        """A group's settings for the next step, as numbers, with `lr_scale` applied to `lr`."""
         return dict(self._current_settings()[group])
 
     def step(
@@ -268,7 +269,9 @@ class Optimizer:
         self, given: Sequence[Mapping[str, Any]], accept: Callable[[Sequence[Entry]], None]
     ) -> None:
         groups = [group | self._new_reader().checked(group) for group in map(normalized, given)]
-        self._parameters.adopt([*self.param_groups, *groups], accept)
+        together = [*self.param_groups, *groups]
+        refuse_disagreement(bool(group.get("skip_nonfinite")) for group in together)
+        self._parameters.adopt(together, accept)
         self.param_groups.extend(groups)
 
     def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:

@@ -10,6 +10,7 @@ from .._compute import Compute
 from .._dtypes import maths_dtype
 from .._interrupts import held
 from ..learning._operands import check_gradient, check_shape, check_state, check_weights
+from ._settings import refuse_disagreement
 from ._state import Clock, Entry, Progress
 
 
@@ -75,8 +76,7 @@ class Plan:
 
 
 def _all_guards(switches: Sequence[Switches]) -> Guards:
-    if len({group.guards.skip_nonfinite for group in switches}) > 1:
-        raise ValueError("skip_nonfinite must be the same in all groups; a step is skipped whole")
+    refuse_disagreement(group.guards.skip_nonfinite for group in switches)
     return Guards(*map(any, zip(*(group.guards for group in switches), strict=True)))
 
 

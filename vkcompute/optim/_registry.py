@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._adam import AdamW
 from ._optimizer import Optimizer
 from ._parameters import Params
 from ._saving.config import arguments
@@ -46,7 +45,6 @@ def from_config(config: Mapping[str, Any], params: Params, **overrides: Any) -> 
         raise ValueError(f"the config has the keys {sorted(unknown)}; put them under 'settings'")
     cls = _find(config["optimizer"])
     groups, settings = arguments(config, params)
-    if cls is AdamW and settings.get("decoupled_weight_decay"):
-        del settings["decoupled_weight_decay"]  # It is no argument there.
+    settings = {name: value for name, value in settings.items() if name not in cls._fixed}
     optimizer: Optimizer = cls(groups, **settings | overrides)
     return optimizer

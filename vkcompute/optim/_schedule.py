@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
-from typing import Annotated, Any, Concatenate, ParamSpec, get_args, get_origin
+from itertools import accumulate
+from typing import Annotated, Any, Concatenate, ParamSpec, SupportsFloat, get_args, get_origin
 
 from ..learning._numbers import count, finite, positive, up_to_one
 
@@ -21,13 +22,30 @@ class Schedule:
     def _parts(self) -> Iterator["Schedule"]:
         """This schedule, and those inside it."""
         yield self
-        for argument in self._arguments.values():
-            for item in argument if isinstance(argument, list) else [argument]:
-                if isinstance(item, Schedule):
-                    yield from item._parts()
+        for argument in self._flat_arguments():
+            if isinstance(argument, Schedule):
+                yield from argument._parts()
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and vars(self) == vars(other)
+    def _flat_arguments(self) -> Iterator[Any]:
+        for argument in self._arguments.values():
+            yield from argument if isinstance(argument, list) else [argument]
+
+    def _landmarks(self) -> Iterator[float]:
+        """Its values where a phase begins or ends. It runs no function of the caller's."""
+        for part in self._parts():
+            arguments = list(part._flat_arguments())
+            inner = (a for inside in part._parts() for a in inside._flat_arguments())
+            if all(isinstance(a, Schedule) or not callable(a) for a in inner):
+                lengths = [a for a in arguments if isinstance(a, int)]
+                yield from map(part, {0, *lengths, *accumulate(lengths)})
+
+    def observe(self, metric: SupportsFloat) -> None:
+        """Pass a metric to each `ReduceOnPlateau` inside this schedule."""
+        listeners = {part for part in self._parts() if type(part).observe != Schedule.observe}
+        if not listeners:
+            raise TypeError(f"{self} has no ReduceOnPlateau in it")
+        for listener in listeners:
+            listener.observe(metric)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())

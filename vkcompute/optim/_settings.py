@@ -1,13 +1,13 @@
 """The settings of a parameter group, and the check of each by name."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..learning._numbers import below_one, flag, limit, non_negative, positive, up_to_one
-from ._schedule import Schedule
+from ._schedule import FACTORIES, Schedule
 
 Settings = dict[str, Any]
 
@@ -71,12 +71,20 @@ def is_schedule(value: Any) -> bool:
     return callable(value) or isinstance(value, Iterator) or is_listed(value)
 
 
+def is_scheduled(name: str, checked_value: Any) -> bool:
+    halves = checked_value if name == "betas" else [checked_value]
+    return not all(half is None or isinstance(half, bool | float) for half in halves)
+
+
 def _real(label: str, value: Any, check: Callable[[str, Any], float]) -> Any:
     """A schedule is checked as far as that runs none of the caller's code and uses nothing up."""
     if type(value) is float or not is_schedule(value):
         return check(label, value)
     if isinstance(value, Schedule):
-        check(label, value(0))
+        for landmark in value._landmarks():
+            check(label, landmark)
+    elif any(value is factory for factory in FACTORIES.values()):
+        raise TypeError(f"{label} got {value.__name__} itself; call it with its arguments")
     elif is_listed(value):
         if not len(value):
             raise ValueError(f"the schedule for {label} is empty")
@@ -99,7 +107,15 @@ def checked(name: str, value: Any) -> Any:
 
 
 # What other libraries call them.
-_SYNONYMS = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "epsilon": "eps",
+    "beta1": "betas",
+    "beta2": "betas",
+    "wd": "weight_decay",
+    "max_norm": "max_grad_norm",
+    "max_gradient_norm": "max_grad_norm",
+}
 
 
 @lru_cache(maxsize=256)
@@ -114,6 +130,11 @@ def intended(key: str, known: tuple[str, ...]) -> str | None:
     near = [name for name in known if abs(len(name) - len(plain)) <= 2]
     shuffled = (name for name in near if sorted(name) == sorted(plain))
     return next(shuffled, None) or next(iter(get_close_matches(plain, near, 1, 0.8)), None)
+
+
+def refuse_disagreement(skip_nonfinite: Iterable[bool]) -> None:
+    if len(set(skip_nonfinite)) > 1:
+        raise ValueError("skip_nonfinite must be the same in all groups; a step is skipped whole")
 
 
 def refuse_unknown_options(owner: str, options: Collection[str], known: tuple[str, ...]) -> None:

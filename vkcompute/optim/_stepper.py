@@ -90,8 +90,6 @@ class Stepper:
         rows, advances = [], []
         for index, clock in plan.cohorts:
             group = groups[index]
-            if group["lr_scale"] != 1:
-                group = group | {"lr": group["lr"] * group["lr_scale"]}
             now = optimizer._advance(group, clock.progress)
             rows.append((_around(group, now), optimizer._scalars(group, now)))
             if now.untouched:

@@ -11,7 +11,7 @@ from .._backend import MASKS, Guards, Memory, Operands, Rule, Shape, Shared, Tre
 from .._dtypes import HostArray, shader_format
 from .._errors import Error, NoDeviceError
 from .blocks import Block, Span
-from .chunks import chunk_table, cut, pieces
+from .chunks import Piece, chunk_table, cut, pieces
 from .commands import Dispatch
 from .description import Description
 from .pools import Storage
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 NORM_WORDS = 4  # in a partial sum, and in a finished norm
 _MOST_BUFFERS = 10
+_UNMASKED = 2**31  # as in shaders/include/gradients.glsl
 _WORD = np.dtype(np.uint32)
 
 
@@ -59,13 +60,23 @@ _Batches = dict[tuple[_Variant, tuple[Block | None, ...]], list[tuple[int, ...]]
 class Passes:
     """Plans the dispatches, and owns the tables and scratch memory that they use."""
 
-    def __init__(self, backend: "VulkanBackend", rule: Rule, rows: int, guards: Guards) -> None:
+    def __init__(
+        self,
+        backend: "VulkanBackend",
+        rule: Rule,
+        operands: Operands,
+        treatments: Sequence[Treatment],
+        guards: Guards,
+    ) -> None:
         self._backend = backend
         self._geometry = backend.geometry
         self._rule = rule
         self._guards = guards
+        masks = (mask for mask in operands[MASKS] if mask is not None and mask.spans)
+        self._mask_block: Block | None = next((mask.spans[0].block for mask in masks), None)
         self._owned: list[Storage] = []
         self._row_floats = len(Shared._fields) + len(rule.scalars._fields)
+        rows = 1 + max(treatment.row for treatment in treatments)
         self.rows = self._allocate((rows, self._row_floats), "sets of settings")
         self.norms = self.rows  # The binding needs a buffer, even when nothing reads it.
 
@@ -76,8 +87,9 @@ class Passes:
         runs, slot = [], 0
         for tensor, (gradient, mask) in enumerate(zip(*operands[: MASKS + 1], strict=True)):
             first = slot
-            variant = _Variant(size, shader_format(gradient.dtype), bool(mask), self._row_floats)
-            for blocks, elements, quads in pieces((gradient, mask)):
+            has_mask = self._mask_block is not None
+            variant = _Variant(size, shader_format(gradient.dtype), has_mask, self._row_floats)
+            for blocks, elements, quads in self._pieces((gradient, mask)):
                 batches[variant, blocks].append((elements, treatments[tensor].row, slot, *quads))
                 slot += -(-elements // chunk_elements)
             if self._guards.clip_tensor_norm:
@@ -97,9 +109,19 @@ class Passes:
         for tensor, memories in enumerate(zip(*operands, strict=True)):
             row, clear_gradient = treatments[tensor]
             variant = self._variant(clear_gradient, *memories)
-            for blocks, elements, quads in pieces(memories):
+            for blocks, elements, quads in self._pieces(memories):
                 batches[variant, blocks].append((elements, row, 1 + tensor, *quads))
         return list(self._over_batches(self._rule.shader, batches, [self.rows, self.norms]))
+
+    def _pieces(self, memories: Sequence[Memory]) -> Iterator[Piece]:
+        for piece in pieces(memories):
+            if memories[MASKS] is None and self._mask_block is not None:
+                (gradients, _, *blocks), elements, (offset, _, *quads) = piece
+                yield Piece(
+                    (gradients, self._mask_block, *blocks), elements, (offset, _UNMASKED, *quads)
+                )
+            else:
+                yield piece
 
     def _variant(
         self, clear: bool, gradient: Storage, mask: Memory, weights: Storage, *states: Memory
@@ -109,7 +131,7 @@ class Passes:
         return _Variant(
             self._geometry.workgroup_size,
             shader_format(gradient.dtype),
-            mask is not None,
+            self._mask_block is not None,
             self._row_floats,
             shader_format(weights.dtype),
             *flags,

@@ -64,7 +64,7 @@ class VulkanUpdate:
         for tensor in self._cleared_on_host:
             treatments[tensor] = Treatment(treatments[tensor].row)
 
-        self._passes = passes = Passes(backend, rule, 1 + max(t.row for t in treatments), guards)
+        self._passes = passes = Passes(backend, rule, operands, treatments, guards)
         self._readout = _NormReadout(backend) if guards.need_norms else None
         commands: list[Command] = []
         if self._readout is not None:

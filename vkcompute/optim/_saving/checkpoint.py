@@ -8,17 +8,18 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._array import Array
+from ..._compute import Compute
 from ..._dtypes import HostArray
 from ..._errors import CheckpointError
 from ...cpu.blocks import blocks
-from .snapshot import Restoration, Source, as_checkpoint_error, json_only, take
+from .snapshot import Document, Restoration, Source, as_checkpoint_error, json_only, take
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
@@ -33,10 +34,35 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
     document, tensors = take(optimizer)
     for group in document["groups"]:
         group["extras"] = json_only(group["extras"])
+    tensors |= _lists_as_tensors(document)
     text = json.dumps(document, allow_nan=False)
     with _replacing(path) as draft:
         _lay_out(draft, tensors, {"format": FORMAT, "format_version": str(VERSION), "state": text})
         _fill_in(draft, tensors, text)
+
+
+def _settings_in(document: Document) -> Iterator[tuple[Any, Any]]:
+    """The container and key of each setting, and of each half of a pair."""
+    for settings in (document["defaults"], *(group["settings"] for group in document["groups"])):
+        for name, value in settings.items():
+            yield from ((value, 0), (value, 1)) if name == "betas" else [(settings, name)]
+
+
+def _lists_as_tensors(document: Document) -> dict[str, Array]:
+    """A list can be as long as a run, and the header's size is limited."""
+    lists: dict[int, tuple[str, list[Any]]] = {}
+    for container, key in _settings_in(document):
+        if isinstance(values := container[key], list):
+            name, _ = lists.setdefault(id(values), (f"list.{len(lists)}", values))
+            container[key] = {"schedule": "list", "tensor": name}
+    return {name: Compute("cpu").array(np.array(values, float)) for name, values in lists.values()}
+
+
+def _tensors_as_lists(document: Document, file: Any) -> None:
+    read = cache(lambda name: file.get_tensor(name).tolist())
+    for container, key in _settings_in(document):
+        if isinstance(value := container[key], dict) and value.get("schedule") == "list":
+            container[key] = read(value["tensor"])
 
 
 def _lay_out(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
@@ -79,6 +105,8 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its directory does not exist")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save to {os.fspath(path)}: it is a directory")
     draft = target.with_name(f".vkcompute-{os.urandom(8).hex()}.tmp")
     try:
         draft.touch(exist_ok=False)
@@ -139,4 +167,6 @@ def _read(file: Any) -> tuple[Any, dict[str, Source]]:
             checksum = zlib.crc32(values.reshape(-1).data, checksum)
     if file.get_tensor(_CHECKSUM).tolist() != [checksum]:
         raise ValueError("it is damaged; its checksum does not match")
-    return json.loads(metadata["state"]), sources
+    document = json.loads(metadata["state"])
+    _tensors_as_lists(document, file)
+    return document, sources

@@ -40,10 +40,16 @@ def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings]
     settings = decoder.settings(config.get("settings", {}), {})
     groups = [normalized(group) for group in as_groups(params)]
     saved = config.get("groups") or [{}] * len(groups)
+    if unknown := {key for data in saved for key in data} - {"size", "names", "settings", "extras"}:
+        raise ValueError(f"a group of the config has {sorted(unknown)}; put them under 'settings'")
     if len(groups) == 1 < len(saved):
         groups = _regrouped(groups[0], saved)
     if len(groups) != len(saved):
         raise ValueError(f"the config has {len(saved)} groups, and params has {len(groups)}")
+    by_names = {frozenset(data.get("names", ())): data for data in saved}
+    given = [frozenset(group.get("param_names", ())) for group in groups]
+    if len(by_names) == len(saved) and by_names.keys() == set(given):
+        saved = [by_names[names] for names in given]
     return [
         copy.deepcopy(data.get("extras", {}))
         | decoder.settings(data.get("settings", {}), {})
@@ -54,7 +60,7 @@ def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings]
 
 def _regrouped(whole: Settings, saved: list[Mapping[str, Any]]) -> list[Settings]:
     """By name where both sides have the same names, else in order."""
-    sizes, params = [data["size"] for data in saved], whole["params"]
+    sizes, params = [data.get("size", 0) for data in saved], whole["params"]
     if sum(sizes) != len(params):
         raise ValueError(f"the config's groups hold {sum(sizes)} parameters, not {len(params)}")
     pairs = list(zip(whole.get("param_names", [None] * len(params)), params, strict=True))

@@ -29,6 +29,7 @@ class Encoder:
     def __init__(self, timeline: Timeline | None) -> None:
         self._timeline = timeline
         self._plateau_ids: dict[int, int] = {}
+        self._lists: dict[int, list[Any]] = {}  # A long one may serve many groups.
 
     def settings(self, checked: Settings) -> Settings:
         return {
@@ -55,7 +56,9 @@ class Encoder:
         if _is_own(value):
             raise _OwnScheduleError
         if is_listed(value):
-            return [self._value(item) for item in value]
+            if id(value) not in self._lists:
+                self._lists[id(value)] = [self._value(item) for item in value]
+            return self._lists[id(value)]
         if value is None or type(value) in (bool, int, str):
             return value
         if not isinstance(value, Schedule):
@@ -79,6 +82,7 @@ class Decoder:
     def __init__(self, timeline: Timeline | None = None) -> None:
         self._timeline = timeline
         self._plateaus: dict[int, ReduceOnPlateau] = {}
+        self._lists: dict[int, list[Any]] = {}
         self.changes: list[Callable[[], None]] = []
 
     def settings(self, data: Settings, current: Settings) -> Settings:
@@ -97,7 +101,7 @@ class Decoder:
         if self._timeline is None or not is_schedule(current):
             raise ValueError(
                 f"{name} was a function or iterator, which cannot be saved; give this optimizer "
-                "the same one before loading"
+                "one like it, unused, before loading"
             )
         if isinstance(current, Iterator):
             drawn, start = self._timeline.drawn, int(data["start"])
@@ -108,7 +112,9 @@ class Decoder:
 
     def _value(self, data: Any, in_use: Iterator[ReduceOnPlateau]) -> Any:
         if isinstance(data, list):
-            return [self._value(item, in_use) for item in data]
+            if id(data) not in self._lists:
+                self._lists[id(data)] = [self._value(item, in_use) for item in data]
+            return self._lists[id(data)]
         if not isinstance(data, dict):
             return inf if isinstance(data, str) and data == "inf" else data
         arguments = dict(data)
@@ -122,6 +128,8 @@ class Decoder:
         # The caller holds the one in use, and goes on feeding that.
         plateau = next(in_use, None) or self._plateaus.get(shared) or schedule
         if shared is not None:
+            if any(p is plateau and other != shared for other, p in self._plateaus.items()):
+                raise ValueError("it has two plateau schedules where this optimizer shares one")
             self._plateaus[shared] = plateau
         if position is not None:
             self._resume(plateau, schedule, position)

@@ -18,7 +18,7 @@ from ..._dtypes import HostArray, maths_dtype
 from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
 from ...learning._numbers import count, up_to_one
-from .._settings import COMMON, FLAGS, REALS, Settings
+from .._settings import COMMON, Settings, is_scheduled, refuse_disagreement
 from .._state import Clock, Entry, Progress
 from .._stepper import AVERAGE, Stepper
 from .._tensors import weights_of
@@ -79,7 +79,8 @@ def take(optimizer: Optimizer) -> tuple[Document, dict[str, Array]]:
             {"name": entry.name, "step": step, "mu_product": mu_product, "tensors": list(arrays)}
         )
     counts = {"steps_taken": timeline.steps_taken, "skipped_steps": timeline.skipped_steps}
-    return {"optimizer": class_name(optimizer), **counts, "groups": groups}, tensors
+    settings = {"defaults": encoder.settings(optimizer.defaults), "groups": groups}
+    return {"optimizer": class_name(optimizer), **counts, **settings}, tensors
 
 
 @contextmanager
@@ -123,6 +124,9 @@ class Restoration:
                 optimizer.param_groups, self._matched_groups(len(document["groups"])), strict=True
             )
         ]
+        refuse_disagreement(group["skip_nonfinite"] for group in self._groups)
+        defaults = self._decoder.settings(document["defaults"], optimizer.defaults)
+        self._defaults = optimizer._new_reader().checked(optimizer.defaults | defaults)
         self._weights = weights_of(self._entries)
         for entry, saved, weights in zip(self._entries, self._saved, self._weights, strict=True):
             self._check_state(entry, saved, weights.shape)
@@ -156,12 +160,15 @@ class Restoration:
         optimizer = self._optimizer
         # torch added decoupled_weight_decay to its groups late.
         required = optimizer.defaults.keys() - {*COMMON, "decoupled_weight_decay"}
-        foreign = ({*REALS, *FLAGS} & saved["settings"].keys()) - optimizer.defaults.keys()
+        foreign = saved["settings"].keys() - optimizer.defaults.keys()
         if odd := sorted(foreign | (required - saved["settings"].keys())):
             raise ValueError(f"it is not {class_name(optimizer)}'s; the settings differ in {odd}")
         current = current | optimizer._new_reader().checked(current)
         group = current | extras(saved["extras"], optimizer.defaults)
-        group |= self._decoder.settings(extras(saved["settings"], {}), current)
+        settings = self._decoder.settings(saved["settings"], current)
+        if not self._ours:  # torch keeps its schedules outside the dict.
+            settings = {k: v for k, v in settings.items() if not is_scheduled(k, current[k])}
+        group |= settings | optimizer._fixed
         return group | optimizer._new_reader().checked(group)
 
     def _check_state(self, entry: Entry, saved: _Saved, shape: Shape) -> None:
@@ -192,6 +199,7 @@ class Restoration:
                 entry.arrays, entry.clock = arrays, Clock(saved.progress)
             for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
                 group.update(settings)
+            optimizer.defaults.update(self._defaults)
             for change in self._decoder.changes:
                 change()
             timeline = optimizer._timeline

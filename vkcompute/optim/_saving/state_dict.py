@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..._array import real_array
 from ...cpu.blocks import blocks
-from ...learning._numbers import count
-from .._settings import FLAGS, REALS, Settings
+from ...learning._numbers import count, number
+from .._settings import Settings
 from .snapshot import MASK, Document, Restoration, Source, as_checkpoint_error, take
 
 if TYPE_CHECKING:
@@ -20,18 +20,21 @@ if TYPE_CHECKING:
 
 _OURS = "vkcompute"
 _NOT_SETTINGS = {"params", "param_names", _OURS, "foreach", "fused", "capturable", "differentiable"}
+# torch names no class. These settings tell apart those whose others are the same.
+_TELLTALES = ("amsgrad", "decoupled_weight_decay", "momentum_decay")
 _PART_ELEMENTS = 2**20
 
 
 def export(optimizer: Optimizer) -> dict[str, Any]:
     document, tensors = take(optimizer)
     state, groups, index = {}, [], 0
-    for saved, (reader, group) in zip(document["groups"], optimizer._group_readers(), strict=True):
-        # torch needs numbers. The last step's will do, and asking for them runs no schedule.
-        numbers = reader.latest or reader.current(group, optimizer._timeline, {})
-        ours = {key: document[key] for key in ("optimizer", "steps_taken", "skipped_steps")}
-        ours["schedules"] = {
-            name: data for name, data in saved["settings"].items() if _is_scheduled(name, data)
+    for saved, numbers in zip(document["groups"], optimizer._current_settings(), strict=True):
+        ours = {key: value for key, value in document.items() if key != "groups"}
+        # torch needs numbers. The setting behind one is noted with it, to tell if it is edited.
+        ours["behind"] = {
+            name: {"shown": numbers[name], "setting": setting}
+            for name, setting in saved["settings"].items()
+            if _plain(setting) != _plain(numbers[name])
         }
         ours["masks"], first = {}, index
         for parameter in saved["parameters"]:
@@ -51,13 +54,13 @@ def export(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": state, "param_groups": groups}
 
 
-def _is_scheduled(name: str, data: Any) -> bool:
-    return any(isinstance(part, list | dict) for part in (data if name == "betas" else [data]))
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     with as_checkpoint_error("the state dict"):
-        restoration = Restoration(optimizer, *_as_snapshot(state_dict, optimizer.defaults))
+        restoration = Restoration(optimizer, *_as_snapshot(state_dict, optimizer))
     restoration.apply()
 
 
@@ -69,10 +72,24 @@ def _source(value: Any, name: str) -> Source:
     return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, _PART_ELEMENTS)))
 
 
+def _undo_numbers(settings: Settings, behind: Document, current: list[Settings]) -> None:
+    """Put back each setting whose number is unedited. Otherwise `lr` is the rate as scaled."""
+    scale = settings.get("lr_scale", current[0].get("lr_scale", 1.0) if current else 1.0)
+    unedited = {
+        name: noted["setting"]
+        for name, noted in behind.items()
+        if _plain(settings[name]) == _plain(noted["shown"])
+    }
+    if "lr" in settings and "lr" not in unedited and isinstance(scale, int | float) and scale:
+        settings["lr"] = number("lr", settings["lr"]) / scale
+    settings.update(unedited)
+
+
 def _as_snapshot(
-    state_dict: Mapping[str, Any], defaults: Settings
+    state_dict: Mapping[str, Any], optimizer: Optimizer
 ) -> tuple[Document, dict[str, Source]]:
-    groups, index, steps = [], 0, 0
+    index = steps = 0
+    groups: list[Document] = []
     sources: dict[str, Source] = {}
     ours: Document = {}
     states = dict(state_dict["state"])
@@ -89,13 +106,17 @@ def _as_snapshot(
             parameters.append(dict(name=name, step=step, mu_product=product, tensors=list(state)))
             index, steps = index + 1, max(steps, step)
         given = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-        # torch names no class, so another optimizer's settings are what gives it away.
-        known = defaults.keys() if ours else {*REALS, *FLAGS}
+        known = {*optimizer.defaults, *(() if ours else _TELLTALES)}
         settings = {key: given.pop(key) for key in list(given) if key in known}
-        settings |= ours.get("schedules", {})
+        _undo_numbers(settings, ours.get("behind", {}), optimizer.param_groups[len(groups) :])
         groups.append(dict(settings=settings, extras=copy.deepcopy(given), parameters=parameters))
     if states:
         raise ValueError(f"it has state for {list(states)}, which no group lists")
     counts = {"steps_taken": max(steps, ours.get("steps_taken", 0))}
     counts["skipped_steps"] = ours.get("skipped_steps", 0)
-    return {"optimizer": ours.get("optimizer"), **counts, "groups": groups}, sources
+    return {
+        "optimizer": ours.get("optimizer"),
+        **counts,
+        "defaults": ours.get("defaults", {}),
+        "groups": groups,
+    }, sources
