@@ -67,9 +67,11 @@ def gpu():
         yield compute
 
 
-@pytest.fixture(params=["vulkan", "cpu"])
-def either(request):
+@pytest.fixture(params=["vulkan", "numba", "numpy"])
+def either(request, monkeypatch):
     """Each backend, for tests that run no shader."""
+    if request.param == "numpy":
+        monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
     return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
 
 

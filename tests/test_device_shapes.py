@@ -76,6 +76,7 @@ def test_staging_is_bounded(narrowed, description, spy):
 def test_arrays_avoid_the_window_and_reads_use_cached_memory(description):
     card = replace(description, **discrete(description, 4096 * MIB))
     assert types_for_arrays(card)[0][1:] == (LOCAL, 1)
+    assert types_for_arrays(card)[-1].heap == 0
     assert types_for_host(card)[0].flags == VISIBLE | COHERENT | CACHED
     shared = LOCAL | VISIBLE | COHERENT | CACHED
     apple = replace(
@@ -125,6 +126,19 @@ def test_long_work_is_split_into_short_submits(narrowed, description, monkeypatc
     cost = counted(gpu, lambda: optimizer.step(gradients=gradients))
     assert cost.submits >= 100_001 / 12_500
     assert all(arguments[1] * 4096 <= 12_500 for _, arguments in calls)
+
+
+def test_only_small_dispatches_of_a_users_kernel_share_a_submit(narrowed, description):
+    gpu = narrowed(**discrete(description))
+    kernel, x = gpu.kernel(INCREMENT), gpu.zeros(1)
+
+    def submits(groups):
+        gpu.synchronize()
+        return counted(gpu, lambda: [*(kernel(x, groups=groups) for _ in range(100)), x.numpy()])
+
+    assert submits(1).submits == 1
+    assert submits(512).submits >= 100
+    assert float(x) == 200
 
 
 def test_non_coherent_memory_is_flushed_and_invalidated(narrowed, description, spy):

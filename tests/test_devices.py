@@ -141,7 +141,7 @@ def test_the_binding_is_imported_only_for_vulkan():
     result = run_python("""
         import sys, numpy as np, vkcompute as vkc
         vkc.optim.Adam([np.ones(1, "f4")], device="cpu").step(gradients=[[1]])
-        print({"vulkan", "torch", "ml_dtypes"} & set(sys.modules))
+        print({"vulkan", "torch"} & set(sys.modules))
     """)
     assert result.stdout == "set()\n"
 

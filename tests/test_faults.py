@@ -221,6 +221,15 @@ def test_a_lost_device_says_so_and_refuses_more_work(narrowed, saboteur, vk, mon
     gpu.close()
 
 
+def test_closing_is_safe_when_it_is_the_first_to_meet_a_loss(narrowed, saboteur):
+    gpu = narrowed()
+    x = gpu.zeros(1)
+    saboteur.arm({0}, DEVICE_LOST, only="vkQueueSubmit")
+    gpu.close()
+    with pytest.raises(vkc.DeviceLostError):
+        x.numpy()
+
+
 def test_a_failed_move_or_load_changes_nothing(open_card, saboteur, tmp_path):
     gpu, p = open_card(), parameter(normal(3000), normal(3000))
     source = optim.Adam([p], device="cpu")

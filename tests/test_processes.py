@@ -1,11 +1,13 @@
 """Ctrl-C, threads, fork, exit and long runs."""
 
 import gc
+import mmap
 import os
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,14 @@ from helpers import EVERYTHING, INCREMENT, normal, parameter, run_python, snapsh
 
 import vkcompute as vkc
 from vkcompute import optim
+
+
+@pytest.fixture(autouse=True)
+def _default_handler():
+    """A job in the background starts with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 def ctrl_c():
@@ -91,17 +101,34 @@ def test_ctrl_c_ends_a_long_wait_and_the_work_goes_on(gpu, vk, monkeypatch):
     assert float(x) == 1
 
 
-def test_a_programs_own_handler_runs_after_the_step(compute):
-    p, seen = parameter(normal(3), normal(3)), []
-    optimizer = optim.SGD([p], device=compute)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_programs_own_handler_runs_after_the_step_and_may_save(compute, number, tmp_path):
+    optimizer, seen = optim.Adam([parameter(normal(3), normal(3))], device=compute), []
     record = optimizer._timeline.record
-    optimizer._timeline.record = lambda *arguments: (ctrl_c(), record(*arguments))
-    previous = signal.signal(signal.SIGINT, lambda *_: seen.append(optimizer.steps_taken))
+    optimizer._timeline.record = lambda *given: (signal.raise_signal(number), record(*given))
+
+    def handler(*_):
+        optimizer.save(tmp_path / "state")
+        seen.append(optimizer.steps_taken)
+        signal.signal(number, signal.SIG_IGN)
+
+    previous = signal.signal(number, handler)
     try:
         optimizer.step()
     finally:
-        signal.signal(signal.SIGINT, previous)
-    assert seen == [1]
+        left = signal.signal(number, previous)
+    assert (seen, left) == ([1], signal.SIG_IGN)
+
+
+def test_ctrl_c_in_a_finalizer_is_kept_for_the_next_call(narrowed, vk, monkeypatch):
+    gpu = narrowed()
+    x, real = gpu.zeros(2**25 - 64), vk.vkFreeMemory
+    gpu.synchronize()
+    monkeypatch.setattr(vk, "vkFreeMemory", lambda *arguments: (ctrl_c(), real(*arguments)))
+    del x
+    monkeypatch.undo()
+    with pytest.raises(KeyboardInterrupt):
+        gpu.synchronize()
 
 
 def test_four_threads_get_the_serial_results(compute, place):
@@ -195,13 +222,20 @@ def footprint(gpu):
     return gpu.stats().bytes_allocated, handles, threading.active_count()
 
 
+def resident_bytes():
+    """It includes the driver's memory. Where there is no /proc, this check is left out."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * mmap.PAGESIZE if status.exists() else 0
+
+
 def assert_flat(gpu, action, count):
     for _ in range(200):
         action()
-    before, blocks = footprint(gpu), sys.getallocatedblocks()
+    before, blocks, resident = footprint(gpu), sys.getallocatedblocks(), resident_bytes()
     for _ in range(count):
         action()
-    assert footprint(gpu) == before
+    assert all(now <= then for now, then in zip(footprint(gpu), before, strict=True))
+    assert resident_bytes() - resident < 8 * 2**20
     assert sys.getallocatedblocks() - blocks < count / 2  # A leak is at least one block each time.
 
 

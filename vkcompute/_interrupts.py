@@ -1,62 +1,89 @@
-"""Holds Ctrl-C back while bookkeeping, or a step, is half done.
+"""Holds back Ctrl-C, and other requests to stop, while bookkeeping or a step is half done.
 
-Python raises KeyboardInterrupt between any two bytecodes, and only in the main thread.
+Python runs a signal's handler between any two bytecodes, and only in the main thread.
 """
 
+import os
 import signal
-import threading
+from threading import get_ident, main_thread
 from types import FrameType
 from typing import Any
 
 # signal.signal() spends most of its time converting to and from enums.
 _raw: Any = getattr(signal, "_signal", signal)
-_SIGINT = int(signal.SIGINT)
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
+_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
-
-class _State(threading.local):
-    depth = 0
-    firm_depth = 0
-    handler: Any = None  # the program's own, while ours stands in for it
-    pending = False
-
-
-_state = _State()
+_main = main_thread().ident
+_depth = _firm_depth = 0
+_handlers: dict[int, Any] = {}  # the program's own, while ours stands in for them
+_pending: dict[int, tuple[Any, FrameType | None]] = {}
 
 
 def _note(number: int, frame: FrameType | None) -> None:
-    _state.pending = True
+    _pending[number] = _handlers[number], frame
+
+
+def _restore() -> None:
+    for number, handler in _handlers.items():
+        if _raw.getsignal(number) is _note:
+            _raw.signal(number, handler)
 
 
 def deliver() -> None:
-    """Call at a safe point of a long wait: a held interrupt takes effect, unless held firmly."""
-    if _state.pending and not _state.firm_depth:
-        _state.pending = False
-        _state.handler(_SIGINT, None)
+    """Call at a safe point of a long wait: a plain Ctrl-C takes effect, unless held firmly.
+
+    A program's own handler waits for the end of the hold, since it may use the device.
+    """
+    if _pending and not _firm_depth and get_ident() == _main:
+        for number, (handler, _) in list(_pending.items()):
+            if handler is signal.default_int_handler:
+                del _pending[number]
+                raise KeyboardInterrupt
 
 
 class _Hold:
-    def __init__(self, firm: bool) -> None:
+    def __init__(self, firm: bool, delivers: bool = True) -> None:
         self._firm = firm
+        self._delivers = delivers
 
     def __enter__(self) -> None:
-        state = _state
-        if not state.depth:
-            handler = _raw.getsignal(_SIGINT)
-            in_main = threading.current_thread() is threading.main_thread()
-            state.handler = handler if in_main and callable(handler) else None
-            if state.handler is not None:
-                _raw.signal(_SIGINT, _note)
-        state.depth += 1
-        state.firm_depth += self._firm
+        global _depth, _firm_depth
+        if get_ident() != _main:
+            return
+        if not _depth:
+            for number in _SIGNALS:
+                if callable(handler := _raw.getsignal(number)) and handler is not _note:
+                    _handlers[number] = handler
+                    _raw.signal(number, _note)
+        _depth += 1
+        _firm_depth += self._firm
 
     def __exit__(self, *exception: object) -> None:
-        state = _state
-        state.firm_depth -= self._firm
-        state.depth -= 1
-        if not state.depth and state.handler is not None:
-            _raw.signal(_SIGINT, state.handler)
-            deliver()
+        global _depth, _firm_depth
+        if get_ident() != _main or not _depth:
+            return
+        _firm_depth -= self._firm
+        _depth -= 1
+        if not _depth:
+            _restore()
+            while _pending and self._delivers:
+                number, (handler, frame) = _pending.popitem()
+                handler(number, frame)
 
 
 held = _Hold(firm=False)  # until the block ends, or waits
 held_firmly = _Hold(firm=True)  # until the block ends
+# Until the next hold ends, because Python drops an exception that a finalizer raises.
+held_in_finalizer = _Hold(firm=True, delivers=False)
+
+
+def _after_fork() -> None:
+    global _main, _depth, _firm_depth
+    _main, _depth, _firm_depth = get_ident(), 0, 0
+    _pending.clear()
+    _restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

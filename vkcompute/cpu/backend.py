@@ -47,7 +47,7 @@ class CpuBackend:
     def prepare(
         self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
     ) -> Update:
-        return CpuUpdate(rule, treatments, guards)
+        return CpuUpdate(rule, operands, treatments, guards)
 
     def synchronize(self) -> None:
         """All work is done by the time that its call returns."""

@@ -1,62 +1,81 @@
-"""The pass over memory around every elementwise rule; shaders/include/update.glsl is its twin."""
+"""The pass over memory around every elementwise rule; shaders/include/update.glsl is its twin.
+
+This is its NumPy form, for the tensors that the compiled loops do not take.
+"""
 
 from collections.abc import Sequence
-from math import inf, isfinite, sqrt
+from math import inf, isfinite
 
 import numpy as np
 
-from .._backend import Guards, Memory, NormReader, Operands, Row, Rule, Treatment
+from .._backend import GRADIENTS, Guards, Memory, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
 from .blocks import blocks
+from .compiled import Compiled
 from .norms import combined, tensor_norm
 
 _TORCH_EPSILON = 1e-6
 
 
-def _root_of_clip(root_limit: float, norm: float) -> float:
-    """The square root of the factor that clips to a norm. The factor itself could underflow."""
-    root = sqrt(norm + _TORCH_EPSILON) if isfinite(norm) else inf
-    return root_limit / root if root > root_limit else 1.0
+def _roots_of_clip(root_limits: HostArray, norms: HostArray | float) -> HostArray:
+    """The square roots of the factors that clip to norms. The factors could underflow."""
+    roots = np.where(np.isfinite(norms), np.sqrt(norms + _TORCH_EPSILON), inf)
+    return np.where(roots > root_limits, root_limits / roots, 1.0)
 
 
 class CpuUpdate:
-    def __init__(self, rule: Rule, treatments: Sequence[Treatment], guards: Guards) -> None:
+    def __init__(
+        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+    ) -> None:
         self._rule = rule
         self._treatments = treatments
         self._guards = guards
+        self._compiled = Compiled(rule, operands, treatments, guards)
+        self._row_of_tensor = np.array([treatment.row for treatment in treatments])
+        self._unclipped = np.ones(len(treatments))
 
     def run(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
         # A warning that the program has turned into an error would leave half a step.
         with np.errstate(all="ignore"):
-            return self._run(list(zip(*operands, strict=True)), rows)
+            table = np.array([around + scalars for around, scalars in rows], np.float32)
+            self._compiled.bind(operands)
+            if not self._guards.need_norms:
+                self._update_all(operands, rows, table, self._unclipped)
+                return None
+            norms = self._norms(operands, rows, table)
+            total = combined(norms.tolist())
+            if self._guards.skip_nonfinite and not isfinite(total):
+                for gradient, treatment in zip(operands[GRADIENTS], self._treatments, strict=True):
+                    if treatment.clear_gradient:
+                        gradient[...] = 0
+            else:
+                limits = np.array([(s.root_max_norm, s.root_max_tensor_norm) for s, _ in rows])
+                overall, own = limits[self._row_of_tensor].T
+                roots = np.minimum(_roots_of_clip(overall, total), _roots_of_clip(own, norms))
+                self._update_all(operands, rows, table, roots)
+            return lambda: total
 
-    def _run(self, tensors: list[tuple[Memory, ...]], rows: Sequence[Row]) -> NormReader | None:
-        own_rows = [rows[treatment.row] for treatment in self._treatments]
-        norms = [0.0] * len(tensors)
-        if self._guards.need_norms:
-            norms = [
-                tensor_norm(gradient, mask, around.gradient_factor, maths_dtype(weights.dtype))
-                for (gradient, mask, weights, *_), (around, _) in zip(
-                    tensors, own_rows, strict=True
-                )
-            ]
-        total = combined(norms)
-        skip = self._guards.skip_nonfinite and not isfinite(total)
-        for tensor, row, norm, treatment in zip(
-            tensors, own_rows, norms, self._treatments, strict=True
-        ):
-            root = min(
-                _root_of_clip(row[0].root_max_norm, total),
-                _root_of_clip(row[0].root_max_tensor_norm, norm),
-            )
-            gradient = tensor[0]
-            for index in blocks(gradient.shape):
-                if not skip:
-                    block: list[Memory] = [a if a is None else a[index] for a in tensor]
-                    self._update(row, root, *block)
-                if treatment.clear_gradient:
-                    gradient[index] = 0
-        return (lambda: total) if self._guards.need_norms else None
+    def _norms(self, operands: Operands, rows: Sequence[Row], table: HostArray) -> HostArray:
+        norms = np.zeros(len(self._treatments))
+        self._compiled.measure(table, norms)
+        for tensor in self._compiled.rest:
+            gradient, mask, weights, *_ = (column[tensor] for column in operands)
+            factor = rows[self._treatments[tensor].row][0].gradient_factor
+            norms[tensor] = tensor_norm(gradient, mask, factor, maths_dtype(weights.dtype))
+        return norms
+
+    def _update_all(
+        self, operands: Operands, rows: Sequence[Row], table: HostArray, roots: HostArray
+    ) -> None:
+        self._compiled.update(table, roots)
+        for tensor in self._compiled.rest:
+            row, clear_gradient = self._treatments[tensor]
+            memories, root = [column[tensor] for column in operands], float(roots[tensor])
+            for index in blocks(memories[GRADIENTS].shape):
+                block: list[Memory] = [a if a is None else a[index] for a in memories]
+                self._update(rows[row], root, *block)
+                if clear_gradient:
+                    block[GRADIENTS][...] = 0
 
     def _update(
         self,

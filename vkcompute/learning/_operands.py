@@ -73,7 +73,7 @@ def layouts(memories: Sequence[Memory]) -> list[object]:
     """All that the checks below and a prepared update depend on."""
     ndarray = np.ndarray
     return [
-        (m.shape, m.dtype, m.strides, m.flags.writeable) if type(m) is ndarray else m.layout
+        (m.shape, m.dtype, m.strides, m.flags.num) if type(m) is ndarray else m.layout
         for m in memories
     ]
 

@@ -14,6 +14,8 @@ from .._backend import Rule
 Values = Any  # a block, a number, or None for a state that is switched off
 Results = tuple[Values, ...]
 
+_FLOAT_EPSILON = np.float32(2**-23)
+
 
 def decay(lr: float, weight_decay: float, decoupled: bool) -> tuple[float, float]:
     """The scalars l2 and shrink. L2 adds λw to g; decoupled decay multiplies w by 1 − lr·λ."""
@@ -224,7 +226,7 @@ def rmsprop(
         mean *= s.alpha
         mean += s.one_minus_alpha * g
         # Under a steady gradient the difference cancels, and only rounding error is left.
-        variance = np.maximum(v - mean * mean, v * np.finfo(v.dtype).eps)
+        variance = np.maximum(v - mean * mean, v * _FLOAT_EPSILON)
     direction = g / (np.sqrt(variance) + s.epsilon)
     if velocity is not None:
         velocity *= s.momentum

@@ -1,11 +1,13 @@
 """The backend interface on one Vulkan device."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
 from typing import Literal
 
 from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
-from .._errors import Error
+from .._errors import DeviceLostError, Error
 from .._shaders.reflection import Shader
 from .api import Api
 from .chunks import geometry
@@ -18,6 +20,7 @@ from .pools import Storage, largest_block
 from .queue import Queue
 from .transfers import Transfers
 from .update import VulkanUpdate
+from .watchdog import user_kernel_seconds
 
 
 class VulkanBackend:
@@ -94,7 +97,10 @@ class VulkanBackend:
     ) -> None:
         """Each tensor is bound at its own length, so that GLSL's length() is right."""
         bindings = [s.spans[0].part(0, -(-s.nbytes // 4) * 4) for s in storages]
-        self.queue.add([Dispatch(pipeline, bindings, groups, push)])
+        invocations = prod(groups) * prod(pipeline.shader.local_size)
+        seconds = user_kernel_seconds(self.device.description, invocations)
+        seconds += sum(span.size * span.block.seconds_per_byte for span in bindings)
+        self.queue.add([Dispatch(pipeline, bindings, groups, push, seconds)])
         self.queue.submit_if_full(sum(span.size for span in bindings))
 
     @exclusive
@@ -103,7 +109,8 @@ class VulkanBackend:
 
     def release_spare_memory(self) -> None:
         if self.device.can_be_entered():
-            self._release_spare_memory()
+            with suppress(DeviceLostError):  # The next use reports it; closing is always safe.
+                self._release_spare_memory()
 
     @exclusive
     def _release_spare_memory(self) -> None:

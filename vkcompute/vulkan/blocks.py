@@ -26,12 +26,17 @@ def readable(size: int) -> str:
 
 
 def types_for_arrays(description: Description) -> list[MemoryType]:
-    """Best first. The heap's size comes before mappability, to avoid a card's 256 MiB window."""
+    """Best first. A card's small mappable window is for its driver, and comes last."""
+    sizes = description.heap_sizes
+    largest = max(
+        sizes[t.heap] for t in description.memory_types if MemoryFlags.DEVICE_LOCAL in t.flags
+    )
     return sorted(
         description.memory_types,
         key=lambda type_: (
+            MemoryFlags.DEVICE_LOCAL in type_.flags and sizes[type_.heap] < largest,
             MemoryFlags.DEVICE_LOCAL not in type_.flags,
-            -description.heap_sizes[type_.heap],
+            -sizes[type_.heap],
             MemoryFlags.HOST_VISIBLE not in type_.flags,
             MemoryFlags.HOST_CACHED not in type_.flags,
             MemoryFlags.HOST_COHERENT not in type_.flags,

@@ -84,8 +84,8 @@ class Dispatch(Command):
         self.writes = [span for buffer, span in pairs if buffer.written]
 
     def seconds(self) -> float:
-        """A dispatch may touch only a little of what it binds, so its maker can say."""
-        return self._seconds or super().seconds()
+        """A dispatch may touch only a little of what it binds, so its maker has to say."""
+        return self._seconds
 
     def encode(self, vk: Api, commands: Handle) -> None:
         """The recording has bound the descriptor set."""

@@ -7,10 +7,11 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from .._errors import DeviceLostError, Error
-from .._interrupts import deliver, held
+from .._interrupts import deliver, held, held_in_finalizer
 from .._shaders.spirv_codes import Capability
 from .api import Api, Handle
 from .description import CORE_FEATURES, Description
+from .watchdog import submit_seconds
 
 # The specification demands that a device which offers this has it enabled.
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
@@ -34,6 +35,7 @@ class Device:
         self.vk = vk
         self.description = description
         self.limits = description.limits
+        self.submit_seconds = submit_seconds(description)
         self.lock = threading.Lock()
         self._holder: int | None = None
         self.refusal: tuple[type[Error], str] | None = None
@@ -86,7 +88,7 @@ class Device:
         if self.refusal is None:
             self._discarded.append(release)
             if urgent:
-                with held:
+                with held_in_finalizer:
                     if self.lock.acquire(blocking=False):
                         try:
                             self.release_discarded()

@@ -15,7 +15,6 @@ from .chunks import Piece, chunk_table, cut, pieces
 from .commands import Dispatch
 from .description import Description
 from .pools import Storage
-from .watchdog import SUBMIT_SECONDS
 
 if TYPE_CHECKING:
     from .backend import VulkanBackend
@@ -159,8 +158,9 @@ class Passes:
     ) -> Iterator[Dispatch]:
         pipeline = self._backend.pipelines.shipped(shader, variant)
         _, chunk_elements, most = self._geometry
-        if element_seconds and element_seconds * table[:, 0].sum() > SUBMIT_SECONDS:
-            most = min(most, max(1, int(SUBMIT_SECONDS / (element_seconds * chunk_elements))))
+        allowed = self._backend.device.submit_seconds
+        if element_seconds * table[:, 0].sum() > allowed:
+            most = min(most, max(1, int(allowed / (element_seconds * chunk_elements))))
         for first in range(0, len(table), most):
             part = table[first : first + most]
             chunks = self._allocate(part.shape, "chunks")

@@ -57,7 +57,9 @@ class Storage:
         raise TypeError("device memory cannot be copied or pickled this way")
 
     def __del__(self) -> None:
-        self.pool.device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
+        device = self.pool.device
+        if device.refusal is None:  # After the shutdown at exit, this module's names may be gone.
+            device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
 
     def pieces(self, start: int, size: int) -> Iterator[tuple[slice, Span]]:
         """The spans that hold these bytes of the tensor, each with its share of them.

@@ -10,10 +10,10 @@ from .blocks import Block
 from .commands import Command, Dispatch
 from .device import Device
 from .recordings import Recorder, Recording, Replay
-from .watchdog import SUBMIT_SECONDS
 
-# How far the host may run ahead of the device.
+# How far the host may run ahead of the device. An exit has to wait for all of it.
 _SUBMISSIONS_IN_FLIGHT = 64
+_SECONDS_IN_FLIGHT = 1.0
 # Waiting commands are submitted once there are this many, or once they touch this much memory.
 _FULL_COMMANDS = 4096
 _FULL_BYTES = 16 * 2**20
@@ -43,6 +43,7 @@ class _Slot:
         self.fences = vk.ffi.new("VkFence[]", [self.fence])
         self.info = vk.struct("VkSubmitInfo", pCommandBuffers=[self.recording.handle, vk.NULL])
         self.held: list[object] = []
+        self.seconds = 0.0
 
 
 class Queue:
@@ -57,6 +58,7 @@ class Queue:
         self._waiting: list[Command] = []
         self._waiting_bytes = 0
         self._waiting_seconds = 0.0
+        self._seconds_in_flight = 0.0
         self._held: list[object] = []
         self.submitted = 0  # Submissions are numbered from 1.
         self.completed = 0
@@ -66,7 +68,7 @@ class Queue:
         """Queue commands for the next submission, and keep `hold` alive until they are done."""
         for command in commands:
             seconds = command.seconds()
-            if self._waiting_seconds + seconds > SUBMIT_SECONDS:
+            if self._waiting_seconds + seconds > self._device.submit_seconds:
                 self.submit()
             for span in (*command.reads, *command.writes):
                 span.block.last_use = self.submitted + 1
@@ -98,6 +100,8 @@ class Queue:
         vk, number = self._device.vk, self.submitted + 1
         self.poll()
         self.wait(number - len(self._slots))
+        while self._seconds_in_flight > _SECONDS_IN_FLIGHT and self.completed < number - 3:
+            self.wait(self.completed + 1)
         slot = self._slot(number)
         slot.recording.record(self._waiting)
         slot.info.commandBufferCount = 1 if recording is None else 2
@@ -108,6 +112,8 @@ class Queue:
         for block in blocks:
             block.last_use = number
         slot.held = [self._held, hold]
+        slot.seconds = self._waiting_seconds + (0 if recording is None else recording.seconds)
+        self._seconds_in_flight += slot.seconds
         self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
         self.submitted = number
         self.dispatches += 0 if recording is None else len(recording.dispatches)
@@ -152,5 +158,6 @@ class Queue:
     def _retire(self) -> None:
         self.completed += 1
         slot = self._slot(self.completed)
+        self._seconds_in_flight -= slot.seconds
         slot.held, slot.recording.dispatches = [], []
         self._on_progress()

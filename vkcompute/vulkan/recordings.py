@@ -6,7 +6,6 @@ from .api import Handle
 from .commands import Command, Dispatch, barriers_before
 from .device import Device
 from .pipelines import descriptor_type
-from .watchdog import SUBMIT_SECONDS
 
 
 class Recorder:
@@ -64,6 +63,7 @@ class Recording:
         self._descriptor_pool: Handle | None = None
         self._descriptor_capacity = 0
         self._left_open = False
+        self.seconds = 0.0  # estimated, for a replay
         self.handle = device.vk.get(
             "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
         )
@@ -162,21 +162,22 @@ class Replay:
         self._device = recorder.device
         self.recordings: list[Recording] = []
         self.blocks = {span.block for c in commands for span in (*c.reads, *c.writes)}
-        for part in _short_runs(commands):
+        for part in _short_runs(commands, self._device.submit_seconds):
             self.recordings.append(Recording(recorder))
             self.recordings[-1].record(part, reusable=True)
+            self.recordings[-1].seconds = sum(command.seconds() for command in part)
 
     def __del__(self) -> None:
         for recording in self.recordings:
             self._device.discard(recording.destroy)
 
 
-def _short_runs(commands: Sequence[Command]) -> Iterator[list[Command]]:
+def _short_runs(commands: Sequence[Command], allowed: float) -> Iterator[list[Command]]:
     run: list[Command] = []
     seconds = 0.0
     for command in commands:
         seconds += command.seconds()
-        if run and seconds > SUBMIT_SECONDS:
+        if run and seconds > allowed:
             yield run
             run, seconds = [], command.seconds()
         run.append(command)

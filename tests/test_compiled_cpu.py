@@ -1,0 +1,92 @@
+"""The Numba path, beyond what every backend is tested for."""
+
+import os
+
+import numpy as np
+import pytest
+from helpers import EVERYTHING, normal, parameter, run_python, snapshot
+from references import NAMES, richest
+
+from vkcompute import optim
+from vkcompute.cpu.update import CpuUpdate
+
+
+def train(name, sizes, **options):
+    params = [parameter(normal(n)) for n in sizes]
+    optimizer = optim.get(name, params, device="cpu", **richest(name), **options)
+    for step in range(8):
+        optimizer.step(gradients=[normal(n, step + 1) for n in sizes])
+    return snapshot(optimizer)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_is_used_and_has_the_bits_of_the_numpy_path(name, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(CpuUpdate, "_update")
+        compiled = train(name, [1, 9001], ema_decay=0.9, max_grad_value=1, grad_scale=3)
+    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
+    assert train(name, [1, 9001], ema_decay=0.9, max_grad_value=1, grad_scale=3) == compiled
+
+
+def test_the_number_of_threads_is_obeyed_and_changes_no_bit(monkeypatch):
+    results, shares = [], []
+    for threads in (1, 3):
+        monkeypatch.setenv("VKCOMPUTE_THREADS", str(threads))
+        results.append(train("Adam", [300_001, 0, 5, 200_000], **EVERYTHING))
+        optimizer = optim.SGD([parameter(normal(10**6), normal(10**6))], device="cpu")
+        optimizer.step()
+        shares.append(len(optimizer._stepper._plan.update._compiled._batches[0][0].shares))
+    assert (results[0] == results[1], shares) == (True, [1, 3])
+    monkeypatch.setenv("VKCOMPUTE_THREADS", "many")
+    with pytest.raises(ValueError, match="VKCOMPUTE_THREADS"):
+        train("Adam", [1])
+
+
+def test_unaligned_memory_is_left_to_numpy():
+    p = np.frombuffer(bytearray(41), np.float32, offset=1)
+    optim.SGD([p], lr=1, device="cpu").step(gradients=[np.ones(10, np.float32)])
+    assert (p == -1).all()
+
+
+STEP = """
+    import atexit, os, sys, warnings, numpy as np, vkcompute as vkc
+    warnings.simplefilter("ignore", DeprecationWarning)  # about fork() with threads
+    p, g = np.zeros(2**20, "f4"), np.ones(2**20, "f4")
+    optimizer = vkc.optim.SGD([p], lr=1, device="cpu")
+    def step():
+        optimizer.step(gradients=[g])
+        print(p.max(), flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork()")
+def test_it_works_beside_torch_after_fork_and_at_exit():
+    code = """
+    import torch
+    torch.ones(2**20).sqrt()
+    step()
+    if os.fork() == 0:
+        step()
+        os._exit(0)
+    os.wait()
+    atexit.register(step)
+    """
+    result = run_python(STEP + code, VKCOMPUTE_THREADS=2)
+    assert (result.stdout.split(), result.stderr) == (["-1.0", "-2.0", "-2.0"], "")
+
+
+def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
+    code = f"""{STEP}
+    step()
+    print(len(optimizer._stepper._plan.update._compiled._batches[0][1].stats.cache_hits))
+    """
+    for hits in "01":
+        assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", hits]
+    for path in tmp_path.rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:99])
+    assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", "0"]
+
+
+def test_without_numba_numpy_serves():
+    result = run_python(f"{STEP}\n    sys.modules['numba'] = None\n    step()")
+    assert (result.stdout, result.stderr) == ("-1.0\n", "")
