@@ -12,11 +12,11 @@ from shapes import CACHED, COHERENT, LOCAL, MIB, SHAPES, VISIBLE, discrete, memo
 
 import vkcompute as vkc
 from vkcompute.vulkan import watchdog
-from vkcompute.vulkan.blocks import types_for_arrays, types_for_host
+from vkcompute.vulkan.blocks import Span, types_for_arrays, types_for_host
 from vkcompute.vulkan.chunks import chunk_table, cut, pieces
 from vkcompute.vulkan.description import Limits
 from vkcompute.vulkan.intervals import Intervals
-from vkcompute.vulkan.pools import largest_block, split
+from vkcompute.vulkan.pools import Storage, largest_block, split
 
 ACTIONS = ["new", "write", "add", "read", "drop"]
 
@@ -170,11 +170,12 @@ def test_too_few_storage_buffers_are_named(narrowed):
 @pytest.mark.parametrize("binding_range", [2**27, 2**32 - 1])
 def test_huge_tensors_are_planned_without_overflow(n, binding_range):
     largest = largest_block(Limits(storage_range=binding_range, allocation_size=2**40))
-    spans = [SimpleNamespace(size=size) for size in split(4 * n, largest)]
-    spans = [vkc.vulkan.blocks.Span(block, 0, block.size) for block in spans]
-    tensor = SimpleNamespace(size=n, dtype=np.dtype("f4"), spans=spans)
+    blocks = [SimpleNamespace(size=size) for size in split(4 * n, largest)]
+    spans = [Span(block, 0, block.size) for block in blocks]
+    closed_pool = SimpleNamespace(device=SimpleNamespace(refusal="never opened"))
+    tensor = Storage(closed_pool, spans, (n,), np.dtype("f4"))
     covered = 0
-    for piece, span in zip(pieces([tensor]), spans, strict=True):
+    for piece, span in zip(pieces([tensor], 0, n), spans, strict=True):
         table = cut(chunk_table([(piece.elements, 0, 0, *piece.quads)]), 16384).astype(np.int64)
         lengths, starts = table[:, 0], 4 * table[:, 3]
         assert piece.blocks[0] is span.block

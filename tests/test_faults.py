@@ -11,7 +11,7 @@ from shapes import CACHED, LOCAL, MIB, VISIBLE, memory
 
 import vkcompute as vkc
 from vkcompute import optim
-from vkcompute.vulkan import queue, watchdog
+from vkcompute.vulkan import mirrors, queue, watchdog
 from vkcompute.vulkan.backend import VulkanBackend
 from vkcompute.vulkan.runtime import Runtime
 
@@ -149,6 +149,8 @@ def test_a_step_is_taken_whole_or_not_at_all(
 ):
     if split:
         monkeypatch.setattr(watchdog, "_VIDEO_MEMORY_RATE", 5e5)
+        monkeypatch.setattr(mirrors, "_ONE_WAVE_BYTES", 0)
+        monkeypatch.setattr(mirrors, "_WAVE_BYTES", 20_480)
     gpu = open_card()
 
     def make(compute, place):

@@ -2,7 +2,7 @@
 
 from . import learning, optim
 from ._array import Array
-from ._backend import DeviceInfo, Stats
+from ._backend import DeviceInfo, KernelTime, Stats
 from ._compute import Compute
 from ._devices import devices
 from ._errors import (
@@ -26,6 +26,7 @@ __all__ = [
     "DeviceLostError",
     "Error",
     "Kernel",
+    "KernelTime",
     "NoDeviceError",
     "OutOfMemoryError",
     "Parameter",

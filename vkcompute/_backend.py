@@ -39,6 +39,13 @@ class Stats:
     bytes_allocated: int = 0
 
 
+class KernelTime(NamedTuple):
+    """One kernel's share of a profile."""
+
+    dispatches: int
+    seconds: float
+
+
 class Rule(NamedTuple):
     """An elementwise update: a shipped shader and its twin in Python.
 

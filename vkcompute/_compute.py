@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._array import Array, real_array
-from ._backend import Backend, DeviceInfo, Stats
+from ._backend import Backend, DeviceInfo, KernelTime, Stats
 from ._devices import device_name, open_backend
 from ._dtypes import DType, is_real
 from ._errors import Error
@@ -92,6 +93,18 @@ class Compute:
     def synchronize(self) -> None:
         """Wait until all the work queued on the device is done."""
         self._open_backend().synchronize()
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, KernelTime]]:
+        """Time the dispatches in this block on the device. The dict is complete once it ends."""
+        backend, times = self._open_backend(), dict[str, KernelTime]()
+        if not isinstance(backend, VulkanBackend):
+            raise Error("a profile needs a Vulkan device, and this Compute is on the CPU")
+        backend.start_profile(times)
+        try:
+            yield times
+        finally:
+            backend.stop_profile()
 
     def stats(self) -> Stats:
         """The counters of the device, which all its handles share."""

@@ -14,7 +14,13 @@ Handle = Any
 VERSION_1_1 = 1 << 22 | 1 << 12
 WHOLE_SIZE = 2**64 - 1
 
+
+class ImportRefusedError(Error):
+    """The driver will not use this memory of the host's."""
+
+
 _ERRORS = {
+    "VK_ERROR_INVALID_EXTERNAL_HANDLE": ImportRefusedError,
     "VK_ERROR_OUT_OF_HOST_MEMORY": OutOfMemoryError,
     "VK_ERROR_OUT_OF_DEVICE_MEMORY": OutOfMemoryError,
     "VK_ERROR_TOO_MANY_OBJECTS": OutOfMemoryError,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import prod
 from typing import Literal
 
-from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
+from .._backend import Guards, KernelTime, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
 from .._errors import DeviceLostError, Error
 from .._shaders.reflection import Shader
@@ -14,10 +14,12 @@ from .chunks import geometry
 from .commands import Dispatch
 from .description import Description
 from .device import Device, exclusive
+from .imports import ImportingUpdate, worth_importing
 from .memory import Pools
 from .pipelines import Pipeline, Pipelines
 from .pools import Storage, largest_block
 from .queue import Queue
+from .timestamps import Profiler
 from .transfers import Transfers
 from .update import VulkanUpdate
 from .watchdog import user_kernel_seconds
@@ -85,6 +87,8 @@ class VulkanBackend:
     def prepare(
         self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
     ) -> Update:
+        if worth_importing(self, operands):
+            return ImportingUpdate(self, rule, treatments, guards)
         return VulkanUpdate(self, rule, operands, treatments, guards)
 
     @exclusive
@@ -102,6 +106,22 @@ class VulkanBackend:
         seconds += sum(span.size * span.block.seconds_per_byte for span in bindings)
         self.queue.add([Dispatch(pipeline, bindings, groups, push, seconds)])
         self.queue.submit_if_full(sum(span.size for span in bindings))
+
+    @exclusive
+    def start_profile(self, times: dict[str, KernelTime]) -> None:
+        if self.queue.profiler is not None:
+            raise Error("a profile of this device is already open")
+        self.queue.submit()
+        self.queue.profiler = Profiler(self.queue.recorder, times)
+
+    @exclusive
+    def stop_profile(self) -> None:
+        try:
+            self.queue.finish()
+            if self.queue.profiler is not None:
+                self.queue.profiler.collect(self.queue.completed)
+        finally:
+            self.queue.profiler = None
 
     @exclusive
     def synchronize(self) -> None:

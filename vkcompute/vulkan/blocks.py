@@ -9,7 +9,7 @@ import numpy as np
 
 from .._dtypes import HostArray
 from .._errors import OutOfMemoryError
-from .api import WHOLE_SIZE
+from .api import WHOLE_SIZE, ImportRefusedError
 from .description import Description, MemoryFlags, MemoryType
 from .device import Device
 from .intervals import Intervals
@@ -133,9 +133,47 @@ class Heaps:
 
     def create_block(self, size: int, type_: MemoryType) -> Block | None:
         """None if this type of memory cannot hold it."""
+        if size > self._sizes[type_.heap] - self._used[type_.heap]:
+            return None
+        block = self._create(size, type_, self._device.vk.NULL, self._device.vk.NULL)
+        if block is not None:
+            self._blocks[block] = size
+            self._used[type_.heap] += size
+        return block
+
+    def import_block(self, address: int, size: int) -> Block | None:
+        """A block over these pages of the host's. None if the driver will not have them."""
         device, vk = self._device, self._device.vk
-        room = self._sizes[type_.heap] - self._used[type_.heap]
-        if size > room or len(self._blocks) >= device.limits.allocation_count:
+        kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+        pointer, allowed = (
+            vk.ffi.cast("void *", address),
+            vk.struct("VkMemoryHostPointerPropertiesEXT"),
+        )
+        name = "vkGetMemoryHostPointerPropertiesEXT"
+        query = vk.ffi.cast(f"PFN_{name}", vk.vkGetDeviceProcAddr(device.handle, name.encode()))
+        if query(device.handle, kind, pointer, allowed) != vk.VK_SUCCESS:
+            return None
+        for type_ in types_for_host(device.description):
+            if (
+                allowed.memoryTypeBits >> type_.type_index & 1
+                and MemoryFlags.HOST_COHERENT in type_.flags
+            ):
+                block = self._create(
+                    size,
+                    type_._replace(flags=type_.flags & ~MemoryFlags.HOST_VISIBLE),  # Do not map it.
+                    vk.struct("VkExternalMemoryBufferCreateInfo", handleTypes=kind),
+                    vk.struct(
+                        "VkImportMemoryHostPointerInfoEXT", handleType=kind, pHostPointer=pointer
+                    ),
+                )
+                if block is not None:
+                    self._blocks[block] = 0
+                return block
+        return None
+
+    def _create(self, size: int, type_: MemoryType, external: Any, imported: Any) -> Block | None:
+        device, vk = self._device, self._device.vk
+        if len(self._blocks) >= device.limits.allocation_count:
             return None
         usage = (
             vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
@@ -146,14 +184,18 @@ class Heaps:
         with ExitStack() as undo:
             try:
                 buffer = device.create(
-                    "Buffer", vk.struct("VkBufferCreateInfo", size=size, usage=usage)
+                    "Buffer",
+                    vk.struct("VkBufferCreateInfo", pNext=external, size=size, usage=usage),
                 )
                 undo.callback(device.destroy, "Buffer", buffer)
                 needs = vk.get("vkGetBufferMemoryRequirements", device.handle, buffer)
-                if not needs.memoryTypeBits >> type_.type_index & 1:
+                if not needs.memoryTypeBits >> type_.type_index & 1 or (
+                    imported and needs.size > size
+                ):
                     return None
                 info = vk.struct(
                     "VkMemoryAllocateInfo",
+                    pNext=imported,
                     allocationSize=needs.size,
                     memoryTypeIndex=type_.type_index,
                 )
@@ -161,11 +203,9 @@ class Heaps:
                 undo.callback(device.destroy, "Memory", memory)
                 vk.call("vkBindBufferMemory", device.handle, buffer, memory, 0)
                 block = Block(device, size, type_, buffer, memory)
-            except OutOfMemoryError:
+            except (OutOfMemoryError, ImportRefusedError):
                 return None
             undo.pop_all()
-        self._blocks[block] = needs.size
-        self._used[type_.heap] += needs.size
         return block
 
     def destroy_block(self, block: Block) -> None:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._backend import Memory
 from .._dtypes import HostArray
 from .blocks import Block
 from .description import Description
-from .pools import Storage, largest_block
+from .pools import largest_block
 
 # The words of a chunk: its length, its row of scalars, its slot, then each operand's offset.
 CHUNK_WORDS = 10
@@ -43,25 +44,20 @@ class Piece(NamedTuple):
     quads: tuple[int, ...]  # where it starts in each block
 
 
-def pieces(operands: Sequence[Storage | None]) -> Iterator[Piece]:
-    """The operands have one shape, and the first is never None."""
-    assert operands[0] is not None
-    start, end = 0, operands[0].size
-    while start < end:
-        elements, quads = end - start, []
+def pieces(operands: Sequence[Memory], start: int, stop: int) -> Iterator[Piece]:
+    """Cut these elements wherever any operand passes into another block."""
+    while start < stop:
+        elements, quads = stop - start, []
         blocks: list[Block | None] = []
         for operand in operands:
             if operand is None:
                 blocks.append(None)
                 quads.append(0)
                 continue
-            itemsize = operand.dtype.itemsize
-            # All the spans of a tensor but its last have the same size.
-            index, skipped = divmod(start * itemsize, operand.spans[0].size)
-            block, offset, size = operand.spans[index]
-            elements = min(elements, (size - skipped) // itemsize)
+            block, offset, size = operand.from_element(start)
+            elements = min(elements, size // operand.dtype.itemsize)
             blocks.append(block)
-            quads.append((offset + skipped) // (4 * itemsize))
+            quads.append(offset // (4 * operand.dtype.itemsize))
         yield Piece(tuple(blocks), elements, tuple(quads))
         start += elements
 

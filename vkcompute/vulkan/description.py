@@ -12,6 +12,9 @@ from .instance import Instance
 
 _KINDS: dict[int, DeviceKind] = {1: "integrated", 2: "discrete", 4: "software"}
 
+HOST_IMPORT = "VK_EXT_external_memory_host"
+PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
 # Optional features of Vulkan 1.1. They are enabled for users' kernels; no shipped one needs them.
 CORE_FEATURES = {
     Capability.FLOAT64: "shaderFloat64",
@@ -60,6 +63,19 @@ class Description:
     queue_family: int
     extensions: frozenset[str]
     capabilities: frozenset[int]  # of SPIR-V
+    host_pointer_alignment: int
+    timestamp_bits: int
+    tick: float  # of a timestamp, in seconds
+
+    @property
+    def import_alignment(self) -> int:
+        """0 unless host memory can be imported, and is as near to the device as its own.
+
+        MoltenVK is left out, since its import was faulty before 1.4.1.
+        """
+        shares_memory = self.info.kind in ("integrated", "software")
+        able = HOST_IMPORT in self.extensions and PORTABILITY_SUBSET not in self.extensions
+        return self.host_pointer_alignment if shares_memory and able else 0
 
 
 def describe_devices(instance: Instance) -> list[Description]:
@@ -102,7 +118,11 @@ def _describe(vk: Api, handle: Handle, index: int, queue_family: int) -> Descrip
         pNext=driver if "VK_KHR_driver_properties" in extensions else vk.NULL,
     )
     maintenance = vk.struct("VkPhysicalDeviceMaintenance3Properties", pNext=subgroups)
-    chain = vk.struct("VkPhysicalDeviceProperties2", pNext=maintenance)
+    host = vk.struct("VkPhysicalDeviceExternalMemoryHostPropertiesEXT", pNext=maintenance)
+    chain = vk.struct(
+        "VkPhysicalDeviceProperties2", pNext=host if HOST_IMPORT in extensions else maintenance
+    )
+    families = vk.enumerate("vkGetPhysicalDeviceQueueFamilyProperties", handle)
     vk.vkGetPhysicalDeviceProperties2(handle, chain)
     properties = chain.properties
 
@@ -131,6 +151,9 @@ def _describe(vk: Api, handle: Handle, index: int, queue_family: int) -> Descrip
         queue_family=queue_family,
         extensions=extensions,
         capabilities=_capabilities(vk, handle, subgroups.supportedOperations),
+        host_pointer_alignment=host.minImportedHostPointerAlignment,
+        timestamp_bits=families[queue_family].timestampValidBits,
+        tick=properties.limits.timestampPeriod * 1e-9,
     )
 
 

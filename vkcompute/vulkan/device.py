@@ -10,11 +10,8 @@ from .._errors import DeviceLostError, Error
 from .._interrupts import deliver, held, held_in_finalizer
 from .._shaders.spirv_codes import Capability
 from .api import Api, Handle
-from .description import CORE_FEATURES, Description
+from .description import CORE_FEATURES, HOST_IMPORT, PORTABILITY_SUBSET, Description
 from .watchdog import submit_seconds
-
-# The specification demands that a device which offers this has it enabled.
-_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
 _LOCK_SECONDS = 0.05
 
@@ -46,7 +43,9 @@ class Device:
     def _create(self) -> Handle:
         vk, description = self.vk, self.description
         capabilities = description.capabilities
-        extensions = [_PORTABILITY_SUBSET] * (_PORTABILITY_SUBSET in description.extensions)
+        # The specification demands that a device which offers the subset has it enabled.
+        extensions = [PORTABILITY_SUBSET] * (PORTABILITY_SUBSET in description.extensions)
+        extensions += [HOST_IMPORT] * bool(description.import_alignment)
         queue = vk.struct(
             "VkDeviceQueueCreateInfo",
             queueFamilyIndex=description.queue_family,

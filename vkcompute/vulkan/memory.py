@@ -20,6 +20,7 @@ class Pools:
         self._device = device
         self._queue = queue
         heaps, host_types = Heaps(device), types_for_host(device.description)
+        self.heaps = heaps
         array_types = types_for_arrays(device.description)
         self.arrays = Pool(device, heaps, array_types, _ARRAY_BLOCK, queue.is_idle)
         # The host writes to these two, so their tensors are held until the device is done.

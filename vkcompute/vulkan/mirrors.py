@@ -1,93 +1,152 @@
 """Stand-ins for host arrays, in memory that both the host and the shaders can reach.
 
 A shader reads and writes each element once, so on a discrete card it crosses the bus no more often
-than a copy to the card's own memory would, and takes none of that memory.
+than a copy to the card's own memory would, and takes none of that memory. Large arrays pass through
+a few slots in waves: the host empties and fills one slot while the device works on the others.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._backend import GRADIENTS, Operands
+from .._backend import GRADIENTS, Memory, Operands
 from .._dtypes import FLOAT32, DType, HostArray, shader_format
-from .pools import Storage
-from .transfers import joined
+from .blocks import ALIGNMENT, Span
+from .pools import padded
 
 if TYPE_CHECKING:
     from .backend import VulkanBackend
 
+_ONE_WAVE_BYTES = 32 * 2**20
+_WAVE_BYTES = 8 * 2**20
+_SLOTS = 3
 
-def mirror_dtype(dtype: DType) -> DType:
+
+def _mirror_dtype(dtype: DType) -> DType:
     if shader_format(dtype) is not None:
         return dtype
     native = dtype.newbyteorder("=")
     return FLOAT32 if shader_format(native) is None else native
 
 
+def _views(array: HostArray, start: int, stop: int) -> Iterator[HostArray]:
+    """A few views that cover these elements in row-major order, whatever the strides."""
+    if array.flags.c_contiguous or array.ndim == 1:
+        yield array.reshape(-1)[start:stop]
+        return
+    row = prod(array.shape[1:])
+    while start < stop:
+        index, skipped = divmod(start, row)
+        if skipped or stop - start < row:
+            count = min(row - skipped, stop - start)
+            yield from _views(array[index], skipped, skipped + count)
+        else:
+            count = (stop - start) // row * row
+            yield array[index : index + count // row]
+        start += count
+
+
 class Mirror:
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self._parts = [
-            span.bytes()[: part.stop - part.start].view(storage.dtype)
-            for part, span in storage.pieces(0, storage.nbytes)
-        ]
-        self._whole = self._parts[0].reshape(storage.shape) if len(self._parts) == 1 else None
+    """Stands in for the elements of one operand from `start` to `stop`."""
 
-    def load(self, array: HostArray) -> None:
-        if self._whole is not None:
-            self._whole[...] = array
-            return
-        flat, start = array.reshape(-1), 0
-        for part in self._parts:
-            part[...] = flat[start : start + part.size]
-            start += part.size
+    def __init__(
+        self, place: tuple[int, int], array: HostArray, start: int, stop: int, room: Span
+    ) -> None:
+        self.column, self._tensor = place
+        self._start, self._stop = start, stop
+        self.dtype = _mirror_dtype(array.dtype)
+        self.nbytes = (stop - start) * self.dtype.itemsize
+        self.span = room.part(0, padded(self.nbytes))
+        self._values = self.span.bytes()[: self.nbytes].view(self.dtype)
+        self._whole = self._values.reshape(array.shape) if stop - start == array.size else None
 
-    def store(self, array: HostArray) -> None:
-        if self._whole is not None:
-            array[...] = self._whole
-        elif not array.flags.c_contiguous:
-            array[...] = np.concatenate(self._parts).reshape(array.shape)
-        elif array.size:
-            np.concatenate(self._parts, out=array.reshape(-1))
+    def from_element(self, element: int) -> Span:
+        return self.span.part((element - self._start) * self.dtype.itemsize, self.span.size)
 
-
-class Mirrors:
-    """A mirror for each host array among an update's operands."""
-
-    def __init__(self, backend: "VulkanBackend", operands: Operands) -> None:
-        self._transfers = backend.transfers
-        self.places = [
-            (column, tensor)
-            for tensor, memories in enumerate(zip(*operands, strict=True))
-            for column, memory in enumerate(memories)
-            if isinstance(memory, np.ndarray)
-        ]
-        arrays = [operands[column][tensor] for column, tensor in self.places]
-        pools = backend.pools
-        storages = pools.allocate(pools.mirrors, [(a.shape, mirror_dtype(a.dtype)) for a in arrays])
-        self._inputs = [(*at, Mirror(s)) for at, s in zip(self.places, storages, strict=True)]
-        self.results = [entry for entry in self._inputs if entry[0] != GRADIENTS]
-        self._spans = joined(span for storage in storages for span in storage.spans)
-        self._bytes_up = sum(storage.nbytes for storage in storages)
-        self._bytes_down = sum(mirror.storage.nbytes for _, _, mirror in self.results)
-
-    def in_place_of_arrays(self, operands: Operands) -> Operands:
-        columns = [list(column) for column in operands]
-        for column, tensor, mirror in self._inputs:
-            columns[column][tensor] = mirror.storage
-        return columns
+    def _pairs(self, array: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
+        done = 0
+        for view in _views(array, self._start, self._stop):
+            yield view, self._values[done : done + view.size].reshape(view.shape)
+            done += view.size
 
     def load(self, operands: Operands) -> None:
-        with np.errstate(all="ignore"):
-            for column, tensor, mirror in self._inputs:
-                mirror.load(operands[column][tensor])
-        for block, offset, size in self._spans:
-            block.flush(offset, size)
-        self._transfers.bytes_uploaded += self._bytes_up
+        array = operands[self.column][self._tensor]
+        if self._whole is not None:
+            self._whole[...] = array
+        else:
+            for view, own in self._pairs(array):
+                own[...] = view
 
     def store(self, operands: Operands) -> None:
-        for block, offset, size in self._spans:
-            block.invalidate(offset, size)
-        for column, tensor, mirror in self.results:
-            mirror.store(operands[column][tensor])
-        self._transfers.bytes_downloaded += self._bytes_down
+        array = operands[self.column][self._tensor]
+        if self._whole is not None:
+            array[...] = self._whole
+        else:
+            for view, own in self._pairs(array):
+                view[...] = own
+
+
+class Stretch(NamedTuple):
+    """Some of a tensor's elements, and their operands, with mirrors in place of host arrays."""
+
+    tensor: int
+    start: int
+    stop: int
+    memories: list[Memory]
+
+
+class Wave(NamedTuple):
+    slot: int
+    stretches: list[Stretch]
+    mirrors: list[Mirror]
+
+    @property
+    def gradients(self) -> list[Mirror]:
+        return [mirror for mirror in self.mirrors if mirror.column == GRADIENTS]
+
+    @property
+    def results(self) -> list[Mirror]:
+        return [mirror for mirror in self.mirrors if mirror.column != GRADIENTS]
+
+
+def _host_widths(memories: tuple[Memory, ...]) -> dict[int, int]:
+    return {
+        column: _mirror_dtype(memory.dtype).itemsize
+        for column, memory in enumerate(memories)
+        if isinstance(memory, np.ndarray)
+    }
+
+
+def plan_waves(backend: "VulkanBackend", operands: Operands) -> tuple[list[Wave], list[Memory]]:
+    """The waves, in order, and the slots that they use. Without host arrays there is no slot."""
+    tensors = [(memories, _host_widths(memories)) for memories in zip(*operands, strict=True)]
+    total = sum(padded(m[GRADIENTS].size * w) for m, widths in tensors for w in widths.values())
+    if total <= min(_ONE_WAVE_BYTES, backend.largest_binding):
+        sizes = [total] * (total > 0)
+    else:
+        sizes = [min(_WAVE_BYTES, backend.largest_binding)] * _SLOTS
+    pools = backend.pools
+    slots = pools.allocate(pools.mirrors, [((size,), np.dtype(np.uint8)) for size in sizes])
+
+    waves, used = [Wave(0, [], [])], 0
+    for tensor, (memories, widths) in enumerate(tensors):
+        start, end = 0, memories[GRADIENTS].size
+        while start < end:
+            stop = end
+            if widths and used + sum(padded((end - start) * w) for w in widths.values()) > sizes[0]:
+                stop = start + (sizes[0] - used) // sum(widths.values()) // ALIGNMENT * ALIGNMENT
+            if stop == start:
+                waves.append(Wave(len(waves) % _SLOTS, [], []))
+                used = 0
+                continue
+            wave, own = waves[-1], list(memories)
+            for column in widths:
+                room = slots[wave.slot].spans[0].part(used, sizes[0])
+                own[column] = Mirror((column, tensor), memories[column], start, stop, room)
+                wave.mirrors.append(own[column])
+                used += own[column].span.size
+            wave.stretches.append(Stretch(tensor, start, stop, own))
+            start = stop
+    return waves, slots

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +15,7 @@ from .blocks import Block, Span
 from .chunks import Piece, chunk_table, cut, pieces
 from .commands import Dispatch
 from .description import Description
+from .mirrors import Mirror, Wave
 from .pools import Storage
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ class Passes:
         self._backend = backend
         self._geometry = backend.geometry
         self._rule = rule
+        self._treatments = treatments
         self._guards = guards
         masks = (mask for mask in operands[MASKS] if mask is not None and mask.spans)
         self._mask_block: Block | None = next((mask.spans[0].block for mask in masks), None)
@@ -79,41 +82,48 @@ class Passes:
         self.rows = self._allocate((rows, self._row_floats), "sets of settings")
         self.norms = self.rows  # The binding needs a buffer, even when nothing reads it.
 
-    def measure(self, operands: Operands, treatments: Sequence[Treatment]) -> list[Dispatch]:
-        """Slot 0 of the norms is for all the gradients, and slot 1 + i for tensor i."""
+    def measure(self, waves: Sequence[Wave]) -> tuple[list[list[Dispatch]], list[Dispatch]]:
+        """The dispatches that sum each wave's squares, and those that finish the norms.
+
+        Slot 0 of the norms is for all the gradients, and slot 1 + i for tensor i.
+        """
         size, chunk_elements, _ = self._geometry
-        batches: _Batches = defaultdict(list)
-        runs, slot = [], 0
-        for tensor, (gradient, mask) in enumerate(zip(*operands[: MASKS + 1], strict=True)):
-            first = slot
-            has_mask = self._mask_block is not None
-            variant = _Variant(size, shader_format(gradient.dtype), has_mask, self._row_floats)
-            for blocks, elements, quads in self._pieces((gradient, mask)):
-                batches[variant, blocks].append((elements, treatments[tensor].row, slot, *quads))
-                slot += -(-elements // chunk_elements)
-            if self._guards.clip_tensor_norm:
-                runs.append((slot - first, 0, 1 + tensor, first))
-        runs.append((slot, 0, 0, 0))
+        has_mask, counts, slot = self._mask_block is not None, [0] * len(self._treatments), 0
+        by_wave: list[_Batches] = [defaultdict(list) for _ in waves]
+        for wave, batches in zip(waves, by_wave, strict=True):
+            for tensor, start, stop, (gradient, mask, *_) in wave.stretches:
+                variant = _Variant(size, shader_format(gradient.dtype), has_mask, self._row_floats)
+                row = self._treatments[tensor].row
+                for blocks, elements, quads in self._pieces((gradient, mask), start, stop):
+                    batches[variant, blocks].append((elements, row, slot, *quads))
+                    slot += -(-elements // chunk_elements)
+                    counts[tensor] += -(-elements // chunk_elements)
+        runs = [(slot, 0, 0, 0)]
+        if self._guards.clip_tensor_norm:
+            firsts = zip(counts, accumulate(counts, initial=0), strict=False)
+            runs += [(count, 0, 1 + i, first) for i, (count, first) in enumerate(firsts)]
 
         partials = self._allocate((max(slot, 1), NORM_WORDS), "chunks")
         self.norms = self._allocate((len(runs), NORM_WORDS), "tensors")
-        finish = _Variant(size), chunk_table(runs), [partials, self.norms], 0.0
-        return [
-            *self._over_batches("norm-partial", batches, [self.rows, partials], next_slots=True),
-            *self._over_table("norm-finish", *finish),
+        spans = [self.rows, partials]
+        sums = [
+            list(self._over_batches("norm-partial", b, spans, next_slots=True)) for b in by_wave
         ]
+        finish = _Variant(size), chunk_table(runs), [partials, self.norms], 0.0
+        return sums, list(self._over_table("norm-finish", *finish))
 
-    def update(self, operands: Operands, treatments: Sequence[Treatment]) -> list[Dispatch]:
+    def update(self, wave: Wave) -> list[Dispatch]:
         batches: _Batches = defaultdict(list)
-        for tensor, memories in enumerate(zip(*operands, strict=True)):
-            row, clear_gradient = treatments[tensor]
-            variant = self._variant(clear_gradient, *memories)
-            for blocks, elements, quads in self._pieces(memories):
+        for tensor, start, stop, memories in wave.stretches:
+            row, clear = self._treatments[tensor]
+            # The host clears its own arrays, rather than fetch their mirrors' zeros.
+            variant = self._variant(clear and not isinstance(memories[0], Mirror), *memories)
+            for blocks, elements, quads in self._pieces(memories, start, stop):
                 batches[variant, blocks].append((elements, row, 1 + tensor, *quads))
         return list(self._over_batches(self._rule.shader, batches, [self.rows, self.norms]))
 
-    def _pieces(self, memories: Sequence[Memory]) -> Iterator[Piece]:
-        for piece in pieces(memories):
+    def _pieces(self, memories: Sequence[Memory], start: int, stop: int) -> Iterator[Piece]:
+        for piece in pieces(memories, start, stop):
             if memories[MASKS] is None and self._mask_block is not None:
                 (gradients, _, *blocks), elements, (offset, _, *quads) = piece
                 yield Piece(
@@ -123,7 +133,7 @@ class Passes:
                 yield piece
 
     def _variant(
-        self, clear: bool, gradient: Storage, mask: Memory, weights: Storage, *states: Memory
+        self, clear: bool, gradient: Memory, mask: Memory, weights: Memory, *states: Memory
     ) -> _Variant:
         """`states` starts with the average."""
         flags = (clear, *self._guards, *(state is not None for state in states))

@@ -61,6 +61,12 @@ class Storage:
         if device.refusal is None:  # After the shutdown at exit, this module's names may be gone.
             device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
 
+    def from_element(self, element: int) -> Span:
+        """From this element to the end of the span that holds it."""
+        index, skipped = divmod(element * self.dtype.itemsize, self.spans[0].size)
+        span = self.spans[index]
+        return span.part(skipped, span.size) if skipped else span
+
     def pieces(self, start: int, size: int) -> Iterator[tuple[slice, Span]]:
         """The spans that hold these bytes of the tensor, each with its share of them.
 

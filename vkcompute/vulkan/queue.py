@@ -10,6 +10,7 @@ from .blocks import Block
 from .commands import Command, Dispatch
 from .device import Device
 from .recordings import Recorder, Recording, Replay
+from .timestamps import Profiler
 
 # How far the host may run ahead of the device. An exit has to wait for all of it.
 _SUBMISSIONS_IN_FLIGHT = 64
@@ -63,6 +64,7 @@ class Queue:
         self.submitted = 0  # Submissions are numbered from 1.
         self.completed = 0
         self.dispatches = 0
+        self.profiler: Profiler | None = None
 
     def add(self, commands: Sequence[Command], hold: object = None) -> None:
         """Queue commands for the next submission, and keep `hold` alive until they are done."""
@@ -103,10 +105,15 @@ class Queue:
         while self._seconds_in_flight > _SECONDS_IN_FLIGHT and self.completed < number - 3:
             self.wait(self.completed + 1)
         slot = self._slot(number)
-        slot.recording.record(self._waiting)
-        slot.info.commandBufferCount = 1 if recording is None else 2
-        if recording is not None:
+        commands, slot.info.commandBufferCount = self._waiting, 1
+        if self.profiler is not None:
+            self.profiler.collect(self.completed)
+            replayed = () if recording is None else recording.commands
+            commands = self.profiler.stamped([*commands, *replayed], number)
+        elif recording is not None:
+            slot.info.commandBufferCount = 2
             slot.info.pCommandBuffers[1] = recording.handle
+        slot.recording.record(commands)
         vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
         vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
         for block in blocks:
@@ -116,7 +123,7 @@ class Queue:
         self._seconds_in_flight += slot.seconds
         self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
         self.submitted = number
-        self.dispatches += 0 if recording is None else len(recording.dispatches)
+        self.dispatches += 0 if recording is None else recording.dispatch_count
 
     def is_idle(self, block: Block) -> bool:
         """Whether the device is known to be done with the block."""
@@ -159,5 +166,5 @@ class Queue:
         self.completed += 1
         slot = self._slot(self.completed)
         self._seconds_in_flight -= slot.seconds
-        slot.held, slot.recording.dispatches = [], []
+        slot.held, slot.recording.commands = [], ()
         self._on_progress()

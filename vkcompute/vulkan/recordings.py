@@ -68,12 +68,14 @@ class Recording:
             "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
         )
         recorder.command_buffers += 1
-        self.dispatches: list[Dispatch] = []  # They keep their pipelines alive.
+        self.commands: Sequence[Command] = ()  # They keep their pipelines alive.
+        self.dispatch_count = 0
 
     def record(self, commands: Sequence[Command], reusable: bool = False) -> None:
         vk, recorder, handle = self._device.vk, self._recorder, self.handle
-        self.dispatches = [command for command in commands if isinstance(command, Dispatch)]
-        descriptor_sets = self._describe([d for d in self.dispatches if d.bindings])
+        dispatches = [command for command in commands if isinstance(command, Dispatch)]
+        self.commands, self.dispatch_count = commands, len(dispatches)
+        descriptor_sets = self._describe([d for d in dispatches if d.bindings])
         barriers = barriers_before(commands)
         begin = recorder.begin_reusable if reusable else recorder.begin_once
         if self._left_open:  # by a failure

@@ -7,11 +7,13 @@ from functools import partial
 from math import inf, nan
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .._backend import GRADIENTS, Guards, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import FLOAT32
 from .commands import Command, Copy, Put
 from .device import exclusive
-from .mirrors import Mirrors
+from .mirrors import Mirror, plan_waves
 from .passes import NORM_WORDS, Passes
 from .queue import insist
 from .recordings import Replay
@@ -40,6 +42,15 @@ class _NormReadout:
         return float(value * unit if largest < _INFINITE else inf if largest == _INFINITE else nan)
 
 
+class _Stage:
+    """One submit: the mirrors to fill before it, its commands, and the mirrors to empty after."""
+
+    def __init__(self, slot: int, inputs: list[Mirror], replay: Replay, results: list[Mirror]):
+        self.slot, self.inputs, self.replay, self.results = slot, inputs, replay, results
+        self.bytes_up = sum(mirror.nbytes for mirror in inputs)
+        self.bytes_down = sum(mirror.nbytes for mirror in results)
+
+
 class VulkanUpdate:
     def __init__(
         self,
@@ -50,47 +61,85 @@ class VulkanUpdate:
         guards: Guards,
     ) -> None:
         self.device = backend.device
-        self._queue = backend.queue
-        self._submission = 0
-        self._mirrors = Mirrors(backend, operands)
-        operands = self._mirrors.in_place_of_arrays(operands)
-
+        self._queue, self._transfers = backend.queue, backend.transfers
+        waves, self._slots = plan_waves(backend, operands)
+        self._last_submissions = [0] * len(self._slots)
         self._cleared_on_host = [
             tensor
-            for column, tensor in self._mirrors.places
-            if column == GRADIENTS and treatments[tensor].clear_gradient
+            for tensor, gradient in enumerate(operands[GRADIENTS])
+            if treatments[tensor].clear_gradient and isinstance(gradient, np.ndarray)
         ]
-        treatments = list(treatments)
-        for tensor in self._cleared_on_host:
-            treatments[tensor] = Treatment(treatments[tensor].row)
-
         self._passes = passes = Passes(backend, rule, operands, treatments, guards)
+        self._row_parts = list(passes.rows.parts(Put.LARGEST))
         self._readout = _NormReadout(backend) if guards.need_norms else None
-        commands: list[Command] = []
-        if self._readout is not None:
-            commands += passes.measure(operands, treatments)
-            commands.append(Copy(passes.norms, self._readout.span))
-        commands += passes.update(operands, treatments)
-        self._replay = Replay(backend.queue.recorder, commands)
+        record = partial(Replay, backend.queue.recorder)
 
-    @exclusive
-    def run(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
-        queue, mirrors, readout = self._queue, self._mirrors, self._readout
-        if mirrors.places:
-            # A wait for the result cannot be interrupted, so it must not include earlier work.
-            queue.wait(queue.submitted if mirrors.results else self._submission)
-            mirrors.load(operands)
+        # With several waves, all the gradients have to pass through once before any update.
+        self._measuring: list[_Stage] = []
+        before: list[Command] = []
+        if self._readout is not None:
+            sums, finish = passes.measure(waves)
+            if len(waves) == 1:
+                before += sums[0]
+            else:
+                for wave, commands in zip(waves, sums, strict=True):
+                    self._measuring.append(_Stage(wave.slot, wave.gradients, record(commands), []))
+            before += [*finish, Copy(passes.norms, self._readout.span)]
+        self._updating = []
+        for wave in waves:
+            replay, before = record([*before, *passes.update(wave)]), []
+            self._updating.append(_Stage(wave.slot, wave.mirrors, replay, wave.results))
+        self._has_results = any(stage.results for stage in self._updating)
+
+    def run_under_lock(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
+        queue, readout = self._queue, self._readout
+        if self._has_results:
+            # A wait for the results cannot be interrupted, so it must not include earlier work.
+            queue.wait(queue.submitted)
         scalars = array("f", [value for row in rows for part in row for value in part]).tobytes()
-        parts = self._passes.rows.parts(Put.LARGEST)
-        queue.add([Put(span, scalars[start : start + span.size]) for start, span in parts])
-        queue.replay(self._replay, hold=(mirrors, readout))
-        self._submission = queue.submitted
-        for tensor in self._cleared_on_host:
-            operands[GRADIENTS][tensor][...] = 0
-        if mirrors.results:
-            insist(partial(queue.wait, self._submission))
-            insist(partial(mirrors.store, operands))
+        queue.add(
+            [Put(span, scalars[start : start + span.size]) for start, span in self._row_parts]
+        )
+        for stage in self._measuring:
+            self._launch(stage, operands)
+        self._launch(self._updating[0], operands)
+        if self._slots:
+            self._finish_waves(operands)
         if readout is None:
             return None
-        readout.submission = self._submission
+        readout.submission = queue.submitted
         return readout.read
+
+    run = exclusive(run_under_lock)
+
+    def _finish_waves(self, operands: Operands) -> None:
+        stages, slots = self._updating, len(self._slots)
+        for index in range(1, len(stages) + slots):
+            if index >= slots:
+                insist(partial(self._collect, stages[index - slots], operands))
+            if index < len(stages):
+                insist(partial(self._launch, stages[index], operands))
+        for tensor in self._cleared_on_host:
+            operands[GRADIENTS][tensor][...] = 0
+
+    def _launch(self, stage: _Stage, operands: Operands) -> None:
+        if stage.inputs:
+            self._queue.wait(self._last_submissions[stage.slot])
+            with np.errstate(all="ignore"):
+                for mirror in stage.inputs:
+                    mirror.load(operands)
+            block, offset, size = self._slots[stage.slot].spans[0]
+            block.flush(offset, size)
+            self._transfers.bytes_uploaded += stage.bytes_up
+        self._queue.replay(stage.replay, hold=(self._slots, self._readout))
+        if stage.inputs:
+            self._last_submissions[stage.slot] = self._queue.submitted
+
+    def _collect(self, stage: _Stage, operands: Operands) -> None:
+        if stage.results:
+            self._queue.wait(self._last_submissions[stage.slot])
+            block, offset, size = self._slots[stage.slot].spans[0]
+            block.invalidate(offset, size)
+            for mirror in stage.results:
+                mirror.store(operands)
+            self._transfers.bytes_downloaded += stage.bytes_down
