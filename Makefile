@@ -27,5 +27,5 @@ shaders:
 	$(PY) build_shaders.py
 
 bench:
-	@scripts/setup.sh dev
-	$(PY) benchmarks/adam_step.py
+	@scripts/setup.sh bench
+	$(PY) benchmarks/compare.py $(ARGS)

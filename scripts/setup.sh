@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/setup.sh demo|dev
+# Usage: scripts/setup.sh demo|dev|bench
 # Installs missing system packages where there is apt, then vkcompute with that extra into .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -168,7 +168,7 @@ def test_40_million_floats_on_the_cpu():
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_the_cpu_needs_no_temporary_the_size_of_a_tensor(name, dtype):
-    p = parameter(np.ones((2000, 3, 500), dtype).T, np.ones((500, 3, 2000), np.float64))
+    p = parameter(np.ones((8000, 3, 500), dtype).T, np.ones((500, 3, 8000), np.float64))
     optimizer = getattr(optim, name)([p], device="cpu", **richest(name))
     optimizer.step()
     tracemalloc.start()

@@ -51,7 +51,7 @@ LAYERS = [
     {"_devices", "_array", "_kernel", "_compute", "_parameter"},
     {"learning"},
     {"optim"},
-    {"__init__", "__main__", "_cli", "_selftest"},
+    {"__init__", "__main__", "_cli", "_selftest", "_bench"},
 ]
 
 

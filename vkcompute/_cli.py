@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from . import __version__, _selftest
+from . import __version__, _bench, _selftest
 from ._compute import Compute
 from ._devices import choose, device_name
 from ._errors import Error, NoDeviceError
@@ -45,6 +45,14 @@ def _run_selftest(arguments: argparse.Namespace) -> int:
     return 0 if report["passed"] else 1
 
 
+def _run_bench(arguments: argparse.Namespace) -> int:
+    compute = Compute(device_name(arguments.device, default="auto"))
+    report = _bench.report(compute, arguments.largest, None if arguments.json else print)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vkcompute", description="Vulkan compute for training.")
     parser.add_argument("--version", action="version", version=f"vkcompute {__version__}")
@@ -55,6 +63,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     selftest.add_argument("--device", help="the Vulkan device to check; by default the best")
     selftest.add_argument("--json", action="store_true", help="print the report as JSON")
     selftest.set_defaults(run=_run_selftest)
+    bench = commands.add_parser("bench", help="time optimizer steps on a device")
+    bench.add_argument("--device", help="the device to time; by default the one chosen")
+    bench.add_argument("--json", action="store_true", help="print the results as JSON")
+    bench.add_argument(
+        "--largest",
+        type=int,
+        default=27,
+        choices=range(10, 31),
+        metavar="N",
+        help="leave out workloads above 2^N elements (default 27)",
+    )
+    bench.set_defaults(run=_run_bench)
     parser.set_defaults(run=_info, device=None)
     arguments = parser.parse_args(argv)
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,10 +16,10 @@ from ._devices import device_name, open_backend
 from ._dtypes import DType, is_real
 from ._errors import Error
 from ._kernel import Kernel, KernelSource
-from .vulkan.backend import VulkanBackend
 
 if TYPE_CHECKING:
     from .learning._calls import Learning
+    from .vulkan.backend import VulkanBackend
 
 
 class Compute:
@@ -85,10 +85,7 @@ class Compute:
 
     def kernel(self, source: KernelSource) -> Kernel:
         """Load a compute shader from GLSL text, a GLSL file or a .spv file."""
-        backend = self._open_backend()
-        if not isinstance(backend, VulkanBackend):
-            raise Error("a GLSL kernel needs a Vulkan device, and this Compute is on the CPU")
-        return Kernel(backend, source)
+        return Kernel(self._vulkan_backend("a GLSL kernel"), source)
 
     def synchronize(self) -> None:
         """Wait until all the work queued on the device is done."""
@@ -97,9 +94,7 @@ class Compute:
     @contextmanager
     def profile(self) -> Iterator[dict[str, KernelTime]]:
         """Time the dispatches in this block on the device. The dict is complete once it ends."""
-        backend, times = self._open_backend(), dict[str, KernelTime]()
-        if not isinstance(backend, VulkanBackend):
-            raise Error("a profile needs a Vulkan device, and this Compute is on the CPU")
+        backend, times = self._vulkan_backend("a profile"), dict[str, KernelTime]()
         backend.start_profile(times)
         try:
             yield times
@@ -127,6 +122,11 @@ class Compute:
 
     def __repr__(self) -> str:
         return f"Compute({self.device!r})"
+
+    def _vulkan_backend(self, purpose: str) -> VulkanBackend:
+        if self.backend != "vulkan":
+            raise Error(f"{purpose} needs a Vulkan device, and this Compute is on the CPU")
+        return cast("VulkanBackend", self._open_backend())
 
     def _open_backend(self) -> Backend:
         if self._closed:

@@ -8,7 +8,6 @@ from functools import cache
 from ._backend import Backend, DeviceInfo
 from ._errors import NoDeviceError, UnknownDeviceError
 from .cpu.backend import CpuBackend
-from .vulkan.passes import check_fit_for_updates
 from .vulkan.runtime import runtime
 
 CPU = CpuBackend()
@@ -67,7 +66,7 @@ def _open_vulkan(name: str) -> Backend:
     descriptions = runtime.descriptions()
     info = choose(name, [description.info for description in descriptions])
     if name == "auto":
-        check_fit_for_updates(descriptions[info.index])
+        descriptions[info.index].check_fit_for_updates()
         if info.kind == "software":
             warn_once(
                 f"vkcompute found no GPU and runs on {info.name}, a software driver. "

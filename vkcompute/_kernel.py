@@ -1,17 +1,21 @@
 """A user's own compute shader."""
 
+from __future__ import annotations
+
 import operator
 import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._array import Array
-from ._shaders.reflection import Buffer, PushConstant, Shader, reflect
-from .vulkan.backend import VulkanBackend
+
+if TYPE_CHECKING:
+    from ._shaders.reflection import Buffer, PushConstant, Shader
+    from .vulkan.backend import VulkanBackend
 
 KernelSource = str | os.PathLike[str]
 
@@ -21,6 +25,7 @@ _PLAIN_FORMATS = {"f4": "=f", "i4": "=i", "u4": "=I"}
 def _load(source: KernelSource) -> Shader:
     from ._shaders.compiler import Source
     from ._shaders.disk_cache import compile_cached
+    from ._shaders.reflection import reflect
 
     if isinstance(source, str) and any(mark in source for mark in "\n{"):
         glsl = Source(source.removeprefix("\ufeff").encode())

@@ -5,8 +5,8 @@ from math import prod
 
 from .._backend import Shape
 
-# A rule's operands and temporaries of this length fit a core's second-level cache together.
-BLOCK_ELEMENTS = 32768
+# A rule's operands and temporaries stay in the cache, and threads seldom contend for the GIL.
+BLOCK_ELEMENTS = 65536
 
 Index = tuple[int | slice | None, ...]
 

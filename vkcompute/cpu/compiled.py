@@ -5,20 +5,17 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import pairwise
 from types import ModuleType
 
 import numpy as np
 
 from .._backend import MASKS, WEIGHTS, Guards, Memory, Operands, Rule, Treatment
 from .._dtypes import FLOAT32, HostArray
-from .threads import run_shares, thread_count
+from .threads import run_shares, shares
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
-_CHUNK_ELEMENTS = 8192
-# A smaller share is done sooner than a thread wakes up.
-_SHARE_ELEMENTS = 2**17
+_CHUNK_ELEMENTS = 2048
 
 
 @cache
@@ -49,19 +46,14 @@ class _Batch:
     """The chunks of the tensors that have the same operands."""
 
     def __init__(self, sizes: dict[int, int], treatments: Sequence[Treatment]) -> None:
-        # A chunk is a tensor, a start, a stop, a row, and whether to clear the gradient.
-        whole = np.array([(t, 0, size, *treatments[t]) for t, size in sizes.items()], np.int64)
+        # A chunk is a tensor, a start, a stop, the tensor's size, a row, and whether to clear the gradient.
+        whole = np.array([(t, 0, n, n, *treatments[t]) for t, n in sizes.items()], np.int64)
         counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
         self.chunks = chunks = np.repeat(whole, counts, axis=0)
         position = np.arange(len(chunks)) - np.repeat(counts.cumsum() - counts, counts)
         chunks[:, 1] = position * _CHUNK_ELEMENTS
         chunks[:, 2] = np.minimum(chunks[:, 2], chunks[:, 1] + _CHUNK_ELEMENTS)
-
-        total = sum(sizes.values())
-        count = max(1, min(thread_count(), total // _SHARE_ELEMENTS))
-        done = np.cumsum(chunks[:, 2] - chunks[:, 1])
-        cuts = np.searchsorted(done, np.arange(1, count) * total // count, "right").tolist()
-        self.shares = list(pairwise([0, *cuts, len(chunks)]))
+        self.shares = shares(chunks[:, 2] - chunks[:, 1])
 
 
 class Compiled:

@@ -26,6 +26,7 @@ DISABLED = bool(config.DISABLE_JIT)
 _SHARED = len(Shared._fields)
 # In NumPy's ABI, an array's data pointer is the first field after the object's header.
 _DATA_POINTER = object.__basicsize__
+_CACHE_LINE = 64
 _F32 = np.float32
 
 _TABLES = types.int64[:, ::1], types.uintp[:, ::1], types.float32[:, ::1], types.float64[::1]
@@ -42,6 +43,14 @@ def _data(context: Any, array_id: Any, dtype: Any) -> Any:
         return builder.load(builder.inttoptr(field, context.get_value_type(pointer).as_pointer()))
 
     return pointer(types.uintp, dtype), generate
+
+
+@intrinsic
+def _address(context: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], context.get_value_type(types.int64))
+
+    return types.int64(pointer), generate
 
 
 def _compiled(function: Any, key: tuple[Any, ...], **options: Any) -> Loop:
@@ -63,7 +72,7 @@ def squares_loop(masked: bool) -> Loop:
 
     def sum_squares(chunks: Any, ids: Any, rows: Any, sums: Any, first: int, end: int) -> None:
         for chunk in range(first, end):
-            tensor, start, stop, row, _ = chunks[chunk]
+            tensor, start, stop, _, row, _ = chunks[chunk]
             factor, total = rows[row, 0], 0.0
             gradient = _data(ids[GRADIENTS, tensor], _F32)
             if masked:
@@ -94,12 +103,15 @@ def update_loop(rule: Rule, present: tuple[bool, ...]) -> Loop:
 
     def update(chunks: Any, ids: Any, rows: Any, roots: Any, first: int, end: int) -> None:
         for chunk in range(first, end):
-            tensor, start, stop, row, clear = chunks[chunk]
+            tensor, start, stop, size, row, clear = chunks[chunk]
             s = Shared(*to_fixed_tuple(rows[row], _SHARED))
             scalars = scalars_type(*to_fixed_tuple(rows[row, _SHARED:], scalar_count))
             root = _F32(roots[tensor])
             gradient = _data(ids[GRADIENTS, tensor], _F32)
             weights = _data(ids[WEIGHTS, tensor], _F32)
+            # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
+            lead = -_address(weights) % _CACHE_LINE // 4
+            start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
             # The tests of these constants are compiled away.
             if masked:
                 mask = _data(ids[MASKS, tensor], np.uint8)

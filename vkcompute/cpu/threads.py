@@ -1,10 +1,18 @@
-"""Python threads for the compiled loops. Unlike OpenMP's, they get along with fork and torch."""
+"""Python threads for the CPU's work. Unlike OpenMP's, they get along with fork and torch."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# A smaller share is done sooner than a thread wakes up.
+_SHARE_ELEMENTS = 2**17
+_MOST_THREADS = 256
 
 
 def thread_count() -> int:
@@ -17,9 +25,18 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def shares(sizes: ArrayLike, most: int = _MOST_THREADS) -> list[tuple[int, int]]:
+    """Divide items of these sizes among the threads, as ranges of about equal work."""
+    done = np.cumsum(sizes)
+    total = int(done[-1]) if len(done) else 0
+    count = max(1, min(thread_count(), most, total // _SHARE_ELEMENTS))
+    cuts = np.searchsorted(done, np.arange(1, count) * total // count, "right").tolist()
+    return list(pairwise([0, *cuts, len(done)]))
+
+
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(256, "vkcompute")  # It starts threads only as they are needed.
+    return ThreadPoolExecutor(_MOST_THREADS, "vkcompute")  # They start only when needed.
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,17 +4,20 @@ This is its NumPy form, for the tensors that the compiled loops do not take.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf, isfinite
 
 import numpy as np
 
 from .._backend import GRADIENTS, Guards, Memory, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
-from .blocks import blocks
+from .blocks import BLOCK_ELEMENTS, blocks
 from .compiled import Compiled
 from .norms import combined, tensor_norm
+from .threads import run_shares, shares
 
 _TORCH_EPSILON = 1e-6
+_MOST_NUMPY_THREADS = 4
 
 
 def _roots_of_clip(root_limits: HostArray, norms: HostArray | float) -> HostArray:
@@ -31,6 +34,12 @@ class CpuUpdate:
         self._treatments = treatments
         self._guards = guards
         self._compiled = Compiled(rule, operands, treatments, guards)
+        rest = [(tensor, operands[GRADIENTS][tensor]) for tensor in self._compiled.rest]
+        self._blocks = [(tensor, i) for tensor, array in rest for i in blocks(array.shape)]
+        sizes = [operands[GRADIENTS][tensor][index].size for tensor, index in self._blocks]
+        # Threads gain only on blocks that NumPy works on long enough with the GIL released.
+        threads = _MOST_NUMPY_THREADS if sum(sizes) > len(sizes) * BLOCK_ELEMENTS // 4 else 1
+        self._shares = shares(sizes, threads)
         self._row_of_tensor = np.array([treatment.row for treatment in treatments])
         self._unclipped = np.ones(len(treatments))
 
@@ -68,12 +77,18 @@ class CpuUpdate:
         self, operands: Operands, rows: Sequence[Row], table: HostArray, roots: HostArray
     ) -> None:
         self._compiled.update(table, roots)
-        for tensor in self._compiled.rest:
-            row, clear_gradient = self._treatments[tensor]
-            memories, root = [column[tensor] for column in operands], float(roots[tensor])
-            for index in blocks(memories[GRADIENTS].shape):
+        if self._blocks:
+            run_shares(partial(self._update_blocks, operands, rows, roots), self._shares)
+
+    def _update_blocks(
+        self, operands: Operands, rows: Sequence[Row], roots: HostArray, first: int, end: int
+    ) -> None:
+        with np.errstate(all="ignore"):  # Each thread has its own.
+            for tensor, index in self._blocks[first:end]:
+                row, clear_gradient = self._treatments[tensor]
+                memories = (column[tensor] for column in operands)
                 block: list[Memory] = [a if a is None else a[index] for a in memories]
-                self._update(rows[row], root, *block)
+                self._update(rows[row], float(roots[tensor]), *block)
                 if clear_gradient:
                     block[GRADIENTS][...] = 0
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from math import inf, sqrt
 from typing import TYPE_CHECKING, Any
 
-from .._backend import Guards, Shared
+import numpy as np
+
+from .._backend import Backend, Guards, Memory, Shared
 from .._interrupts import held, held_firmly
 from ..learning import _operands
 from ..learning._overlaps import Overlaps, clear, set_aside
@@ -56,7 +58,13 @@ class Stepper:
     def __init__(self) -> None:
         self._overlaps = Overlaps()
         self._plan: Plan | None = None
-        self._key: object = None
+        self._version = -1
+        self._entries: list[Entry] = []
+        self._labels: list[str] = []
+        self._groups: list[Settings] = []
+        self._switches: list[Switches] = []
+        self._layouts: list[object] = []
+        self._all_on_device = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, ()
@@ -64,28 +72,35 @@ class Stepper:
     def step(
         self, optimizer: Optimizer, groups: list[Settings], entries: list[Entry], given: list[Any]
     ) -> None:
-        compute = optimizer._compute
-        backend = compute._backend
-        labels = [entry.label for entry in entries]
+        backend = optimizer._compute._backend
+        if entries != self._entries or optimizer._parameters.version != self._version:
+            self._plan, self._labels = None, [entry.label for entry in entries]
+            self._entries, self._version = entries, optimizer._parameters.version
+        if groups != self._groups:
+            switches = [_switches(optimizer, group) for group in groups]
+            self._plan = self._plan if switches == self._switches else None
+            self._switches, self._groups = switches, groups
+        switches, labels = self._switches, self._labels
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
         weights = _operands.weight_memories(values, labels)
         gradients = _operands.gradient_memories(given, labels)
-        switches = [_switches(optimizer, group) for group in groups]
-        cleared = [switches[entry.group].clear_grad for entry in entries]
-        to_clear = []
-        for i in self._overlaps.endangered_gradients(weights, labels, gradients, cleared):
-            _operands.check_gradient(backend, gradients[i], weights[i], labels[i], cleared[i])
-            if cleared[i]:
-                to_clear.append(gradients[i])
-            gradients[i] = set_aside(backend, gradients[i])
 
-        layouts = _operands.layouts(weights + gradients)
-        key = (optimizer._parameters.version, switches, entries, layouts)
-        if self._plan is None or key != self._key:
-            self._plan = self._key = None  # Its memory is free for the next one.
-            self._plan = Plan(compute, optimizer._rule, switches, entries, weights, gradients)
-            self._key = key
+        layouts, to_clear = _operands.layouts(weights + gradients), []
         plan = self._plan
+        # A device array's layout includes its address, so it cannot have come to overlap another.
+        if plan is None or not self._all_on_device or layouts != self._layouts:
+            plan = None
+            to_clear = self._set_aside_endangered(backend, weights, gradients, layouts)
+            if self._plan is None or layouts != self._layouts:
+                self._plan = None  # Its memory is free for the next one.
+                self._layouts = layouts
+                self._all_on_device = not any(
+                    isinstance(m, np.ndarray) for m in weights + gradients
+                )
+                self._plan = Plan(
+                    optimizer._compute, optimizer._rule, switches, entries, weights, gradients
+                )
+            plan = self._plan
 
         rows, advances = [], []
         for index, clock in plan.cohorts:
@@ -98,6 +113,24 @@ class Stepper:
         with held:
             read_norm = plan.update.run(plan.operands(weights, gradients), rows)
             optimizer._timeline.record(advances, read_norm, plan.guards.skip_nonfinite)
-            with held_firmly:
-                for gradient in to_clear:
+            for gradient in to_clear:
+                with held_firmly:
                     clear(backend, gradient)
+
+    def _set_aside_endangered(
+        self,
+        backend: Backend,
+        weights: list[Memory],
+        gradients: list[Memory],
+        layouts: list[object],
+    ) -> list[Memory]:
+        """Puts copies in their places, and returns those originals that have to be cleared."""
+        cleared = [self._switches[entry.group].clear_grad for entry in self._entries]
+        to_clear = []
+        for i in self._overlaps.endangered_gradients(weights, self._labels, gradients, cleared):
+            _operands.check_gradient(backend, gradients[i], weights[i], self._labels[i], cleared[i])
+            if cleared[i]:
+                to_clear.append(gradients[i])
+            gradients[i] = set_aside(backend, gradients[i])
+            (layouts[len(weights) + i],) = _operands.layouts([gradients[i]])
+        return to_clear

@@ -12,6 +12,7 @@ from .instance import Instance
 
 _KINDS: dict[int, DeviceKind] = {1: "integrated", 2: "discrete", 4: "software"}
 
+_UPDATE_BUFFERS = 10  # in shaders/include/update.glsl
 HOST_IMPORT = "VK_EXT_external_memory_host"
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -66,6 +67,13 @@ class Description:
     host_pointer_alignment: int
     timestamp_bits: int
     tick: float  # of a timestamp, in seconds
+
+    def check_fit_for_updates(self) -> None:
+        if self.limits.storage_buffers < _UPDATE_BUFFERS:
+            raise NoDeviceError(
+                f"{self.info.name} allows {self.limits.storage_buffers} storage buffers in a "
+                f"shader, and the optimizers need up to {_UPDATE_BUFFERS}."
+            )
 
     @property
     def import_alignment(self) -> int:

@@ -10,11 +10,10 @@ import numpy as np
 
 from .._backend import MASKS, Guards, Memory, Operands, Rule, Shape, Shared, Treatment
 from .._dtypes import HostArray, shader_format
-from .._errors import Error, NoDeviceError
+from .._errors import Error
 from .blocks import Block, Span
 from .chunks import Piece, chunk_table, cut, pieces
 from .commands import Dispatch
-from .description import Description
 from .mirrors import Mirror, Wave
 from .pools import Storage
 
@@ -22,17 +21,8 @@ if TYPE_CHECKING:
     from .backend import VulkanBackend
 
 NORM_WORDS = 4  # in a partial sum, and in a finished norm
-_MOST_BUFFERS = 10
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
 _WORD = np.dtype(np.uint32)
-
-
-def check_fit_for_updates(description: Description) -> None:
-    if description.limits.storage_buffers < _MOST_BUFFERS:
-        raise NoDeviceError(
-            f"{description.info.name} allows {description.limits.storage_buffers} storage buffers "
-            f"in a shader, and the optimizers need up to {_MOST_BUFFERS}."
-        )
 
 
 class _Variant(NamedTuple):

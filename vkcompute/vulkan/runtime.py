@@ -1,16 +1,23 @@
-"""The process's Vulkan instance and open devices. They are made on demand and last until exit."""
+"""The process's Vulkan instance and open devices. They are made on demand and last until exit.
+
+The rest of the backend is imported on demand too, which keeps `import vkcompute` short.
+"""
+
+from __future__ import annotations
 
 import atexit
 import os
 import threading
+from typing import TYPE_CHECKING
 
 from .._errors import Error, NoDeviceError
 from .._interrupts import held
-from . import loader
 from .advice import what_to_install
-from .backend import VulkanBackend
-from .description import Description, describe_devices
-from .instance import Instance
+
+if TYPE_CHECKING:
+    from .backend import VulkanBackend
+    from .description import Description
+    from .instance import Instance
 
 
 class Runtime:
@@ -25,6 +32,10 @@ class Runtime:
         """The usable devices, or NoDeviceError saying why there is none and what to install."""
         with self._lock:
             if not self._descriptions and self._absence is None:
+                from . import loader
+                from .description import describe_devices
+                from .instance import Instance
+
                 try:
                     self._instance = self._instance or Instance(loader.load())
                     self._descriptions = describe_devices(self._instance)
@@ -37,6 +48,8 @@ class Runtime:
     def backend(self, description: Description) -> VulkanBackend:
         with self._lock:
             if description not in self._backends:
+                from .backend import VulkanBackend
+
                 assert self._instance is not None
                 try:
                     with held:

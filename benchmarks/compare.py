@@ -1,0 +1,217 @@
+"""Time optimizer steps beside the peers.
+
+Within a race the contenders take turns on the same random data, and must end with the same weights.
+The ratio is each one's time over the first's.
+"""
+
+import argparse
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+import tracemalloc
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import contenders as c
+import numpy as np
+import torch
+
+import vkcompute as vkc
+from vkcompute._bench import GPT2_SMALL, RECIPE
+
+LARGE, MANY = [2**24], [256] * 1000
+WORKLOADS = {"2^24": LARGE, "1,000 x 256": MANY, "GPT-2": GPT2_SMALL}
+
+
+def random_tensors(sizes):
+    rng = np.random.default_rng(0)
+    return [[rng.standard_normal(n, np.float32) for n in sizes] for _ in range(2)]
+
+
+def race(contenders, sizes, rounds):
+    """The median seconds of each. One whose name starts with "~" computes something else."""
+    tensors = random_tensors(sizes)
+    running = {name: make(*tensors) for name, make in contenders.items()}
+    # Short steps come in bursts, so that one contender's idling threads do not slow the next.
+    burst = int(np.clip(2**23 // (sum(sizes) + 1000 * len(sizes)), 1, 100))
+    seconds = {name: [] for name in running}
+    for round_ in range(1 + rounds):
+        for name, contender in running.items():
+            time.sleep(0.02)
+            for _ in range(burst):
+                contender.refill()
+                start = time.perf_counter()
+                contender.step()
+                seconds[name] += [time.perf_counter() - start] * (round_ > 0)
+    compared = [name for name in running if not name.startswith("~")]
+    expected = np.concatenate([*running[compared[0]].weights()])
+    for name in compared[1:]:
+        error = np.abs(np.concatenate([*running[name].weights()]) - expected).max()
+        # Peers that round the betas to float32 drift a little with every step.
+        assert error < 1e-5 + 3e-7 * burst * rounds, f"{name} is off by {error}"
+    return {name: float(np.median(times)) for name, times in seconds.items()}
+
+
+def races(gpu):
+    """Each is a title, its contenders and the sizes of its tensors."""
+    vulkan, cpu = partial(c.ours, gpu.device), partial(c.ours, "cpu")
+    on_cpu, recipe = partial(c.torch_optimizer, "cpu"), dict(name="AdamW", **RECIPE)
+    fused, plain = partial(on_cpu, fused=True), partial(c.plain_shader, gpu.device)
+    peers = {"plain shader": plain}
+    for package, name, make in [
+        ("wgpu", "wgpu", partial(c.wgpu_shader, gpu.name)),
+        ("computeml", "computeml", c.computeml),
+        ("computeml", "computeml, captured", partial(c.computeml, captured=True)),
+        ("torchvulkan", "torchvulkan", partial(c.torch_optimizer, "vulkan", foreach=True)),
+    ]:
+        peers |= {name: make} if find_spec(package) else {}
+    cuda = torch.cuda.is_available()
+    if cuda:
+        peers["torch, fused CUDA"] = partial(c.torch_optimizer, "cuda", fused=True)
+
+    def torch_recipes(device):
+        make = partial(c.torch_recipe, device)
+        return {
+            f"torch {device}": make,
+            f"torch {device}, clip folded": partial(make, fold_clip=True),
+        }
+
+    for workload, sizes in WORKLOADS.items():
+        torch_cpu = {"torch, fused CPU": fused} if sizes is MANY else {}
+        yield f"Vulkan, Adam, {workload}", {"vkcompute": vulkan, **peers, **torch_cpu}, sizes
+        forms = {"torch, fused": fused, "torch, foreach": partial(on_cpu, foreach=True)}
+        yield f"CPU, Adam, {workload}", {"vkcompute": cpu, **forms}, sizes
+    for workload, sizes in WORKLOADS.items():
+        if sizes is LARGE or (cuda and sizes is GPT2_SMALL):
+            contenders = {"vkcompute": partial(vulkan, **recipe), "~plain Adam": vulkan}
+            yield (
+                f"Vulkan, recipe, {workload}",
+                contenders | (torch_recipes("cuda") if cuda else {}),
+                sizes,
+            )
+    yield "CPU, recipe, 2^24", {"vkcompute": partial(cpu, **recipe), **torch_recipes("cpu")}, LARGE
+    for name in ("NAdam", "RAdam", "RMSprop"):
+        forms = {
+            f"torch, foreach={f}": partial(on_cpu, name=name, foreach=f) for f in (True, False)
+        }
+        yield f"CPU, {name}, 2^24", {"vkcompute": partial(cpu, name=name), **forms}, LARGE
+    yield (
+        "Vulkan, NumPy arrays, 2^24",
+        {"resident": vulkan, "NumPy arrays": partial(vulkan, resident=False)},
+        LARGE,
+    )
+    yield (
+        "Vulkan, 4 x 64",
+        {"~bare submit": partial(c.bare_submit, gpu.device), "vkcompute": vulkan},
+        [64] * 4,
+    )
+    numpy_only = {"vkcompute": partial(cpu, numba=False), "whole arrays": c.whole_array_numpy}
+    yield "NumPy alone, 2^24", numpy_only, LARGE
+
+    def tenth(make, cut):
+        return lambda weights, gradients: make(cut(weights), cut(gradients))
+
+    for label, make in (("Vulkan", vulkan), ("CPU", cpu)):
+        fewer, shorter = tenth(make, lambda a: a[:1000]), tenth(make, lambda a: [a[0][: 10**7]])
+        yield f"{label}, growth in tensors", {"~1,000": fewer, "10,000": make}, MANY * 10
+        yield f"{label}, growth in elements", {"~10^7": shorter, "10^8": make}, [10**8]
+    sweep = {
+        "vkcompute, Vulkan": vulkan,
+        "plain shader": plain,
+        "vkcompute, CPU": cpu,
+        "torch, fused CPU": fused,
+    }
+    for power in range(10, 28):
+        yield f"sweep, 2^{power}", sweep, [2**power]
+
+
+START_UP = """
+import time, numpy
+start = time.perf_counter()
+import vkcompute
+imported = time.perf_counter()
+compute = vkcompute.Compute({!r})
+vkcompute.optim.Adam([compute.zeros(1000)]).step(gradients=[compute.zeros(1000)])
+compute.synchronize()
+print(imported - start, time.perf_counter() - imported)
+"""
+
+
+def start_up(device):
+    """Seconds to import and to finish a first step, in fresh processes with warm caches."""
+    command = [sys.executable, "-c", START_UP.format(device)]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = [subprocess.check_output(command, env=environment).split() for _ in range(6)]
+    return dict(zip(("import", "first step"), np.median(np.float64(runs[1:]), axis=0), strict=True))
+
+
+def numpy_temporaries():
+    step = c.ours("cpu", *random_tensors(LARGE), numba=False).step
+    step()
+    tracemalloc.start()
+    step()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def plot(results, title, path):
+    from matplotlib.figure import Figure
+
+    sweep = {2 ** int(key[9:]): row for key, row in results.items() if key.startswith("sweep")}
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in next(iter(sweep.values())):
+        axes.plot(
+            list(sweep), [28 * n / row[name] / 1e9 for n, row in sweep.items()], ".-", label=name
+        )
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="elements", ylabel="GB/s (28 bytes an element)", yscale="log", title=title)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--only", default="", help="run the races whose title contains this")
+    parser.add_argument("--rounds", type=int, default=9, help="a third as many above 2^25 elements")
+    parser.add_argument("--json", type=Path, help="also write the seconds here")
+    parser.add_argument("--plot", type=Path, help="draw the sweep here")
+    arguments = parser.parse_args()
+    gpu, results = vkc.Compute(arguments.device), {}
+    print(f"{gpu.name}; torch {torch.__version__} on {torch.get_num_threads()} threads")
+
+    def show(title, seconds):
+        results[title] = seconds
+        print(f"\n{title}")
+        for name, value in seconds.items():
+            ratio = value / next(iter(seconds.values()))
+            print(f"  {name.lstrip('~'):28}{1000 * value:10.3f} ms{ratio:8.2f}x", flush=True)
+
+    for title, contenders, sizes in races(gpu):
+        if arguments.only in title:
+            rounds = arguments.rounds if sum(sizes) <= 2**25 else -(-arguments.rounds // 3)
+            try:
+                show(title, race(contenders, sizes, rounds))
+            except vkc.OutOfMemoryError as error:
+                print(f"\n{title}\n  does not fit: {error}")
+            gc.collect()
+    for device in (gpu.device, "cpu"):
+        if arguments.only in (title := f"start-up, {device}"):
+            show(title, start_up(device))
+    if arguments.only in "NumPy alone":
+        print(f"\nNumPy alone, temporaries: {numpy_temporaries() / 1e6:.2f} MB")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2))
+    if arguments.plot:
+        plot(results, f"One Adam step, {gpu.name}", arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
