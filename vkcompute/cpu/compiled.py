@@ -46,7 +46,7 @@ class _Batch:
     """The chunks of the tensors that have the same operands."""
 
     def __init__(self, sizes: dict[int, int], treatments: Sequence[Treatment]) -> None:
-        # A chunk is a tensor, a start, a stop, the tensor's size, a row, and whether to clear the gradient.
+        # The columns: tensor, start, stop, the tensor's size, row, whether to clear the gradient.
         whole = np.array([(t, 0, n, n, *treatments[t]) for t, n in sizes.items()], np.int64)
         counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
         self.chunks = chunks = np.repeat(whole, counts, axis=0)
