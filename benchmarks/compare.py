@@ -1,17 +1,19 @@
 """Time optimizer steps beside the peers.
 
 Within a race the contenders take turns on the same random data, and must end with the same weights.
-The ratio is each one's time over the first's.
+The ratio is each one's time over the first's. Each race has a fresh process, since not every peer
+gives its memory back.
 """
 
 import argparse
-import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -81,8 +83,15 @@ def races(gpu):
         }
 
     for workload, sizes in WORKLOADS.items():
-        torch_cpu = {"torch, fused CPU": fused} if sizes is MANY else {}
-        yield f"Vulkan, Adam, {workload}", {"vkcompute": vulkan, **peers, **torch_cpu}, sizes
+        title, ours = f"Vulkan, Adam, {workload}", {"vkcompute": vulkan}
+        if sizes is GPT2_SMALL:  # All at once, they would need over 20 GB.
+            yield from ((f"{title}, {name}", ours | {name: peers[name]}, sizes) for name in peers)
+        else:
+            yield (
+                title,
+                ours | peers | ({"torch, fused CPU": fused} if sizes is MANY else {}),
+                sizes,
+            )
         forms = {"torch, fused": fused, "torch, foreach": partial(on_cpu, foreach=True)}
         yield f"CPU, Adam, {workload}", {"vkcompute": cpu, **forms}, sizes
     for workload, sizes in WORKLOADS.items():
@@ -127,6 +136,11 @@ def races(gpu):
     }
     for power in range(10, 28):
         yield f"sweep, 2^{power}", sweep, [2**power]
+
+
+def run_race(device, title, rounds):
+    contenders, sizes = next(rest for name, *rest in races(vkc.Compute(device)) if name == title)
+    return race(contenders, sizes, rounds if sum(sizes) <= 2**25 else -(-rounds // 3))
 
 
 START_UP = """
@@ -194,14 +208,16 @@ def main():
             ratio = value / next(iter(seconds.values()))
             print(f"  {name.lstrip('~'):28}{1000 * value:10.3f} ms{ratio:8.2f}x", flush=True)
 
-    for title, contenders, sizes in races(gpu):
+    for title, *_ in races(gpu):
         if arguments.only in title:
-            rounds = arguments.rounds if sum(sizes) <= 2**25 else -(-arguments.rounds // 3)
-            try:
-                show(title, race(contenders, sizes, rounds))
-            except vkc.OutOfMemoryError as error:
-                print(f"\n{title}\n  does not fit: {error}")
-            gc.collect()
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                try:
+                    show(
+                        title,
+                        process.submit(run_race, gpu.device, title, arguments.rounds).result(),
+                    )
+                except vkc.OutOfMemoryError as error:
+                    print(f"\n{title}\n  does not fit: {error}")
     for device in (gpu.device, "cpu"):
         if arguments.only in (title := f"start-up, {device}"):
             show(title, start_up(device))
