@@ -41,20 +41,22 @@ def race(contenders, sizes, rounds):
     # Short steps come in bursts, so that one contender's idling threads do not slow the next.
     burst = int(np.clip(2**23 // (sum(sizes) + 1000 * len(sizes)), 1, 100))
     seconds = {name: [] for name in running}
-    for round_ in range(1 + rounds):
+    # The first steps of a turn are not timed: a system may unmap pages that lay idle for a while.
+    untimed = 1 if sum(sizes) <= 2**25 else 2
+    for _ in range(rounds):
         for name, contender in running.items():
             time.sleep(0.02)
-            for _ in range(burst):
+            for turn in range(untimed + burst):
                 contender.refill()
                 start = time.perf_counter()
                 contender.step()
-                seconds[name] += [time.perf_counter() - start] * (round_ > 0)
+                seconds[name] += [time.perf_counter() - start] * (turn >= untimed)
     compared = [name for name in running if not name.startswith("~")]
     expected = np.concatenate([*running[compared[0]].weights()])
     for name in compared[1:]:
         error = np.abs(np.concatenate([*running[name].weights()]) - expected).max()
         # Peers that round the betas to float32 drift a little with every step.
-        assert error < 1e-5 + 3e-7 * burst * rounds, f"{name} is off by {error}"
+        assert error < 1e-5 + 3e-7 * (untimed + burst) * rounds, f"{name} is off by {error}"
     return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
