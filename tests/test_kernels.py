@@ -148,3 +148,11 @@ def test_structs_survive_garbage_collection(gpu, vk, monkeypatch):
         gpu.kernel(INCREMENT)(x, groups=1)
         gpu.synchronize()
     assert float(x) == 200
+
+
+def test_finished_work_gives_its_descriptor_sets_back(gpu, spy):
+    increment, x = gpu.kernel(INCREMENT), gpu.zeros(1)
+    calls = spy("vkAllocateDescriptorSets", "vkResetDescriptorPool")
+    increment(x, groups=1)
+    assert float(x) == 1
+    assert [name for name, _ in calls[-2:]] == ["vkAllocateDescriptorSets", "vkResetDescriptorPool"]

@@ -15,6 +15,8 @@ from .timestamps import Profiler
 # How far the host may run ahead of the device. An exit has to wait for all of it.
 _SUBMISSIONS_IN_FLIGHT = 64
 _SECONDS_IN_FLIGHT = 1.0
+# Lavapipe maps memory for each descriptor set, and crashes at Linux's limit of 65,530 mappings.
+_DESCRIPTOR_SETS_IN_FLIGHT = 8192
 # Waiting commands are submitted once there are this many, or once they touch this much memory.
 _FULL_COMMANDS = 4096
 _FULL_BYTES = 16 * 2**20
@@ -60,6 +62,7 @@ class Queue:
         self._waiting_bytes = 0
         self._waiting_seconds = 0.0
         self._seconds_in_flight = 0.0
+        self._sets_in_flight = 0
         self._held: list[object] = []
         self.submitted = 0  # Submissions are numbered from 1.
         self.completed = 0
@@ -104,6 +107,8 @@ class Queue:
         self.wait(number - len(self._slots))
         while self._seconds_in_flight > _SECONDS_IN_FLIGHT and self.completed < number - 3:
             self.wait(self.completed + 1)
+        while self._sets_in_flight > _DESCRIPTOR_SETS_IN_FLIGHT:
+            self.wait(self.completed + 1)
         slot = self._slot(number)
         commands, slot.info.commandBufferCount = self._waiting, 1
         if self.profiler is not None:
@@ -121,6 +126,7 @@ class Queue:
         slot.held = [self._held, hold]
         slot.seconds = self._waiting_seconds + (0 if recording is None else recording.seconds)
         self._seconds_in_flight += slot.seconds
+        self._sets_in_flight += slot.recording.dispatch_count
         self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
         self.submitted = number
         self.dispatches += 0 if recording is None else recording.dispatch_count
@@ -166,5 +172,7 @@ class Queue:
         self.completed += 1
         slot = self._slot(self.completed)
         self._seconds_in_flight -= slot.seconds
-        slot.held, slot.recording.commands = [], ()
+        self._sets_in_flight -= slot.recording.dispatch_count
+        slot.recording.release()
+        slot.held = []
         self._on_progress()

@@ -94,6 +94,12 @@ class Recording:
         vk.check(vk.vkEndCommandBuffer(handle), "vkEndCommandBuffer")
         self._left_open = False
 
+    def release(self) -> None:
+        """Lets go of what a finished submission used. It must be recorded again before the next."""
+        if self.dispatch_count and self._descriptor_pool is not None:
+            self._device.vk.vkResetDescriptorPool(self._device.handle, self._descriptor_pool, 0)
+        self.commands, self.dispatch_count = (), 0
+
     def destroy(self) -> None:
         device = self._device
         device.vk.vkFreeCommandBuffers(device.handle, self._recorder.pool, 1, [self.handle])
