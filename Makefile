@@ -1,7 +1,7 @@
 # Every target first sets up what it needs: see scripts/setup.sh.
 PY := .venv/bin/python
 
-.PHONY: demo test test-drivers lint shaders bench
+.PHONY: demo test test-drivers lint shaders bench bench-training
 
 demo:
 	@scripts/setup.sh demo
@@ -29,3 +29,7 @@ shaders:
 bench:
 	@scripts/setup.sh bench
 	$(PY) benchmarks/compare.py $(ARGS)
+
+bench-training:
+	@scripts/setup.sh bench
+	$(PY) benchmarks/training.py $(ARGS)

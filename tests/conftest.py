@@ -34,8 +34,8 @@ logging.getLogger("vkcompute.validation").addHandler(collector)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        backend = getattr(item, "callspec", None) and item.callspec.params.get("either")
-        if "gpu" in item.fixturenames or backend == "vulkan":
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "gpu" in item.fixturenames or "vulkan" in (params.get("either"), params.get("backend")):
             item.add_marker("vulkan")
 
 
@@ -78,9 +78,25 @@ def either(request, monkeypatch):
 @pytest.fixture
 def compute(either):
     """Each backend. On Vulkan the test fails unless a shader ran."""
-    before = either.stats().dispatches
-    yield either
-    assert either.backend == "cpu" or either.stats().dispatches > before, "no shader ran"
+    yield from running_shaders(either)
+
+
+@pytest.fixture(params=["vulkan", "cpu"])
+def backend(request):
+    """As `either`, where Numba makes no difference."""
+    return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
+
+
+@pytest.fixture
+def maths(backend):
+    """As `compute`, where Numba makes no difference."""
+    yield from running_shaders(backend)
+
+
+def running_shaders(compute):
+    before = compute.stats().dispatches
+    yield compute
+    assert compute.backend == "cpu" or compute.stats().dispatches > before, "no shader ran"
 
 
 @pytest.fixture(params=["host", "device"])

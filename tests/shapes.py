@@ -30,6 +30,10 @@ def discrete(description, video_memory=1024 * MIB):
     )
 
 
+def software(description):
+    return dict(info=replace(description.info, kind="software"))
+
+
 SHAPES = {
     "real": lambda d: {},
     "discrete": discrete,

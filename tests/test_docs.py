@@ -1,8 +1,11 @@
 """The examples in the README, the docs and examples/ run as written."""
 
 import re
+import runpy
+import signal
 import sys
 
+import numpy as np
 import pytest
 from helpers import NO_DRIVER, ROOT, run
 
@@ -29,20 +32,48 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def demo(**environment):
-    result = run(sys.executable, "examples/digits.py", **environment)
-    assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= 95
+def digits(script, least, **environment):
+    result = run(sys.executable, f"examples/{script}.py", **environment)
+    assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= least
     assert "Time per step" in result.stdout
     return result
 
 
 @pytest.mark.slow
-def test_the_demo_learns_on_vulkan(gpu):
-    assert f"({gpu.device}), 440 dispatches" in demo(VKCOMPUTE_DEVICE=gpu.device).stdout
+@pytest.mark.any_driver
+def test_the_demo_learns_on_vulkan_and_moves_only_batches_and_losses(gpu):
+    output = digits("digits", 97, VKCOMPUTE_DEVICE=gpu.device).stdout
+    steps, submits, up, down = map(int, re.findall(r"\d+", output.splitlines()[-1]))
+    assert f"({gpu.device})" in output
+    assert (steps, down) == (460, 4 * steps)
+    assert steps <= submits <= 2 * steps  # A card's memory is read through a copy.
+    assert up == 20 * 1437 * (64 + 1) * 4 + 4 * (steps + 2)  # with dropout's keys
 
 
 @pytest.mark.slow
 def test_the_demo_learns_without_a_driver_and_says_how_to_get_one():
-    result = demo(**NO_DRIVER)
+    result = digits("digits", 97, **NO_DRIVER)
     assert "Device: CPU" in result.stdout
     assert "install" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.any_driver
+def test_numpy_gradients_learn_on_vulkan(gpu):
+    output = digits("numpy_gradients", 95, VKCOMPUTE_DEVICE=gpu.device).stdout
+    assert f"({gpu.device}), 440 dispatches" in output
+
+
+@pytest.mark.slow
+@pytest.mark.any_driver
+def test_the_language_model_resumes_exactly(gpu, tmp_path):
+    example = runpy.run_path(ROOT / "examples/characters.py")
+    text, handler, before = "to be or not to be " * 9, signal.getsignal(signal.SIGINT), gpu.stats()
+    for folder, stop_at in [("whole", 8), ("parts", 3), ("parts", 8)]:
+        example["train"](text, tmp_path / folder, gpu.device, 8, stop_at)
+    signal.signal(signal.SIGINT, handler)
+    whole, parts = (np.load(tmp_path / f / "step-0000008/losses.npy") for f in ("whole", "parts"))
+    assert whole.tolist() == parts.tolist()
+    assert whole[-1] < 0.7 * whole[0]
+    assert (tmp_path / "parts/loss.png").stat().st_size > 1000
+    assert gpu.stats().dispatches > before.dispatches

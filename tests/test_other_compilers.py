@@ -27,8 +27,17 @@ COMPILE = """
     plain = _Variant(size, row_floats=16, has_state0=True, has_state1=True)
     everything = plain._replace(**{{k: True for k, v in plain._asdict().items() if v is False}})
     narrow = everything._replace(weight_format=1, gradient_format=2)
+    updates = dict(plain=plain, everything=everything, narrow=narrow)
+    # A shader that is not listed here is compiled with the constants of an update.
+    others = {{
+        "elementwise": [(size, f, 0, 0, 1, 4, 0x0100, 0x0101) for f in (16, 30, 31, 32)],
+        "matmul-gpu": [(size, 2, 2, 1, 2, 1, 0, 1), (size, 2, 2, 0, 0, 0, 1, 1), (128, 1, 1)],
+        "matmul-software": [(size,)],
+        "rows": [(size, mode, 1) for mode in range(3)],
+        "cross-entropy": [(size, 0, 0), (size, 1, 1)],
+    }}
     for name in {names}:
-        for label, variant in dict(plain=plain, everything=everything, narrow=narrow).items():
+        for label, variant in enumerate(others[name]) if name in others else updates.items():
             print("=====", name, label, file=sys.stderr, flush=True)
             pipelines.shipped(name, variant)
 """
@@ -54,7 +63,7 @@ def test_amd_chips_spill_nothing_and_load_16_bytes(chip):
         RADV_DEBUG="shaders,shaderstats,nocache",
     ).stderr
     listings = output.split("===== ")[1:]
-    assert len(listings) == 3 * len(SHADERS)
+    assert {listing.split()[0] for listing in listings} == set(SHADERS)
     for listing in listings:
         name, variant = listing.split()[:2]
         spills = re.findall(r"(?:Spilled [SV]GPRs|Scratch size): (\d+)", listing)
@@ -72,6 +81,7 @@ def test_shaders_translate_to_metal(name):
     metal = run(
         program, "--msl", "--msl-version", "20100", SHIPPED_DIRECTORY / f"{name}.spv"
     ).stdout
+    buffers = len(shipped(name).buffers) + bool(shipped(name).push_bytes)
     assert "kernel void main0" in metal
     assert not re.search(r"\b(isnan|isinf|double)\b", metal)
-    assert len(set(re.findall(r"\[\[buffer\((\d+)\)\]\]", metal))) == len(shipped(name).buffers)
+    assert len(set(re.findall(r"\[\[buffer\((\d+)\)\]\]", metal))) == buffers

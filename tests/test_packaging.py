@@ -45,12 +45,13 @@ def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
 
 # Each may import only from its own line and those above it.
 LAYERS = [
-    {"_errors", "_dtypes", "_interrupts", "_backend", "_shaders"},
+    {"_errors", "_dtypes", "_interrupts", "_backend", "_shaders", "_maths", "_tape", "_files"},
     {"vulkan"},
     {"cpu"},
-    {"_devices", "_array", "_kernel", "_compute", "_parameter"},
-    {"learning"},
-    {"optim"},
+    {"_devices", "_array", "_kernel", "_compute", "_parameter"}
+    | {"_contents", "_operators", "_capture"},
+    {"learning", "ops"},
+    {"optim", "nn"},
     {"__init__", "__main__", "_cli", "_selftest", "_bench"},
 ]
 

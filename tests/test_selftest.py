@@ -18,7 +18,8 @@ def test_it_passes_and_runs_every_shipped_shader(gpu, capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)
     assert [check for check in report["checks"] if not check["passed"]] == []
     assert (status, report["passed"], report["device"]["name"]) == (0, True, gpu.name)
-    assert used == {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")}
+    (unused,) = {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")} - used
+    assert unused.startswith("matmul-")  # A device has a use for only one of the two.
 
 
 def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):

@@ -10,7 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._backend import WRITE_ALIGNMENT, Memory, Shape
-from ._dtypes import DType, HostArray, is_real
+from ._contents import Contents, extremes_of
+from ._dtypes import DType, HostArray, is_real, is_trainable
+from ._maths import Strided, row_major
+from ._operators import Operators, call
+from ._tape import refuse_reading
 
 if TYPE_CHECKING:
     from ._compute import Compute
@@ -26,19 +30,38 @@ def real_array(values: object, what: str) -> HostArray:
     return array
 
 
-class Array:
-    """A row-major array on a device, made by `Compute.array` or `Compute.zeros`.
+class Array(Operators):
+    """An array on a device, made by `Compute.array`, `Compute.zeros` or an operation.
 
-    Its memory is freed with its last reference. When it serves as a parameter, `grad` holds its
-    gradient.
+    Its memory is freed with its last reference. With `requires_grad`, `backward()` adds its
+    gradient to `grad`.
     """
 
-    __slots__ = ("__weakref__", "_compute", "_memory", "grad")
+    __slots__ = ("__weakref__", "_compute", "_contents", "_memory", "_node", "_requires_grad")
 
-    def __init__(self, compute: Compute, memory: Memory) -> None:
+    def __init__(self, compute: Compute, memory: Memory, contents: Contents | None = None) -> None:
         self._compute = compute
         self._memory = memory
-        self.grad: Any = None
+        self._contents = contents or Contents()
+        self._grad = None
+        self._node: Any = None  # where its gradient goes, if it is not a leaf itself
+        self._requires_grad = False
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad or self._node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        if self._node is not None:
+            raise ValueError("this array is the result of an operation; detach() it first")
+        if required and not is_trainable(self.dtype):
+            raise TypeError(f"an array of {self.dtype} has no gradient")
+        self._requires_grad = bool(required)
+
+    @property
+    def _strided(self) -> Strided:
+        return Strided(self._memory, 0, row_major(self._memory.shape))
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +86,22 @@ class Array:
 
     def numpy(self) -> HostArray:
         """Wait for the work queued on this array, and return a copy of it."""
+        refuse_reading("an array")
         return self._compute._backend.read(self._memory).reshape(self.shape)
+
+    def item(self) -> int | float:
+        """The one number in the array."""
+        if self.size != 1:
+            raise TypeError(f"an array of shape {self.shape} is not one number")
+        number: int | float = self.numpy().item()
+        return number
+
+    def backward(self, gradient: Any = None) -> None:
+        """Add to the `grad` of all that this was computed from.
+
+        `gradient` is that of this array. It may be left out for a single number.
+        """
+        call("_backward", "backward", self, gradient)
 
     def write(self, values: ArrayLike) -> None:
         """Replace the contents with values of the same shape, or with one number throughout."""
@@ -74,16 +112,23 @@ class Array:
             raise TypeError(f"cannot write {array.dtype} values to an array of {self.dtype}")
         if self.dtype.kind in "iu" and (array.astype(self.dtype) != array).any():
             raise ValueError(f"the values are beyond the range of {self.dtype}")
-        self._compute._backend.write(self._memory, np.broadcast_to(array, self.shape))
+        self._write(array)
+        self._contents.changed()
+        self._contents.extremes = extremes_of(array) if type(self) is Array else None
+
+    def _write(self, values: HostArray) -> None:
+        self._compute._backend.write(self._memory, np.broadcast_to(values, self.shape))
 
     def _parts(self) -> Iterator[tuple[int, HostArray]]:
         """The elements in flat pieces of bounded size, each with its position."""
+        refuse_reading("an array")
         for start in range(0, self.size, _PART_ELEMENTS):
             yield start, self._compute._backend.read(self._memory, start, start + _PART_ELEMENTS)
 
     def _write_parts(self, parts: Iterable[HostArray]) -> None:
         """Replace the elements, in order, with those of pieces of any size."""
         backend, start, left_over = self._compute._backend, 0, np.empty(0, self.dtype)
+        self._contents.changed()
         with np.errstate(over="ignore"):
             for part in parts:
                 values = np.concatenate([left_over, part.astype(self.dtype, copy=False).ravel()])
@@ -92,18 +137,53 @@ class Array:
                 start, left_over = start + whole, values[whole:]
         backend.write(self._memory, left_over, start)
 
+    def _copy_on(self, compute: Compute) -> Memory:
+        (memory,) = compute._backend.zeros([(self.shape, self.dtype)])
+        for start, values in self._parts():
+            compute._backend.write(memory, values, start)
+        return memory
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError("a device array cannot be read without a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def __float__(self) -> float:
-        if self.size != 1:
-            raise TypeError(f"an array of shape {self.shape} is not one number")
-        return float(self.numpy().item())
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
 
     def __bool__(self) -> bool:
-        return bool(float(self))
+        return bool(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a single number has no length")
+        return self.shape[0]
+
+    def __eq__(self, other: object) -> Any:
+        return call("_elementwise", "compare", self, other, True)
+
+    def __ne__(self, other: object) -> Any:
+        return call("_elementwise", "compare", self, other, False)
+
+    __hash__ = object.__hash__
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        call("_in_place", "assign", self, index, values)
+
+    def __iadd__(self, other: Any) -> Array:
+        return call("_in_place", "update", self, "add", other)
+
+    def __isub__(self, other: Any) -> Array:
+        return call("_in_place", "update", self, "sub", other)
+
+    def __imul__(self, other: Any) -> Array:
+        return call("_in_place", "update", self, "mul", other)
+
+    def __itruediv__(self, other: Any) -> Array:
+        return call("_in_place", "update", self, "truediv", other)
 
     def __copy__(self) -> Array:
         backend = self._compute._backend
@@ -113,6 +193,7 @@ class Array:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
         twin = memo[id(self)] = self.__copy__()
+        twin._requires_grad = self._requires_grad
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 

@@ -1,11 +1,16 @@
 """The contract between the two backends and everything built on them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from ._dtypes import DType, HostArray
+
+if TYPE_CHECKING:
+    from ._maths import Maths
 
 Shape = tuple[int, ...]
 DeviceKind = Literal["discrete", "integrated", "virtual", "software"]
@@ -115,8 +120,30 @@ class Update(Protocol):
         """Returns a reader if the guards need norms."""
 
 
+class CapturedUpdate(Protocol):
+    def feed(self, rows: Sequence[Row], /) -> None:
+        """Call before each replay."""
+
+    def norm_reader(self) -> NormReader | None:
+        """Call after each replay."""
+
+
+class Capture(Protocol):
+    """Takes the backend's work while it is on this thread's tape, and keeps its tensors alive."""
+
+    def add_update(self, update: Update, operands: Operands) -> CapturedUpdate: ...
+
+    def writes_to(self, memory: Memory) -> bool: ...
+
+    def replay(self, copies: Sequence[tuple[Memory, Memory]], /) -> None:
+        """Submit the work, and after it these copies, each from a source to a target."""
+
+
 class Backend(Protocol):
     name: Literal["vulkan", "cpu"]
+
+    @property
+    def maths(self) -> Maths: ...
 
     @property
     def info(self) -> DeviceInfo | None: ...
@@ -124,6 +151,11 @@ class Backend(Protocol):
     def owns(self, memory: Memory) -> bool: ...
 
     def upload(self, values: HostArray) -> Memory: ...
+
+    def empty(self, shape: Shape, dtype: DType) -> Memory: ...
+
+    def reshaped(self, memory: Memory, shape: Shape) -> Memory:
+        """Another handle on the same elements."""
 
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Memory]:
         """Allocate several tensors side by side, or none of them."""
@@ -142,6 +174,9 @@ class Backend(Protocol):
     def prepare(
         self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
     ) -> Update: ...
+
+    def begin_capture(self) -> Capture | None:
+        """None if the backend has nothing to gain from replays."""
 
     def synchronize(self) -> None: ...
 

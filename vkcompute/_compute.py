@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, cast
+from copy import copy
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._array import Array, real_array
 from ._backend import Backend, DeviceInfo, KernelTime, Stats
+from ._contents import extremes_of
 from ._devices import device_name, open_backend
 from ._dtypes import DType, is_real
 from ._errors import Error
 from ._kernel import Kernel, KernelSource
+from ._tape import local
 
 if TYPE_CHECKING:
     from .learning._calls import Learning
     from .vulkan.backend import VulkanBackend
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Compute:
@@ -63,14 +68,20 @@ class Compute:
 
         return Learning(self)
 
-    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    def array(
+        self, values: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False
+    ) -> Array:
         """Copy values to the device. An array keeps its type; Python floats become float32."""
         backend = self._open_backend()
         host = real_array(values, "an array")
         if dtype is None and host.dtype.kind == "f" and _is_plain_python(values):
             dtype = np.float32
-        stored = _storable(host.dtype if dtype is None else dtype)
-        return Array(self, backend.upload(host.astype(stored, copy=False)))
+        host = host.astype(_storable(host.dtype if dtype is None else dtype), copy=False)
+        array = Array(self, backend.upload(host))
+        if local.tape is not None:
+            array = copy(array)  # Each replay starts from these values, whatever the last one did.
+        array._contents.extremes, array.requires_grad = extremes_of(host), requires_grad
+        return array
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         backend = self._open_backend()
@@ -86,6 +97,17 @@ class Compute:
     def kernel(self, source: KernelSource) -> Kernel:
         """Load a compute shader from GLSL text, a GLSL file or a .spv file."""
         return Kernel(self._vulkan_backend("a GLSL kernel"), source)
+
+    def capture(self, function: _Function) -> _Function:
+        """Decorates a function, so that its work is recorded once and then replayed as one submit.
+
+        Its array arguments, NumPy or device, may hold new values at each call. Other shapes, or
+        other values of its other arguments, make a new recording. Its Python code runs only then.
+        """
+        from ._capture import captured
+
+        self._open_backend()
+        return cast(_Function, captured(self, function))
 
     def synchronize(self) -> None:
         """Wait until all the work queued on the device is done."""

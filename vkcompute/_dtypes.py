@@ -11,6 +11,7 @@ DType = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+INT32: DType = np.dtype(np.int32)
 
 # In the order of the format constants in shaders/include/formats.glsl.
 SHADER_FORMATS = ("float32", "float16", "bfloat16")
@@ -37,3 +38,19 @@ def is_trainable(dtype: DType) -> bool:
 def maths_dtype(weights: DType) -> DType:
     """The type in which weights of this type are updated and their state is kept."""
     return FLOAT64 if weights.itemsize == 8 else FLOAT32
+
+
+def operand_values(values: Any) -> HostArray:
+    """Host values in the type in which operations take them: float32 or int32."""
+    array = np.asarray(values)
+    if not is_real(array.dtype):
+        raise TypeError(
+            f"an operand must hold real numbers, not {type(values).__name__} of {array.dtype}"
+        )
+    if array.dtype.kind not in "biu":
+        with np.errstate(over="ignore"):
+            return array.astype(FLOAT32, copy=False)
+    narrow = array.astype(INT32, copy=False)
+    if not np.can_cast(array.dtype, INT32) and (narrow != array).any():
+        raise ValueError(f"the integer {array[narrow != array][0]} is beyond the range of int32")
+    return narrow

@@ -65,6 +65,9 @@ class Kernel:
             for buffer, array in zip(buffers, arrays, strict=True):
                 self._check_size(buffer, array)
             self._backend.dispatch(self._pipeline, [a._memory for a in arrays], counts, push)
+            for buffer, array in zip(buffers, arrays, strict=True):
+                if buffer.written:
+                    array._contents.changed()
 
     def __repr__(self) -> str:
         names = [buffer.name for buffer in self._shader.buffers]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import __version__
+from . import __version__, nn, ops
 from ._compute import Compute
 from ._dtypes import HostArray
 from ._errors import Error
@@ -91,6 +91,41 @@ def _transfers(compute: Compute) -> list[HostArray]:
     return zeros + [array.numpy() for array in arrays]
 
 
+def _functions(compute: Compute) -> list[HostArray]:
+    x = compute.array(np.random.default_rng(0).standard_normal((37, 301), np.float32))
+    functions = (ops.exp, ops.tanh, nn.sigmoid, nn.relu, nn.softmax, nn.log_softmax)
+    results = [function(x) for function in functions]
+    results += [ops.log(abs(x)), ops.sqrt(abs(x)), x**3, x.T / 3, ops.maximum(x, x[0])]
+    results += [x.argmax(1), x.min(0), abs(x).sum(), nn.softmax(ops.where(x < 0, -np.inf, x))]
+    return [result.numpy() for result in results]
+
+
+def _products(compute: Compute) -> list[HostArray]:
+    rng, results = np.random.default_rng(0), []
+    for m, k, n in ((5, 5001, 3), (70, 33, 130), (1024, 16, 1024)):
+        a, b = (compute.array(rng.standard_normal(s, np.float32)) for s in ((m, k), (n, k)))
+        results.append(ops.matmul(a, b.T, b[:, 0]).numpy())
+    return results
+
+
+def _network(compute: Compute) -> list[HostArray]:
+    rng = np.random.default_rng(0)
+    hidden = nn.LayerNorm(24), nn.GELU(), nn.Dropout(0.1, seed=0)
+    model = nn.Sequential(nn.Embedding(50, 24), *hidden, nn.Linear(24, 50)).to(compute)
+    model.load_state_dict({name: rng.normal(size=p.shape) for name, p in model.named_parameters()})
+    optimizer = SGD(model.parameters(), lr=0.1, clear_grad=True)
+
+    @compute.capture
+    def step(tokens: Any) -> Any:
+        loss = nn.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step(rng.integers(50, size=(4, 9))).numpy() for _ in range(4)]
+    return [np.array(losses), *model.state_dict().values()]
+
+
 def _checks() -> Iterator[tuple[str, _Check]]:
     yield "transfers", _transfers
     yield "norms and non-finite values", _norms
@@ -101,6 +136,9 @@ def _checks() -> Iterator[tuple[str, _Check]]:
         pass  # Without it nobody can have such an array.
     else:
         yield "bfloat16", partial(_conversions, bfloat16)
+    yield "functions and reductions", _functions
+    yield "matrix products", _products
+    yield "a captured network", _network
     for name, cls in classes().items():
         yield name, partial(_train, cls, False)
         yield f"{name}, all options", partial(_train, cls, True)

@@ -8,12 +8,14 @@ import numpy as np
 
 from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
+from .maths import CpuMaths
 from .update import CpuUpdate
 
 
 class CpuBackend:
     name: Literal["vulkan", "cpu"] = "cpu"
     info = None
+    maths = CpuMaths()
 
     def __init__(self) -> None:
         self._live: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
@@ -27,6 +29,12 @@ class CpuBackend:
 
     def upload(self, values: HostArray) -> HostArray:
         return self._track(values.copy())
+
+    def empty(self, shape: Shape, dtype: DType) -> HostArray:
+        return self._track(np.empty(shape, dtype))
+
+    def reshaped(self, memory: HostArray, shape: Shape) -> HostArray:
+        return memory.reshape(shape)
 
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[HostArray]:
         return [self._track(np.zeros(shape, dtype)) for shape, dtype in tensors]
@@ -48,6 +56,9 @@ class CpuBackend:
         self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
     ) -> Update:
         return CpuUpdate(rule, operands, treatments, guards)
+
+    def begin_capture(self) -> None:
+        return None
 
     def synchronize(self) -> None:
         """All work is done by the time that its call returns."""

@@ -9,6 +9,7 @@ adagrad_update = _anywhere.adagrad_update
 adam_update = _anywhere.adam_update
 adamax_update = _anywhere.adamax_update
 affect_adam_update = _anywhere.affect_adam_update
+dense_gradients = _anywhere.dense_gradients
 nadam_update = _anywhere.nadam_update
 radam_update = _anywhere.radam_update
 rmsprop_update = _anywhere.rmsprop_update
@@ -20,6 +21,7 @@ __all__ = [
     "adam_update",
     "adamax_update",
     "affect_adam_update",
+    "dense_gradients",
     "nadam_update",
     "radam_update",
     "rmsprop_update",

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from .._array import Array
 from .._backend import Shared
 from .._compute import Compute
 from . import _rules
@@ -21,7 +22,18 @@ class Learning:
     """
 
     def __init__(self, compute: Compute | None) -> None:
+        self._compute = compute
         self._update = partial(update_one, compute)
+
+    def dense_gradients(self, delta: Tensor, inputs: Tensor) -> tuple[Array, Array]:
+        """The gradients of y = inputs @ weight.T + bias, averaged over the batch, on the device.
+
+        `delta` is the gradient of y, of shape (batch, outputs), and `inputs` is (batch, inputs).
+        Returns the weight's gradient, of shape (outputs, inputs), and the bias's.
+        """
+        from ._dense import dense_gradients  # It brings in all of `ops`.
+
+        return dense_gradients(self._compute, delta, inputs)
 
     def adam_update(
         self,

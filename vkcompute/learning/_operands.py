@@ -141,3 +141,17 @@ def check_state(backend: Backend, state: Memory, weights: Memory, label: str) ->
             f"{maths_dtype(weights.dtype)}"
         )
     check_writable(state, label)
+
+
+def check_capturable(memories: Sequence[Memory]) -> None:
+    if any(isinstance(memory, np.ndarray) for memory in memories):
+        raise TypeError(
+            "an update in a captured function needs device arrays, not NumPy arrays; move the "
+            "model to the device"
+        )
+
+
+def note_changes(values: Sequence[Any]) -> None:
+    for value in values:
+        if isinstance(value, Array):
+            value._contents.changed()

@@ -7,26 +7,24 @@ from typing import Any
 import numpy as np
 
 from .._backend import Backend, Memory
-from .._dtypes import HostArray
 
 _FOREIGN = 0  # The owner of memory that NumPy did not allocate, which could be anyone's.
 
 
-def _owner(array: HostArray) -> int:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return id(array) if array.base is None else _FOREIGN
+def _owner(memory: Memory) -> int:
+    while isinstance(memory.base, np.ndarray | type(memory)):
+        memory = memory.base
+    return id(memory) if memory.base is None else _FOREIGN
 
 
 def _plainly_apart(memories: Sequence[Memory]) -> bool:
-    ndarray = np.ndarray
-    owners = {_owner(m) if type(m) is ndarray and m.base is not None else id(m) for m in memories}
+    owners = {id(m) if m.base is None else _owner(m) for m in memories}
     return len(owners) == len(memories) and _FOREIGN not in owners
 
 
 def _place(memory: Memory) -> tuple[Any, ...]:
     if not isinstance(memory, np.ndarray):
-        return (memory.layout,)
+        return (memory.spans,)
     return memory.__array_interface__["data"][0], memory.shape, memory.strides, memory.itemsize
 
 

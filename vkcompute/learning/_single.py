@@ -1,11 +1,13 @@
 """One update of one tensor, for the direct calls."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from .._backend import Guards, Row, Rule, Treatment
 from .._compute import Compute
 from .._interrupts import held
+from .._tape import setting, tape_for
 from . import _operands
 from ._numbers import flag
 from ._overlaps import Overlaps, set_aside
@@ -42,9 +44,16 @@ def update_one(
 
     memories = dict(zip(labels, targets, strict=True))
     operands = [[gradient], [None], [targets[0]], [None], *([memories.get(n)] for n in states)]
-    update = backend.prepare(rule, operands, [Treatment(0, cleared)], Guards())
+    if (tape := tape_for(backend)) is not None:
+        _operands.check_capturable([gradient, *targets])
+    with setting(tape=None):
+        update = backend.prepare(rule, operands, [Treatment(0, cleared)], Guards())
     with held:
-        update.run(operands, [row])
+        if tape is None:
+            update.run(operands, [row])
+        else:
+            tape.before.append(partial(tape.capture.add_update(update, operands).feed, [row]))
+        _operands.note_changes([*values, gradients] if cleared else values)
     return tuple(values) if len(values) > 1 else weights
 
 

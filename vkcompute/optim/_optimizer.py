@@ -13,12 +13,15 @@ from .._compute import Compute
 from .._devices import device_name, warn_once
 from .._errors import Error
 from .._interrupts import held
+from .._operators import Operators
 from .._parameter import Parameter
+from .._tape import local, refuse_reading, watch
 from ..learning._numbers import flag
 from ..learning._operands import check_weights
 from ..learning._overlaps import Overlaps
 from ..learning._placement import compute_for
 from . import _tensors
+from ._captured import prepare_capture
 from ._groups import GroupReader
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
 from ._saving import checkpoint, config, state_dict
@@ -108,11 +111,13 @@ class Optimizer:
     @property
     def steps_taken(self) -> int:
         """The count that schedules follow. Skipped steps are not in it."""
+        refuse_reading("steps_taken")
         self._timeline.settle()
         return self._timeline.steps_taken
 
     @property
     def skipped_steps(self) -> int:
+        refuse_reading("skipped_steps")
         self._timeline.settle()
         return self._timeline.skipped_steps
 
@@ -122,6 +127,7 @@ class Optimizer:
 
         It is None unless that step had a limit on a norm, or `skip_nonfinite`.
         """
+        refuse_reading("grad_norm")
         read = self._timeline.read_norm
         return None if read is None else read()
 
@@ -142,6 +148,8 @@ class Optimizer:
         self._refuse_while_averaged("step()")
         result = None if closure is None else closure()
         self._refresh()
+        if local.tape is not None:
+            prepare_capture(local.tape, self)
         groups = self._current_settings()
         entries, given = self._parameters.with_gradients(gradients)
         if entries:
@@ -149,19 +157,30 @@ class Optimizer:
             return result
         if gradients is None and not self._parameters.can_hold_gradients():
             warn_once("step() did nothing: plain arrays have no .grad. Use step(gradients=[...]).")
-        self._timeline.record((), None, may_skip=False)
+        if local.tape is None:
+            self._count_empty_step()
+        else:
+            local.tape.after.append(self._count_empty_step)
         return result
+
+    def _count_empty_step(self) -> None:
+        self._timeline.settle()
+        self._timeline.record((), None, may_skip=False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""
         self._refresh()
         entries = self._parameters.entries
-        entries = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
-        if not set_to_none:
-            _tensors.zero_gradients(self._compute, entries)
+        if set_to_none:
+            # A capture has to see the assignment, even where there is no gradient yet.
+            for parameter in (entry.parameter for entry in entries):
+                if isinstance(parameter, Operators) or getattr(parameter, "grad", None) is not None:
+                    parameter.grad = None
             return
         for entry in entries:
-            entry.parameter.grad = None
+            watch(entry.parameter, "_grad")
+        entries = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
+        _tensors.zero_gradients(self._compute, entries)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters. Settings that the dict lacks come from the optimizer's defaults."""
@@ -204,6 +223,7 @@ class Optimizer:
             for array, memory in copies:
                 array._compute, array._memory = compute, memory
             self._compute, self._stepper = compute, Stepper()
+            self._parameters.version += 1
         return self
 
     def state_dict(self) -> dict[str, Any]:

@@ -36,7 +36,9 @@ class Plan:
         gradients: Sequence[Memory],
     ) -> None:
         backend = compute._backend
+        self.switches = switches
         self.guards = _all_guards(switches)
+        self.clears_gradients = any(group.clear_grad for group in switches)
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
             check_weights(backend, memory, entry.label)
             check_gradient(backend, gradient, memory, entry.label, switches[entry.group].clear_grad)
@@ -66,13 +68,32 @@ class Plan:
         operands = self.operands(weights, gradients)
         self.update = backend.prepare(rule, operands, treatments, self.guards)
 
-        self.cohorts = [(group, Clock(progress)) for group, progress in rows]
+        members: list[list[Entry]] = [[] for _ in rows]
+        for entry, treatment in zip(entries, treatments, strict=True):
+            members[treatment.row].append(entry)
+        self.cohorts = [
+            (group, _clock_for(cohort, progress))
+            for (group, progress), cohort in zip(rows, members, strict=True)
+        ]
+        self._entries = entries
+        self._clocks = [self.cohorts[treatment.row][1] for treatment in treatments]
         with held:
-            for entry, own, treatment in zip(entries, arrays, treatments, strict=True):
-                entry.arrays, entry.clock = own, self.cohorts[treatment.row][1]
+            for entry, own, clock in zip(entries, arrays, self._clocks, strict=True):
+                entry.arrays, entry.clock = own, clock
+
+    def has_its_clocks(self) -> bool:
+        """Whether it is still good, after other plans for the same parameters."""
+        return [entry.clock for entry in self._entries] == self._clocks
 
     def operands(self, weights: Sequence[Memory], gradients: Sequence[Memory]) -> Operands:
         return [gradients, self._masks, weights, *self._arrays]
+
+
+def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
+    """The one that they have, if it is theirs alone. A captured step may be using it."""
+    clock = cohort[0].clock
+    shared = clock.members == len(cohort) and all(entry.clock is clock for entry in cohort)
+    return clock if shared and clock.progress == progress else Clock(progress, len(cohort))
 
 
 def _all_guards(switches: Sequence[Switches]) -> Guards:

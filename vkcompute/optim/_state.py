@@ -25,9 +25,10 @@ class Progress(NamedTuple):
 class Clock:
     """Shared by the parameters that move in step, so that one assignment advances them all."""
 
-    __slots__ = ("progress",)
+    __slots__ = ("members", "progress")
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, members: int = 1) -> None:
+        self.members = members  # when it was made
         self.progress = progress
 
 

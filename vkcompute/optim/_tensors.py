@@ -12,8 +12,8 @@ from .._compute import Compute
 from .._interrupts import held_firmly
 from ..learning import _operands
 from ..learning._overlaps import clear
+from ._rows import AVERAGE
 from ._state import Entry
-from ._stepper import AVERAGE
 
 
 def weights_of(entries: Sequence[Entry]) -> list[Any]:
@@ -39,6 +39,7 @@ def zero_gradients(compute: Compute, entries: Sequence[Entry]) -> None:
         _operands.check_writable(memory, label)
     for gradient, memory in zip(gradients, memories, strict=True):
         clear((gradient._compute if isinstance(gradient, Array) else compute)._backend, memory)
+    _operands.note_changes(gradients)
 
 
 def _assign(target: Any, source: Any) -> None:
@@ -46,6 +47,7 @@ def _assign(target: Any, source: Any) -> None:
         target[...] = source
     elif source._compute._backend is target._compute._backend and source.dtype == target.dtype:
         target._compute._backend.copy(source._memory, target._memory)
+        target._contents.changed()
     else:
         target.write(source)
 
@@ -80,8 +82,4 @@ def copies_on(compute: Compute, entries: Sequence[Entry]) -> list[tuple[Array, A
         *(array for entry in entries for array in (entry.mask, *entry.arrays.values())),
     )
     arrays = {id(a): a for a in candidates if isinstance(a, Array)}.values()
-    memories = backend.zeros([(array.shape, array.dtype) for array in arrays])
-    for array, memory in zip(arrays, memories, strict=True):
-        for start, values in array._parts():
-            backend.write(memory, values, start)
-    return list(zip(arrays, memories, strict=True))
+    return [(array, array._copy_on(compute)) for array in arrays]

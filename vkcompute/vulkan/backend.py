@@ -2,25 +2,29 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from math import prod
-from typing import Literal
+from typing import Literal, cast
 
 from .._backend import Guards, KernelTime, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
 from .._errors import DeviceLostError, Error
 from .._shaders.reflection import Shader
+from .._tape import tape_for
 from .api import Api
+from .capture import VulkanCapture
 from .chunks import geometry
-from .commands import Dispatch
+from .commands import Command, Dispatch
 from .description import Description
 from .device import Device, exclusive
 from .imports import ImportingUpdate, worth_importing
+from .maths import VulkanMaths
 from .memory import Pools
 from .pipelines import Pipeline, Pipelines
 from .pools import Storage, largest_block
 from .queue import Queue
 from .timestamps import Profiler
-from .transfers import Transfers
+from .transfers import Transfers, copies, fills
 from .update import VulkanUpdate
 from .watchdog import user_kernel_seconds
 
@@ -41,36 +45,69 @@ class VulkanBackend:
         self.pools: Pools = Pools(self.device, self.queue)
         self.transfers = Transfers(self.device, self.queue, self.pools)
         self.pipelines = Pipelines(self.device)
+        self.maths = VulkanMaths(self)
 
     def owns(self, memory: Memory) -> bool:
         return isinstance(memory, Storage) and memory.pool is self.pools.arrays
 
+    def _capture(self) -> VulkanCapture | None:
+        tape = tape_for(self)
+        return None if tape is None else cast(VulkanCapture, tape.capture)
+
+    def allocate(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
+        """Call under the lock. The contents are undefined."""
+        if (capture := self._capture()) is not None:
+            return [capture.allocate(shape, dtype) for shape, dtype in tensors]
+        return self.pools.allocate(self.pools.arrays, tensors)
+
+    def enqueue(
+        self, commands: Sequence[Command], used: Sequence[Storage], written: Sequence[Storage]
+    ) -> None:
+        """Call under the lock. During a capture, the commands are kept for its replays."""
+        if (capture := self._capture()) is not None:
+            capture.add(commands, used, written)
+        else:
+            self.queue.add(commands)
+            self.queue.submit_if_full(sum(storage.nbytes for storage in used))
+
     @exclusive
     def upload(self, values: HostArray) -> Storage:
+        """It happens at once, even during a capture."""
         (storage,) = self.pools.allocate(self.pools.arrays, [(values.shape, values.dtype)])
         self._write(storage, values)
         return storage
 
     @exclusive
+    def empty(self, shape: Shape, dtype: DType) -> Storage:
+        return self.allocate([(shape, dtype)])[0]
+
+    def reshaped(self, memory: Storage, shape: Shape) -> Storage:
+        return memory.alias(shape, memory.dtype)
+
+    @exclusive
     def zeros(self, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
-        storages = self.pools.allocate(self.pools.arrays, tensors)
-        self.transfers.fill(storages, 0)
-        self.queue.submit_if_full()
+        storages = self.allocate(tensors)
+        self.enqueue(fills(storages, 0), (), storages)
         return storages
 
     @exclusive
     def copy(self, source: Storage, target: Storage) -> None:
-        self.transfers.copy(source, target)
-        self.queue.submit_if_full()
+        self.enqueue(copies(source, target), [source], [target])
 
     @exclusive
     def fill(self, memories: Sequence[Storage], value: float) -> None:
-        self.transfers.fill(memories, value)
-        self.queue.submit_if_full()
+        self.enqueue(fills(memories, value), (), memories)
 
     @exclusive
     def write(self, memory: Storage, values: HostArray, start: int = 0) -> None:
-        self._write(memory, values, start)
+        if self._capture() is None:
+            self._write(memory, values, start)
+        elif values.size != memory.size:
+            raise Error("state cannot be loaded inside a captured function")
+        else:
+            (constant,) = self.pools.allocate(self.pools.arrays, [(memory.shape, memory.dtype)])
+            self._write(constant, values)
+            self.enqueue(copies(constant, memory), [constant], [memory])
 
     def _write(self, storage: Storage, values: HostArray, start: int = 0) -> None:
         self.transfers.write(storage, values, start)
@@ -104,8 +141,11 @@ class VulkanBackend:
         invocations = prod(groups) * prod(pipeline.shader.local_size)
         seconds = user_kernel_seconds(self.device.description, invocations)
         seconds += sum(span.size * span.block.seconds_per_byte for span in bindings)
-        self.queue.add([Dispatch(pipeline, bindings, groups, push, seconds)])
-        self.queue.submit_if_full(sum(span.size for span in bindings))
+        written = compress(storages, (buffer.written for buffer in pipeline.shader.buffers))
+        self.enqueue([Dispatch(pipeline, bindings, groups, push, seconds)], storages, [*written])
+
+    def begin_capture(self) -> VulkanCapture:
+        return VulkanCapture(self)
 
     @exclusive
     def start_profile(self, times: dict[str, KernelTime]) -> None:

@@ -41,9 +41,27 @@ def split(size: int, largest: int) -> list[int]:
 class Storage:
     """A tensor in Vulkan memory, in row-major order. It is freed with its last reference."""
 
-    __slots__ = ("dtype", "layout", "nbytes", "pool", "shape", "size", "spans")
+    __slots__ = (
+        "__weakref__",
+        "base",
+        "dtype",
+        "layout",
+        "nbytes",
+        "pool",
+        "shape",
+        "size",
+        "spans",
+    )
 
-    def __init__(self, pool: "Pool", spans: tuple[Span, ...], shape: Shape, dtype: DType) -> None:
+    def __init__(
+        self,
+        pool: "Pool",
+        spans: tuple[Span, ...],
+        shape: Shape,
+        dtype: DType,
+        base: "Storage | None" = None,
+    ) -> None:
+        self.base = base  # the owner of the spans, if this only borrows them
         self.pool = pool
         self.spans = spans
         self.shape = shape
@@ -58,8 +76,18 @@ class Storage:
 
     def __del__(self) -> None:
         device = self.pool.device
-        if device.refusal is None:  # After the shutdown at exit, this module's names may be gone.
+        # After the shutdown at exit, this module's names may be gone.
+        if device.refusal is None and self.base is None:
             device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
+
+    @property
+    def owner(self) -> "Storage":
+        return self if self.base is None else self.base.owner
+
+    def alias(self, shape: Shape, dtype: DType) -> "Storage":
+        """Another tensor over the first bytes of this one."""
+        spans = tuple(span for _, span in self.pieces(0, prod(shape) * dtype.itemsize))
+        return Storage(self.pool, spans, shape, dtype, self)
 
     def from_element(self, element: int) -> Span:
         """From this element to the end of the span that holds it."""

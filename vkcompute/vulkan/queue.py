@@ -44,7 +44,9 @@ class _Slot:
         self.recording = Recording(recorder)
         self.fence = device.create("Fence", vk.struct("VkFenceCreateInfo"))
         self.fences = vk.ffi.new("VkFence[]", [self.fence])
-        self.info = vk.struct("VkSubmitInfo", pCommandBuffers=[self.recording.handle, vk.NULL])
+        self.sequel: Recording | None = None  # for commands that follow a replay
+        buffers = [self.recording.handle, vk.NULL, vk.NULL]
+        self.info = vk.struct("VkSubmitInfo", pCommandBuffers=buffers)
         self.held: list[object] = []
         self.seconds = 0.0
 
@@ -92,16 +94,24 @@ class Queue:
     def submit(self) -> None:
         """Send the waiting commands. After a failure they still wait."""
         if self._waiting:
-            self._submit(None, (), None)
+            self._submit(None, (), None, ())
 
-    def replay(self, replay: Replay, hold: object) -> None:
-        """Send the waiting commands and then all of the replay, or else none of the replay."""
-        first, *rest = replay.recordings
-        self._submit(first, replay.blocks, (replay, hold))
-        for recording in rest:
-            insist(partial(self._submit, recording, replay.blocks, (replay, hold)))
+    def replay(self, replay: Replay, hold: object, sequel: Sequence[Command] = ()) -> None:
+        """Send the waiting commands, the replay and its sequel; or else none of the last two."""
+        for recording in replay.recordings:
+            last = sequel if recording is replay.recordings[-1] else ()
+            if recording is replay.recordings[0]:
+                self._submit(recording, replay.blocks, (replay, hold), last)
+            else:
+                insist(partial(self._submit, recording, replay.blocks, (replay, hold), last))
 
-    def _submit(self, recording: Recording | None, blocks: Iterable[Block], hold: object) -> None:
+    def _submit(
+        self,
+        recording: Recording | None,
+        blocks: Iterable[Block],
+        hold: object,
+        sequel: Sequence[Command],
+    ) -> None:
         vk, number = self._device.vk, self.submitted + 1
         self.poll()
         self.wait(number - len(self._slots))
@@ -114,15 +124,22 @@ class Queue:
         if self.profiler is not None:
             self.profiler.collect(self.completed)
             replayed = () if recording is None else recording.commands
-            commands = self.profiler.stamped([*commands, *replayed], number)
+            commands = self.profiler.stamped([*commands, *replayed, *sequel], number)
         elif recording is not None:
             slot.info.commandBufferCount = 2
             slot.info.pCommandBuffers[1] = recording.handle
+            if sequel:
+                slot.sequel = slot.sequel or Recording(self.recorder)
+                slot.sequel.record(sequel)
+                slot.info.commandBufferCount, slot.info.pCommandBuffers[2] = 3, slot.sequel.handle
         slot.recording.record(commands)
         vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
         vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
         for block in blocks:
             block.last_use = number
+        for command in sequel:
+            for span in (*command.reads, *command.writes):
+                span.block.last_use = number
         slot.held = [self._held, hold]
         slot.seconds = self._waiting_seconds + (0 if recording is None else recording.seconds)
         self._seconds_in_flight += slot.seconds

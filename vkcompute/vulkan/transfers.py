@@ -35,6 +35,14 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return runs
 
 
+def fills(storages: Iterable[Storage], value: float) -> list[Command]:
+    return [Fill(span, value) for span in joined(s for storage in storages for s in storage.spans)]
+
+
+def copies(source: Storage, target: Storage) -> list[Command]:
+    return [Copy(*spans) for spans in zip(source.spans, target.spans, strict=True)]
+
+
 class Transfers:
     def __init__(self, device: Device, queue: Queue, pools: Pools) -> None:
         self._device = device
@@ -42,14 +50,6 @@ class Transfers:
         self._pools = pools
         self.bytes_uploaded = 0
         self.bytes_downloaded = 0
-
-    def fill(self, storages: Iterable[Storage], value: float) -> None:
-        spans = joined(span for storage in storages for span in storage.spans)
-        self._queue.add([Fill(span, value) for span in spans])
-
-    def copy(self, source: Storage, target: Storage) -> None:
-        pairs = zip(source.spans, target.spans, strict=True)
-        self._queue.add([Copy(from_span, to_span) for from_span, to_span in pairs])
 
     def write(self, storage: Storage, values: HostArray, first: int = 0) -> None:
         """The caller may change `values` as soon as this returns."""

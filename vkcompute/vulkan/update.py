@@ -92,25 +92,36 @@ class VulkanUpdate:
         self._has_results = any(stage.results for stage in self._updating)
 
     def run_under_lock(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
-        queue, readout = self._queue, self._readout
         if self._has_results:
             # A wait for the results cannot be interrupted, so it must not include earlier work.
-            queue.wait(queue.submitted)
-        scalars = array("f", [value for row in rows for part in row for value in part]).tobytes()
-        queue.add(
-            [Put(span, scalars[start : start + span.size]) for start, span in self._row_parts]
-        )
+            self._queue.wait(self._queue.submitted)
+        self._feed(rows)
         for stage in self._measuring:
             self._launch(stage, operands)
         self._launch(self._updating[0], operands)
         if self._slots:
             self._finish_waves(operands)
-        if readout is None:
-            return None
-        readout.submission = queue.submitted
-        return readout.read
+        return self.norm_reader()
+
+    def _feed(self, rows: Sequence[Row]) -> None:
+        scalars = array("f", [value for row in rows for part in row for value in part]).tobytes()
+        self._queue.add(
+            [Put(span, scalars[start : start + span.size]) for start, span in self._row_parts]
+        )
 
     run = exclusive(run_under_lock)
+    feed = exclusive(_feed)
+
+    def norm_reader(self) -> NormReader | None:
+        if self._readout is None:
+            return None
+        self._readout.submission = self._queue.submitted
+        return self._readout.read
+
+    def commands(self) -> list[Command]:
+        """All its work, if no operand is on the host."""
+        (stage,) = self._updating
+        return [command for part in stage.replay.recordings for command in part.commands]
 
     def _finish_waves(self, operands: Operands) -> None:
         stages, slots = self._updating, len(self._slots)

@@ -1,6 +1,6 @@
 """Keeps submits short. Windows and amdgpu reset a GPU that is busy with one for 2 seconds.
 
-Time is estimated from bytes, at rates below those of the slowest hardware in use.
+Time is estimated from bytes and operations, at rates below those of the slowest hardware in use.
 """
 
 from math import inf
@@ -11,6 +11,7 @@ _SUBMIT_SECONDS = 0.4
 _VIDEO_MEMORY_RATE = 16e9
 _SHARED_MEMORY_RATE = 8e9
 _BUS_RATE = 3e9  # PCIe 3.0 with four lanes
+SECONDS_PER_FLOP = 1 / 50e9
 
 
 def submit_seconds(description: Description) -> float:

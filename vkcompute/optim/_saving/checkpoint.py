@@ -7,7 +7,6 @@ import mmap
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from ..._array import Array
 from ..._compute import Compute
 from ..._dtypes import HostArray
 from ..._errors import CheckpointError
+from ..._files import replacing
 from ...cpu.blocks import blocks
 from .snapshot import Document, Restoration, Source, as_checkpoint_error, json_only, take
 
@@ -36,7 +36,7 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         group["extras"] = json_only(group["extras"])
     tensors |= _lists_as_tensors(document)
     text = json.dumps(document, allow_nan=False)
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         _lay_out(draft, tensors, {"format": FORMAT, "format_version": str(VERSION), "state": text})
         _fill_in(draft, tensors, text)
 
@@ -95,33 +95,6 @@ def _fill_in(path: Path, tensors: Mapping[str, Array], text: str) -> None:
                 file.write(values.data)
         file.seek(data_start + header[_CHECKSUM]["data_offsets"][0])
         file.write(checksum.to_bytes(4, "little"))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A draft, which takes the file's place only if the block succeeds."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its directory does not exist")
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save to {os.fspath(path)}: it is a directory")
-    draft = target.with_name(f".vkcompute-{os.urandom(8).hex()}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        mode = (target if target.exists() else draft).stat().st_mode
-        yield draft
-        draft.chmod(mode)
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":  # The new name is durable only once the directory is.
-        directory = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
 
 
 def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:

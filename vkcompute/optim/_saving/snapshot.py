@@ -18,9 +18,10 @@ from ..._dtypes import HostArray, maths_dtype
 from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
 from ...learning._numbers import count, up_to_one
+from .._rows import AVERAGE
 from .._settings import COMMON, Settings, is_scheduled, refuse_disagreement
 from .._state import Clock, Entry, Progress
-from .._stepper import AVERAGE, Stepper
+from .._stepper import Stepper
 from .._tensors import weights_of
 from .encoding import Decoder, Encoder
 

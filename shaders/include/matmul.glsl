@@ -1,0 +1,109 @@
+// What the two matrix products share. Both work on blocks of 4 × 4, which registers transpose for
+// free, so an operand gets 16-byte loads whichever way it lies.
+
+layout(local_size_x_id = 0) in;
+// An invocation's share of the result, in blocks.
+layout(constant_id = 1) const uint ROW_BLOCKS = 1;
+layout(constant_id = 2) const uint COLUMN_BLOCKS = 1;
+layout(constant_id = 3) const uint A_QUADS = 0;
+layout(constant_id = 4) const uint B_QUADS = 0;
+layout(constant_id = 5) const bool TARGET_QUADS = false;
+layout(constant_id = 6) const bool RAGGED = true;  // whether the last step passes the inner end
+layout(constant_id = 7) const bool HAS_BIAS = true;
+
+// The axis along which an operand has whole, aligned quads. Outer means A's rows or B's columns.
+const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
+const uint TARGET = 0, A = 1, B = 2, BIAS = 3;
+
+layout(binding = 0, std430) buffer Target { float target_words[]; };
+layout(binding = 0, std430) buffer TargetQuads { vec4 target_quads[]; };
+layout(binding = 1, std430) readonly buffer Left { float a_words[]; };
+layout(binding = 1, std430) readonly buffer LeftQuads { vec4 a_quads[]; };
+layout(binding = 2, std430) readonly buffer Right { float b_words[]; };
+layout(binding = 2, std430) readonly buffer RightQuads { vec4 b_quads[]; };
+layout(binding = 3, std430) readonly buffer Bias { float bias[]; };
+
+// A vector has one entry for each operand.
+layout(push_constant) uniform Constants {
+    uint first_group;
+    uint batch1_length, rows, columns, inner;
+    float scale;
+    uint resumes;  // from the target, where an earlier part of the inner axis left its result
+    uint unused;
+    uvec4 offsets, batch0_strides, batch1_strides, row_strides, column_strides, inner_strides;
+};
+
+// This workgroup's share of the result.
+struct Tile {
+    uvec4 starts;
+    uint row, column;
+};
+
+Tile find_tile(uint height, uint width) {
+    uint index = first_group + gl_WorkGroupID.x;
+    uint across = (columns + width - 1) / width, down = (rows + height - 1) / height;
+    uint batch = index / (across * down);
+    uvec4 starts = batch / batch1_length * batch0_strides + batch % batch1_length * batch1_strides;
+    return Tile(offsets + starts, index / across % down * height, index % across * width);
+}
+
+vec4 quad(uint operand, uint at) {
+    if (operand == A) return a_quads[at / 4];
+    return b_quads[at / 4];
+}
+
+vec4 words(uint operand, uvec4 at) {
+    if (operand == A) return vec4(a_words[at.x], a_words[at.y], a_words[at.z], a_words[at.w]);
+    return vec4(b_words[at.x], b_words[at.y], b_words[at.z], b_words[at.w]);
+}
+
+// block[i][j] is the operand at inner index k + i and outer index `outer` + j. Past the inner end
+// it is 0. Past the outer end it repeats what is there, for results that are never stored.
+mat4 load_block(uint operand, uint start, uint outer, uint k) {
+    uint quads = operand == A ? A_QUADS : B_QUADS, length = operand == A ? rows : columns;
+    uint outer_stride = operand == A ? row_strides[A] : column_strides[B];
+    uvec4 ks = k + uvec4(0, 1, 2, 3);
+    uvec4 along_inner = (RAGGED ? min(ks, inner - 1) : ks) * inner_strides[operand];
+    uvec4 along_outer = start + min(outer + uvec4(0, 1, 2, 3), length - 1) * outer_stride;
+
+    mat4 block;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        if (quads == ALONG_INNER) block[i] = quad(operand, along_outer[i] + along_inner.x);
+        else if (quads == ALONG_OUTER) block[i] = quad(operand, along_outer.x + along_inner[i]);
+        else block[i] = words(operand, along_outer + along_inner[i]);
+    }
+    if (quads == ALONG_INNER) block = transpose(block);
+    if (RAGGED) {
+        [[unroll]] for (uint i = 0; i < 4; i++) block[i] = ks[i] < inner ? block[i] : vec4(0);
+    }
+    return block;
+}
+
+// sums[i] is a row of a block of the result.
+void add_products(inout mat4 sums, vec4 a, vec4 b) {
+    [[unroll]] for (uint i = 0; i < 4; i++) sums[i] = fma(vec4(a[i]), b, sums[i]);
+}
+
+void store_row(uvec4 starts, uint row, uint column, vec4 sums, bool adds) {
+    if (row >= rows || column >= columns) return;
+    starts += row * row_strides;
+    uvec4 own = min(column + uvec4(0, 1, 2, 3), columns - 1), at = starts[TARGET] + own;
+    vec4 result = scale * sums;
+    if (adds) {
+        result += TARGET_QUADS ? target_quads[at.x / 4] : vec4(
+            target_words[at.x], target_words[at.y], target_words[at.z], target_words[at.w]);
+    } else if (HAS_BIAS) {
+        uvec4 from = starts[BIAS] + own * column_strides[BIAS];
+        result += vec4(bias[from.x], bias[from.y], bias[from.z], bias[from.w]);
+    }
+    if (TARGET_QUADS) {
+        target_quads[at.x / 4] = result;
+    } else {
+        // Past the end, the last column is stored again.
+        [[unroll]] for (uint j = 0; j < 4; j++) target_words[at[j]] = result[j];
+    }
+}
+
+void store_block(uvec4 starts, uint row, uint column, mat4 sums, bool adds) {
+    [[unroll]] for (uint i = 0; i < 4; i++) store_row(starts, row + i, column, sums[i], adds);
+}

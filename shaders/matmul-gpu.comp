@@ -1,0 +1,55 @@
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#extension GL_EXT_control_flow_attributes : require
+
+// The matrix product for GPUs. A workgroup loads a strip of each operand into shared memory, and
+// each invocation multiplies out a few blocks from there.
+
+#include "include/matmul.glsl"
+
+const uint ACROSS = 16;  // invocations in a row of the workgroup
+const uint DEPTH = 16;  // of a strip, along the inner axis
+const uint WIDEST = 32;  // strip, in quads. Two of them fill the 16 KiB that every device has.
+
+shared vec4 strips[2][DEPTH][WIDEST];
+
+// Neighbouring invocations take neighbouring memory.
+void load_strip(uint operand, uint start, uint outer, uint k, uint quads, uint block_index) {
+    bool inner_first = (operand == A ? A_QUADS : B_QUADS) == ALONG_INNER;
+    uint depth = 4 * (inner_first ? block_index % (DEPTH / 4) : block_index / quads);
+    uint place = inner_first ? block_index / (DEPTH / 4) : block_index % quads;
+    mat4 block = load_block(operand, start, outer + 4 * place, k + depth);
+    [[unroll]] for (uint i = 0; i < 4; i++) strips[operand - A][depth + i][place] = block[i];
+}
+
+void main() {
+    uint id = gl_LocalInvocationID.x, x = id % ACROSS, y = id / ACROSS;
+    uint down = gl_WorkGroupSize.x / ACROSS;
+    uint a_quads = down * ROW_BLOCKS, b_quads = ACROSS * COLUMN_BLOCKS;
+    uint a_blocks = a_quads * DEPTH / 4, b_blocks = b_quads * DEPTH / 4;
+    Tile tile = find_tile(4 * a_quads, 4 * b_quads);
+
+    mat4 sums[ROW_BLOCKS * COLUMN_BLOCKS];
+    [[unroll]] for (uint i = 0; i < sums.length(); i++) sums[i] = mat4(0);
+
+    for (uint k = 0; k < inner; k += DEPTH) {
+        for (uint i = id; i < a_blocks + b_blocks; i += gl_WorkGroupSize.x) {
+            if (i < a_blocks) load_strip(A, tile.starts[A], tile.row, k, a_quads, i);
+            else load_strip(B, tile.starts[B], tile.column, k, b_quads, i - a_blocks);
+        }
+        barrier();
+        for (uint depth = 0; depth < DEPTH; depth++) {
+            [[unroll]] for (uint i = 0; i < sums.length(); i++) {
+                vec4 a = strips[0][depth][y + i / COLUMN_BLOCKS * down];
+                add_products(sums[i], a, strips[1][depth][x + i % COLUMN_BLOCKS * ACROSS]);
+            }
+        }
+        barrier();
+    }
+
+    [[unroll]] for (uint i = 0; i < sums.length(); i++) {
+        uint row = tile.row + 4 * (y + i / COLUMN_BLOCKS * down);
+        uint column = tile.column + 4 * (x + i % COLUMN_BLOCKS * ACROSS);
+        store_block(tile.starts, row, column, sums[i], resumes != 0);
+    }
+}

@@ -1,0 +1,135 @@
+"""Both matrix products, and the other operations under other devices' shapes."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from autodiff import agrees, assert_near
+from helpers import counted, normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from shapes import SHAPES, discrete, software
+
+import vkcompute as vkc
+from vkcompute import nn, ops
+from vkcompute.vulkan.maths import matmul
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("software", marks=pytest.mark.vulkan),
+        pytest.param("gpu", marks=pytest.mark.vulkan),
+    ]
+)
+def multiplier(request):
+    if request.param == "cpu":
+        yield vkc.Compute("cpu")
+        return
+    description = request.getfixturevalue("description")
+    kind = discrete(description) if request.param == "gpu" else software(description)
+    compute = request.getfixturevalue("narrowed")(**kind)
+    yield compute
+    used = {name for name, _ in compute._backend.pipelines._shipped if "matmul" in name}
+    assert used == {f"matmul-{request.param}"}
+
+
+lengths = st.one_of(st.integers(1, 70), st.sampled_from([4, 16, 64]))
+
+
+@settings(max_examples=6)
+@given(lengths, lengths, lengths, st.booleans(), st.booleans())
+def test_any_size_either_way_round(multiplier, m, k, n, flip_a, flip_b):
+    def product(multiply):
+        return lambda a, b, bias: multiply(a.T if flip_a else a, b.T if flip_b else b, bias)
+
+    a, b = normal((k, m) if flip_a else (m, k)), normal((n, k) if flip_b else (k, n), 1)
+    agrees(multiplier, product(ops.matmul), product(lambda a, b, c: a @ b + c), a, b, normal(n, 2))
+
+
+def test_batches_and_vectors(multiplier):
+    for a, b in [
+        ((2, 3, 8, 4), (2, 3, 4, 8)),
+        ((2, 1, 8, 4), (3, 4, 8)),
+        ((2, 1, 3, 8, 4), (2, 1, 4, 8)),
+        ((2, 8, 4), (4, 8)),
+        ((8, 4), (2, 4, 8)),
+        ((4,), (2, 4, 8)),
+        ((8, 4), (4,)),
+        ((4,), (4,)),
+    ]:
+        agrees(multiplier, ops.matmul, torch.matmul, normal(a), normal(b, 1))
+
+
+def test_an_inner_size_past_the_old_loop_cap(multiplier):
+    a, b = normal((2, 270_001)) + 1, normal((270_001, 3), 1) + 1
+    result = ops.matmul(multiplier.array(a), b, np.float32([1e5, 0, 0]))
+    assert_near(result, a.astype(float) @ b + [1e5, 0, 0])
+
+
+def test_a_nan_spoils_only_its_own_row(multiplier):
+    a = np.ones((5, 6), np.float32)
+    a[1] = np.nan
+    result = (multiplier.array(a)[:, :5] @ np.ones((5, 3))).numpy()
+    assert np.isnan(result[1]).all()
+    assert (result[[0, 2, 3, 4]] == 5).all()
+
+
+@pytest.mark.parametrize("shape", ["discrete", "least limits"])
+def test_the_large_tiles(narrowed, description, monkeypatch, shape):
+    monkeypatch.setattr(matmul, "_ENOUGH_TILES", 1)
+    compute = narrowed(**SHAPES[shape](description))
+    for m, k, n in [(131, 37, 150), (128, 32, 132)]:
+        a, b = normal((m, k)), normal((k, n), 1)
+        assert_near(compute.array(a) @ b, a.astype(float) @ b)
+
+
+def test_a_transposed_operand_and_the_bias_take_no_further_pass(gpu):
+    a, b, bias = gpu.zeros((8, 64)), gpu.zeros((16, 8)), gpu.zeros(16)
+    kept = []
+    work = counted(gpu, lambda: kept.append(ops.matmul(a.T, b.T, bias)))
+    assert (work.dispatches, work.bytes_allocated) == (1, kept[0].nbytes)
+
+
+def test_a_long_product_is_cut_for_the_watchdog(narrowed, description):
+    compute = narrowed(**discrete(description))
+    compute._backend.device.submit_seconds = 3e-5
+    a, results = normal((200, 64)), []
+    work = counted(compute, lambda: results.append((compute.array(a) @ a.T).numpy()))
+    assert_near(results[0], a @ a.T)
+    assert work.submits > 5
+
+
+@pytest.mark.any_driver
+@pytest.mark.parametrize(
+    "shape", ["least limits", "4 workgroups", "tiny ranges", "tiny and discrete"]
+)
+def test_tensors_larger_than_a_binding_or_a_dispatch(narrowed, description, shape):
+    compute, rng = narrowed(**SHAPES[shape](description)), np.random.default_rng(0)
+
+    def loss(m):
+        def function(table, weights, tokens, labels):
+            hidden = table[tokens]
+            logits = (hidden - hidden.mean(0)).T.T @ weights.T * table.sum()
+            return m.cross_entropy(logits / 100, labels, reduction="none")
+
+        return function
+
+    integers = rng.integers(140, size=120), rng.integers(44, size=120)
+    agrees(compute, loss(nn), loss(F), normal((140, 36)), normal((44, 36), 1), *integers)
+
+
+def test_dense_gradients(maths):
+    delta, inputs = normal((33, 5)), normal((33, 9), 1)
+    layer = torch.nn.Linear(9, 5)
+    layer(torch.tensor(inputs)).backward(torch.tensor(delta) / 33)
+    for call, first in ((maths.learning, delta), (vkc.learning, maths.array(delta))):
+        weight, bias = call.dense_gradients(first, inputs)
+        assert_near(weight, layer.weight.grad)
+        assert_near(bias, layer.bias.grad)
+
+    p = vkc.Parameter(maths.zeros((5, 9)), mask=np.eye(5, 9))
+    vkc.optim.SGD([p], lr=1).step(gradients=[weight])
+    assert_near(p, -layer.weight.grad * torch.eye(5, 9))
+    with pytest.raises(ValueError, match="same batch"):
+        maths.learning.dense_gradients(delta, inputs[1:])

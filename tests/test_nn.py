@@ -1,0 +1,202 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from autodiff import assert_near
+from helpers import normal
+from safetensors.torch import load_file, save_file
+
+import vkcompute as vkc
+from vkcompute import nn, optim
+
+
+def network(m):
+    return m.Sequential(
+        m.Embedding(11, 12),
+        m.Linear(12, 24),
+        m.LayerNorm(24),
+        m.GELU(),
+        m.Sequential(m.Linear(24, 24, bias=False), m.Tanh(), m.Linear(24, 24), m.ReLU()),
+        m.Linear(24, 24),
+        m.Sigmoid(),
+        m.Linear(24, 11),
+    )
+
+
+def twins(make, compute):
+    torch.manual_seed(0)
+    theirs, ours = make(torch.nn), make(nn).to(compute)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def test_200_steps_follow_torchs_loss_curve(maths):
+    ours, theirs = twins(network, maths)
+    optimizer = optim.AdamW(ours.parameters(), lr=3e-3, max_grad_norm=1)
+    reference = torch.optim.AdamW(theirs.parameters(), lr=3e-3)
+
+    @maths.capture
+    def step(tokens, labels):
+        optimizer.zero_grad()
+        loss = nn.cross_entropy(ours(tokens), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    rng, losses, expected = np.random.default_rng(0), [], []
+    for _ in range(200):
+        tokens = rng.integers(11, size=16)
+        labels = (3 * tokens + rng.integers(2, size=16)) % 11
+        losses.append(step(tokens, labels))
+        reference.zero_grad()
+        loss = F.cross_entropy(theirs(torch.tensor(tokens)), torch.tensor(labels))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        reference.step()
+        expected.append(loss.item())
+    np.testing.assert_allclose([*map(float, losses)], expected, rtol=1e-3)
+    assert expected[-1] < 0.6 * expected[0]
+
+
+def attention(m):
+    class Attention(m.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.qkv = m.LayerNorm(16, bias=False), m.Linear(16, 48)
+            adapters = [m.Linear(16, 4, bias=False), m.Linear(4, 16)]
+            self.adapters = adapters if m is nn else m.ModuleList(adapters)
+
+        def forward(self, x, mask):
+            qkv = self.qkv(self.norm(x)).reshape(2, 5, 3, 4, 4).swapaxes(1, 3)
+            q, k, v = (qkv[:, :, i] for i in range(3))
+            weights = m.Softmax(-1)(q @ k.swapaxes(-1, -2) / 2 + mask)
+            mixed = (weights @ v).swapaxes(1, 2).reshape(x.shape)
+            return mixed + self.adapters[1](self.adapters[0](x))
+
+    return Attention()
+
+
+def test_causal_attention_with_an_adapter(maths):
+    ours, theirs = twins(attention, maths)
+    x, mask = normal((2, 5, 16)) + 30, np.triu(np.full((5, 5), -np.inf, np.float32), 1)
+    result, expected = ours(x, mask), theirs(torch.tensor(x), torch.tensor(mask))
+    assert_near(result, expected)
+    result.backward(normal(x.shape, 1))
+    expected.backward(torch.tensor(normal(x.shape, 1)))
+    pairs = zip(ours.named_parameters(), theirs.named_parameters(), strict=True)
+    for (name, p), (their_name, tensor) in pairs:
+        assert name == their_name
+        assert_near(p.grad, tensor.grad, 1e-4)
+
+
+def test_weights_go_to_torch_and_back(maths, tmp_path):
+    ours, theirs, tokens = network(nn).to(maths), network(torch.nn), np.arange(11)
+    ours.save(tmp_path / "ours")
+    theirs.load_state_dict(load_file(tmp_path / "ours"))
+    assert_near(ours(tokens), theirs(torch.tensor(tokens)))
+
+    theirs = network(torch.nn).bfloat16()
+    save_file(theirs.state_dict(), tmp_path / "theirs")
+    ours.load(tmp_path / "theirs")
+    assert_near(ours(tokens), theirs.float()(torch.tensor(tokens)))
+
+
+def test_wrong_weights_change_nothing(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+    before, ones = model.state_dict(), {k: v * 0 + 1 for k, v in model.state_dict().items()}
+    for state, message in [
+        (ones | {"1.bias": np.ones(2)}, r"1.bias has shape \(2,\)"),
+        (ones | {"1.bias": "x"}, "1.bias is not an array"),
+        (ones | {"2.bias": np.ones(1)}, r"unknown \['2.bias'\]"),
+        ({"0.bias": np.ones(3)}, "missing.*0.weight"),
+    ]:
+        with pytest.raises(vkc.CheckpointError, match=message):
+            model.load_state_dict(state)
+    (tmp_path / "damaged").write_bytes(b"x" * 20)
+    with pytest.raises(vkc.CheckpointError, match="damaged"):
+        model.load(tmp_path / "damaged")
+    np.testing.assert_equal(model.state_dict(), before)
+    model.load_state_dict({"0.bias": np.ones(3)}, strict=False)
+    np.testing.assert_equal(model.state_dict(), before | {"0.bias": np.ones(3)})
+
+
+def test_tied_weights(maths):
+    def tied(m):
+        model = m.Sequential(m.Embedding(5, 4), m.Linear(4, 5, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    (ours, theirs), tokens = twins(tied, maths), np.array([1, 1, 4])
+    assert (len(ours.parameters()), list(ours.state_dict())) == (1, list(theirs.state_dict()))
+    nn.cross_entropy(ours(tokens), tokens).backward()
+    F.cross_entropy(theirs(torch.tensor(tokens)), torch.tensor(tokens)).backward()
+    assert_near(ours[0].weight.grad, theirs[0].weight.grad)
+
+
+def test_a_masked_layer_has_no_other_connections(maths):
+    mask = np.tri(3, 4)
+    layer = nn.Linear(4, 3, mask=mask).to(maths)
+    layer.load_state_dict({"weight": np.ones((3, 4)), "bias": np.zeros(3)})
+    result = layer(np.ones(4))
+    assert result.numpy().tolist() == [1, 2, 3]
+    result.sum().backward()
+    assert_near(layer.weight.grad, mask)
+    optim.SGD(layer.parameters(), lr=0.25).step()
+    assert_near(layer.weight, 0.75 * mask)
+
+
+def test_dropout(maths):
+    x = maths.array(np.ones((200, 500), np.float32), requires_grad=True)
+    layer = nn.Dropout(0.3, seed=1)
+    first, second = layer(x), layer(x).numpy()
+    first.sum().backward()
+    assert_near(x.grad, first.numpy())
+    assert_near(np.unique(second), [0, 1 / 0.7])
+    dropped = first.numpy() == 0
+    assert dropped.mean() == pytest.approx(0.3, abs=0.005)
+    for other in (second == 0, np.roll(dropped, 1), np.roll(dropped, 1, 0)):
+        assert (dropped & other).mean() == pytest.approx(0.09, abs=0.004)
+    assert_near(nn.Dropout(0.3, seed=1)(vkc.Compute("cpu").array(x)), first.numpy())
+    assert (nn.Sequential(layer).eval()(x).numpy() == 1).all()
+    assert (nn.Dropout(1)(x).numpy() == 0).all()
+
+
+def test_one_seed_fixes_the_weights_and_the_dropout():
+    def result(seed):
+        nn.manual_seed(seed)
+        return nn.Sequential(nn.Linear(3, 50), nn.Dropout())(np.ones(3)).numpy().tolist()
+
+    assert result(1) == result(1) != result(2)
+
+
+def test_a_model_moves_with_its_gradients_and_copies_apart(gpu):
+    model = nn.Linear(3, 2)
+    model(np.ones(3)).sum().backward()
+    with pytest.raises(ValueError, match=r"model\.to"):
+        model(gpu.zeros(3))
+    twin = copy.deepcopy(model.to(gpu))
+    twin(np.ones(3)).sum().backward()
+    assert (float(model.bias.grad.sum()), float(twin.bias.grad.sum())) == (2, 4)
+    assert optim.SGD(twin.parameters()).compute.device == gpu.device
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: nn.Linear(0, 3), "in_features"),
+        (lambda: nn.Linear(2, 3, mask=np.ones((2, 3))), "mask has shape"),
+        (
+            lambda: nn.Linear(2, 3)(np.ones((4, 3))),
+            r"Linear\(2, 3\) got an input of shape \(4, 3\)",
+        ),
+        (lambda: nn.LayerNorm(3)(np.ones((3, 1))), "LayerNorm"),
+        (lambda: nn.Dropout(1.5), "p must"),
+        (lambda: nn.Sequential(nn.ReLU), "not a module"),
+        (lambda: nn.manual_seed(-1), "seed"),
+    ],
+)
+def test_wrong_arguments(action, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        action()

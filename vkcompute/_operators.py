@@ -1,0 +1,138 @@
+"""The operators and methods that arrays and parameters share. `ops` does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from ._tape import local
+
+if TYPE_CHECKING:
+    from ._array import Array
+
+Axes = int | Sequence[int] | None
+
+
+@cache
+def _ops(module: str) -> Any:
+    return import_module(f"{__package__}.ops.{module}")  # That layer is built on this one.
+
+
+def call(module: str, function: str, *arguments: Any) -> Array:
+    result: Array = getattr(_ops(module), function)(*arguments)
+    return result
+
+
+def _one_or_many(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+class Operators:
+    __slots__ = ("_grad",)
+    __array_priority__ = 100  # NumPy's operators give way to these.
+
+    def _set_grad(self, value: Any) -> None:
+        if local.tape is not None:
+            local.tape.will_assign(self, "_grad")
+        self._grad = value
+
+    grad: Any = property(attrgetter("_grad"), _set_grad)
+
+    def __add__(self, other: Any) -> Array:
+        return call("_elementwise", "add", self, other)
+
+    def __radd__(self, other: Any) -> Array:
+        return call("_elementwise", "add", other, self)
+
+    def __sub__(self, other: Any) -> Array:
+        return call("_elementwise", "subtract", self, other)
+
+    def __rsub__(self, other: Any) -> Array:
+        return call("_elementwise", "subtract", other, self)
+
+    def __mul__(self, other: Any) -> Array:
+        return call("_elementwise", "multiply", self, other)
+
+    def __rmul__(self, other: Any) -> Array:
+        return call("_elementwise", "multiply", other, self)
+
+    def __truediv__(self, other: Any) -> Array:
+        return call("_elementwise", "divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> Array:
+        return call("_elementwise", "divide", other, self)
+
+    def __pow__(self, other: Any) -> Array:
+        return call("_elementwise", "power", self, other)
+
+    def __rpow__(self, other: Any) -> Array:
+        return call("_elementwise", "power", other, self)
+
+    def __lt__(self, other: Any) -> Array:
+        return call("_elementwise", "less", self, other)
+
+    def __gt__(self, other: Any) -> Array:
+        return call("_elementwise", "less", other, self)
+
+    def __le__(self, other: Any) -> Array:
+        return call("_elementwise", "less_equal", self, other)
+
+    def __ge__(self, other: Any) -> Array:
+        return call("_elementwise", "less_equal", other, self)
+
+    def __neg__(self) -> Array:
+        return call("_elementwise", "negative", self)
+
+    def __abs__(self) -> Array:
+        return call("_elementwise", "absolute", self)
+
+    def __matmul__(self, other: Any) -> Array:
+        return call("_matmul", "matmul", self, other)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return call("_matmul", "matmul", other, self)
+
+    def __getitem__(self, index: Any) -> Array:
+        """Integers, slices, None and `...` give a view. An array of integers gathers rows."""
+        return call("_indexing", "item_at", self, index)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("_reductions", "total", self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("_reductions", "mean", self, axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("_reductions", "largest", self, axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("_reductions", "smallest", self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        return call("_reductions", "argmax", self, axis, keepdims)
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view if the strides allow one, else a copy. One length may be -1."""
+        return call("_shapes", "reshape", self, _one_or_many(shape))
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in this order, or else reversed, as in NumPy."""
+        return call("_shapes", "transpose", self, _one_or_many(axes) if axes else None)
+
+    def swapaxes(self, first: int, second: int) -> Array:
+        return call("_shapes", "swapaxes", self, first, second)
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def astype(self, dtype: Any) -> Array:
+        """A row-major copy as float32 or int32."""
+        return call("_elementwise", "astype", self, dtype)
+
+    def detach(self) -> Array:
+        """The same memory, with no gradient flowing through it."""
+        return call("_autograd", "detach", self)

@@ -1,0 +1,201 @@
+"""Layers, with torch's arguments, names and starting distributions. They start on the CPU."""
+
+from collections.abc import Iterator, Sequence
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from .._array import Array, real_array
+from .._compute import Compute
+from .._dtypes import HostArray
+from .._parameter import Parameter
+from ..learning._numbers import count, flag, non_negative, up_to_one
+from ..ops import matmul, take
+from ..ops._elementwise import gelu, relu, sigmoid, tanh
+from ..ops._launch import arrays
+from ..ops._shapes import integers
+from ._module import Module
+from ._normalizing import scaled_and_shifted, softmax, standardized
+from ._random import dropout_factors, generator, seeded
+
+
+def _on_cpu(values: HostArray) -> Array:
+    return Compute("cpu").array(values, np.float32)
+
+
+def _with_parameter(x: Any, parameter: Parameter) -> list[Array]:
+    try:
+        return arrays(x, parameter)
+    except ValueError as error:
+        if isinstance(x, Array) and x._compute._backend is not parameter.data._compute._backend:
+            raise ValueError(f"{error}; move the model with model.to(device)") from None
+        raise
+
+
+class Sequential(Module):
+    """Calls its modules in order. They are named "0", "1" and so on."""
+
+    def __init__(self, *modules: Module) -> None:
+        for index, module in enumerate(modules):
+            if isinstance(module, type) or not callable(module):
+                raise TypeError(f"item {index} of a Sequential is {module!r}, not a module")
+            setattr(self, str(index), module)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (module for name, module in vars(self).items() if name.isdigit())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*[*self][index]) if isinstance(index, slice) else [*self][index]
+
+    def forward(self, x: Any) -> Any:
+        for module in self:
+            x = module(x)
+        return x
+
+
+class Linear(Module):
+    """y = x @ weight.T + bias, with a weight of shape (out_features, in_features).
+
+    Where `mask`, of that shape, is 0 there is no connection: the weight is 0 and stays so.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *, mask: Any = None
+    ) -> None:
+        self.in_features = count("in_features", in_features, least=1)
+        self.out_features = count("out_features", out_features, least=1)
+        shape, bound = (self.out_features, self.in_features), 1 / sqrt(self.in_features)
+        if mask is not None:
+            mask = real_array(mask, "the mask") != 0
+            if mask.shape != shape:
+                raise ValueError(f"the mask has shape {mask.shape}, and the weight has {shape}")
+        self._connected = None if mask is None else Compute("cpu").array(mask)
+        self.weight = Parameter(_on_cpu(generator().uniform(-bound, bound, shape)), mask)
+        self.bias = None
+        if flag("bias", bias):
+            self.bias = Parameter(_on_cpu(generator().uniform(-bound, bound, shape[0])))
+        self._after_loading()
+
+    def _after_loading(self) -> None:
+        if self._connected is not None:
+            self.weight.data.write(np.where(self.weight.mask, self.weight.data.numpy(), 0))
+
+    def forward(self, x: Any) -> Array:
+        x, weight = _with_parameter(x, self.weight)
+        if x.shape[-1:] != weight.shape[1:]:
+            raise ValueError(f"{self} got an input of shape {x.shape}")
+        if self._connected is not None:
+            # Optimizer.to moves only the parameters.
+            if self._connected._compute._backend is not weight._compute._backend:
+                self._connected = arrays(weight, self.weight.mask)[1]
+            weight = weight * self._connected
+        return matmul(x, weight.T, self.bias)
+
+    def _arguments(self) -> str:
+        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+
+
+class Embedding(Module):
+    """A table of vectors, looked up by integers of any shape."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        self.num_embeddings = count("num_embeddings", num_embeddings, least=1)
+        self.embedding_dim = count("embedding_dim", embedding_dim, least=1)
+        shape = self.num_embeddings, self.embedding_dim
+        self.weight = Parameter(_on_cpu(generator().standard_normal(shape, np.float32)))
+
+    def forward(self, indices: Any) -> Array:
+        indices, table = _with_parameter(indices, self.weight)
+        return take(table, indices)
+
+    def _arguments(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class LayerNorm(Module):
+    """Gives the last axes a mean of 0 and a variance of 1, and then a learnt scale and shift."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        lengths = integers(normalized_shape, "normalized_shape")
+        self.normalized_shape = shape = tuple(
+            count("normalized_shape", n, least=1) for n in lengths
+        )
+        self.eps = non_negative("eps", eps)
+        self.weight = self.bias = None
+        if flag("elementwise_affine", elementwise_affine):
+            self.weight = Parameter(_on_cpu(np.ones(shape)))
+            self.bias = Parameter(_on_cpu(np.zeros(shape))) if flag("bias", bias) else None
+
+    def forward(self, x: Any) -> Array:
+        x, *weight = arrays(x) if self.weight is None else _with_parameter(x, self.weight)
+        first = x.ndim - len(self.normalized_shape)
+        if first < 0 or x.shape[first:] != self.normalized_shape:
+            raise ValueError(f"{self} got an input of shape {x.shape}")
+        y = standardized(x, tuple(range(first, x.ndim)), self.eps)
+        if self.bias is not None:
+            return scaled_and_shifted(*arrays(y, *weight, self.bias))
+        return y * weight[0] if weight else y
+
+    def _arguments(self) -> str:
+        return str(self.normalized_shape)
+
+
+class Dropout(Module):
+    """In training, zeroes each element with probability p and scales the rest by 1 / (1 − p).
+
+    A seed gives the same choices on every device, eager or captured.
+    """
+
+    def __init__(self, p: float = 0.5, *, seed: int | None = None) -> None:
+        self.p = up_to_one("p", p)
+        self._generator = None if seed is None else seeded(seed)
+
+    def forward(self, x: Any) -> Array:
+        (array,) = arrays(x)
+        if not self.training or not (p := up_to_one("p", self.p)):
+            return array
+        return array * dropout_factors(array, p, self._generator)
+
+    def _arguments(self) -> str:
+        return str(self.p)
+
+
+class ReLU(Module):
+    def forward(self, x: Any) -> Array:
+        return relu(x)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Any) -> Array:
+        return gelu(x, self.approximate)
+
+
+class Tanh(Module):
+    def forward(self, x: Any) -> Array:
+        return tanh(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Any) -> Array:
+        return sigmoid(x)
+
+
+class Softmax(Module):
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Any) -> Array:
+        return softmax(x, self.axis)

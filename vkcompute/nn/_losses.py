@@ -1,0 +1,76 @@
+"""Losses. Each is one pass over its input, and so is its gradient."""
+
+from typing import Any
+
+from .._array import Array
+from .._dtypes import FLOAT32
+from .._maths import Function as F
+from ..ops._autograd import record
+from ..ops._launch import apply, arrays, as_row_major, empty
+from ..ops._ranges import checked_indices
+from ..ops._reductions import one_over
+from ..ops._shapes import integers
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
+
+
+def _row_losses(logits: Array, labels: Array) -> Array:
+    def run(target: Array, logits: Array, labels: Array, factors: Array | None) -> Array:
+        if target.size:
+            memories = target._memory, logits._memory, labels._memory
+            maths = target._compute._backend.maths
+            maths.cross_entropy(*memories, None if factors is None else factors._memory)
+        return target
+
+    def pull_back(g: Array, logits: Array, labels: Array) -> Array:
+        return run(empty(g._compute, logits.shape), logits, labels, as_row_major(g, FLOAT32))
+
+    rows = as_row_major(logits, FLOAT32)
+    losses = run(empty(logits._compute, labels.shape), rows, labels, None)
+    return record(losses, (logits, pull_back, rows, labels))
+
+
+def cross_entropy(
+    logits: Any, labels: Any, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    """−log softmax(logits)[label]. The classes are the last axis, and `labels` has the others.
+
+    A label equal to `ignore_index` adds nothing, and does not count in the mean.
+    """
+    _check_reduction(reduction)
+    (ignored,), (logits, labels) = integers([ignore_index], "ignore_index"), arrays(logits, labels)
+    if not logits.ndim or logits.shape[:-1] != labels.shape or not logits.shape[-1]:
+        raise ValueError(
+            f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}; they need "
+            "the labels' shape and then an axis of classes"
+        )
+    classes = logits.shape[-1]
+    flat = checked_indices(labels, classes, "label", ignored).reshape(labels.size)
+    if 0 <= ignored < classes:  # The kernel skips what is out of range.
+        flat, ignored = apply(F.WHERE, flat == ignored, -1, flat, integers=True), -1
+    losses = _row_losses(logits.reshape(labels.size, classes), flat)
+    if reduction == "none":
+        return losses.reshape(labels.shape)
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / apply(F.NOT_EQUAL, flat, ignored, over=[0], integers=True).reshape(())
+
+
+def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Array:
+    """(prediction − target)², for two arrays of the same shape."""
+    _check_reduction(reduction)
+    a, b = arrays(prediction, target)
+    if a.shape != b.shape:
+        raise ValueError(f"the prediction has shape {a.shape}, and the target {b.shape}")
+    scale = one_over(a.size) if reduction == "mean" else 1.0
+
+    def pull_back(g: Array, own: Array, other: Array) -> Array:
+        return apply(F.DIFFERENCE_TIMES, own, other, g, scale=2 * scale)
+
+    axes = range(0 if reduction == "none" else a.ndim)
+    loss = apply(F.SQUARED_DIFFERENCE, a, b, over=axes, scale=scale)
+    record(loss, (a, pull_back, a, b), (b, pull_back, b, a))
+    return loss if reduction == "none" else loss.reshape(())
