@@ -1,7 +1,7 @@
 # Every target first sets up what it needs: see scripts/setup.sh.
 PY := .venv/bin/python
 
-.PHONY: demo test test-drivers lint shaders bench bench-training
+.PHONY: demo test test-drivers lint shaders bench
 
 demo:
 	@scripts/setup.sh demo
@@ -28,8 +28,4 @@ shaders:
 
 bench:
 	@scripts/setup.sh bench
-	$(PY) benchmarks/compare.py $(ARGS)
-
-bench-training:
-	@scripts/setup.sh bench
-	$(PY) benchmarks/training.py $(ARGS)
+	$(PY) benchmarks/$(or $(NAME),compare).py $(ARGS)

@@ -37,7 +37,9 @@ def ours(device, weights, gradients, name="Adam", resident=True, numba=True, **o
             step()
 
     def refill():
-        for target, values in zip(placed, gradients, strict=True) if options else ():
+        for target, values in (
+            zip(placed, gradients, strict=True) if "clear_grad" in options else ()
+        ):
             target.write(values)
         compute.synchronize()
 

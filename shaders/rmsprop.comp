@@ -8,13 +8,13 @@
 #define STATES 3
 const bool MOMENTUM = HAS_STATE1;
 const bool CENTERED = HAS_STATE2;
-const float FLOAT_EPSILON = 1.1920929e-7;
 
 struct Scalars {
     float lr;
     float alpha, one_minus_alpha;
     float epsilon;
     float momentum;
+    float least_variance;
 };
 
 void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 v, inout vec4 velocity, inout vec4 mean) {
@@ -23,7 +23,7 @@ void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 v, inout vec4 velocity, in
     if (CENTERED) {
         mean = s.alpha * mean + s.one_minus_alpha * g;
         // Under a steady gradient the difference cancels, and only rounding error is left.
-        variance = max(v - mean * mean, v * FLOAT_EPSILON);
+        variance = max(v - mean * mean, v * s.least_variance);
     }
     vec4 direction = g / (sqrt(variance) + s.epsilon);
     if (MOMENTUM) {

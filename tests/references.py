@@ -1,5 +1,6 @@
 """The table that drives the tests of all optimizers: settings to try, and an outside reference."""
 
+import lion_pytorch
 import torch
 
 from vkcompute import optim
@@ -47,6 +48,7 @@ TABLE = {
         [dict(lr=0.1, lr_decay=0.05, weight_decay=0.1, initial_accumulator_value=0.5, eps=1e-3)],
     ),
     "Adadelta": (torch.optim.Adadelta, [dict(lr=0.5, rho=0.8, eps=1e-4, weight_decay=0.1)]),
+    "Lion": (lion_pytorch.Lion, [dict(lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)]),
     "Momentum": (MomentumFormula, [dict(lr=0.05, beta=0.5, weight_decay=0.1)]),
     "RMSprop": (
         torch.optim.RMSprop,
@@ -59,11 +61,15 @@ TABLE = {
     ),
 }
 
+# test_newer_optimizers.py has these, whose states or steps have a shape of their own.
+NEWER = ["LAMB", "Adafactor", "Muon", "ScheduleFreeAdamW"]
 # Found, not listed: a new optimizer fails here until it has a row above.
 NAMES = [
     name
     for name, value in vars(optim).items()
-    if isinstance(value, type) and issubclass(value, optim.Optimizer) and name != "Optimizer"
+    if isinstance(value, type)
+    and issubclass(value, optim.Optimizer)
+    and name not in ("Optimizer", *NEWER)
 ]
 CASES = [
     (name, settings)

@@ -22,7 +22,8 @@ print(p.round(4).tolist(), optimizer.compute.stats().dispatches)
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "vkcompute", source / "vkcompute")
+    for name in ("vkcompute", "shaders"):
+        shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
@@ -41,6 +42,7 @@ def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
     assert run(sys.executable, "-c", JOB, **outside).stdout == "[0.5, 0.5, 0.5] 1\n"
     assert "Chosen: vulkan" in run(site / "bin/vkcompute", "info", **outside).stdout
     assert (site / "vkcompute/py.typed").exists()
+    assert (site / "vkcompute/_shaders/include/update.glsl").exists()
 
 
 # Each may import only from its own line and those above it.

@@ -30,6 +30,19 @@ def real_array(values: object, what: str) -> HostArray:
     return array
 
 
+def in_whole_blocks(parts: Iterable[HostArray], dtype: DType) -> Iterator[tuple[int, HostArray]]:
+    """The same elements, cut where a partial write may start, each piece with its position."""
+    start, left_over = 0, np.empty(0, dtype)
+    for part in parts:
+        with np.errstate(over="ignore"):
+            values = np.concatenate([left_over, part.astype(dtype, copy=False).ravel()])
+        if whole := len(values) - len(values) % WRITE_ALIGNMENT:
+            yield start, values[:whole]
+        start, left_over = start + whole, values[whole:]
+    if len(left_over):
+        yield start, left_over
+
+
 class Array(Operators):
     """An array on a device, made by `Compute.array`, `Compute.zeros` or an operation.
 
@@ -127,15 +140,9 @@ class Array(Operators):
 
     def _write_parts(self, parts: Iterable[HostArray]) -> None:
         """Replace the elements, in order, with those of pieces of any size."""
-        backend, start, left_over = self._compute._backend, 0, np.empty(0, self.dtype)
         self._contents.changed()
-        with np.errstate(over="ignore"):
-            for part in parts:
-                values = np.concatenate([left_over, part.astype(self.dtype, copy=False).ravel()])
-                whole = len(values) - len(values) % WRITE_ALIGNMENT
-                backend.write(self._memory, values[:whole], start)
-                start, left_over = start + whole, values[whole:]
-        backend.write(self._memory, left_over, start)
+        for start, values in in_whole_blocks(parts, self.dtype):
+            self._compute._backend.write(self._memory, values, start)
 
     def _copy_on(self, compute: Compute) -> Memory:
         (memory,) = compute._backend.zeros([(self.shape, self.dtype)])

@@ -20,6 +20,11 @@ Memory = Any
 
 # A partial read or write starts at a multiple of this many elements.
 WRITE_ALIGNMENT = 256
+# This many elements of an 8-bit state share a scale.
+SCALED_BLOCK = 256
+
+# What a rule's state may be stored as: any number, one that is never negative, or only float32.
+StateKind = Literal["signed", "positive", "exact"]
 
 
 @dataclass(frozen=True)
@@ -52,15 +57,18 @@ class KernelTime(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """An elementwise update: a shipped shader and its twin in Python.
+    """An elementwise update: a shader and its twin in Python.
 
     `function(scalars, weights, gradient, *states)` returns the weights and the states. It may
     change those in place, but not the gradient. A state that is switched off is None.
+    A user's rule has its `source`, and may lack the twin.
     """
 
     shader: str
     scalars: Any  # a NamedTuple with the fields of the shader's `struct Scalars`
-    function: Callable[..., tuple[Any, ...]]
+    function: Callable[..., Any] | None
+    states: tuple[StateKind, ...]
+    source: str | None = None
 
 
 class Shared(NamedTuple):
@@ -74,13 +82,15 @@ class Shared(NamedTuple):
     max_value: float = inf
     average_rate: float = 0.0
     start_average: float = 0.0  # if not 0, from the weights before this step
+    step: float = 0.0  # the counter of the random numbers, below 2²⁴
 
 
 # The scalars for one step of the tensors that have the same settings and step count.
 Row = tuple[Shared, tuple[float, ...]]
 
 # The tensors of an update, in columns with one entry for each: the gradients, the masks, the
-# weights, the averages, and then each of the rule's states. What is switched off is None.
+# weights, the averages, each of the rule's states and then, if any tensor has them, each state's
+# scales. What is switched off is None. A state of int16 holds bfloat16, and one of 8 bits, codes.
 Operands = Sequence[Sequence[Memory]]
 GRADIENTS, MASKS, WEIGHTS, AVERAGES, STATES = range(5)
 
@@ -90,6 +100,8 @@ class Treatment(NamedTuple):
 
     row: int
     clear_gradient: bool = False
+    stochastic: bool = False  # the rounding of 16-bit weights. That of states always is.
+    noise: int = 0  # where its random numbers start, in quads and below 2³⁰
 
 
 class Guards(NamedTuple):
@@ -120,6 +132,13 @@ class Update(Protocol):
         """Returns a reader if the guards need norms."""
 
 
+class Leader(NamedTuple):
+    """An update that measures norms, and the place of a follower's first tensor among its own."""
+
+    update: Update
+    first: int
+
+
 class CapturedUpdate(Protocol):
     def feed(self, rows: Sequence[Row], /) -> None:
         """Call before each replay."""
@@ -132,6 +151,9 @@ class Capture(Protocol):
     """Takes the backend's work while it is on this thread's tape, and keeps its tensors alive."""
 
     def add_update(self, update: Update, operands: Operands) -> CapturedUpdate: ...
+
+    def release(self, memories: Sequence[Memory], /) -> None:
+        """The caller will see to it that tensors are at these addresses for each replay."""
 
     def writes_to(self, memory: Memory) -> bool: ...
 
@@ -172,8 +194,14 @@ class Backend(Protocol):
         """A flat copy of these elements."""
 
     def prepare(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
-    ) -> Update: ...
+        self,
+        rule: Rule | None,
+        operands: Operands,
+        treatments: Sequence[Treatment],
+        guards: Guards,
+        leader: Leader | None = None,
+    ) -> Update:
+        """With no rule it only measures the norms. With a leader it uses the leader's."""
 
     def begin_capture(self) -> Capture | None:
         """None if the backend has nothing to gain from replays."""

@@ -25,6 +25,20 @@ def shader_format(dtype: DType) -> int | None:
     return None
 
 
+def shader_dtype(dtype: DType) -> DType:
+    """The type in which a shader sees host values of this one."""
+    if shader_format(dtype) is not None:
+        return dtype
+    native = dtype.newbyteorder("=")
+    return FLOAT32 if shader_format(native) is None else native
+
+
+@cache
+def state_format(dtype: DType) -> int:
+    """As in shaders/include/states.glsl."""
+    return {"int16": 2, "int8": 3, "uint8": 4}.get(dtype.name, 0)
+
+
 @cache
 def is_real(dtype: DType) -> bool:
     return dtype.kind in "biuf" or dtype.name == "bfloat16"

@@ -24,7 +24,7 @@ from .vulkan.description import MemoryFlags
 _Check = Callable[[Compute], list[HostArray]]
 
 _TOLERANCE = 2e-5
-_SIZES = (1, 3, 257, 70_001)
+_SHAPES = ((1, 1), (3, 1), (1, 257), (7, 10_001))
 _RECIPE: dict[str, Any] = dict(
     weight_decay=0.1,
     max_grad_norm=50,
@@ -45,14 +45,14 @@ def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
         Parameter(
             place(rng.standard_normal(n, np.float32)), rng.random(n) < 0.9 if recipe else None
         )
-        for n in _SIZES
+        for n in _SHAPES
     ]
     switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
     optimizer: Optimizer = cls(
         params, 0.01, device=compute, **(_RECIPE | switches) if recipe else {}
     )
     for step in range(8):
-        for p, n in zip(params, _SIZES, strict=True):
+        for p, n in zip(params, _SHAPES, strict=True):
             gradient = rng.standard_normal(n, np.float32)
             p.grad = place(gradient * np.float32(np.nan if recipe and step == 2 else 1))
         optimizer.step()
@@ -81,6 +81,18 @@ def _conversions(dtype: Any, compute: Compute) -> list[HostArray]:
     compute.learning.sgd_update(narrow, compute.array(values), learning_rate=1)
     compute.learning.sgd_update(wide, narrow, learning_rate=1)
     return [narrow.numpy().view(np.uint16), (wide.numpy() + np.float32(0)).view(np.uint16)]
+
+
+def _low_precision(state_dtype: str, compute: Compute) -> list[HostArray]:
+    """With these numbers the arithmetic is exact, so every rounding must go the same way."""
+    rng, p = np.random.default_rng(0), compute.zeros(10_001, np.float16)
+    optimizer = SGD([p], lr=2**-13, momentum=0.5, state_dtype=state_dtype)
+    for _ in range(3):
+        optimizer.step(gradients=[rng.integers(-5000, 5000, p.shape).astype(np.float32)])
+    return [
+        (p.numpy() + np.float16(0)).view(np.uint16),
+        optimizer.state[p]["momentum_buffer"].numpy(),
+    ]
 
 
 def _transfers(compute: Compute) -> list[HostArray]:
@@ -136,6 +148,8 @@ def _checks() -> Iterator[tuple[str, _Check]]:
         pass  # Without it nobody can have such an array.
     else:
         yield "bfloat16", partial(_conversions, bfloat16)
+    for state_dtype in ("bfloat16", "int8"):
+        yield f"{state_dtype} state", partial(_low_precision, state_dtype)
     yield "functions and reductions", _functions
     yield "matrix products", _products
     yield "a captured network", _network
@@ -194,7 +208,7 @@ def as_text(data: dict[str, Any]) -> str:
     lines += [f"memory: {line}" for line in data["memory"]] + [""]
     for check in data["checks"]:
         detail = check.get("error") or f"largest difference {check['difference']:.1e}"
-        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:30}{detail}")
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:32}{detail}")
     passed = sum(check["passed"] for check in data["checks"])
     lines.append(
         f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "

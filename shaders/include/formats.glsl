@@ -19,23 +19,28 @@ uvec4 float16_to_bits(uvec4 halves) {
     return bits | (halves & 0x8000u) << 16;
 }
 
-// Drops the low bits, rounding to nearest with ties to even.
-uvec4 round_off(uvec4 bits, uint count) {
-    return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1u)) >> count;
+// Drops the low bits. Stochastic rounding first adds the top bits of the noise, so that a value goes
+// up as often as its remainder says. Otherwise it goes to the nearest, with ties to even.
+uvec4 round_off(uvec4 bits, uint count, bool stochastic, uvec4 noise) {
+    uvec4 added = stochastic ? noise >> 32 - count : (1u << count - 1) - 1 + (bits >> count & 1u);
+    return bits + added >> count;
 }
 
-uvec4 bits_to_float16(uvec4 bits) {
+uvec4 bits_to_float16(uvec4 bits, bool stochastic, uvec4 noise) {
     uvec4 magnitude = bits & MAGNITUDE;
-    uvec4 halves = min(round_off(magnitude - FLOAT16_BIAS, 13), 0x7c00u);
+    uvec4 halves = min(round_off(magnitude - FLOAT16_BIAS, 13, stochastic, noise), 0x7c00u);
     uvec4 smallest_normal = uvec4(FLOAT16_BIAS + (1u << 23));
     vec4 steps = uintBitsToFloat(min(magnitude, smallest_normal)) * FLOAT16_STEPS;
-    halves = mix(halves, uvec4(roundEven(steps)), lessThan(magnitude, smallest_normal));
+    uvec4 subnormal = stochastic
+        ? round_off(uvec4(steps * 1048576.0), 20, true, noise) : uvec4(roundEven(steps));
+    halves = mix(halves, subnormal, lessThan(magnitude, smallest_normal));
     halves = mix(halves, uvec4(0x7e00u), greaterThan(magnitude, uvec4(INFINITE)));
     return halves | bits >> 16 & 0x8000u;
 }
 
-uvec4 bits_to_bfloat16(uvec4 bits) {
-    return mix(round_off(bits, 16), uvec4(0x7fc0u), greaterThan(bits & MAGNITUDE, uvec4(INFINITE)));
+uvec4 bits_to_bfloat16(uvec4 bits, bool stochastic, uvec4 noise) {
+    uvec4 halves = round_off(bits, 16, stochastic, noise);
+    return mix(halves, uvec4(0x7fc0u), greaterThan(bits & MAGNITUDE, uvec4(INFINITE)));
 }
 
 // Four 16-bit floats as the bits of four float32 values.
@@ -44,7 +49,8 @@ uvec4 widen(uvec2 pairs, uint format) {
     return format == FLOAT16 ? float16_to_bits(halves) : halves << 16;
 }
 
-uvec2 narrow(uvec4 bits, uint format) {
-    uvec4 halves = format == FLOAT16 ? bits_to_float16(bits) : bits_to_bfloat16(bits);
+uvec2 narrow(uvec4 bits, uint format, bool stochastic, uvec4 noise) {
+    uvec4 halves = format == FLOAT16
+        ? bits_to_float16(bits, stochastic, noise) : bits_to_bfloat16(bits, stochastic, noise);
     return halves.xz | halves.yw << 16;
 }

@@ -10,6 +10,8 @@ struct Chunk {
     uint weights;
     uint average;
     uint states[3];
+    uint noise;  // where its random numbers start
+    uint scales[3];  // in blocks of 8-bit state
 };
 
 layout(binding = 0, std430) restrict readonly buffer Chunks { Chunk chunks[]; };

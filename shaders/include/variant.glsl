@@ -14,3 +14,5 @@ layout(constant_id = 10) const bool HAS_AVERAGE = true;
 layout(constant_id = 11) const bool HAS_STATE0 = true;
 layout(constant_id = 12) const bool HAS_STATE1 = true;
 layout(constant_id = 13) const bool HAS_STATE2 = true;
+layout(constant_id = 14) const uint STATE_FORMATS = 0;  // four bits for each
+layout(constant_id = 15) const bool STOCHASTIC = true;  // rounding of 16-bit weights

@@ -11,3 +11,16 @@ SHIPPED_DIRECTORY = Path(__file__).parent / "spirv"
 @cache
 def shipped(name: str) -> Shader:
     return reflect((SHIPPED_DIRECTORY / f"{name}.spv").read_bytes(), name)
+
+
+@cache
+def compiled_rule(name: str, source: str) -> Shader:
+    """A user's rule, compiled with the same includes as the shipped ones."""
+    from .compiler import Source
+    from .disk_cache import compile_cached
+
+    # A wheel has them inside the package, and a clone beside it.
+    includes = Path(__file__).parent / "include"
+    if not includes.is_dir():
+        includes = Path(__file__).parents[2] / "shaders" / "include"
+    return reflect(compile_cached(Source(source.encode(), includes / name)), name)

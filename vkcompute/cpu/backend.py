@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .._backend import Guards, Memory, Operands, Rule, Shape, Stats, Treatment, Update
+from .._backend import Guards, Leader, Memory, Operands, Rule, Shape, Stats, Treatment, Update
 from .._dtypes import DType, HostArray
 from .maths import CpuMaths
 from .update import CpuUpdate
@@ -53,9 +53,14 @@ class CpuBackend:
         return memory.reshape(-1)[start:stop].copy()
 
     def prepare(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+        self,
+        rule: Rule | None,
+        operands: Operands,
+        treatments: Sequence[Treatment],
+        guards: Guards,
+        leader: Leader | None = None,
     ) -> Update:
-        return CpuUpdate(rule, operands, treatments, guards)
+        return CpuUpdate(rule, operands, treatments, guards, leader)
 
     def begin_capture(self) -> None:
         return None

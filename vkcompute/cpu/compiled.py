@@ -1,4 +1,4 @@
-"""Runs the tensors that the compiled loops can take: contiguous float32 throughout."""
+"""Runs the tensors that the compiled loops can take: contiguous, and computed in float32."""
 
 import logging
 import os
@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from .._backend import MASKS, WEIGHTS, Guards, Memory, Operands, Rule, Treatment
-from .._dtypes import FLOAT32, HostArray
+from .._backend import GRADIENTS, MASKS, STATES, WEIGHTS, Memory, Operands, Rule, Treatment
+from .._dtypes import DType, HostArray, shader_format
 from .threads import run_shares, shares
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
@@ -34,19 +35,25 @@ def find_loops() -> ModuleType | None:
     return None if os.environ.get("VKCOMPUTE_NUMBA") == "0" else _import_loops()
 
 
-def _fits(memories: Sequence[Memory]) -> bool:
-    return all(
-        m is None
-        or (m.flags.c_contiguous and m.flags.aligned and (i == MASKS or m.dtype == FLOAT32))
-        for i, m in enumerate(memories)
-    )
+@cache
+def _name(dtype: DType) -> str:
+    return dtype.name
+
+
+def _formats(memories: Sequence[Memory]) -> tuple[str | None, ...] | None:
+    """The name of each operand's type, or None if the loops cannot take them."""
+    if None in (shader_format(memories[GRADIENTS].dtype), shader_format(memories[WEIGHTS].dtype)):
+        return None
+    if not all(m is None or (m.flags.c_contiguous and m.flags.aligned) for m in memories):
+        return None
+    return tuple(None if m is None else _name(m.dtype) for m in memories)
 
 
 class _Batch:
     """The chunks of the tensors that have the same operands."""
 
     def __init__(self, sizes: dict[int, int], treatments: Sequence[Treatment]) -> None:
-        # The columns: tensor, start, stop, the tensor's size, row, whether to clear the gradient.
+        # The columns: tensor, start, stop, the tensor's size, and the fields of its Treatment.
         whole = np.array([(t, 0, n, n, *treatments[t]) for t, n in sizes.items()], np.int64)
         counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
         self.chunks = chunks = np.repeat(whole, counts, axis=0)
@@ -60,27 +67,24 @@ class Compiled:
     """`rest` lists the tensors that it leaves to NumPy."""
 
     def __init__(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+        self, rule: Rule | None, operands: Operands, treatments: Sequence[Treatment], measures: bool
     ) -> None:
-        self.rest: list[int] = []
-        fitting = [_fits(memories) for memories in zip(*operands, strict=True)]
-        loops = find_loops() if any(fitting) else None
-        sizes: dict[tuple[bool, ...], dict[int, int]] = defaultdict(dict)
+        sizes: dict[tuple[str | None, ...] | None, dict[int, int]] = defaultdict(dict)
         for tensor, memories in enumerate(zip(*operands, strict=True)):
-            if fitting[tensor] and loops is not None:
-                sizes[tuple(m is not None for m in memories)][tensor] = memories[WEIGHTS].size
-            else:
-                self.rest.append(tensor)
+            formats = _formats(memories)
+            key = formats and formats[: STATES + len(rule.states) if rule else STATES]
+            sizes[key][tensor] = memories[WEIGHTS].size
+        self.rest: list[int] = []
+        self._batches: list[tuple[_Batch, Any, Any]] = []
         # Compiling happens here, so that nothing can fail once a step has begun.
-        self._batches = [
-            (
-                _Batch(members, treatments),
-                loops.update_loop(rule, present),
-                loops.squares_loop(present[MASKS]) if guards.need_norms else None,
-            )
-            for present, members in sizes.items()
-            if loops is not None
-        ]
+        for formats, members in sizes.items():
+            loops = formats and find_loops()
+            update = loops and rule and loops.update_loop(rule, formats)
+            if not formats or not loops or (rule and not update):
+                self.rest += members
+                continue
+            squares = measures and loops.squares_loop(formats[GRADIENTS], bool(formats[MASKS]))
+            self._batches.append((_Batch(members, treatments), update, squares))
         self._ids = np.empty((len(operands), len(treatments)), np.uintp)
 
     def bind(self, operands: Operands) -> None:
@@ -91,7 +95,6 @@ class Compiled:
         """Adds each tensor's norm to `norms`."""
         for batch, _, loop in self._batches:
             chunks, sums = batch.chunks, np.empty(len(batch.chunks))
-            assert loop is not None
             run_shares(partial(loop, chunks, self._ids, rows, sums), batch.shares)
             norms += np.sqrt(np.bincount(chunks[:, 0], sums, len(norms)))
 

@@ -5,7 +5,7 @@ arithmetic is that of the NumPy path, operation for operation.
 """
 
 import hashlib
-import inspect
+import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,146 +14,181 @@ from typing import Any
 
 import numpy as np
 from numba import config, njit, types
-from numba.extending import intrinsic, register_jitable
+from numba.core.errors import NumbaError
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from .._backend import AVERAGES, GRADIENTS, MASKS, STATES, WEIGHTS, Rule, Shared
+from .._backend import AVERAGES, GRADIENTS, MASKS, SCALED_BLOCK, STATES, WEIGHTS, Rule, Shared
+from .pointers import ACCESS, address, data, inlined, scratch
+from .random import first_counter
 
 Loop = Callable[..., None]
 
 DISABLED = bool(config.DISABLE_JIT)
 
 _SHARED = len(Shared._fields)
-# In NumPy's ABI, an array's data pointer is the first field after the object's header.
-_DATA_POINTER = object.__basicsize__
 _CACHE_LINE = 64
+_WHOLE_CHUNK = 2**30
 _F32 = np.float32
 
 _TABLES = types.int64[:, ::1], types.uintp[:, ::1], types.float32[:, ::1], types.float64[::1]
 _SIGNATURE = types.void(*_TABLES, types.int64, types.int64)
 
 
-@intrinsic
-def _data(context: Any, array_id: Any, dtype: Any) -> Any:
-    """A pointer to the elements of the array with this id(). Python would take a microsecond."""
-    pointer = types.CPointer(dtype.dtype)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        field = builder.add(arguments[0], context.get_constant(types.uintp, _DATA_POINTER))
-        return builder.load(builder.inttoptr(field, context.get_value_type(pointer).as_pointer()))
-
-    return pointer(types.uintp, dtype), generate
+@cache
+def _sources() -> list[bytes]:
+    here = Path(__file__).parent
+    paths = [here / f"{name}.py" for name in ("formats", "pointers", "random")]
+    return [path.read_bytes() for path in (*paths, here.parent / "learning" / "_rules.py")]
 
 
-@intrinsic
-def _address(context: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(arguments[0], context.get_value_type(types.int64))
-
-    return types.int64(pointer), generate
-
-
-def _compiled(function: Any, key: tuple[Any, ...], **options: Any) -> Loop:
+def _compiled(function: Any, key: tuple[Any, ...] | None, **options: Any) -> Loop:
+    """With a key, it is cached on disk."""
     # Numba names a cache file after the function, and notices changes to its own file alone.
-    function.__qualname__ = (
-        f"{function.__name__}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
-    )
+    digest = hashlib.sha256(repr((key, Shared._fields, _sources())).encode()).hexdigest()
+    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     options |= dict(nogil=True, error_model="numpy", _nrt=False)
     try:
-        loop: Loop = njit(_SIGNATURE, cache=True, **options)(function)
+        loop: Loop = njit(_SIGNATURE, cache=key is not None, **options)(function)
     except (OSError, RuntimeError, EOFError, UnpicklingError):  # The cache is unusable.
         loop = njit(_SIGNATURE, **options)(function)
     return loop
 
 
 @cache
-def squares_loop(masked: bool) -> Loop:
+def squares_loop(gradient_format: str, masked: bool) -> Loop:
     """loop(chunks, ids, rows, sums, first, end) gives each chunk's sum of squares, in float64."""
+    load, _ = ACCESS[gradient_format]
+    piece = _WHOLE_CHUNK if gradient_format == "float32" else SCALED_BLOCK
 
     def sum_squares(chunks: Any, ids: Any, rows: Any, sums: Any, first: int, end: int) -> None:
+        room = scratch()
         for chunk in range(first, end):
-            tensor, start, stop, _, row, _ = chunks[chunk]
+            tensor, start, stop, _, row, _, _, _ = chunks[chunk]
             factor, total = rows[row, 0], 0.0
-            gradient = _data(ids[GRADIENTS, tensor], _F32)
             if masked:
-                mask = _data(ids[MASKS, tensor], np.uint8)
-            for i in range(start, stop):
-                g = np.float64(gradient[i] * factor)
-                if masked:
-                    g = g if mask[i] else np.float64(0)
-                total += g * g
+                mask = data(ids[MASKS, tensor], np.uint8)
+            for at in range(start, stop, piece):
+                count = min(piece, stop - at)
+                gradient = load(ids[GRADIENTS, tensor], 0, at, count, room)
+                for i in range(count):
+                    g = np.float64(gradient[i] * factor)
+                    if masked:
+                        g = g if mask[at + i] else np.float64(0)
+                    total += g * g
             sums[chunk] = total
 
-    return _compiled(sum_squares, (masked,), fastmath={"reassoc"})
+    return _compiled(sum_squares, (gradient_format, masked), fastmath={"reassoc"})
+
+
+_jitable = cache(inlined)
 
 
 @cache
-def _jitable(function: Any) -> Any:
-    return register_jitable(error_model="numpy", forceinline=True)(function)
+def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
+    """loop(chunks, ids, rows, roots, first, end) updates the chunks. `formats` is by operand.
 
-
-@cache
-def update_loop(rule: Rule, present: tuple[bool, ...]) -> Loop:
-    """loop(chunks, ids, rows, roots, first, end) updates the chunks. `present` is by operand."""
-    apply, scalars_type = _jitable(rule.function), rule.scalars
+    None if Numba cannot compile a user's rule.
+    """
+    apply, scalars_type, states = _jitable(rule.function), rule.scalars, len(rule.states)
     scalar_count = len(scalars_type._fields)
-    one_state, two_states = (len(present) == STATES + n for n in (1, 2))
-    masked, averaged = present[MASKS], present[AVERAGES]
-    has_a, has_b, has_c = (*present[STATES:], False, False)[:3]
+    no_state, one_state, two_states = (states == n for n in range(3))
+    masked, averaged = bool(formats[MASKS]), bool(formats[AVERAGES])
+    state_formats = (*formats[STATES:], None, None, None)[:3]
+    has_a, has_b, has_c = map(bool, state_formats)
+    (load_g, _), (load_w, store_w) = ACCESS[formats[GRADIENTS]], ACCESS[formats[WEIGHTS]]
+    (load_a, store_a), (load_b, store_b), (load_c, store_c) = map(ACCESS.__getitem__, state_formats)
+    gradient_type = _F32 if formats[GRADIENTS] == "float32" else np.uint16
+    # The columns of the states and their scales. Where there is none, any will do.
+    a_at, b_at, c_at = (STATES + k if name else 0 for k, name in enumerate(state_formats))
+    a_scales, b_scales, c_scales = (
+        STATES + states + k if name in ("int8", "uint8") else 0
+        for k, name in enumerate(state_formats)
+    )
+    unpacked = set(formats) <= {None, "bool", "float32"}
+    piece = _WHOLE_CHUNK if unpacked else SCALED_BLOCK
 
+    # The tests of the constants above are compiled away.
     def update(chunks: Any, ids: Any, rows: Any, roots: Any, first: int, end: int) -> None:
+        g_room, w_room, a_room, b_room, c_room = (
+            scratch(),
+            scratch(),
+            scratch(),
+            scratch(),
+            scratch(),
+        )
         for chunk in range(first, end):
-            tensor, start, stop, size, row, clear = chunks[chunk]
+            tensor, start, stop, size, row, clear, stochastic, noise = chunks[chunk]
             s = Shared(*to_fixed_tuple(rows[row], _SHARED))
             scalars = scalars_type(*to_fixed_tuple(rows[row, _SHARED:], scalar_count))
-            root = _F32(roots[tensor])
-            gradient = _data(ids[GRADIENTS, tensor], _F32)
-            weights = _data(ids[WEIGHTS, tensor], _F32)
-            # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
-            lead = -_address(weights) % _CACHE_LINE // 4
-            start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
-            # The tests of these constants are compiled away.
+            root, own = _F32(roots[tensor]), ids[:, tensor]
+            if unpacked:
+                # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
+                lead = -address(data(own[WEIGHTS], _F32)) % _CACHE_LINE // 4
+                start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
             if masked:
-                mask = _data(ids[MASKS, tensor], np.uint8)
+                mask = data(own[MASKS], np.uint8)
             if averaged:
-                average = _data(ids[AVERAGES, tensor], _F32)
-            if has_a:
-                state_a = _data(ids[STATES, tensor], _F32)
-            if has_b:
-                state_b = _data(ids[STATES + 1, tensor], _F32)
-            if has_c:
-                state_c = _data(ids[STATES + 2, tensor], _F32)
+                average = data(own[AVERAGES], _F32)
 
-            for i in range(start, stop):
-                old_w = weights[i]
-                old_a = state_a[i] if has_a else None
-                old_b = state_b[i] if has_b else None
-                old_c = state_c[i] if has_c else None
-                g = gradient[i] * s.gradient_factor * root * root
-                g = s.max_value if g > s.max_value else -s.max_value if g < -s.max_value else g
-                g = g + s.l2 * old_w if s.l2 != 0 else g
-                if one_state:
-                    w, a = apply(scalars, old_w * s.shrink, g, old_a)
-                elif two_states:
-                    w, a, b = apply(scalars, old_w * s.shrink, g, old_a, old_b)
-                else:
-                    w, a, b, c = apply(scalars, old_w * s.shrink, g, old_a, old_b, old_c)
+            for at in range(start, stop, piece):
+                n = min(piece, stop - at)
+                gradient = load_g(own[GRADIENTS], own[0], at, n, g_room)
+                weights = load_w(own[WEIGHTS], own[0], at, n, w_room)
+                state_a = load_a(own[a_at], own[a_scales], at, n, a_room)
+                state_b = load_b(own[b_at], own[b_scales], at, n, b_room)
+                state_c = load_c(own[c_at], own[c_scales], at, n, c_room)
 
-                trained = mask[i] != 0 if masked else True
-                weights[i] = w if trained else old_w
-                if has_a:
-                    state_a[i] = a if trained else old_a
-                if has_b:
-                    state_b[i] = b if trained else old_b
-                if has_c:
-                    state_c[i] = c if trained else old_c
-                if averaged:
-                    mean = old_w if s.start_average != 0 else average[i]
-                    average[i] = mean + s.average_rate * (w - mean) if trained else old_w
+                for i in range(n):
+                    old_w = weights[i]
+                    old_a = state_a[i] if has_a else None
+                    old_b = state_b[i] if has_b else None
+                    old_c = state_c[i] if has_c else None
+                    g = gradient[i] * s.gradient_factor * root * root
+                    g = s.max_value if g > s.max_value else -s.max_value if g < -s.max_value else g
+                    g = g + s.l2 * old_w if s.l2 != 0 else g
+                    if no_state:
+                        w = apply(scalars, old_w * s.shrink, g)
+                    elif one_state:
+                        w, a = apply(scalars, old_w * s.shrink, g, old_a)
+                    elif two_states:
+                        w, a, b = apply(scalars, old_w * s.shrink, g, old_a, old_b)
+                    else:
+                        w, a, b, c = apply(scalars, old_w * s.shrink, g, old_a, old_b, old_c)
+
+                    trained = mask[at + i] != 0 if masked else True
+                    weights[i] = w if trained else old_w
+                    if has_a:
+                        state_a[i] = a if trained else old_a
+                    if has_b:
+                        state_b[i] = b if trained else old_b
+                    if has_c:
+                        state_c[i] = c if trained else old_c
+                    if averaged:
+                        mean = old_w if s.start_average != 0 else average[at + i]
+                        average[at + i] = mean + s.average_rate * (w - mean) if trained else old_w
+
+                if not unpacked:
+                    keys = (
+                        first_counter(noise, s.step, 0) + at,
+                        first_counter(noise, s.step, 1) + at,
+                        first_counter(noise, s.step, 2) + at,
+                        first_counter(noise, s.step, 3) + at,
+                    )
+                    store_w(own[WEIGHTS], own[0], at, n, weights, stochastic != 0, keys[0])
+                    store_a(own[a_at], own[a_scales], at, n, state_a, True, keys[1])
+                    store_b(own[b_at], own[b_scales], at, n, state_b, True, keys[2])
+                    store_c(own[c_at], own[c_scales], at, n, state_c, True, keys[3])
             if clear:
+                stored = data(own[GRADIENTS], gradient_type)
                 for i in range(start, stop):
-                    gradient[i] = 0
+                    stored[i] = 0
 
-    rules = Path(inspect.getfile(rule.function)).read_bytes()
-    key = (rule.function.__name__, present, Shared._fields, rules)
-    return _compiled(update, key)
+    if rule.source is None:
+        return _compiled(update, (apply.__name__, formats))
+    try:
+        return _compiled(update, None)
+    except NumbaError as error:
+        log = logging.getLogger("vkcompute")
+        log.warning("%s runs in NumPy, since Numba cannot compile its Python rule", rule.shader)
+        log.debug("%s", error)
+        return None

@@ -4,13 +4,20 @@ from typing import Any
 
 import numpy as np
 
+_U: Any = np.uint32  # Numba would widen every result.
 
-def _scrambled(x: Any) -> Any:
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+
+def scrambled(x: Any) -> Any:
+    x = _U(_U(x ^ x >> 16) * _U(0x85EBCA6B))
+    x = _U(_U(x ^ x >> 13) * _U(0xC2B2AE35))
+    return _U(x ^ x >> 16)
 
 
 def random_bits(counter: Any, key: Any) -> Any:
     """Both are uint32."""
-    return _scrambled(_scrambled(counter) + key)
+    return scrambled(scrambled(counter) + key)
+
+
+def first_counter(noise: int, step: float, stream: int) -> Any:
+    """Element i of a tensor is rounded with scrambled(this + i), as in update.glsl."""
+    return _U((4 * noise + np.int64(scrambled(_U(4 * int(step) + stream)))) & 0xFFFFFFFF)

@@ -1,23 +1,18 @@
-"""The pass over memory around every elementwise rule; shaders/include/update.glsl is its twin.
-
-This is its NumPy form, for the tensors that the compiled loops do not take.
-"""
+"""An update on the CPU: the norms, and then the compiled loops or NumPy for each tensor."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import inf, isfinite
+from typing import cast
 
 import numpy as np
 
-from .._backend import GRADIENTS, Guards, Memory, NormReader, Operands, Row, Rule, Treatment
+from .._backend import GRADIENTS, Guards, Leader, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
-from .blocks import BLOCK_ELEMENTS, blocks
+from .blockwise import Blockwise
 from .compiled import Compiled
 from .norms import combined, tensor_norm
-from .threads import run_shares, shares
 
 _TORCH_EPSILON = 1e-6
-_MOST_NUMPY_THREADS = 4
 
 
 def _roots_of_clip(root_limits: HostArray, norms: HostArray | float) -> HostArray:
@@ -28,19 +23,20 @@ def _roots_of_clip(root_limits: HostArray, norms: HostArray | float) -> HostArra
 
 class CpuUpdate:
     def __init__(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+        self,
+        rule: Rule | None,
+        operands: Operands,
+        treatments: Sequence[Treatment],
+        guards: Guards,
+        leader: Leader | None,
     ) -> None:
-        self._rule = rule
         self._treatments = treatments
         self._guards = guards
-        self._compiled = Compiled(rule, operands, treatments, guards)
-        rest = [(tensor, operands[GRADIENTS][tensor]) for tensor in self._compiled.rest]
-        self._blocks = [(tensor, i) for tensor, array in rest for i in blocks(array.shape)]
-        sizes = [operands[GRADIENTS][tensor][index].size for tensor, index in self._blocks]
-        # Threads gain only on blocks that NumPy works on long enough with the GIL released.
-        threads = _MOST_NUMPY_THREADS if sum(sizes) > len(sizes) * BLOCK_ELEMENTS // 4 else 1
-        self._shares = shares(sizes, threads)
+        self._leader = leader
+        self._compiled = Compiled(rule, operands, treatments, guards.need_norms and not leader)
+        self._blockwise = rule and Blockwise(rule, operands, treatments, self._compiled.rest)
         self._row_of_tensor = np.array([treatment.row for treatment in treatments])
+        self._measured: tuple[HostArray, float]
         self._unclipped = np.ones(len(treatments))
 
     def run(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
@@ -51,8 +47,7 @@ class CpuUpdate:
             if not self._guards.need_norms:
                 self._update_all(operands, rows, table, self._unclipped)
                 return None
-            norms = self._norms(operands, rows, table)
-            total = combined(norms.tolist())
+            self._measured = norms, total = self._norms(operands, rows, table)
             if self._guards.skip_nonfinite and not isfinite(total):
                 for gradient, treatment in zip(operands[GRADIENTS], self._treatments, strict=True):
                     if treatment.clear_gradient:
@@ -64,68 +59,24 @@ class CpuUpdate:
                 self._update_all(operands, rows, table, roots)
             return lambda: total
 
-    def _norms(self, operands: Operands, rows: Sequence[Row], table: HostArray) -> HostArray:
+    def _norms(
+        self, operands: Operands, rows: Sequence[Row], table: HostArray
+    ) -> tuple[HostArray, float]:
+        """Each tensor's, and that of them all."""
+        if self._leader is not None:
+            norms, total = cast(CpuUpdate, self._leader.update)._measured
+            return norms[self._leader.first :][: len(self._treatments)], total
         norms = np.zeros(len(self._treatments))
         self._compiled.measure(table, norms)
         for tensor in self._compiled.rest:
             gradient, mask, weights, *_ = (column[tensor] for column in operands)
             factor = rows[self._treatments[tensor].row][0].gradient_factor
             norms[tensor] = tensor_norm(gradient, mask, factor, maths_dtype(weights.dtype))
-        return norms
+        return norms, combined(norms.tolist())
 
     def _update_all(
         self, operands: Operands, rows: Sequence[Row], table: HostArray, roots: HostArray
     ) -> None:
-        self._compiled.update(table, roots)
-        if self._blocks:
-            run_shares(partial(self._update_blocks, operands, rows, roots), self._shares)
-
-    def _update_blocks(
-        self, operands: Operands, rows: Sequence[Row], roots: HostArray, first: int, end: int
-    ) -> None:
-        with np.errstate(all="ignore"):  # Each thread has its own.
-            for tensor, index in self._blocks[first:end]:
-                row, clear_gradient = self._treatments[tensor]
-                memories = (column[tensor] for column in operands)
-                block: list[Memory] = [a if a is None else a[index] for a in memories]
-                self._update(rows[row], float(roots[tensor]), *block)
-                if clear_gradient:
-                    block[GRADIENTS][...] = 0
-
-    def _update(
-        self,
-        row: Row,
-        root: float,
-        gradient: HostArray,
-        mask: HostArray | None,
-        weights: HostArray,
-        average: HostArray | None,
-        *states: Memory,
-    ) -> None:
-        s, scalars = row
-        dtype = maths_dtype(weights.dtype)
-        # The rule works in place, so under a mask it gets copies.
-        w, g = weights.astype(dtype, copy=mask is not None), gradient.astype(dtype, copy=False)
-        working = states if mask is None else [a if a is None else a.copy() for a in states]
-        if average is not None and s.start_average:
-            average[...] = w
-
-        if s.gradient_factor != 1:
-            g = g * s.gradient_factor
-        if root != 1:
-            g = g * root * root
-        if s.max_value < inf:
-            g = np.clip(g, -s.max_value, s.max_value)
-        if s.l2 != 0:
-            g = g + s.l2 * w
-        if s.shrink != 1:
-            w *= s.shrink
-        results = self._rule.function(scalars, w, g, *working)
-
-        for target, result in zip((weights, *states), results, strict=True):
-            if target is not None and result is not target:
-                np.copyto(target, result, "unsafe", True if mask is None else mask)
-        if average is not None:
-            average += s.average_rate * (results[0] - average)
-            if mask is not None:
-                np.copyto(average, weights, where=~mask)
+        if self._blockwise is not None:
+            self._compiled.update(table, roots)
+            self._blockwise.update(operands, rows, roots)

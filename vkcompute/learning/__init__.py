@@ -10,6 +10,7 @@ adam_update = _anywhere.adam_update
 adamax_update = _anywhere.adamax_update
 affect_adam_update = _anywhere.affect_adam_update
 dense_gradients = _anywhere.dense_gradients
+lion_update = _anywhere.lion_update
 nadam_update = _anywhere.nadam_update
 radam_update = _anywhere.radam_update
 rmsprop_update = _anywhere.rmsprop_update
@@ -22,6 +23,7 @@ __all__ = [
     "adamax_update",
     "affect_adam_update",
     "dense_gradients",
+    "lion_update",
     "nadam_update",
     "radam_update",
     "rmsprop_update",

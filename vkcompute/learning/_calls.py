@@ -90,6 +90,24 @@ class Learning:
         row = _around(weight_decay), scalars
         return self._update(_rules.AFFECT_ADAM, weights, gradients, states, row, clear_grad)
 
+    def lion_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        learning_rate: float = 1e-4,
+        beta1: float = 0.9,
+        beta2: float = 0.99,
+        clear_grad: bool = False,
+        *,
+        weight_decay: float = 0.0,
+    ) -> Updated:
+        """One step of Lion, whose weight decay is decoupled. Returns the weights and the moment."""
+        lr, beta1, beta2, _ = _adam_settings(learning_rate, beta1, beta2, 0.0)
+        row = _around(weight_decay, lr, True), _rules.lion_scalars(lr, beta1, beta2)
+        states = required(moment1=moment1)
+        return self._update(_rules.LION, weights, gradients, states, row, clear_grad)
+
     def sgd_update(
         self,
         weights: Tensor,

@@ -14,8 +14,6 @@ from .._backend import Rule
 Values = Any  # a block, a number, or None for a state that is switched off
 Results = tuple[Values, ...]
 
-_FLOAT_EPSILON = np.float32(2**-23)
-
 
 def decay(lr: float, weight_decay: float, decoupled: bool) -> tuple[float, float]:
     """The scalars l2 and shrink. L2 adds λw to g; decoupled decay multiplies w by 1 − lr·λ."""
@@ -210,10 +208,17 @@ class RmspropScalars(NamedTuple):
     one_minus_alpha: float
     epsilon: float
     momentum: float
+    least_variance: float
 
 
-def rmsprop_scalars(lr: float, alpha: float, epsilon: float, momentum: float) -> RmspropScalars:
-    return RmspropScalars(lr, alpha, 1 - alpha, epsilon, momentum)
+# As a share of the mean square: the error that the state's rounding leaves in the variance.
+_LEAST_VARIANCE = {"float32": 2**-23, "bfloat16": 2**-4, "int8": 2**-2}
+
+
+def rmsprop_scalars(
+    lr: float, alpha: float, epsilon: float, momentum: float, state_dtype: str = "float32"
+) -> RmspropScalars:
+    return RmspropScalars(lr, alpha, 1 - alpha, epsilon, momentum, _LEAST_VARIANCE[state_dtype])
 
 
 def rmsprop(
@@ -226,7 +231,7 @@ def rmsprop(
         mean *= s.alpha
         mean += s.one_minus_alpha * g
         # Under a steady gradient the difference cancels, and only rounding error is left.
-        variance = np.maximum(v - mean * mean, v * _FLOAT_EPSILON)
+        variance = np.maximum(v - mean * mean, v * s.least_variance)
     direction = g / (np.sqrt(variance) + s.epsilon)
     if velocity is not None:
         velocity *= s.momentum
@@ -236,12 +241,68 @@ def rmsprop(
     return w, v, velocity, mean
 
 
-ADAM = Rule("adam-update", AdamScalars, adam)
-AFFECT_ADAM = Rule("affect-adam", AdamScalars, adam)
-SGD = Rule("sgd", SgdScalars, sgd)
-RMSPROP = Rule("rmsprop", RmspropScalars, rmsprop)
-NADAM = Rule("nadam", NadamScalars, nadam)
-RADAM = Rule("radam", RadamScalars, radam)
-ADAMAX = Rule("adamax", AdamaxScalars, adamax)
-ADAGRAD = Rule("adagrad", AdagradScalars, adagrad)
-ADADELTA = Rule("adadelta", AdadeltaScalars, adadelta)
+class LionScalars(NamedTuple):
+    lr: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+
+
+def lion_scalars(lr: float, beta1: float, beta2: float) -> LionScalars:
+    return LionScalars(lr, beta1, 1 - beta1, beta2, 1 - beta2)
+
+
+def lion(s: LionScalars, w: Values, g: Values, m: Values) -> Results:
+    w -= s.lr * np.sign(s.beta1 * m + s.one_minus_beta1 * g)
+    m *= s.beta2
+    m += s.one_minus_beta2 * g
+    return w, m
+
+
+class ScheduleFreeScalars(NamedTuple):
+    lr: float
+    y_step: float
+    toward_z: float
+    beta2: float
+    one_minus_beta2: float
+    root_correction: float
+    epsilon: float
+    weight_decay: float
+    first_step: float
+
+
+def schedule_free(s: ScheduleFreeScalars, y: Values, g: Values, z: Values, v: Values) -> Results:
+    z = +y if s.first_step else z
+    v *= s.beta2
+    v += s.one_minus_beta2 * g * g
+    direction = s.root_correction * (g / (np.sqrt(v) + s.epsilon)) + s.weight_decay * y
+    y += s.toward_z * (z - y) - s.y_step * direction
+    z -= s.lr * direction
+    return y, z, v
+
+
+class MuonMomentumScalars(NamedTuple):
+    momentum: float
+    one_minus_momentum: float
+    nesterov: float
+
+
+def muon_momentum(s: MuonMomentumScalars, result: Values, g: Values, m: Values) -> Results:
+    m *= s.momentum
+    m += s.one_minus_momentum * g
+    return s.momentum * m + s.one_minus_momentum * g if s.nesterov else m, m
+
+
+ADAM = Rule("adam-update", AdamScalars, adam, ("signed", "positive", "positive"))
+AFFECT_ADAM = ADAM._replace(shader="affect-adam")
+SGD = Rule("sgd", SgdScalars, sgd, ("signed",))
+RMSPROP = Rule("rmsprop", RmspropScalars, rmsprop, ("positive", "signed", "signed"))
+NADAM = Rule("nadam", NadamScalars, nadam, ("signed", "positive"))
+RADAM = Rule("radam", RadamScalars, radam, ("signed", "positive"))
+ADAMAX = Rule("adamax", AdamaxScalars, adamax, ("signed", "positive"))
+ADAGRAD = Rule("adagrad", AdagradScalars, adagrad, ("positive",))
+ADADELTA = Rule("adadelta", AdadeltaScalars, adadelta, ("positive", "positive"))
+LION = Rule("lion", LionScalars, lion, ("signed",))
+SCHEDULE_FREE = Rule("schedule-free", ScheduleFreeScalars, schedule_free, ("exact", "positive"))
+MUON_MOMENTUM = Rule("muon-momentum", MuonMomentumScalars, muon_momentum, ("signed",))

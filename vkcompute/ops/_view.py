@@ -29,7 +29,7 @@ class View(Array):
         return self._place
 
     @property
-    def _memory(self) -> Any:  # type: ignore[override]
+    def _memory(self) -> Any:
         raise TypeError(
             f"{self} is a transposed or sliced view; use its row-major copy, x.astype(x.dtype)"
         )

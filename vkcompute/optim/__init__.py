@@ -4,24 +4,34 @@ from . import schedules
 from ._adagrad import Adadelta, Adagrad
 from ._adam import Adam, AdamW, AffectAdam
 from ._adam_variants import Adamax, NAdam, RAdam
+from ._define import define
+from ._lion import Lion
 from ._optimizer import Optimizer
 from ._registry import from_config, get
 from ._rmsprop import RMSprop
+from ._schedule_free import ScheduleFreeAdamW
 from ._sgd import SGD, Momentum
+from ._whole_tensor import LAMB, Adafactor, Muon
 
 __all__ = [
+    "LAMB",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "AffectAdam",
+    "Lion",
     "Momentum",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
+    "define",
     "from_config",
     "get",
     "schedules",

@@ -24,6 +24,7 @@ class NAdam(Optimizer):
     """
 
     _rule = _rules.NADAM
+    _numbers = ("mu_product",)
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
     def __init__(
@@ -48,13 +49,12 @@ class NAdam(Optimizer):
         super().__init__(params, settings, options)
 
     def _advance(self, group: Settings, before: Progress) -> Progress:
-        t, product = before.step + 1, 1.0 if before.mu_product is None else before.mu_product
+        t, product = before.step + 1, dict(before.numbers).get("mu_product", 1.0)
         mu = _rules.nadam_momentum(group["betas"][0], group["momentum_decay"], t)
-        return Progress(t, before.untouched, product * mu)
+        return Progress(t, before.untouched, (("mu_product", product * mu),))
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
-        assert now.mu_product is not None
         return _rules.nadam_scalars(
             group["lr"],
             beta1,
@@ -62,7 +62,7 @@ class NAdam(Optimizer):
             group["eps"],
             group["momentum_decay"],
             now.step,
-            now.mu_product,
+            dict(now.numbers)["mu_product"],
         )
 
 

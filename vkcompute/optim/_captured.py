@@ -38,7 +38,7 @@ class CapturedStep:
     ) -> None:
         self._optimizer, self._plan, self._groups = optimizer, plan, groups
         self._backend, self._version = tape.backend, optimizer._parameters.version
-        self._update = tape.capture.add_update(plan.update, operands)
+        self._update = plan.record(tape, operands)
         self._advances: Advances = ()
         tape.guards.append(self._still_fits)
         tape.before.append(self._feed)

@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
-from ._settings import REALS, Settings, checked, is_schedule, is_scheduled, refuse_misspelt_keys
+from ._loss_scale import LossScale
+from ._settings import (
+    Check,
+    Checks,
+    Constants,
+    Settings,
+    checked,
+    is_schedule,
+    is_scheduled,
+    refuse_misspelt_keys,
+)
 from ._timeline import Timeline
 
 _UNSEEN = ...  # No setting is ever this, and a copy of it is itself.
@@ -13,12 +23,17 @@ _UNSEEN = ...  # No setting is ever this, and a copy of it is itself.
 def _may_change_in_place(name: str, given: Any) -> bool:
     if name == "betas":
         return type(given) is not tuple or any(_may_change_in_place("", half) for half in given)
-    return not (given is None or isinstance(given, int | float) or is_schedule(given))
+    return not (
+        given is None or isinstance(given, int | float | str | Constants) or is_schedule(given)
+    )
 
 
 class GroupReader:
-    def __init__(self, defaults: Settings, check_together: Callable[[Settings], None]) -> None:
+    def __init__(
+        self, defaults: Settings, checks: Checks, check_together: Callable[[Settings], None]
+    ) -> None:
         self._defaults = defaults
+        self._checks = checks
         self._keys = ("params", "param_names", *defaults)
         self._check_together = check_together
         self._given: list[Any] = [_UNSEEN] * len(defaults)
@@ -31,10 +46,14 @@ class GroupReader:
         given = [*map(group.get, self._defaults, self._defaults.values())]
         if not all(map(is_, given, self._given)):
             settings = {
-                name: self._checked[name] if value is seen else checked(name, value)
+                name: self._checked[name]
+                if value is seen
+                else checked(name, value, self._checks[name])
                 for name, value, seen in zip(self._defaults, given, self._given, strict=True)
             }
             self._check_together(settings)
+            if isinstance(settings["grad_scale"], LossScale) and not settings["skip_nonfinite"]:
+                raise ValueError("a LossScale needs skip_nonfinite=True, to learn of overflows")
             self._checked = settings
             self._scheduled = [
                 name for name, value in settings.items() if is_scheduled(name, value)
@@ -54,7 +73,9 @@ class GroupReader:
                 return value
             if id(value) not in values:
                 values[id(value)] = timeline.value(label, value)
-            return REALS[name](f"{label} at step {timeline.steps_taken}", values[id(value)])
+            check = cast(Check, self._checks[name])
+            real: float = check(f"{label} at step {timeline.steps_taken}", values[id(value)])
+            return real
 
         if self._scheduled:
             settings = settings.copy()

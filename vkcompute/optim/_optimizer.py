@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
-from .._backend import DeviceInfo, Rule
+from .._backend import DeviceInfo, Rule, Shape
 from .._compute import Compute
 from .._devices import device_name, warn_once
 from .._errors import Error
@@ -20,18 +20,29 @@ from ..learning._numbers import flag
 from ..learning._operands import check_weights
 from ..learning._overlaps import Overlaps
 from ..learning._placement import compute_for
+from ..learning._rules import decay
 from . import _tensors
 from ._captured import prepare_capture
 from ._groups import GroupReader
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
 from ._saving import checkpoint, config, state_dict
-from ._settings import COMMON, Real, Settings, refuse_disagreement, refuse_unknown_options
+from ._settings import (
+    CHECKS,
+    COMMON,
+    Checks,
+    Real,
+    Settings,
+    refuse_disagreement,
+    refuse_unknown_options,
+)
 from ._state import Entry, Progress, State
 from ._stepper import Stepper
 from ._timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from ..learning._directions import Composite
 
 Device = str | DeviceInfo | Compute
 
@@ -51,6 +62,9 @@ class Options(TypedDict, total=False):
     ema_decay: Real | None
     ema_warmup: bool
     lr_scale: Real
+    state_dtype: str
+    stochastic_rounding: bool
+    seed: int
 
 
 class Optimizer:
@@ -61,10 +75,14 @@ class Optimizer:
     Its array is updated in place, and the optimizer's state stays on the device.
     """
 
-    _rule: ClassVar[Rule]
+    _rule: Rule | Composite
     # The rule's states in order, each with the setting that switches it on, if any.
     _states: ClassVar[tuple[tuple[str, str | None], ...]]
     _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
+    _checks: ClassVar[Checks] = CHECKS
+    _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
+    _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
+    _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
     _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
@@ -87,6 +105,17 @@ class Optimizer:
     def _advance(self, group: Settings, before: Progress) -> Progress:
         return Progress(before.step + 1, before.untouched)
 
+    def _decay(self, group: Settings) -> tuple[float, float]:
+        """What the code around the rule does of the weight decay: its scalars l2 and shrink."""
+        return decay(group["lr"], group["weight_decay"], group.get("decoupled_weight_decay", False))
+
+    def _check_shape(self, shape: Shape, label: str) -> None:
+        """Refuse a parameter that the rule cannot take."""
+
+    def _check_device(self, compute: Compute) -> None:
+        if compute.backend == "cpu" and isinstance(self._rule, Rule) and not self._rule.function:
+            raise Error(f"{type(self).__name__} has no Python rule, so it needs a Vulkan device")
+
     @staticmethod
     def _check_together(group: Settings) -> None:
         """Refuse settings that are each valid but do not go together."""
@@ -107,6 +136,11 @@ class Optimizer:
     def state(self) -> State:
         """`state[p]` or `state[id(p)]` maps "step", "exp_avg" and so on to their values."""
         return State(self)
+
+    @property
+    def state_nbytes(self) -> int:
+        """The memory that the state holds now, averages included. The first step makes it."""
+        return sum(state.nbytes for entry in self._entries() for state in entry.arrays.values())
 
     @property
     def steps_taken(self) -> int:
@@ -217,6 +251,7 @@ class Optimizer:
         self._refuse_while_averaged("to()")
         entries = self._entries()
         compute = compute_for((), [w.dtype for w in _tensors.weights_of(entries)], device)
+        self._check_device(compute)
         moving = compute._backend is not self._compute._backend
         copies = _tensors.copies_on(compute, entries) if moving else []
         with held:
@@ -258,7 +293,7 @@ class Optimizer:
         return f"{type(self).__name__}({settings}, device={self._compute.device!r})"
 
     def _new_reader(self) -> GroupReader:
-        return GroupReader(self.defaults, self._check_together)
+        return GroupReader(self.defaults, self._checks, self._check_together)
 
     def _group_readers(self) -> Iterator[tuple[GroupReader, Settings]]:
         while len(self._readers) < len(self.param_groups):
@@ -297,12 +332,14 @@ class Optimizer:
     def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:
         dtypes = [weights.dtype for weights in _tensors.weights_of(entries)]
         self._compute = compute_for([entry.data for entry in entries], dtypes, device)
+        self._check_device(self._compute)
         self._accept(entries)
 
     def _accept(self, entries: Sequence[Entry]) -> None:
         weights = _tensors.weights_of(entries)
         for entry, memory in zip(entries, weights, strict=True):
             check_weights(self._compute._backend, memory, entry.label)
+            self._check_shape(memory.shape, entry.label)
         Overlaps().endangered_gradients(weights, [entry.label for entry in entries])
         for entry in entries:
             p = entry.parameter

@@ -1,17 +1,23 @@
 """A step prepared for one set of tensors. It serves for as long as their layout stays the same."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from __future__ import annotations
 
-from .._array import Array
-from .._backend import Guards, Memory, Operands, Rule, Treatment
-from .._compute import Compute
-from .._dtypes import maths_dtype
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._backend import CapturedUpdate, Guards, Memory, Operands, Rule, Treatment, Update
 from .._interrupts import held
-from ..learning._operands import check_gradient, check_shape, check_state, check_weights
+from .._tape import Tape
+from ..learning._operands import check_gradient, check_shape, check_weights
+from ..learning._packed import StateArray, codes_and_scales
 from ._settings import refuse_disagreement
 from ._state import Clock, Entry, Progress
+from ._storage import new_states
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
 
 
 class Switches(NamedTuple):
@@ -21,6 +27,10 @@ class Switches(NamedTuple):
     initial_value: float  # of the rule's states
     clear_grad: bool
     guards: Guards
+    state_dtype: str
+    stochastic_rounding: bool
+    seed: int
+    structure: tuple[Any, ...]  # of a composite rule
 
 
 class Plan:
@@ -28,32 +38,33 @@ class Plan:
 
     def __init__(
         self,
-        compute: Compute,
-        rule: Rule,
+        optimizer: Optimizer,
         switches: Sequence[Switches],
         entries: Sequence[Entry],
         weights: Sequence[Memory],
         gradients: Sequence[Memory],
     ) -> None:
-        backend = compute._backend
+        backend, rule = optimizer._compute._backend, optimizer._rule
         self.switches = switches
         self.guards = _all_guards(switches)
         self.clears_gradients = any(group.clear_grad for group in switches)
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
             check_weights(backend, memory, entry.label)
             check_gradient(backend, gradient, memory, entry.label, switches[entry.group].clear_grad)
-            for name, state in entry.arrays.items():
-                check_state(backend, state._memory, memory, f"{name} of {entry.label}")
+            optimizer._check_shape(memory.shape, entry.label)
             if entry.mask is not None:
                 check_shape(entry.mask._memory, memory, f"the mask of {entry.label}")
 
-        created = _missing_arrays(compute, switches, entries, weights)
+        created = new_states(optimizer, switches, entries, weights)
         arrays = [entry.arrays | new for entry, new in zip(entries, created, strict=True)]
         by_tensor = [
-            [name and own[name]._memory for name in switches[entry.group].arrays]
+            [_memories(own.get(name or "")) for name in switches[entry.group].arrays]
             for entry, own in zip(entries, arrays, strict=True)
         ]
-        self._arrays = list(zip(*by_tensor, strict=True))
+        columns = [[*zip(*column, strict=True)] for column in zip(*by_tensor, strict=True)]
+        scales = [column[1] for column in columns[1:]]
+        has_scales = any(memory is not None for column in scales for memory in column)
+        self._arrays = [column[0] for column in columns] + scales * has_scales
         self._masks = [None if entry.mask is None else entry.mask._memory for entry in entries]
 
         # Parameters of one group that have come equally far share a row of scalars.
@@ -61,18 +72,30 @@ class Plan:
         treatments = []
         for entry, new in zip(entries, created, strict=True):
             progress = entry.clock.progress
-            if new:
-                progress = progress._replace(untouched=progress.untouched.union(new))
+            if untouched := new.keys() - entry.arrays.keys():
+                progress = progress._replace(untouched=progress.untouched | untouched)
             row = rows.setdefault((entry.group, progress), len(rows))
-            treatments.append(Treatment(row, switches[entry.group].clear_grad))
+            group = switches[entry.group]
+            # By name where there is one, so that a resume in another order is exact too.
+            noise = zlib.crc32(f"{group.seed} {entry.label}".encode()) >> 2
+            treatments.append(Treatment(row, group.clear_grad, group.stochastic_rounding, noise))
         operands = self.operands(weights, gradients)
-        self.update = backend.prepare(rule, operands, treatments, self.guards)
+        self.update: Update
+        if isinstance(rule, Rule):
+            self.update = backend.prepare(rule, operands, treatments, self.guards)
+        else:
+            from ..learning._composite import CompositeUpdate  # It brings in all of `ops`.
+
+            structures = [switches[entry.group].structure for entry in entries]
+            self.update = CompositeUpdate(
+                optimizer._compute, rule, operands, treatments, self.guards, structures
+            )
 
         members: list[list[Entry]] = [[] for _ in rows]
         for entry, treatment in zip(entries, treatments, strict=True):
             members[treatment.row].append(entry)
         self.cohorts = [
-            (group, _clock_for(cohort, progress))
+            (group, Clock(progress, len(cohort)) if any(created) else _clock_for(cohort, progress))
             for (group, progress), cohort in zip(rows, members, strict=True)
         ]
         self._entries = entries
@@ -81,12 +104,23 @@ class Plan:
             for entry, own, clock in zip(entries, arrays, self._clocks, strict=True):
                 entry.arrays, entry.clock = own, clock
 
+    def record(self, tape: Tape, operands: Operands) -> CapturedUpdate:
+        record = getattr(self.update, "record", None) or partial(
+            tape.capture.add_update, self.update
+        )
+        return record(operands)
+
     def has_its_clocks(self) -> bool:
         """Whether it is still good, after other plans for the same parameters."""
         return [entry.clock for entry in self._entries] == self._clocks
 
     def operands(self, weights: Sequence[Memory], gradients: Sequence[Memory]) -> Operands:
         return [gradients, self._masks, weights, *self._arrays]
+
+
+def _memories(state: StateArray | None) -> tuple[Memory, Memory]:
+    codes, scales = (None, None) if state is None else codes_and_scales(state)
+    return None if codes is None else codes._memory, None if scales is None else scales._memory
 
 
 def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
@@ -99,30 +133,3 @@ def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
 def _all_guards(switches: Sequence[Switches]) -> Guards:
     refuse_disagreement(group.guards.skip_nonfinite for group in switches)
     return Guards(*map(any, zip(*(group.guards for group in switches), strict=True)))
-
-
-def _missing_arrays(
-    compute: Compute,
-    switches: Sequence[Switches],
-    entries: Sequence[Entry],
-    weights: Sequence[Memory],
-) -> list[dict[str, Array]]:
-    """Allocated together, so that they share blocks and one dispatch reaches them all."""
-    missing = [
-        (index, name)
-        for index, entry in enumerate(entries)
-        for name in switches[entry.group].arrays
-        if name is not None and name not in entry.arrays
-    ]
-    memories = compute._backend.zeros(
-        [(weights[index].shape, maths_dtype(weights[index].dtype)) for index, _ in missing]
-    )
-    created: list[dict[str, Array]] = [{} for _ in entries]
-    by_value = defaultdict(list)
-    for (index, name), memory in zip(missing, memories, strict=True):
-        created[index][name] = Array(compute, memory)
-        by_value[switches[entries[index].group].initial_value].append(memory)
-    for value, alike in by_value.items():
-        if value:
-            compute._backend.fill(alike, value)
-    return created

@@ -4,10 +4,10 @@ from math import inf
 from typing import Any, SupportsFloat
 
 from ..learning._numbers import below_one, count, finite, non_negative
-from ._schedule import FACTORIES, Schedule
+from ._schedule import FACTORIES, Stateful
 
 
-class ReduceOnPlateau(Schedule):
+class ReduceOnPlateau(Stateful):
     """Multiplies its value by `factor` when a metric stops improving. Feed it with `observe`.
 
     That happens after more than `patience` observations in a row fail to beat the best by the

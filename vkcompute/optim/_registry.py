@@ -19,13 +19,28 @@ def classes() -> dict[str, type[Optimizer]]:
     return {cls.__name__: cls for cls in _descendants(Optimizer)}
 
 
+_defined: dict[str, type[Optimizer]] = {}
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def register(cls: type[Optimizer]) -> None:
+    """A user's class. It replaces an earlier one of theirs with that name."""
+    if _plain(cls.__name__) in map(_plain, classes()):
+        raise ValueError(f"{cls.__name__} is the name of a built-in optimizer")
+    _defined[cls.__name__] = cls
+
+
 def _find(name: str) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"an optimizer's name is a string, not {name!r}")
-    for known, cls in classes().items():
-        if known.lower() == name.lower().replace("_", "").replace("-", ""):
+    known = classes() | _defined
+    for own_name, cls in known.items():
+        if _plain(own_name) == _plain(name):
             return cls
-    raise ValueError(f"there is no optimizer {name!r}; there are {', '.join(sorted(classes()))}")
+    raise ValueError(f"there is no optimizer {name!r}; there are {', '.join(sorted(known))}")
 
 
 def get(name: str, params: Params, **settings: Any) -> Optimizer:

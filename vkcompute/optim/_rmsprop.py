@@ -49,4 +49,5 @@ class RMSprop(Optimizer):
         super().__init__(params, settings, options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        return _rules.rmsprop_scalars(group["lr"], group["alpha"], group["eps"], group["momentum"])
+        names = "lr", "alpha", "eps", "momentum", "state_dtype"
+        return _rules.rmsprop_scalars(*(group[name] for name in names))

@@ -6,16 +6,14 @@ from math import inf, sqrt
 from typing import TYPE_CHECKING
 
 from .._backend import Guards, Row, Shared
-from ..learning._rules import decay
 from ._plan import Plan, Switches
 from ._settings import Settings
 from ._state import Progress
+from ._storage import AVERAGE
 from ._timeline import Advances
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
-
-AVERAGE = "average"
 
 
 def switches_of(optimizer: Optimizer, group: Settings) -> Switches:
@@ -30,21 +28,26 @@ def switches_of(optimizer: Optimizer, group: Settings) -> Switches:
             group["max_grad_value"] is not None,
             group["skip_nonfinite"],
         ),
+        group["state_dtype"],
+        group["stochastic_rounding"],
+        group["seed"],
+        tuple(group[name] for name in optimizer._structure),
     )
 
 
-def _around(group: Settings, now: Progress) -> Shared:
+def _around(optimizer: Optimizer, group: Settings, now: Progress) -> Shared:
     ema_decay = group["ema_decay"] or 0.0
     if group["ema_warmup"]:
         ema_decay = min(ema_decay, (1 + now.step) / (10 + now.step))
     return Shared(
         (-1 if group["maximize"] else 1) / (group["grad_scale"] or 1),
-        *decay(group["lr"], group["weight_decay"], group.get("decoupled_weight_decay", False)),
+        *optimizer._decay(group),
         sqrt(group["max_grad_norm"] or inf),
         sqrt(group["max_tensor_grad_norm"] or inf),
         group["max_grad_value"] or inf,
         1 - ema_decay,
         float(AVERAGE in now.untouched),
+        now.step % 2**24,
     )
 
 
@@ -56,7 +59,7 @@ def next_rows(
     for index, clock in plan.cohorts:
         group = groups[index]
         now = optimizer._advance(group, clock.progress)
-        rows.append((_around(group, now), optimizer._scalars(group, now)))
+        rows.append((_around(optimizer, group, now), optimizer._scalars(group, now)))
         if now.untouched:
             now = now._replace(untouched=now.untouched.difference(plan.switches[index].arrays))
         advances.append((clock, now))

@@ -101,3 +101,16 @@ def ready_made(
     setattr(factory, "__signature__", signature)  # noqa: B010
     _FORMULAS[formula.__name__], FACTORIES[formula.__name__] = formula, factory
     return factory
+
+
+class Stateful(Schedule):
+    """A schedule that follows the run, and so has a position to save."""
+
+    def _position(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _resume(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def _asked_by(self, timeline: Any) -> None:
+        pass

@@ -1,12 +1,13 @@
 """The settings of a parameter group, and the check of each by name."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..learning._numbers import below_one, flag, limit, non_negative, positive, up_to_one
+from ..learning._numbers import below_one, count, flag, limit, non_negative, positive, up_to_one
+from ..learning._packed import STATE_DTYPES
 from ._schedule import FACTORIES, Schedule
 
 Settings = dict[str, Any]
@@ -15,7 +16,47 @@ Settings = dict[str, Any]
 Real = float | Callable[[int], float] | Sequence[float] | Iterator[float]
 Betas = tuple[Real, Real] | list[Real]
 
-REALS: dict[str, Callable[[str, Any], float]] = {
+Check = Callable[[str, Any], Any]
+
+
+class Plain(NamedTuple):
+    """The check of a setting that takes no schedule."""
+
+    check: Check
+
+
+class Constants(tuple[Any, ...]):
+    """A setting's several numbers, as opposed to a list that is a schedule."""
+
+
+def one_of(*choices: str | None) -> Plain:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, str | None) or value not in choices:
+            raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
+        return value
+
+    return Plain(check)
+
+
+def constants(*checks: Check) -> Plain:
+    def check(name: str, value: Any) -> Constants:
+        if not isinstance(value, tuple | list) or len(value) != len(checks):
+            raise TypeError(f"{name} must be a tuple of {len(checks)} numbers, not {value!r}")
+        return Constants(own(f"{name}[{i}]", value[i]) for i, own in enumerate(checks))
+
+    return Plain(check)
+
+
+def _state_dtype(name: str, value: Any) -> Any:
+    """NumPy's and torch's types count as their names."""
+    spelt = getattr(value, "__name__", str(value)).removeprefix("torch.")
+    return one_of(*STATE_DTYPES).check(name, spelt)
+
+
+FLAG = Plain(flag)
+Checks = Mapping[str, Check | Plain]
+
+CHECKS: Checks = {
     "lr": non_negative,
     "lr_scale": non_negative,
     "lr_decay": non_negative,
@@ -34,16 +75,17 @@ REALS: dict[str, Callable[[str, Any], float]] = {
     "max_grad_value": limit,
     "grad_scale": positive,
     "ema_decay": up_to_one,
-}
-FLAGS = {
-    "amsgrad",
-    "centered",
-    "decoupled_weight_decay",
-    "nesterov",
-    "maximize",
-    "clear_grad",
-    "skip_nonfinite",
-    "ema_warmup",
+    "amsgrad": FLAG,
+    "centered": FLAG,
+    "decoupled_weight_decay": FLAG,
+    "nesterov": FLAG,
+    "maximize": FLAG,
+    "clear_grad": FLAG,
+    "skip_nonfinite": FLAG,
+    "ema_warmup": FLAG,
+    "stochastic_rounding": FLAG,
+    "state_dtype": Plain(_state_dtype),
+    "seed": Plain(count),
 }
 
 # Settings that every optimizer has, with their defaults. None switches one off.
@@ -58,13 +100,16 @@ COMMON: Settings = {
     "ema_decay": None,
     "ema_warmup": False,
     "lr_scale": 1.0,
+    "state_dtype": "float32",
+    "stochastic_rounding": True,
+    "seed": 0,
 }
 
 
 def is_listed(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 1
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | Constants)
 
 
 def is_schedule(value: Any) -> bool:
@@ -73,7 +118,7 @@ def is_schedule(value: Any) -> bool:
 
 def is_scheduled(name: str, checked_value: Any) -> bool:
     halves = checked_value if name == "betas" else [checked_value]
-    return not all(half is None or isinstance(half, bool | float) for half in halves)
+    return any(map(is_schedule, halves))
 
 
 def _real(label: str, value: Any, check: Callable[[str, Any], float]) -> Any:
@@ -93,17 +138,17 @@ def _real(label: str, value: Any, check: Callable[[str, Any], float]) -> Any:
     return value
 
 
-def checked(name: str, value: Any) -> Any:
+def checked(name: str, value: Any, check: Check | Plain) -> Any:
     """The value in its plain form. A schedule stays the object that it is."""
-    if name in FLAGS:
-        return flag(name, value)
+    if isinstance(check, Plain):
+        return check.check(name, value)
     if name == "betas":
         if not is_listed(value) or len(value) != 2:
             raise TypeError(f"betas must be a pair, not {value!r}")
-        return tuple(_real(f"betas[{i}]", value[i], below_one) for i in (0, 1))
+        return tuple(_real(f"betas[{i}]", value[i], check) for i in (0, 1))
     if value is None and COMMON.get(name, 0) is None:
         return None
-    return _real(name, value, REALS[name])
+    return _real(name, value, check)
 
 
 # What other libraries call them.

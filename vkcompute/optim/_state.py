@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._array import Array
-from ..learning._numbers import count, up_to_one
+from ..learning._numbers import count, non_negative, up_to_one
+from ..learning._packed import Packed, StateArray
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
@@ -19,7 +20,11 @@ class Progress(NamedTuple):
 
     step: int = 0
     untouched: frozenset[str] = frozenset()  # arrays that no step has written yet
-    mu_product: float | None = None  # NAdam's
+    numbers: tuple[tuple[str, float], ...] = ()  # by name, for the rules that keep any
+
+
+def checked_number(name: str, value: Any) -> float:
+    return (up_to_one if name == "mu_product" else non_negative)(name, value)
 
 
 class Clock:
@@ -47,7 +52,7 @@ class Entry:
         self.reset()
 
     def reset(self) -> None:
-        self.arrays: dict[str, Array] = {}
+        self.arrays: dict[str, StateArray] = {}
         self.clock = Clock(Progress())
 
     @property
@@ -57,8 +62,8 @@ class Entry:
     def visible_state(self) -> dict[str, Any]:
         progress = self.clock.progress
         arrays = {name: a for name, a in self.arrays.items() if name not in progress.untouched}
-        product = {} if progress.mu_product is None else {"mu_product": progress.mu_product}
-        return {"step": progress.step, **product, **arrays} if progress.step or arrays else {}
+        numbers = {"step": progress.step, **dict(progress.numbers)}
+        return numbers | arrays if progress.step or arrays else {}
 
 
 class ParameterState(Mapping[str, Any]):
@@ -80,12 +85,17 @@ class ParameterState(Mapping[str, Any]):
         return items[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if isinstance(self[key], Array):
+        if isinstance(self[key], Array | Packed):
             self[key].write(value)
+            return
+        progress = self._entry.clock.progress
+        if key == "step":
+            progress = progress._replace(step=count(key, value))
         else:
-            number: Any = count(key, value) if key == "step" else up_to_one(key, value)
-            self._entry.clock = Clock(self._entry.clock.progress._replace(**{key: number}))
-            self._optimizer._parameters.version += 1
+            numbers = dict(progress.numbers) | {key: checked_number(key, value)}
+            progress = progress._replace(numbers=tuple(numbers.items()))
+        self._entry.clock = Clock(progress)
+        self._optimizer._parameters.version += 1
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())

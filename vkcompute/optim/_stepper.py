@@ -88,9 +88,10 @@ class Stepper:
             self._plan = None  # Its memory is free for the next one.
             self._layouts = layouts
             self._all_on_device = not any(isinstance(m, np.ndarray) for m in weights + gradients)
-            compute, rule = optimizer._compute, optimizer._rule
-            with setting(tape=None):  # New state is zeroed once, not by every replay.
-                self._plan = Plan(compute, rule, self._switches, self._entries, weights, gradients)
+            with setting(
+                tape=None, capturing=False
+            ):  # New state is zeroed once, not by every replay.
+                self._plan = Plan(optimizer, self._switches, self._entries, weights, gradients)
         return self._plan
 
     def _set_aside_endangered(

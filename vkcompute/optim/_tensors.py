@@ -12,8 +12,9 @@ from .._compute import Compute
 from .._interrupts import held_firmly
 from ..learning import _operands
 from ..learning._overlaps import clear
-from ._rows import AVERAGE
+from ..learning._packed import stored_arrays
 from ._state import Entry
+from ._storage import AVERAGE
 
 
 def weights_of(entries: Sequence[Entry]) -> list[Any]:
@@ -79,7 +80,8 @@ def copies_on(compute: Compute, entries: Sequence[Entry]) -> list[tuple[Array, A
     candidates = (
         *(entry.data for entry in entries),
         *(getattr(entry.parameter, "grad", None) for entry in entries),
-        *(array for entry in entries for array in (entry.mask, *entry.arrays.values())),
+        *(entry.mask for entry in entries),
+        *(a for e in entries for state in e.arrays.values() for a in stored_arrays(state).values()),
     )
     arrays = {id(a): a for a in candidates if isinstance(a, Array)}.values()
     return [(array, array._copy_on(compute)) for array in arrays]

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._backend import NormReader
 from .._interrupts import held
+from ._schedule import Stateful
 from ._state import Clock, Progress
 
 Advances = Sequence[tuple[Clock, Progress]]
@@ -73,6 +74,8 @@ class Timeline:
 
     def value(self, name: str, schedule: Any) -> Any:
         step = self.steps_taken
+        if isinstance(schedule, Stateful):
+            schedule._asked_by(self)
         if callable(schedule):
             return schedule(step)
         if isinstance(schedule, Iterator):

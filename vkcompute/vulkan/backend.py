@@ -6,7 +6,18 @@ from itertools import compress
 from math import prod
 from typing import Literal, cast
 
-from .._backend import Guards, KernelTime, Memory, Operands, Rule, Shape, Stats, Treatment, Update
+from .._backend import (
+    Guards,
+    KernelTime,
+    Leader,
+    Memory,
+    Operands,
+    Rule,
+    Shape,
+    Stats,
+    Treatment,
+    Update,
+)
 from .._dtypes import DType, HostArray
 from .._errors import DeviceLostError, Error
 from .._shaders.reflection import Shader
@@ -122,11 +133,16 @@ class VulkanBackend:
 
     @exclusive
     def prepare(
-        self, rule: Rule, operands: Operands, treatments: Sequence[Treatment], guards: Guards
+        self,
+        rule: Rule | None,
+        operands: Operands,
+        treatments: Sequence[Treatment],
+        guards: Guards,
+        leader: Leader | None = None,
     ) -> Update:
-        if worth_importing(self, operands):
+        if rule is not None and worth_importing(self, operands):
             return ImportingUpdate(self, rule, treatments, guards)
-        return VulkanUpdate(self, rule, operands, treatments, guards)
+        return VulkanUpdate(self, rule, operands, treatments, guards, leader)
 
     @exclusive
     def load_kernel(self, shader: Shader) -> Pipeline:

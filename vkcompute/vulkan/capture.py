@@ -67,6 +67,11 @@ class VulkanCapture:
         self._used.add(update)
         return update
 
+    def release(self, memories: Sequence[Storage], /) -> None:
+        owners = {memory.owner for memory in memories}
+        self._used -= owners
+        self._written -= owners
+
     def writes_to(self, memory: Storage) -> bool:
         return memory.owner in self._written
 

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Memory
+from .._backend import SCALED_BLOCK, Memory
 from .._dtypes import HostArray
 from .blocks import Block
 from .description import Description
 from .pools import largest_block
 
-# The words of a chunk: its length, its row of scalars, its slot, then each operand's offset.
-CHUNK_WORDS = 10
+# The words of a chunk: its length, its row of scalars, its slot, each operand's offset, that of
+# its random numbers, and that of each state's scales.
+CHUNK_WORDS = 14
+MOST_STATES = 3
 CHUNK_BYTES = 4 * CHUNK_WORDS
 _SLOT = 2
 _FIRST_OFFSET = 3
@@ -62,6 +64,18 @@ def pieces(operands: Sequence[Memory], start: int, stop: int) -> Iterator[Piece]
         start += elements
 
 
+def scale_places(
+    scales: Sequence[Memory], element: int
+) -> tuple[tuple[Block | None, ...], list[int]]:
+    """Where each state's scale for this element is. A piece's scales all lie in one block, since
+    they pass into the next only where their codes do."""
+    spans = [s and s.from_element(element // SCALED_BLOCK) for s in scales]
+    spans += [None] * (MOST_STATES - len(spans))
+    return tuple(span and span.block for span in spans), [
+        span.offset // 4 if span else 0 for span in spans
+    ]
+
+
 def chunk_table(entries: Sequence[Sequence[int]]) -> HostArray:
     table = np.zeros((len(entries), CHUNK_WORDS), np.uint32)
     table[:, : len(entries[0])] = entries
@@ -75,7 +89,8 @@ def cut(table: HostArray, chunk_elements: int, next_slots: bool = False) -> Host
     firsts = np.repeat(counts.cumsum() - counts, counts)
     position = (np.arange(len(short)) - firsts).astype(np.uint32)
     short[:, 0] = np.minimum(short[:, 0] - position * chunk_elements, chunk_elements)
-    short[:, _FIRST_OFFSET:] += position[:, None] * (chunk_elements // 4)
+    short[:, _FIRST_OFFSET:-MOST_STATES] += position[:, None] * (chunk_elements // 4)
+    short[:, -MOST_STATES:] += position[:, None] * (chunk_elements // SCALED_BLOCK)
     if next_slots:
         short[:, _SLOT] += position
     return short

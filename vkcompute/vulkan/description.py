@@ -12,7 +12,7 @@ from .instance import Instance
 
 _KINDS: dict[int, DeviceKind] = {1: "integrated", 2: "discrete", 4: "software"}
 
-_UPDATE_BUFFERS = 10  # in shaders/include/update.glsl
+_UPDATE_BUFFERS = 13  # in shaders/include/update.glsl
 HOST_IMPORT = "VK_EXT_external_memory_host"
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -72,7 +72,7 @@ class Description:
         if self.limits.storage_buffers < _UPDATE_BUFFERS:
             raise NoDeviceError(
                 f"{self.info.name} allows {self.limits.storage_buffers} storage buffers in a "
-                f"shader, and the optimizers need up to {_UPDATE_BUFFERS}."
+                f"shader, and the optimizers need {_UPDATE_BUFFERS}."
             )
 
     @property

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .._backend import GRADIENTS, Memory, Operands
-from .._dtypes import FLOAT32, DType, HostArray, shader_format
+from .._dtypes import HostArray, shader_dtype
 from .blocks import ALIGNMENT, Span
 from .pools import padded
 
@@ -22,13 +22,6 @@ if TYPE_CHECKING:
 _ONE_WAVE_BYTES = 32 * 2**20
 _WAVE_BYTES = 8 * 2**20
 _SLOTS = 3
-
-
-def _mirror_dtype(dtype: DType) -> DType:
-    if shader_format(dtype) is not None:
-        return dtype
-    native = dtype.newbyteorder("=")
-    return FLOAT32 if shader_format(native) is None else native
 
 
 def _views(array: HostArray, start: int, stop: int) -> Iterator[HostArray]:
@@ -56,7 +49,7 @@ class Mirror:
     ) -> None:
         self.column, self._tensor = place
         self._start, self._stop = start, stop
-        self.dtype = _mirror_dtype(array.dtype)
+        self.dtype = shader_dtype(array.dtype)
         self.nbytes = (stop - start) * self.dtype.itemsize
         self.span = room.part(0, padded(self.nbytes))
         self._values = self.span.bytes()[: self.nbytes].view(self.dtype)
@@ -113,7 +106,7 @@ class Wave(NamedTuple):
 
 def _host_widths(memories: tuple[Memory, ...]) -> dict[int, int]:
     return {
-        column: _mirror_dtype(memory.dtype).itemsize
+        column: shader_dtype(memory.dtype).itemsize
         for column, memory in enumerate(memories)
         if isinstance(memory, np.ndarray)
     }

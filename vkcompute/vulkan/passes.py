@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backend import MASKS, Guards, Memory, Operands, Rule, Shape, Shared, Treatment
-from .._dtypes import HostArray, shader_format
+from .._backend import MASKS, STATES, Guards, Memory, Operands, Rule, Shape, Shared, Treatment
+from .._dtypes import HostArray, shader_format, state_format
 from .._errors import Error
 from .blocks import Block, Span
-from .chunks import Piece, chunk_table, cut, pieces
+from .chunks import MOST_STATES, Piece, chunk_table, cut, pieces, scale_places
 from .commands import Dispatch
 from .mirrors import Mirror, Wave
 from .pools import Storage
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 NORM_WORDS = 4  # in a partial sum, and in a finished norm
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
+_TEAM = 16  # as in shaders/include/update.glsl
 _WORD = np.dtype(np.uint32)
 
 
@@ -42,6 +43,8 @@ class _Variant(NamedTuple):
     has_state0: bool = False
     has_state1: bool = False
     has_state2: bool = False
+    state_formats: int = 0
+    stochastic: bool = False
 
 
 # Chunks, before they are cut to length, by what one dispatch needs them to have in common.
@@ -54,7 +57,7 @@ class Passes:
     def __init__(
         self,
         backend: "VulkanBackend",
-        rule: Rule,
+        rule: Rule | None,
         operands: Operands,
         treatments: Sequence[Treatment],
         guards: Guards,
@@ -67,10 +70,14 @@ class Passes:
         masks = (mask for mask in operands[MASKS] if mask is not None and mask.spans)
         self._mask_block: Block | None = next((mask.spans[0].block for mask in masks), None)
         self._owned: list[Storage] = []
-        self._row_floats = len(Shared._fields) + len(rule.scalars._fields)
+        self._row_floats = len(Shared._fields) + (len(rule.scalars._fields) if rule else 0)
         rows = 1 + max(treatment.row for treatment in treatments)
         self.rows = self._allocate((rows, self._row_floats), "sets of settings")
         self.norms = self.rows  # The binding needs a buffer, even when nothing reads it.
+        self._first_norm = 1
+
+    def follow(self, leader: "Passes", first: int) -> None:
+        self.norms, self._first_norm = leader.norms, 1 + first
 
     def measure(self, waves: Sequence[Wave]) -> tuple[list[list[Dispatch]], list[Dispatch]]:
         """The dispatches that sum each wave's squares, and those that finish the norms.
@@ -103,14 +110,22 @@ class Passes:
         return sums, list(self._over_table("norm-finish", *finish))
 
     def update(self, wave: Wave) -> list[Dispatch]:
+        if self._rule is None:
+            return []
         batches: _Batches = defaultdict(list)
-        for tensor, start, stop, memories in wave.stretches:
-            row, clear = self._treatments[tensor]
-            # The host clears its own arrays, rather than fetch their mirrors' zeros.
-            variant = self._variant(clear and not isinstance(memories[0], Mirror), *memories)
+        end = STATES + len(self._rule.states)
+        for tensor, start, stop, given in wave.stretches:
+            treatment, scales = self._treatments[tensor], given[end:]
+            memories = given[:end] + [None] * (STATES + MOST_STATES - end)
+            variant = self._variant(treatment, any(scales), *memories)
             for blocks, elements, quads in self._pieces(memories, start, stop):
-                batches[variant, blocks].append((elements, row, 1 + tensor, *quads))
-        return list(self._over_batches(self._rule.shader, batches, [self.rows, self.norms]))
+                scale_blocks, offsets = scale_places(scales, start)
+                noise = (treatment.noise + start // 4) % 2**32
+                batches[variant, blocks + scale_blocks].append(
+                    (elements, treatment.row, self._first_norm + tensor, *quads, noise, *offsets)
+                )
+                start += elements
+        return list(self._over_batches(self._rule, batches, [self.rows, self.norms]))
 
     def _pieces(self, memories: Sequence[Memory], start: int, stop: int) -> Iterator[Piece]:
         for piece in pieces(memories, start, stop):
@@ -123,21 +138,34 @@ class Passes:
                 yield piece
 
     def _variant(
-        self, clear: bool, gradient: Memory, mask: Memory, weights: Memory, *states: Memory
+        self,
+        treatment: Treatment,
+        has_codes: bool,
+        gradient: Memory,
+        mask: Memory,
+        weights: Memory,
+        average: Memory,
+        *states: Memory,
     ) -> _Variant:
-        """`states` starts with the average."""
-        flags = (clear, *self._guards, *(state is not None for state in states))
+        # The host clears its own arrays, rather than fetch their mirrors' zeros.
+        clear = treatment.clear_gradient and not isinstance(gradient, Mirror)
+        flags: Any = (clear, *self._guards, *(m is not None for m in (average, *states)))
         return _Variant(
-            self._geometry.workgroup_size,
+            max(self._geometry.workgroup_size, _TEAM * has_codes),
             shader_format(gradient.dtype),
             self._mask_block is not None,
             self._row_floats,
             shader_format(weights.dtype),
             *flags,
+        )._replace(
+            state_formats=sum(
+                state_format(m.dtype) << 4 * k for k, m in enumerate(states) if m is not None
+            ),
+            stochastic=treatment.stochastic and weights.dtype.itemsize == 2,
         )
 
     def _over_batches(
-        self, shader: str, batches: _Batches, spans: list[Span], next_slots: bool = False
+        self, shader: str | Rule, batches: _Batches, spans: list[Span], next_slots: bool = False
     ) -> Iterator[Dispatch]:
         for (variant, blocks), entries in batches.items():
             # The binding of an operand that is switched off gets the gradients' block.
@@ -150,13 +178,18 @@ class Passes:
 
     def _over_table(
         self,
-        shader: str,
+        shader: str | Rule,
         variant: _Variant,
         table: HostArray,
         spans: list[Span],
         element_seconds: float,
     ) -> Iterator[Dispatch]:
-        pipeline = self._backend.pipelines.shipped(shader, variant)
+        pipelines = self._backend.pipelines
+        pipeline = (
+            pipelines.shipped(shader, variant)
+            if isinstance(shader, str)
+            else pipelines.for_rule(shader, variant)
+        )
         _, chunk_elements, most = self._geometry
         allowed = self._backend.device.submit_seconds
         if element_seconds * table[:, 0].sum() > allowed:

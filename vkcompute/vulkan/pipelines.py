@@ -6,8 +6,9 @@ from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
+from .._backend import Rule
 from .._errors import ShaderError
-from .._shaders import shipped
+from .._shaders import compiled_rule, shipped
 from .._shaders.reflection import Buffer, Shader
 from .._shaders.spirv_codes import Capability
 from .api import Api, Handle
@@ -130,7 +131,7 @@ class Pipeline:
 
 
 class Pipelines:
-    """Shipped shaders stay compiled for good, and users' for as long as a kernel holds them."""
+    """Shipped shaders and rules stay compiled for good, and kernels while they are held."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -141,6 +142,16 @@ class Pipelines:
         key = (name, constants)
         if key not in self._shipped:
             self._shipped[key] = Pipeline(self._device, shipped(name), constants)
+        return self._shipped[key]
+
+    def for_rule(self, rule: Rule, constants: tuple[Any, ...]) -> Pipeline:
+        if rule.source is None:
+            return self.shipped(rule.shader, constants)
+        key = (rule.source, constants)
+        if key not in self._shipped:
+            self._shipped[key] = Pipeline(
+                self._device, compiled_rule(rule.shader, rule.source), constants
+            )
         return self._shipped[key]
 
     def user(self, shader: Shader) -> Pipeline:

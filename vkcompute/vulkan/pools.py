@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 
-from .._backend import Shape
+from .._backend import SCALED_BLOCK, Shape
 from .._dtypes import DType
 from .._errors import OutOfMemoryError
 from .blocks import ALIGNMENT, Block, Heaps, Span, readable
@@ -27,9 +27,9 @@ def padded(size: int) -> int:
 
 
 def largest_block(limits: Limits) -> int:
-    return (
-        min(limits.storage_range, limits.allocation_size, _LARGEST_BLOCK) // ALIGNMENT * ALIGNMENT
-    )
+    """A split must not part float32 elements that share a scale."""
+    unit = 4 * SCALED_BLOCK
+    return min(limits.storage_range, limits.allocation_size, _LARGEST_BLOCK) // unit * unit
 
 
 def split(size: int, largest: int) -> list[int]:

@@ -5,11 +5,11 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 from math import inf, nan
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from .._backend import GRADIENTS, Guards, NormReader, Operands, Row, Rule, Treatment
+from .._backend import GRADIENTS, Guards, Leader, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import FLOAT32
 from .commands import Command, Copy, Put
 from .device import exclusive
@@ -55,10 +55,11 @@ class VulkanUpdate:
     def __init__(
         self,
         backend: "VulkanBackend",
-        rule: Rule,
+        rule: Rule | None,
         operands: Operands,
         treatments: Sequence[Treatment],
         guards: Guards,
+        leader: Leader | None = None,
     ) -> None:
         self.device = backend.device
         self._queue, self._transfers = backend.queue, backend.transfers
@@ -71,7 +72,9 @@ class VulkanUpdate:
         ]
         self._passes = passes = Passes(backend, rule, operands, treatments, guards)
         self._row_parts = list(passes.rows.parts(Put.LARGEST))
-        self._readout = _NormReadout(backend) if guards.need_norms else None
+        self._readout = _NormReadout(backend) if guards.need_norms and leader is None else None
+        if leader is not None:
+            passes.follow(cast(VulkanUpdate, leader.update)._passes, leader.first)
         record = partial(Replay, backend.queue.recorder)
 
         # With several waves, all the gradients have to pass through once before any update.

@@ -19,13 +19,14 @@ from ..._dtypes import HostArray
 from ..._errors import CheckpointError
 from ..._files import replacing
 from ...cpu.blocks import blocks
-from .snapshot import Document, Restoration, Source, as_checkpoint_error, json_only, take
+from .snapshot import Document, Restoration, as_checkpoint_error, json_only, take
+from .sources import Source
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
 
 FORMAT = "vkcompute.optimizer"
-VERSION = 1
+VERSION = 2
 _CHECKSUM = "checksum"
 _PART_ELEMENTS = 2**20
 
@@ -126,13 +127,13 @@ def _read(file: Any) -> tuple[Any, dict[str, Source]]:
     metadata = file.metadata() or {}
     if metadata.get("format") != FORMAT:
         raise ValueError("it is not a checkpoint of a vkcompute optimizer")
-    if (version := metadata["format_version"]) != str(VERSION):
-        raise ValueError(f"its format version is {version}, and this release reads {VERSION}")
+    if (version := metadata["format_version"]) not in ("1", "2"):
+        raise ValueError(f"its format version is {version}, and this release reads 1 and 2")
     sources = {}
     checksum = zlib.crc32(metadata["state"].encode())
     for name in sorted(set(file.keys()) - {_CHECKSUM}):
         tensor = file.get_slice(name)
-        if tensor.get_dtype() not in ("F32", "F64", "BOOL"):
+        if tensor.get_dtype() not in ("F32", "F64", "BOOL", "I32", "I16", "I8", "U8"):
             raise ValueError(f"tensor {name} is of type {tensor.get_dtype()}")
         shape = tuple(tensor.get_shape())
         sources[name] = Source(shape, partial(_parts, file, name) if all(shape) else list)
@@ -142,4 +143,12 @@ def _read(file: Any) -> tuple[Any, dict[str, Source]]:
         raise ValueError("it is damaged; its checksum does not match")
     document = json.loads(metadata["state"])
     _tensors_as_lists(document, file)
+    if version == "1":
+        _migrate_from_1(document)
     return document, sources
+
+
+def _migrate_from_1(document: Document) -> None:
+    for saved in (saved for group in document["groups"] for saved in group["parameters"]):
+        product = saved.pop("mu_product")
+        saved["numbers"] = {} if product is None else {"mu_product": product}

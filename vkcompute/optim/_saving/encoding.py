@@ -5,9 +5,8 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from .._plateau import ReduceOnPlateau
-from .._schedule import FACTORIES, Schedule
-from .._settings import Settings, is_listed, is_schedule
+from .._schedule import FACTORIES, Schedule, Stateful
+from .._settings import Constants, Settings, is_listed, is_schedule
 from .._timeline import Timeline
 
 # The caller's own functions and iterators cannot be saved, only noted.
@@ -18,9 +17,9 @@ def _is_own(value: Any) -> bool:
     return is_schedule(value) and not (isinstance(value, Schedule) or is_listed(value))
 
 
-def _plateaus(value: Any) -> list[ReduceOnPlateau]:
+def _statefuls(value: Any) -> list[Stateful]:
     parts = value._parts() if isinstance(value, Schedule) else ()
-    return [part for part in parts if isinstance(part, ReduceOnPlateau)]
+    return [part for part in parts if isinstance(part, Stateful)]
 
 
 class Encoder:
@@ -28,7 +27,7 @@ class Encoder:
 
     def __init__(self, timeline: Timeline | None) -> None:
         self._timeline = timeline
-        self._plateau_ids: dict[int, int] = {}
+        self._stateful_ids: dict[int, int] = {}
         self._lists: dict[int, list[Any]] = {}  # A long one may serve many groups.
 
     def settings(self, checked: Settings) -> Settings:
@@ -49,12 +48,14 @@ class Encoder:
                     "a list or optim.schedules"
                 ) from None
         start = self._timeline.drawn(value).start if isinstance(value, Iterator) else 0
-        positions = [plateau._position() for plateau in _plateaus(value)]
+        positions = [stateful._position() for stateful in _statefuls(value)]
         return {"schedule": _OWN, "start": start, "positions": positions}
 
     def _value(self, value: Any) -> Any:
         if _is_own(value):
             raise _OwnScheduleError
+        if isinstance(value, Constants):
+            return {"constants": list(value)}
         if is_listed(value):
             if id(value) not in self._lists:
                 self._lists[id(value)] = [self._value(item) for item in value]
@@ -64,9 +65,9 @@ class Encoder:
         if not isinstance(value, Schedule):
             return "inf" if value == inf else float(value)
         data = {"schedule": value._name} | {k: self._value(v) for k, v in value._arguments.items()}
-        if isinstance(value, ReduceOnPlateau):
+        if isinstance(value, Stateful):
             # Groups that share one must share it again, since the caller feeds it once.
-            data["id"] = self._plateau_ids.setdefault(id(value), len(self._plateau_ids))
+            data["id"] = self._stateful_ids.setdefault(id(value), len(self._stateful_ids))
             if self._timeline is not None:
                 data["position"] = value._position()
         return data
@@ -81,7 +82,7 @@ class Decoder:
 
     def __init__(self, timeline: Timeline | None = None) -> None:
         self._timeline = timeline
-        self._plateaus: dict[int, ReduceOnPlateau] = {}
+        self._statefuls: dict[int, Stateful] = {}
         self._lists: dict[int, list[Any]] = {}
         self.changes: list[Callable[[], None]] = []
 
@@ -97,7 +98,7 @@ class Decoder:
 
     def _setting(self, name: str, data: Any, current: Any) -> Any:
         if not (isinstance(data, dict) and data.get("schedule") == _OWN):
-            return self._value(data, iter(_plateaus(current)))
+            return self._value(data, iter(_statefuls(current)))
         if self._timeline is None or not is_schedule(current):
             raise ValueError(
                 f"{name} was a function or iterator, which cannot be saved; give this optimizer "
@@ -106,35 +107,39 @@ class Decoder:
         if isinstance(current, Iterator):
             drawn, start = self._timeline.drawn, int(data["start"])
             self.changes.append(lambda: setattr(drawn(current), "start", start))
-        for plateau, position in zip(_plateaus(current), data["positions"], strict=True):
-            self._resume(plateau, ReduceOnPlateau(**plateau._arguments), position)
+        for stateful, position in zip(_statefuls(current), data["positions"], strict=True):
+            self._resume(stateful, FACTORIES[stateful._name](**stateful._arguments), position)
         return current
 
-    def _value(self, data: Any, in_use: Iterator[ReduceOnPlateau]) -> Any:
+    def _value(self, data: Any, in_use: Iterator[Stateful]) -> Any:
         if isinstance(data, list):
             if id(data) not in self._lists:
                 self._lists[id(data)] = [self._value(item, in_use) for item in data]
             return self._lists[id(data)]
         if not isinstance(data, dict):
             return inf if isinstance(data, str) and data == "inf" else data
+        if "constants" in data:
+            return tuple(data["constants"])
         arguments = dict(data)
         name, position = arguments.pop("schedule", None), arguments.pop("position", None)
         shared = arguments.pop("id", None)
         if name not in FACTORIES:
             raise ValueError(f"there is no schedule {name!r}; there are {sorted(FACTORIES)}")
         schedule = FACTORIES[name](**{k: self._value(v, in_use) for k, v in arguments.items()})
-        if not isinstance(schedule, ReduceOnPlateau):
+        if not isinstance(schedule, Stateful):
             return schedule
         # The caller holds the one in use, and goes on feeding that.
-        plateau = next(in_use, None) or self._plateaus.get(shared) or schedule
+        stateful = next(in_use, None)
+        if stateful is None or type(stateful) is not type(schedule):
+            stateful = self._statefuls.get(shared) or schedule
         if shared is not None:
-            if any(p is plateau and other != shared for other, p in self._plateaus.items()):
+            if any(p is stateful and other != shared for other, p in self._statefuls.items()):
                 raise ValueError("it has two plateau schedules where this optimizer shares one")
-            self._plateaus[shared] = plateau
+            self._statefuls[shared] = stateful
         if position is not None:
-            self._resume(plateau, schedule, position)
-        return plateau
+            self._resume(stateful, schedule, position)
+        return stateful
 
-    def _resume(self, plateau: ReduceOnPlateau, saved: ReduceOnPlateau, position: Any) -> None:
+    def _resume(self, stateful: Stateful, saved: Any, position: Any) -> None:
         saved._resume(**position)
-        self.changes.append(partial(vars(plateau).update, vars(saved)))
+        self.changes.append(partial(vars(stateful).update, vars(saved)))

@@ -6,24 +6,25 @@ Files and state dicts are two spellings of this.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..._array import Array
-from ..._backend import Shape
-from ..._dtypes import HostArray, maths_dtype
+from ..._compute import Compute
 from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
-from ...learning._numbers import count, up_to_one
-from .._rows import AVERAGE
+from ...learning._numbers import count
+from ...learning._packed import Packed, StateArray, stored_arrays, zeroed_states
 from .._settings import COMMON, Settings, is_scheduled, refuse_disagreement
-from .._state import Clock, Entry, Progress
+from .._state import Clock, Entry, Progress, checked_number
 from .._stepper import Stepper
+from .._storage import Form, form_of, state_forms
 from .._tensors import weights_of
 from .encoding import Decoder, Encoder
+from .sources import Source, with_codes_unpacked
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
@@ -31,20 +32,16 @@ if TYPE_CHECKING:
 Document = dict[str, Any]
 MASK = "mask"
 _BOOL = np.dtype(bool)
+_KEPT = "state_dtype"  # The saved state is converted to the optimizer's own.
 _LARGEST_COUNT = 2**53
-
-
-class Source(NamedTuple):
-    """A saved tensor. `parts` gives its elements in order, a bounded number at a time."""
-
-    shape: Shape
-    parts: Callable[[], Iterable[HostArray]]
 
 
 def class_name(optimizer: Optimizer) -> str:
     """A user's subclass is saved as the class that it extends."""
-    ours = (c for c in type(optimizer).__mro__ if c.__module__.startswith("vkcompute."))
-    return next(ours).__name__
+    for cls in type(optimizer).__mro__:
+        if cls.__module__.startswith("vkcompute.") or "_rule" in vars(cls):
+            break
+    return cls.__name__
 
 
 def extras(group: Settings, settings: Settings) -> Settings:
@@ -73,11 +70,16 @@ def take(optimizer: Optimizer) -> tuple[Document, dict[str, Array]]:
     tensors: dict[str, Array] = {}
     for index, entry in enumerate(entries):
         state = entry.visible_state() | ({} if entry.mask is None else {MASK: entry.mask})
-        arrays = {name: value for name, value in state.items() if isinstance(value, Array)}
+        arrays = {
+            name + suffix: array
+            for name, value in state.items()
+            if isinstance(value, Array | Packed)
+            for suffix, array in stored_arrays(value).items()
+        }
         tensors |= {f"{index}.{name}": array for name, array in arrays.items()}
-        step, _, mu_product = entry.clock.progress
+        step, _, numbers = entry.clock.progress
         groups[entry.group]["parameters"].append(
-            {"name": entry.name, "step": step, "mu_product": mu_product, "tensors": list(arrays)}
+            {"name": entry.name, "step": step, "numbers": dict(numbers), "tensors": list(arrays)}
         )
     counts = {"steps_taken": timeline.steps_taken, "skipped_steps": timeline.skipped_steps}
     settings = {"defaults": encoder.settings(optimizer.defaults), "groups": groups}
@@ -127,10 +129,15 @@ class Restoration:
         ]
         refuse_disagreement(group["skip_nonfinite"] for group in self._groups)
         defaults = self._decoder.settings(document["defaults"], optimizer.defaults)
+        defaults.pop(_KEPT, None)
         self._defaults = optimizer._new_reader().checked(optimizer.defaults | defaults)
-        self._weights = weights_of(self._entries)
-        for entry, saved, weights in zip(self._entries, self._saved, self._weights, strict=True):
-            self._check_state(entry, saved, weights.shape)
+        self._forms = [
+            state_forms(optimizer, weights, self._groups[entry.group][_KEPT])
+            | {MASK: (weights.shape, _BOOL)}
+            for entry, weights in zip(self._entries, weights_of(self._entries), strict=True)
+        ]
+        for entry, saved, forms in zip(self._entries, self._saved, self._forms, strict=True):
+            self._check_state(entry, saved, forms)
 
     def _matched(self, saved: list[_Saved]) -> list[_Saved]:
         """In the order of the optimizer's entries."""
@@ -169,33 +176,37 @@ class Restoration:
         settings = self._decoder.settings(saved["settings"], current)
         if not self._ours:  # torch keeps its schedules outside the dict.
             settings = {k: v for k, v in settings.items() if not is_scheduled(k, current[k])}
+        settings.pop(_KEPT, None)
         group |= settings | optimizer._fixed
         return group | optimizer._new_reader().checked(group)
 
-    def _check_state(self, entry: Entry, saved: _Saved, shape: Shape) -> None:
-        states = dict(self._optimizer._states)
+    def _check_state(self, entry: Entry, saved: _Saved, forms: dict[str, Form]) -> None:
+        owner, states = class_name(self._optimizer), dict(self._optimizer._states)
+        numbers = [name for name, _ in saved.progress.numbers]
+        if numbers and numbers != list(self._optimizer._numbers):
+            raise ValueError(f"{owner} has no state {numbers}")
         for name, source in saved.sources.items():
-            if name not in (*states, AVERAGE, MASK):
-                raise ValueError(f"{class_name(self._optimizer)} has no state {name!r}")
-            if source.shape != shape:
+            if name not in forms:
+                raise ValueError(f"{owner} has no state {name!r} for {entry.label}")
+            if source.shape != (shape := forms[name][0]):
                 raise ValueError(f"{name} has shape {source.shape}, and {entry.label} has {shape}")
         if saved.progress.step or saved.sources.keys() & states:
-            missing = [n for n, switch in states.items() if not switch and n not in saved.sources]
-            if missing:
+            needed = [name for name, switch in states.items() if not switch and name in forms]
+            if missing := [name for name in needed if name not in saved.sources]:
                 raise ValueError(f"it lacks {missing[0]} of {entry.label}")
 
     def apply(self) -> None:
         """Writes into the arrays that exist, so that there is never a second copy of the state."""
         optimizer, compute = self._optimizer, self._optimizer._compute
         targets, missing = self._targets()
-        for (index, name), memory in zip(
-            missing, compute._backend.zeros([*missing.values()]), strict=True
+        for (index, name), state in zip(
+            missing, zeroed_states(compute, [*missing.values()]), strict=True
         ):
-            targets[index][name] = Array(compute, memory)
+            targets[index][name] = state
         with held_firmly:
             for entry, saved, arrays in zip(self._entries, self._saved, targets, strict=True):
                 for name, source in saved.sources.items():
-                    _overwrite(arrays[name], source)
+                    _overwrite(arrays[name], source, compute)
                 entry.mask = arrays.pop(MASK, None if self._ours else entry.mask)
                 entry.arrays, entry.clock = arrays, Clock(saved.progress)
             for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
@@ -207,27 +218,26 @@ class Restoration:
             timeline.steps_taken, timeline.skipped_steps = self._counts
             timeline.read_norm, optimizer._stepper, optimizer._readers = None, Stepper(), []
 
-    def _targets(self) -> tuple[list[dict[str, Array]], dict[tuple[int, str], Any]]:
+    def _targets(self) -> tuple[list[dict[str, Any]], dict[tuple[int, str], Form]]:
         """The arrays that can be reused, and the shape and type of those that must be made."""
-        targets: list[dict[str, Array]] = [{} for _ in self._entries]
+        targets: list[dict[str, Any]] = [{} for _ in self._entries]
         missing = {}
-        for index, (entry, weights) in enumerate(zip(self._entries, self._weights, strict=True)):
+        for index, (entry, forms) in enumerate(zip(self._entries, self._forms, strict=True)):
             for name in self._saved[index].sources:
-                form = weights.shape, _BOOL if name == MASK else maths_dtype(weights.dtype)
                 array = entry.mask if name == MASK else entry.arrays.get(name)
-                if array is not None and (array.shape, array.dtype) == form:
+                if array is not None and form_of(array) == forms[name]:
                     targets[index][name] = array
                 else:
-                    missing[index, name] = form
+                    missing[index, name] = forms[name]
         return targets, missing
 
 
-def _overwrite(array: Array, source: Source) -> None:
+def _overwrite(array: StateArray, source: Source, compute: Compute) -> None:
     """There is no way back from here, so a shortage of staging memory gets a second try."""
     with suppress(OutOfMemoryError):
         return array._write_parts(source.parts())
     try:
-        array._compute._backend.release_spare_memory()
+        compute._backend.release_spare_memory()
         array._write_parts(source.parts())
     except OutOfMemoryError as error:
         raise OutOfMemoryError(f"the state is half loaded; load it again ({error})") from error
@@ -243,11 +253,8 @@ def _saved_parameters(document: Document, sources: Mapping[str, Source]) -> Iter
     index = 0
     for group, saved_group in enumerate(document["groups"]):
         for saved in saved_group["parameters"]:
-            product = saved["mu_product"]
-            progress = Progress(
-                _count("step", saved["step"]),
-                mu_product=None if product is None else up_to_one("mu_product", product),
-            )
+            numbers = tuple((k, checked_number(k, v)) for k, v in saved["numbers"].items())
+            progress = Progress(_count("step", saved["step"]), numbers=numbers)
             own = {name: sources[f"{index}.{name}"] for name in saved["tensors"]}
-            yield _Saved(group, saved["name"], progress, own)
+            yield _Saved(group, saved["name"], progress, with_codes_unpacked(own))
             index += 1

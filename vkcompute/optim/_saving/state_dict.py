@@ -13,7 +13,8 @@ from ..._array import real_array
 from ...cpu.blocks import blocks
 from ...learning._numbers import count, number
 from .._settings import Settings
-from .snapshot import MASK, Document, Restoration, Source, as_checkpoint_error, take
+from .snapshot import MASK, Document, Restoration, as_checkpoint_error, take
+from .sources import Source
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
@@ -29,6 +30,7 @@ def export(optimizer: Optimizer) -> dict[str, Any]:
     document, tensors = take(optimizer)
     state, groups, index = {}, [], 0
     for saved, numbers in zip(document["groups"], optimizer._current_settings(), strict=True):
+        numbers = {k: tuple(v) if isinstance(v, tuple) else v for k, v in numbers.items()}
         ours = {key: value for key, value in document.items() if key != "groups"}
         # torch needs numbers. The setting behind one is noted with it, to tell if it is edited.
         ours["behind"] = {
@@ -42,10 +44,7 @@ def export(optimizer: Optimizer) -> dict[str, Any]:
             if MASK in arrays:
                 ours["masks"][index] = arrays.pop(MASK)
             if parameter["step"] or arrays:
-                counters = {
-                    k: parameter[k] for k in ("step", "mu_product") if parameter[k] is not None
-                }
-                state[index] = counters | arrays
+                state[index] = {"step": parameter["step"], **parameter["numbers"], **arrays}
             index += 1
         members: dict[str, Any] = {"params": list(range(first, index))}
         if any(names := [parameter["name"] for parameter in saved["parameters"]]):
@@ -67,7 +66,7 @@ def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
 def _source(value: Any, name: str) -> Source:
     if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or of a type that NumPy lacks.
         value = value.detach().cpu()
-        value = value.float() if value.element_size() == 2 else value
+        value = value.float() if value.is_floating_point() and value.element_size() == 2 else value
     array = real_array(value, name)
     return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, _PART_ELEMENTS)))
 
@@ -101,9 +100,9 @@ def _as_snapshot(
             state = {**states.pop(key, {}), MASK: ours.get("masks", {}).get(key)}
             state = {field: value for field, value in state.items() if value is not None}
             step = count("step", state.pop("step", 0))  # torch's SGD does not count.
-            product = state.pop("mu_product", None)
+            numbers = {field: state.pop(field) for field in optimizer._numbers if field in state}
             sources |= {f"{index}.{field}": _source(value, field) for field, value in state.items()}
-            parameters.append(dict(name=name, step=step, mu_product=product, tensors=list(state)))
+            parameters.append(dict(name=name, step=step, numbers=numbers, tensors=list(state)))
             index, steps = index + 1, max(steps, step)
         given = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         known = {*optimizer.defaults, *(() if ours else _TELLTALES)}

@@ -1,0 +1,89 @@
+"""Compare float32, bfloat16 and int8 optimizer state: the loss reached, the memory and the time.
+
+The model is the transformer of examples/characters.py. Its final loss is on held-out text.
+"""
+
+import argparse
+import runpy
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import contenders
+import numpy as np
+from compare import LARGE, race
+
+import vkcompute as vkc
+from vkcompute import nn, optim
+from vkcompute.optim import schedules
+
+EXAMPLE = runpy.run_path(Path(__file__).parents[1] / "examples/characters.py")
+PRECISIONS = ("float32", "bfloat16", "int8")
+
+
+def windows(tokens, rng, count):
+    length = EXAMPLE["CONTEXT"] + 1
+    return tokens[rng.integers(len(tokens) - length, size=(count, 1)) + np.arange(length)]
+
+
+def final_loss(compute, state_dtype, seed, steps):
+    alphabet, tokens = np.unique(list("".join(topics.values())), return_inverse=True)
+    training, held_out = np.split(tokens, [len(tokens) * 9 // 10])
+    nn.manual_seed(seed)
+    model, rng = EXAMPLE["Model"](len(alphabet)).to(compute), np.random.default_rng(seed)
+    rate = schedules.warmup(schedules.cosine(0.01, steps - steps // 10), steps // 10)
+    optimizer = optim.AdamW(
+        model.parameters(), rate, max_grad_norm=1, state_dtype=state_dtype, seed=seed
+    )
+
+    def loss(batch):
+        return nn.cross_entropy(model(batch[:, :-1]), batch[:, 1:])
+
+    @compute.capture
+    def step(batch):
+        optimizer.zero_grad()
+        loss(batch).backward()
+        optimizer.step()
+
+    for _ in range(steps):
+        step(windows(training, rng, EXAMPLE["BATCH"]))
+    model.eval()
+    with nn.no_grad():
+        return float(loss(windows(held_out, np.random.default_rng(0), 1024)))
+
+
+def bytes_per_parameter(compute, state_dtype):
+    """All that the first step allocates."""
+    weights, gradient = compute.zeros(LARGE), compute.zeros(LARGE)
+    optimizer, before = optim.AdamW([weights], state_dtype=state_dtype), compute.stats()
+    optimizer.step(gradients=[gradient])
+    return (compute.stats().bytes_allocated - before.bytes_allocated) / weights.size
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--seeds", type=int, default=5, help="0 leaves out the training")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=25)
+    arguments = parser.parse_args()
+    compute = vkc.Compute(arguments.device)
+    steps = {f"~{p}": partial(contenders.ours, compute.device, state_dtype=p) for p in PRECISIONS}
+    seconds = race(
+        {name.replace("~float", "float"): s for name, s in steps.items()}, LARGE, arguments.rounds
+    )
+    print(f"{compute.name}\n{'state':10}{'bytes':>7}{'ms, 2^24':>10}{'ratio':>7}   final loss")
+    for precision, time in zip(PRECISIONS, seconds.values(), strict=True):
+        losses = [
+            final_loss(compute, precision, seed, arguments.steps) for seed in range(arguments.seeds)
+        ]
+        print(
+            f"{precision:10}{bytes_per_parameter(compute, precision):7.2f}{1000 * time:10.1f}"
+            f"{time / seconds['float32']:7.2f}",
+            f"  {np.mean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})" if losses else "",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The rules that look at a whole tensor. Each gives a direction u, for w ← w − lr·u."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod, sqrt
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import ops
+from .._array import Array
+from .._backend import Shape, StateKind
+from .._maths import Function
+from ..ops._launch import apply
+from . import _rules
+
+if TYPE_CHECKING:
+    from ._composite import Tensor
+
+
+class Composite(NamedTuple):
+    scalars: Any  # a NamedTuple with the field `lr`
+    direction: Callable[[Tensor], Array]
+    states: tuple[StateKind, ...]
+    # For weights of a shape, that of each state, or None for one that they do not have.
+    state_shapes: Callable[[Shape], tuple[Shape | None, ...]] | None = None
+
+
+def _mean_square(x: Array, *axes: int) -> Array:
+    """It keeps the axes. With none given, it is over them all."""
+    over = axes or range(x.ndim)
+    return apply(Function.MULTIPLY, x, x, over=over, scale=1 / prod(x.shape[i] for i in over))
+
+
+def _root_mean_square(x: Array) -> Array:
+    return ops.sqrt(_mean_square(x))
+
+
+class LambScalars(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+    step: float
+
+
+def _adam_direction(s: LambScalars) -> _rules.AdamScalars:
+    return _rules.adam_scalars(-1, s.beta1, s.beta2, s.epsilon, s.beta1**s.step, s.beta2**s.step)
+
+
+def lamb(t: Tensor) -> Array:
+    w = t.weights()
+    u = apply(
+        Function.MULTIPLY_ADD,
+        t.numbers.weight_decay,
+        w,
+        t.through(_rules.ADAM, _adam_direction, states=2),
+    )
+    w_size, u_size = _root_mean_square(w), _root_mean_square(u)
+    return u * ops.where(ops.minimum(w_size, u_size), w_size / u_size, 1.0)
+
+
+class AdafactorScalars(NamedTuple):
+    lr: float
+    rate: float  # 1 − β₂
+    epsilon1: float
+    epsilon2: float
+    d: float
+
+
+def _adafactor_shapes(shape: Shape) -> tuple[Shape | None, ...]:
+    if len(shape) < 2:
+        return None, None, shape
+    return (*shape[:-1], 1), (*shape[:-2], 1, shape[-1]), None
+
+
+def adafactor(t: Tensor) -> Array:
+    s, g, rate = t.numbers, t.gradient(), attrgetter("rate")
+    weight_size = ops.maximum(_root_mean_square(t.weights()), s.epsilon2)
+    if g.ndim < 2:
+        variance = t.blended(2, g * g, rate)
+    else:
+        rows = t.blended(0, _mean_square(g, g.ndim - 1), rate)
+        columns = t.blended(1, _mean_square(g, g.ndim - 2), rate)
+        variance = rows / ops.maximum(rows.mean(-2, keepdims=True), s.epsilon1) * columns
+    variance = ops.maximum(variance, s.epsilon1 * s.epsilon1)
+    variance = ops.sqrt(variance)
+    g = g / variance
+    del variance
+    return g * (weight_size / ops.maximum(_root_mean_square(g) / s.d, 1.0))
+
+
+class MuonScalars(NamedTuple):
+    lr: float
+    momentum: float
+    nesterov: float
+    a: float
+    b: float
+    c: float
+    epsilon: float
+
+
+def _momentum(s: MuonScalars) -> _rules.MuonMomentumScalars:
+    return _rules.MuonMomentumScalars(s.momentum, 1 - s.momentum, s.nesterov)
+
+
+def muon(t: Tensor) -> Array:
+    s, (rows, columns), (steps, adjustment) = t.numbers, t.shape, t.structure
+    x = t.through(_rules.MUON_MOMENTUM, _momentum, states=1)
+    x = x / ops.maximum(_root_mean_square(x) * sqrt(x.size), s.epsilon)
+    tall = rows > columns
+    for _ in range(steps):
+        gram = x.T @ x if tall else x @ x.T
+        polynomial = ops.matmul(s.c * gram, gram, s.b * gram)
+        x = ops.matmul(*(x, polynomial) if tall else (polynomial, x), s.a * x)
+    if adjustment == "match_rms_adamw":
+        return x * (0.2 * sqrt(max(rows, columns)))
+    return x * sqrt(rows / columns) if tall else x
+
+
+LAMB = Composite(LambScalars, lamb, ("signed", "positive"))
+ADAFACTOR = Composite(AdafactorScalars, adafactor, ("exact",) * 3, _adafactor_shapes)
+MUON = Composite(MuonScalars, muon, ("signed",))

@@ -1,0 +1,94 @@
+"""Dynamic loss scaling."""
+
+from typing import Any
+
+import numpy as np
+
+from .._array import Array
+from .._tape import local, refuse_reading
+from ..learning._numbers import below_one, count, positive
+from ._schedule import FACTORIES, Stateful
+from ._timeline import Timeline
+
+# The scale and its inverse both stay normal in float32.
+_LEAST, _MOST = 2.0**-100, 2.0**100
+
+
+class LossScale(Stateful):
+    """A `grad_scale` that keeps float16 gradients in range. Multiply the loss by it with `scale`.
+
+    A skipped step multiplies it by `backoff`, and `interval` good ones in a row by `growth`.
+    Optimizers that share a loss can share one.
+    """
+
+    _value: float
+    _good_steps: int
+
+    def __init__(
+        self,
+        start: float = 65536.0,
+        growth: float = 2.0,
+        backoff: float = 0.5,
+        interval: int = 2000,
+    ) -> None:
+        arguments: dict[str, Any] = dict(
+            start=positive("start", start),
+            growth=positive("growth", growth),
+            backoff=below_one("backoff", positive("backoff", backoff)),
+            interval=count("interval", interval, least=1),
+        )
+        if arguments["growth"] < 1:
+            raise ValueError(f"growth must be at least 1, not {growth}")
+        super().__init__("loss_scale", arguments)
+        self._resume(start, 0)
+
+    def __call__(self, t: int) -> float:
+        return self._value
+
+    @property
+    def value(self) -> float:
+        """The scale for the next step."""
+        refuse_reading("the loss scale")
+        return self._caught_up()
+
+    def scale(self, loss: Any) -> Any:
+        """The loss times the scale. It works in a captured function too."""
+        if local.tape is None:
+            return loss * self._caught_up()
+        factor = Array(loss._compute, local.tape.backend.upload(np.zeros((), np.float32)))
+        local.tape.before.append(lambda: factor.write(self._caught_up()))
+        return loss * factor
+
+    def _asked_by(self, timeline: Timeline) -> None:
+        # Another optimizer's step on the same gradients must not change the scale for this one.
+        if self._seen.setdefault(timeline, _counts(timeline)) != _counts(timeline):
+            self._caught_up()
+
+    def _caught_up(self) -> float:
+        good = skipped = 0
+        for timeline, before in self._seen.items():
+            timeline.settle()
+            self._seen[timeline] = now = _counts(timeline)
+            good, skipped = max(good, now[0] - before[0]), max(skipped, now[1] - before[1])
+        settings = self._arguments
+        self._good_steps = 0 if skipped else self._good_steps + good
+        if skipped:
+            self._value = max(self._value * settings["backoff"], _LEAST)
+        elif self._good_steps >= settings["interval"]:
+            self._value, self._good_steps = min(self._value * settings["growth"], _MOST), 0
+        return self._value
+
+    def _position(self) -> dict[str, Any]:
+        return dict(value=self._caught_up(), good_steps=self._good_steps)
+
+    def _resume(self, value: float, good_steps: int) -> None:
+        self._value = positive("value", value)
+        self._good_steps = count("good_steps", good_steps)
+        self._seen: dict[Timeline, tuple[int, int]] = {}
+
+
+def _counts(timeline: Timeline) -> tuple[int, int]:
+    return timeline.steps_taken, timeline.skipped_steps
+
+
+FACTORIES["loss_scale"] = LossScale
