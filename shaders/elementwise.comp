@@ -1,8 +1,8 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// A function of up to three strided inputs, reduced over a short loop. vulkan/elementwise.py builds
-// long reductions from several passes, so they need no atomics and always add in the same order.
+// A function of up to three strided inputs, reduced over a short loop. The host builds long
+// reductions from several passes, so they need no atomics and always add in the same order.
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint FUNCTION = 0;

@@ -1,9 +1,11 @@
 """A captured function does what the same function does eagerly, in one submit."""
 
+import gc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from helpers import INCREMENT, counted, f32, normal
 from shapes import SHAPES
 
@@ -226,3 +228,75 @@ def test_what_cannot_be_replayed_is_refused_and_changes_nothing(gpu):
         np.testing.assert_equal(bits(t), before)
     with pytest.raises(ValueError, match="the capture's device"):
         t.step(cpu.zeros((8, 8)), batch(0)[1])
+
+
+def test_a_gradient_read_by_hand_is_the_current_one(maths):
+    w = vkc.Parameter(maths.zeros(1))
+
+    @maths.capture
+    def differentiate(x):
+        w.grad = None
+        (w * x).sum().backward()
+
+    @maths.capture
+    def update():
+        w.data -= w.grad
+
+    for x in (np.ones(1), np.ones(100), np.ones(1)):
+        differentiate(x)
+        update()
+    assert float(w.data) == -102
+
+
+def test_a_modules_members_may_be_replaced(maths):
+    class Model(nn.Module):
+        def forward(self, x):
+            traces.append(x)
+            self.kept = self.layers[0](x) * self.scale
+            return self.kept
+
+    model, traces = Model(), []
+    model.layers, model.scale = [nn.ReLU()], maths.array([1.0])
+    run = maths.capture(model)
+    assert [float(run(torch.tensor([x]))) for x in (-1.0, 2.0, 3.0)] == [0, 2, 3]
+    assert len(traces) == (1 if maths.backend == "vulkan" else 3)
+    model.scale = maths.array([5.0])
+    assert float(run(f32([1]))) == 5
+    model.layers[0] = nn.Sigmoid()
+    assert float(run(f32([0]))) == 2.5
+
+
+def test_effects_that_a_replay_would_lose_are_refused(gpu):
+    t, total = trainer(gpu, ema_decay=0.5), gpu.zeros(())
+
+    def edit():
+        t.optimizer.param_groups[0]["lr"] = 0.5
+        t.eager_step(*batch(0))
+
+    def add_to(a, b):
+        a += 1
+        return a + b
+
+    for function, arguments, message in [
+        (edit, (), "param_groups"),
+        (lambda: total.__iadd__(t.model[0].bias.sum()), (), "detach"),
+        (lambda: t.optimizer.averaged().__enter__(), (), "average"),
+        (add_to, (total, total), "another way"),
+        (lambda: SimpleNamespace(loss=total + 1), (), "not in a SimpleNamespace"),
+    ]:
+        with pytest.raises((vkc.Error, TypeError, ValueError), match=message):
+            gpu.capture(function)(*arguments)
+    assert (float(total), t.optimizer.steps_taken) == (0, 0)
+
+
+def test_recordings_that_can_never_serve_again_are_freed(gpu):
+    t = trainer(gpu)
+
+    def reload_and_step():
+        t.optimizer.load_state_dict(t.optimizer.state_dict())
+        t.step(*batch(0))
+
+    reload_and_step(), reload_and_step()
+    gpu.synchronize(), gc.collect()
+    work = counted(gpu, lambda: (reload_and_step(), gpu.synchronize(), gc.collect()))
+    assert work.bytes_allocated == 0

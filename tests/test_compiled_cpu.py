@@ -1,6 +1,7 @@
 """The Numba path, beyond what every backend is tested for."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
 from vkcompute import optim
-from vkcompute.cpu.update import CpuUpdate
+from vkcompute.cpu.blockwise import Blockwise
+from vkcompute.cpu.threads import _pool
 
 
 def train(name, sizes, **options):
@@ -22,7 +24,7 @@ def train(name, sizes, **options):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_is_used_and_has_the_bits_of_the_numpy_path(name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(CpuUpdate, "_update")
+        patch.delattr(Blockwise, "_update")
         compiled = train(name, [1, 9001], ema_decay=0.9, max_grad_value=1, grad_scale=3)
     monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
     assert train(name, [1, 9001], ema_decay=0.9, max_grad_value=1, grad_scale=3) == compiled
@@ -90,3 +92,18 @@ def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
 def test_without_numba_numpy_serves():
     result = run_python(f"{STEP}\n    sys.modules['numba'] = None\n    step()")
     assert (result.stdout, result.stderr) == ("-1.0\n", "")
+
+
+def test_a_step_is_whole_when_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setenv("VKCOMPUTE_THREADS", "2")
+    _pool.cache_clear()
+    p = np.zeros(2**19, np.float32)
+    optimizer = optim.SGD([p], lr=1, device="cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        optimizer.step(gradients=[np.ones_like(p)])
+    optimizer.step(gradients=[np.ones_like(p)])
+    assert (p == -2).all()

@@ -93,6 +93,32 @@ def test_other_types_are_read(maths, dtype):
     assert_near(maths.array(values) @ np.ones((7, 1)), values.astype(float).sum(1, keepdims=True))
 
 
+def test_whole_powers_are_exact_and_large_integers_become_floats(maths):
+    x = maths.array(np.array([5, -10, 3 * 10**9]))
+    assert (x[:2] ** 3).numpy().tolist() == [125, -1000]
+    assert (x * 1.0 / 2**32).numpy().tolist() == [5 / 2**32, -10 / 2**32, 3e9 / 2**32]
+    assert f"{x[0] / 4:.1f}" == "1.2"
+
+
+def test_parameters_change_in_place_and_compare_by_element(maths):
+    p, other = (vkc.Parameter(maths.array(f32([0, 2]))) for _ in range(2))
+    same, data = p, p.data
+    with pytest.raises(vkc.Error, match="no_grad"):
+        p -= 1
+    with vkc.no_grad():
+        p *= 2
+        p[0] = 1
+    assert (p is same, data.numpy().tolist(), (p == 4).numpy().tolist()) == (True, [1, 4], [0, 1])
+    assert [other, p].index(p) == 1
+
+
+def test_a_slice_of_indices_is_checked_by_itself(maths):
+    table, indices = maths.array(f32([5, 6])), maths.array(np.array([[1, 50], [0, -100]]))
+    look_up = maths.capture(lambda i: table[i.astype(np.int32)[:, 0]] + table[i[:, 0]])
+    for argument in (indices, indices[:, :1]):
+        assert look_up(argument).numpy().tolist() == [12, 10]
+
+
 def test_special_values(maths):
     x = f32([0, 1e-20, 1e-4, -1, 50, -50, 200, -200, np.inf, -np.inf, np.nan])
     for ours, theirs in [
@@ -273,8 +299,10 @@ def test_numpy_operands_and_parameters(maths):
         (lambda x: x[(x + 5).astype("i4")], IndexError, "row 5 is out of range"),
         (lambda x: x[x._compute.array(np.int64([2**32]))], IndexError, "row 4294967296"),
         (lambda x: x[[0.5]], TypeError, "integer"),
+        (lambda x: x[[True, False]], TypeError, "mask"),
+        (lambda x: x[((x < 1) * (x > -1))[0]], TypeError, "mask"),
         (lambda x: x + "1", TypeError, "real numbers"),
-        (lambda x: x + 2**40, ValueError, "range of int32"),
+        (lambda x: x.astype("i4") + 2**40, ValueError, "range of int32"),
         (lambda x: x + x._compute.array(np.ones(3)), TypeError, "float64"),
         (lambda x: nn.cross_entropy(x, [0, 3]), IndexError, "label 3 is out of range"),
         (lambda x: nn.cross_entropy(x, [-100, -1]), IndexError, "label -1 is out of range"),

@@ -169,28 +169,8 @@ class Array(Operators):
             raise TypeError("a single number has no length")
         return self.shape[0]
 
-    def __eq__(self, other: object) -> Any:
-        return call("_elementwise", "compare", self, other, True)
-
-    def __ne__(self, other: object) -> Any:
-        return call("_elementwise", "compare", self, other, False)
-
-    __hash__ = object.__hash__
-
-    def __setitem__(self, index: Any, values: Any) -> None:
-        call("_in_place", "assign", self, index, values)
-
-    def __iadd__(self, other: Any) -> Array:
-        return call("_in_place", "update", self, "add", other)
-
-    def __isub__(self, other: Any) -> Array:
-        return call("_in_place", "update", self, "sub", other)
-
-    def __imul__(self, other: Any) -> Array:
-        return call("_in_place", "update", self, "mul", other)
-
-    def __itruediv__(self, other: Any) -> Array:
-        return call("_in_place", "update", self, "truediv", other)
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __copy__(self) -> Array:
         backend = self._compute._backend

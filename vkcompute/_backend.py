@@ -155,6 +155,8 @@ class Capture(Protocol):
     def release(self, memories: Sequence[Memory], /) -> None:
         """The caller will see to it that tensors are at these addresses for each replay."""
 
+    def uses(self, memory: Memory) -> bool: ...
+
     def writes_to(self, memory: Memory) -> bool: ...
 
     def replay(self, copies: Sequence[tuple[Memory, Memory]], /) -> None:

@@ -56,11 +56,13 @@ def _step_seconds(compute: Compute, step: str, sizes: Sequence[int]) -> float:
     return _median_seconds(compute, lambda: optimizer.step(gradients=gradients), refill)
 
 
-def _streaming_bandwidth(compute: Compute, n: int) -> float:
-    """The better of a copy and w −= lr·g, since a copy may use only one of the device's cores."""
+def _bandwidths(compute: Compute, n: int) -> tuple[float, float]:
+    """That of a copy, and the better of that and w −= lr·g, since a copy may use only one core."""
     source, target = (compute.array(np.ones(n, np.float32))._memory for _ in range(2))
     copy = _median_seconds(compute, lambda: compute._backend.copy(source, target))
-    return max(8 * n / copy, _STEPS["SGD"][2] * n / _step_seconds(compute, "SGD", [n]))
+    return 8 * n / copy, max(
+        8 * n / copy, _STEPS["SGD"][2] * n / _step_seconds(compute, "SGD", [n])
+    )
 
 
 def _workloads(largest: int) -> Iterator[tuple[str, str, Sequence[int]]]:
@@ -74,8 +76,9 @@ def _workloads(largest: int) -> Iterator[tuple[str, str, Sequence[int]]]:
 def report(compute: Compute, largest: int, show: Callable[[str], None] | None) -> dict[str, Any]:
     """`show` gets the table, line by line, as it is measured."""
     show = show or (lambda line: None)
-    bandwidth = _streaming_bandwidth(compute, 2 ** min(largest, 25))
+    copying, bandwidth = _bandwidths(compute, 2 ** min(largest, 25))
     show(f"{compute.name} ({compute.device}) streams {bandwidth / 1e9:.1f} GB/s.")
+    show(f"A plain copy reaches {copying / 1e9:.1f} GB/s. Shares are of the first figure.")
     show("Times are medians, and include the wait. The arrays stay on the device.\n")
     show(f"{'step':32}{'tensors':14}{'ms':>10}{'GB/s':>9}{'share':>8}")
     results = []
@@ -97,5 +100,9 @@ def report(compute: Compute, largest: int, show: Callable[[str], None] | None) -
             )
         )
     return dict(
-        device=compute.name, streaming_gb_per_s=bandwidth / 1e9, transfers=False, results=results
+        device=compute.name,
+        streaming_gb_per_s=bandwidth / 1e9,
+        copy_gb_per_s=copying / 1e9,
+        transfers=False,
+        results=results,
     )

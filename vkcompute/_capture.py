@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import wraps
+from itertools import chain
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ._array import Array
 from ._devices import warn_once
-from ._dtypes import is_real, operand_values
+from ._dtypes import FLOAT32, INT32, DType, operand_values
+from ._errors import Error
 from ._interrupts import held
 from ._parameter import Parameter
-from ._tape import Tape, local, setting
+from ._tape import Tape, local, optimizers, setting
 
 if TYPE_CHECKING:
     from ._compute import Compute
@@ -25,7 +25,7 @@ _MOST_RECORDINGS = 8
 
 def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
     """The same nest of tuples, lists and dicts, with everything else converted."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _mapped(convert, item) for key, item in value.items()}
     if not isinstance(value, list | tuple):
         return convert(value)
@@ -37,17 +37,43 @@ def _is_input(value: Any) -> bool:
     """An array whose gradient is wanted is used where it is, like a parameter."""
     if isinstance(value, Array):
         return not value.requires_grad
-    return isinstance(value, np.ndarray | np.generic) and is_real(value.dtype)
+    return hasattr(value, "__array__") and not isinstance(value, Parameter | type | str)
+
+
+def _slot_dtype(values: Any) -> DType:
+    """A view is copied in by an operation, which writes only these two types."""
+    if isinstance(values, Array) and type(values) is not Array:
+        return INT32 if values.dtype.kind in "biu" else FLOAT32
+    dtype: DType = values.dtype
+    return dtype
+
+
+def _all_settings() -> dict[Any, list[list[Any]]]:
+    return {
+        o: [[*group.values()] for group in o.param_groups]
+        for o in optimizers
+        if hasattr(o, "_compute")
+    }
+
+
+def _refuse_edits(before: dict[Any, list[list[Any]]]) -> None:
+    for optimizer, groups in _all_settings().items():
+        pairs = zip(chain(*groups), chain(*before.get(optimizer, ())), strict=False)
+        if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
+            raise Error(
+                "an edit of param_groups cannot be replayed; make it outside the captured "
+                "function, or give the optimizer a schedule"
+            )
 
 
 def _signature(value: Any, inputs: list[Any]) -> object:
     """What two calls must have in common to share a recording. Collects the inputs."""
     if _is_input(value):
         inputs.append(value if isinstance(value, Array) else operand_values(value))
-        return value.shape, inputs[-1].dtype
+        return inputs[-1].shape, _slot_dtype(inputs[-1])
     if isinstance(value, list | tuple):
         return type(value), *(_signature(item, inputs) for item in value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return dict, *((key, _signature(item, inputs)) for key, item in value.items())
     if isinstance(value, int | float | str | slice | range):
         return type(value), repr(value)
@@ -59,24 +85,41 @@ class _Recording:
         self.signature = signature
         self.tape = tape
         self._compute = compute
-        self._inputs = [Array(compute, tape.backend.empty(x.shape, x.dtype)) for x in given]
+        self._inputs = [Array(compute, tape.backend.empty(x.shape, _slot_dtype(x))) for x in given]
+        tape.inputs += [own._contents for own in self._inputs]
 
     def trace(self, function: Callable[..., Any], arguments: Any) -> None:
         inputs = iter(self._inputs)
         self._arguments = _mapped(lambda x: next(inputs) if _is_input(x) else x, arguments)
         args, kwargs = _mapped(lambda x: x, self._arguments)
+        settings = _all_settings()
         try:
             with setting(capturing=True, tape=self.tape):
                 self._results = _mapped(_row_major, function(*args, **kwargs))
         finally:
             self.tape.end()
+        _refuse_edits({optimizer: settings.get(optimizer, []) for optimizer in self.tape.stepped})
+
+    def _refuse_aliases(self, given: list[Any]) -> None:
+        """An argument is a copy, so a write to it, or to its original, would go unseen."""
+        capture = self.tape.capture
+        pairs = [(o, x) for o, x in zip(self._inputs, given, strict=True) if isinstance(x, Array)]
+        for own, values in pairs:
+            memory, written = values._strided.memory, capture.writes_to(own._memory)
+            twice = sum(other._contents is values._contents for _, other in pairs) > 1
+            if capture.writes_to(memory) or (written and (twice or capture.uses(memory))):
+                raise ValueError(
+                    f"the captured function writes to {values}, and reaches it both as this "
+                    "argument and in another way"
+                )
 
     def replay(self, given: list[Any]) -> Any:
         tape, copies = self.tape, []
+        self._refuse_aliases(given)
         for own, values in zip(self._inputs, given, strict=True):
             if isinstance(values, Array):
                 own[...] = values
-                own._contents.origin = values, values._contents.version
+                own._contents.extremes = values._contents.extremes
             else:
                 own.write(values)
         for action in tape.before:
@@ -93,7 +136,6 @@ class _Recording:
             tape.capture.replay(copies)
             tape.replayed()
             for own, values in zip(self._inputs, given, strict=True):
-                own._contents.origin = None
                 if isinstance(values, Array) and tape.capture.writes_to(own._memory):
                     values[...] = own
         for check in tape.checks:
@@ -103,6 +145,12 @@ class _Recording:
 
 def _row_major(result: Any) -> Any:
     if not isinstance(result, Array):
+        inside = () if callable(result) else getattr(result, "__dict__", {}).values()
+        if not isinstance(result, Parameter) and any(isinstance(x, Array) for x in inside):
+            raise TypeError(
+                f"a captured function returns arrays in tuples, lists or dicts, not in a "
+                f"{type(result).__name__}"
+            )
         return result
     return result.detach() if type(result) is Array else copy(result)
 
@@ -141,13 +189,14 @@ def captured(compute: Compute, function: Callable[..., Any]) -> Callable[..., An
                 recordings.remove(recording)
                 misses = 0
             elif (capture := backend.begin_capture()) is not None:
-                del recordings[_MOST_RECORDINGS - 1 :]
+                alive = [r for r in recordings if not any(dead() for dead in r.tape.obituaries)]
+                recordings[:] = alive[: _MOST_RECORDINGS - 1]
                 recording = _Recording(compute, signature, given, Tape(backend, capture))
                 recording.trace(function, (args, kwargs))
                 if (misses := misses + 1) == 2 * _MOST_RECORDINGS:
                     warn_once(
                         f"{getattr(function, '__name__', function)} is recorded anew at every "
-                        "call. Keep its shapes fixed, and pass changing numbers as NumPy values."
+                        "call. Keep its shapes and modules fixed, and pass what changes as arrays."
                     )
             if recording is not None:
                 recordings.insert(0, recording)

@@ -28,12 +28,13 @@ def extremes_of(values: HostArray) -> Extremes | None:
 class Contents:
     """Shared by all the views of one piece of memory."""
 
-    __slots__ = ("extremes", "origin", "version")
+    __slots__ = ("extremes", "is_mask", "origin", "version")
 
     def __init__(self) -> None:
         self.version = 0  # Autograd notices by this that an array which it saved has changed.
         self.extremes: Extremes | None = None
-        self.origin: tuple[Any, int] | None = None  # the array copied here, and its version then
+        self.origin: tuple[Any, int] | None = None  # in a capture: what was copied here, and when
+        self.is_mask = False  # the result of a comparison
 
     def changed(self) -> None:
         self.version += 1

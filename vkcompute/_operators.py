@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ._tape import local
@@ -34,12 +33,17 @@ class Operators:
     __slots__ = ("_grad",)
     __array_priority__ = 100  # NumPy's operators give way to these.
 
-    def _set_grad(self, value: Any) -> None:
+    @property
+    def grad(self) -> Any:
+        if local.tape is not None:
+            local.tape.watch(self, "_grad")
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
         if local.tape is not None:
             local.tape.will_assign(self, "_grad")
         self._grad = value
-
-    grad: Any = property(attrgetter("_grad"), _set_grad)
 
     def __add__(self, other: Any) -> Array:
         return call("_elementwise", "add", self, other)
@@ -82,6 +86,29 @@ class Operators:
 
     def __ge__(self, other: Any) -> Array:
         return call("_elementwise", "less_equal", other, self)
+
+    def __eq__(self, other: object) -> Any:
+        return call("_elementwise", "compare", self, other, True)
+
+    def __ne__(self, other: object) -> Any:
+        return call("_elementwise", "compare", self, other, False)
+
+    __hash__ = object.__hash__
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        call("_in_place", "assign", self, index, values)
+
+    def __iadd__(self, other: Any) -> Any:
+        return call("_in_place", "update", self, "add", other)
+
+    def __isub__(self, other: Any) -> Any:
+        return call("_in_place", "update", self, "sub", other)
+
+    def __imul__(self, other: Any) -> Any:
+        return call("_in_place", "update", self, "mul", other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return call("_in_place", "update", self, "truediv", other)
 
     def __neg__(self) -> Array:
         return call("_elementwise", "negative", self)

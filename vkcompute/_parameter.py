@@ -7,6 +7,7 @@ import numpy as np
 from ._backend import Shape
 from ._dtypes import HostArray
 from ._operators import Operators
+from ._tape import local
 
 
 class Parameter(Operators):
@@ -23,10 +24,20 @@ class Parameter(Operators):
     requires_grad = True
 
     def __init__(self, data: Any, mask: Any = None, *, requires_grad: bool = True) -> None:
-        self.data = data
+        self._data = data
         self.requires_grad = requires_grad
         self._grad = None
         self._mask = mask
+
+    @property
+    def data(self) -> Any:
+        if local.tape is not None:
+            local.tape.watch(self, "_data")
+        return self._data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._data = value
 
     @property
     def mask(self) -> Any:

@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
+from weakref import WeakSet
 
 from ._backend import Backend, Capture
 from ._errors import Error
+
+# All that exist, since a capture cannot know beforehand whose settings it must see to.
+optimizers: WeakSet[Any] = WeakSet()
 
 
 class Tape:
@@ -18,9 +22,11 @@ class Tape:
         self.backend = backend
         self.capture = capture
         self.guards: list[Callable[[], bool]] = []  # A replay is valid only while all hold.
+        self.obituaries: list[Callable[[], bool]] = []  # Once one holds, it never is again.
         self.before: list[Callable[[], None]] = []  # These may refuse it, so they change nothing.
         self.after: list[Callable[[], None]] = []
         self.checks: list[Callable[[], None]] = []  # of what only the replay could compute
+        self.inputs: list[object] = []  # the Contents of the function's arguments
         self.stepped: set[object] = set()  # optimizers
         self._watched: dict[tuple[int, str], tuple[object, str, object]] = {}
         self._assigned: dict[tuple[int, str], tuple[object, str, object]] = {}

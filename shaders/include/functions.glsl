@@ -11,13 +11,22 @@ const uint COPY = 0, ADD = 1, SUBTRACT = 2, MULTIPLY = 3, NEGATIVE = 4, ABS = 5,
 #include "floats.glsl"
 #include "random.glsl"
 
-// pow() is undefined for a negative base, and for 0 to the power of 0 or less.
+// pow() is undefined for a negative base, and for 0 to the power of 0 or less. It is also inexact
+// where it need not be, so small whole exponents are multiplied out.
 vec4 power(vec4 base, vec4 exponent) {
     vec4 result = exponential(exponent * logarithm(abs(base)));
-    bvec4 negative = lessThan(base, vec4(0));
     vec4 sign = mix(vec4(-1), vec4(1), equal(fract(0.5 * exponent), vec4(0)));
-    result = mix(result, mix(NAN, sign * result, equal(fract(exponent), vec4(0))), negative);
-    return mix(result, vec4(1), equal(exponent, vec4(0)));
+    bvec4 whole = equal(fract(exponent), vec4(0));
+    result = mix(result, mix(NAN, sign * result, whole), lessThan(base, vec4(0)));
+
+    uvec4 count = uvec4(clamp(exponent, 0.0, 16.0));
+    vec4 product = vec4(1), square = base;
+    for (uint bit = 1; bit < 16; bit *= 2) {
+        product = mix(product, product * square, bvec4(count & bit));
+        square *= square;
+    }
+    result = mix(result, product, equal(exponent, vec4(count & 15u)));
+    return mix(result, vec4(1), equal(base, vec4(1)));
 }
 
 vec4 sigmoid(vec4 x) {

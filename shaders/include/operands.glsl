@@ -30,12 +30,13 @@ uvec4 quad(uint operand, uint at) {
     return c_quads[at];
 }
 
-// An int64 saturates, so that an index which is out of range stays so.
-uint element(uint operand, uint type, uint at) {
+// As an integer, an int64 saturates, so that an index which is out of range stays so.
+uint element(uint operand, uint type, uint at, bool integers) {
     if (type == FLOAT16 || type == BFLOAT16) return word(operand, at / 2) >> at % 2 * 16 & 0xffffu;
     if (type == UINT8 || type == BOOL) return word(operand, at / 4) >> at % 4 * 8 & 0xffu;
     if (type != INT64) return word(operand, at);
     int low = int(word(operand, 2 * at)), high = int(word(operand, 2 * at + 1));
+    if (!integers) return floatBitsToUint(float(high - (low >> 31)) * 4294967296.0 + float(low));
     return high == low >> 31 ? uint(low) : high < 0 ? 0x80000000u : 0x7fffffffu;
 }
 
@@ -44,14 +45,15 @@ uvec4 load(uint operand, uint type, uint access, uvec4 at, bool integers) {
     uvec4 bits;
     if (type == POSITION) bits = at;
     else if (access == ONE_QUAD) bits = quad(operand, at.x / 4);
-    else if (access == REPEATED) bits = uvec4(element(operand, type, at.x));
+    else if (access == REPEATED) bits = uvec4(element(operand, type, at.x, integers));
     else bits = uvec4(
-        element(operand, type, at.x), element(operand, type, at.y),
-        element(operand, type, at.z), element(operand, type, at.w));
+        element(operand, type, at.x, integers), element(operand, type, at.y, integers),
+        element(operand, type, at.z, integers), element(operand, type, at.w, integers));
 
     if (type == FLOAT16) bits = float16_to_bits(bits);
     if (type == BFLOAT16) bits <<= 16;
-    return type >= INT32 && !integers ? floatBitsToUint(vec4(ivec4(bits))) : bits;
+    if (integers || type < INT32 || type == INT64) return bits;
+    return floatBitsToUint(vec4(ivec4(bits)));
 }
 
 void store(uint access, uvec4 at, uint count, uvec4 bits) {

@@ -32,7 +32,7 @@ def _values(operand: Input, shape: Shape, dtype: Any) -> Any:
     if not isinstance(operand, Strided):
         return dtype(operand)
     values = _unrepeated(operand, shape)
-    if values.dtype == np.int64:
+    if values.dtype == np.int64 and dtype is np.int32:
         values = values.clip(_INT32.min, _INT32.max)
     return values.astype(dtype, copy=False)
 

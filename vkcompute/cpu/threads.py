@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,15 +45,25 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_shares(work: Callable[[int, int], None], shares: list[tuple[int, int]]) -> None:
-    """This thread takes the first share."""
+    """This thread takes the first share, and those for which no other can be had."""
     own, futures = shares[:1], []
     for share in shares[1:]:
+        claim = threading.Lock()
+
+        def unless_claimed(share: tuple[int, int] = share, claim: Any = claim) -> None:
+            if claim.acquire(blocking=False):
+                work(*share)
+
         try:
-            futures.append(_pool().submit(work, *share))
+            futures.append(_pool().submit(unless_claimed))
         except RuntimeError:
-            if threading.main_thread().is_alive():
-                raise
-            own.append(share)  # The pool takes no work once the interpreter is exiting.
+            # The system has no thread to give, or the interpreter is exiting. The pool may have
+            # queued the work all the same, and must not do it during a later step.
+            if claim.acquire(blocking=False):
+                own.append(share)
+            else:
+                _pool().shutdown()  # Another thread has it, and this is how to wait for that.
+                _pool.cache_clear()
     for share in own:
         work(*share)
     for future in futures:

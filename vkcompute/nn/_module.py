@@ -14,7 +14,7 @@ from .._compute import Compute
 from .._dtypes import HostArray
 from .._interrupts import held
 from .._parameter import Parameter
-from .._tape import local
+from .._tape import Tape, local
 from ..learning._placement import named_compute
 from . import _weights
 
@@ -47,10 +47,32 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if local.tape is not None:
-            kinds = (Module, Parameter, *_SETTINGS)
-            names = [name for name, value in vars(self).items() if isinstance(value, kinds)]
-            local.tape.watch(self, "training", *names)
+            self._guard(local.tape)
         return self.forward(*args, **kwargs)
+
+    def _guard(self, tape: Tape) -> None:
+        """A replay is good only while the settings and members that it used are in their places."""
+        tape.watch(
+            self, "training", *(k for k, v in vars(self).items() if isinstance(v, _SETTINGS))
+        )
+
+        def members() -> dict[str, Any]:
+            return {
+                name: m for key, value in vars(self).items() for name, m in _members(key, value)
+            }
+
+        def matters(member: Any) -> bool:
+            """An array that `forward` only leaves behind does not."""
+            return not isinstance(member, Array) or capture.uses(member._strided.memory)
+
+        def unchanged() -> bool:
+            now = members()
+            if any(now.get(name) is not old and matters(old) for name, old in before.items()):
+                return False
+            return all(isinstance(now[name], Array) for name in now.keys() - before.keys())
+
+        before, capture = members(), tape.capture
+        tape.guards.append(unchanged)
 
     def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Any]]:
         """Everything in it, under each of its names. A module's own come before its children's."""
@@ -89,6 +111,8 @@ class Module:
     def requires_grad_(self, required: bool = True) -> Self:
         """With False, freeze all its parameters: they get no gradient, and cost no work for one."""
         for parameter in self.parameters():
+            if local.tape is not None:
+                local.tape.will_assign(parameter, "requires_grad")
             parameter.requires_grad = required
         return self
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._array import Array
 from .._dtypes import FLOAT32
+from .._errors import Error
 from .._maths import Function, row_major
 from .._tape import local
 from ..ops._launch import Positions, apply
@@ -17,6 +18,8 @@ _generator = np.random.default_rng()
 def manual_seed(seed: int) -> None:
     """Seed the weights of new layers, and every `Dropout` that has no seed of its own."""
     global _generator
+    if local.capturing:
+        raise Error("manual_seed cannot be replayed; call it outside the captured function")
     _generator = seeded(seed)
 
 

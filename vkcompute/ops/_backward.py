@@ -9,7 +9,7 @@ from .._dtypes import FLOAT32
 from .._errors import Error
 from .._maths import Formula, Function
 from .._parameter import Parameter
-from .._tape import no_grad, refuse_reading, watch
+from .._tape import no_grad, refuse_reading
 from ._autograd import Node, source_of, versions_of
 from ._launch import apply, arrays, empty, row_major_copy, run
 from ._view import View, alias
@@ -80,7 +80,6 @@ def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
 
 
 def _check_accumulator(leaf: Any, gradient: Array) -> None:
-    watch(leaf, "_grad")
     if leaf.grad is not None and arrays(gradient, leaf.grad)[1].shape != gradient.shape:
         raise ValueError(f"the grad of {leaf} has shape {leaf.grad.shape}; set it to None")
 

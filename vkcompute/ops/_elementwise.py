@@ -8,6 +8,7 @@ from .._array import Array
 from .._dtypes import FLOAT32, INT32
 from .._maths import Function as F
 from .._operators import Operators
+from .._parameter import Parameter
 from ._autograd import record, unchanged
 from ._launch import apply, arrays, is_integer, operands, row_major_copy
 
@@ -33,7 +34,9 @@ def subtract(a: Any, b: Any) -> Array:
 
 def multiply(a: Any, b: Any) -> Array:
     a, b = operands(a, b)
-    return record(_exact(F.MULTIPLY, a, b), (a, _times, b), (b, _times, a))
+    y = _exact(F.MULTIPLY, a, b)
+    y._contents.is_mask = all(isinstance(x, Array) and x._contents.is_mask for x in (a, b))
+    return record(y, (a, _times, b), (b, _times, a))
 
 
 def divide(a: Any, b: Any) -> Array:
@@ -98,18 +101,26 @@ def where(condition: Any, a: Any, b: Any) -> Array:
     )
 
 
+def _comparison(function: F, a: Any, b: Any) -> Array:
+    result = _exact(function, *operands(a, b), dtype=INT32)
+    result._contents.is_mask = True
+    return result
+
+
 def less(a: Any, b: Any) -> Array:
-    return _exact(F.LESS, *operands(a, b), dtype=INT32)
+    return _comparison(F.LESS, a, b)
 
 
 def less_equal(a: Any, b: Any) -> Array:
-    return _exact(F.LESS_EQUAL, *operands(a, b), dtype=INT32)
+    return _comparison(F.LESS_EQUAL, a, b)
 
 
-def compare(a: Array, b: Any, equal: bool) -> Any:
+def compare(a: Any, b: Any, equal: bool) -> Any:
+    if isinstance(a, Parameter) and isinstance(b, Parameter):
+        return NotImplemented  # They compare by identity, so that `p in parameters` works.
     if not isinstance(b, Operators | np.ndarray | np.generic | int | float | list | tuple):
         return NotImplemented
-    return _exact(F.EQUAL if equal else F.NOT_EQUAL, *operands(a, b), dtype=INT32)
+    return _comparison(F.EQUAL if equal else F.NOT_EQUAL, a, b)
 
 
 def astype(x: Any, dtype: Any) -> Array:

@@ -7,6 +7,8 @@ from .._array import Array
 from .._dtypes import FLOAT32, INT32
 from .._errors import Error
 from .._maths import Formula, Function
+from .._parameter import Parameter
+from .._tape import local
 from ._autograd import wants_gradient
 from ._indexing import sliced
 from ._launch import broadcast_shape, is_integer, operands, row_major_copy, run
@@ -37,22 +39,42 @@ def copy_into(target: Array, values: Any) -> None:
 
 
 def _refuse_losing_gradients(*values: Any) -> None:
-    if any(map(wants_gradient, values)):
-        raise Error("an assignment in place passes no gradient on; do it under no_grad()")
+    if local.tracks_gradients and any(
+        isinstance(v, Array | Parameter) and v.requires_grad for v in values
+    ):
+        raise Error("an assignment in place passes no gradient on; use detach() or no_grad()")
 
 
-def assign(x: Array, index: Any, values: Any) -> None:
-    _refuse_losing_gradients(x, values if isinstance(values, Array) else operands(x, values)[1])
+def _data_of(x: Any) -> Any:
+    if not isinstance(x, Parameter):
+        return x
+    _refuse_losing_gradients(x)
+    return x.data
+
+
+def assign(x: Any, index: Any, values: Any) -> None:
+    x = _data_of(x)
+    if not isinstance(x, Array):
+        x[index] = values
+        return
+    _refuse_losing_gradients(x, values)
     copy_into(sliced(x, index), values)
     x._contents.changed()
 
 
-def update(x: Array, operation: str, other: Any) -> Array:
+def update(x: Any, operation: str, other: Any) -> Any:
     """`x += other` and its kin. A result that has a gradient is a new array, as for `x + other`."""
-    if x._requires_grad:
-        _refuse_losing_gradients(x)
-    result: Array = getattr(operator, operation)(x, other)
-    if result.requires_grad:
+    data = _data_of(x)
+    result = getattr(operator, operation)(data, other)
+    if wants_gradient(result) and data is x and not x._requires_grad and not _outlives_replays(x):
         return result
     assign(x, ..., result)
     return x
+
+
+def _outlives_replays(x: Array) -> bool:
+    """Such as a running total. A new array in its place would not add up from call to call."""
+    tape = local.tape
+    return not (
+        tape is None or x._contents in tape.inputs or tape.capture.writes_to(x._strided.memory)
+    )

@@ -75,8 +75,8 @@ def sliced(x: Array, index: Any) -> Array:
 
 def item_at(x: Any, index: Any) -> Array:
     if isinstance(index, Array | np.ndarray | list):
-        if isinstance(index, np.ndarray) and index.dtype == np.bool_:
-            raise TypeError("a mask cannot be an index; use ops.where")
+        if index._contents.is_mask if isinstance(index, Array) else np.asarray(index).dtype == bool:
+            raise TypeError("a mask cannot be an index; multiply by it, or use ops.where")
         return take(x, index)
     (x,) = arrays(x)
     shape = x.shape

@@ -55,7 +55,7 @@ def compute_of(values: Sequence[Any]) -> Compute:
 
 def as_array(compute: Compute, value: Any) -> Array:
     if isinstance(value, Parameter):
-        watch(value, "data", "requires_grad")
+        watch(value, "requires_grad")
         if local.tape is not None and not isinstance(value.data, Array):
             raise TypeError("a captured function needs its parameters on the device, not in NumPy")
         array = alias(as_array(compute, value.data))
@@ -83,9 +83,11 @@ def operands(*values: Any) -> list[Any]:
     compute = compute_of(values)
     are_numbers = [isinstance(value, int | float | np.number | np.bool_) for value in values]
     are_numbers[0] &= not all(are_numbers)
+    placed = [v if n else as_array(compute, v) for v, n in zip(values, are_numbers, strict=True)]
+    floats = any(isinstance(x, Array) and not is_integer(x) for x in placed)
     return [
-        (v if type(v) is float else operand_values(v).item()) if number else as_array(compute, v)
-        for v, number in zip(values, are_numbers, strict=True)
+        x if isinstance(x, Array) else float(x) if floats else operand_values(x).item()
+        for x in placed
     ]
 
 
@@ -152,7 +154,12 @@ def row_major_copy(array: Array, dtype: DType | None = None) -> Array:
     integers = is_integer(array)
     result = apply(Function.COPY, array, integers=integers, dtype=dtype)
     if integers and result.dtype == INT32:
-        result._contents.origin = array, array._contents.version
+        own, contents = result._contents, array._contents
+        own.is_mask = contents.is_mask
+        if local.tape is None:
+            own.extremes = contents.extremes
+        else:
+            own.origin = array, contents.version
     return result
 
 

@@ -17,6 +17,8 @@ from ._launch import as_row_major, is_integer
 def _first_source(array: Array) -> Array:
     """The array that these values were copied from, as long as it still has them."""
     while (origin := array._contents.origin) and origin[0]._contents.version == origin[1]:
+        if array.size < array._strided.memory.size:
+            break  # The source has values that this slice leaves out.
         array = origin[0]
     return array
 
@@ -29,7 +31,6 @@ def _known_to_fit(array: Array, count: int, ignored: int | None) -> bool:
 
 
 def _check(array: Array, count: int, ignored: int | None, what: str) -> None:
-    array = _first_source(array)
     if _known_to_fit(array, count, ignored):
         return
     with setting(capturing=False):

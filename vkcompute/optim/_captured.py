@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .._backend import Operands
 from .._errors import Error
 from .._operators import Operators
@@ -22,9 +24,8 @@ def prepare_capture(tape: Tape, optimizer: Optimizer) -> None:
         raise Error("a captured function can take only one step of each optimizer")
     tape.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
-        tape.watch(entry.parameter, "_grad" if isinstance(entry.parameter, Operators) else "grad")
-        if not entry.is_array:
-            tape.watch(entry.parameter, "data")
+        if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours watch themselves.
+            tape.watch(entry.parameter, "data", "grad")
 
 
 class CapturedStep:
@@ -37,10 +38,11 @@ class CapturedStep:
         groups: list[Settings],
     ) -> None:
         self._optimizer, self._plan, self._groups = optimizer, plan, groups
-        self._backend, self._version = tape.backend, optimizer._parameters.version
+        self._version = optimizer._parameters.version
         self._update = plan.record(tape, operands)
         self._advances: Advances = ()
         tape.guards.append(self._still_fits)
+        tape.obituaries.append(self._is_dead)
         tape.before.append(self._feed)
         tape.after.append(self._count)
 
@@ -49,10 +51,13 @@ class CapturedStep:
         optimizer._refresh()
         self._groups = optimizer._current_settings()
         return (
-            optimizer._compute._backend is self._backend
-            and optimizer._parameters.version == self._version
+            not self._is_dead()
             and [switches_of(optimizer, group) for group in self._groups] == self._plan.switches
-            and self._plan.has_its_clocks()
+        )
+
+    def _is_dead(self) -> bool:
+        return (
+            self._optimizer._parameters.version != self._version or not self._plan.has_its_clocks()
         )
 
     def _feed(self) -> None:

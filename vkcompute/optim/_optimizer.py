@@ -15,7 +15,7 @@ from .._errors import Error
 from .._interrupts import held
 from .._operators import Operators
 from .._parameter import Parameter
-from .._tape import local, refuse_reading, watch
+from .._tape import local, optimizers, refuse_reading
 from ..learning._numbers import flag
 from ..learning._operands import check_weights
 from ..learning._overlaps import Overlaps
@@ -96,6 +96,7 @@ class Optimizer:
         self._timeline = Timeline()
         self._stepper = Stepper()
         self._averaging = 0
+        optimizers.add(self)
         self._add_groups(as_groups(params), partial(self._choose_device_and_accept, device))
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
@@ -211,8 +212,6 @@ class Optimizer:
                 if isinstance(parameter, Operators) or getattr(parameter, "grad", None) is not None:
                     parameter.grad = None
             return
-        for entry in entries:
-            watch(entry.parameter, "_grad")
         entries = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
         _tensors.zero_gradients(self._compute, entries)
 
@@ -236,6 +235,7 @@ class Optimizer:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Within this block the parameters hold their averages. It keeps a copy to put back."""
+        refuse_reading("the average")
         entries = self._entries()
         if all(group.get("ema_decay") is None for group in self.param_groups):
             raise ValueError("averaged() needs the option ema_decay")

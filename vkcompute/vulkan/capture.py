@@ -72,6 +72,9 @@ class VulkanCapture:
         self._used -= owners
         self._written -= owners
 
+    def uses(self, memory: Storage) -> bool:
+        return memory.owner in self._used or self.writes_to(memory)
+
     def writes_to(self, memory: Storage) -> bool:
         return memory.owner in self._written
 
