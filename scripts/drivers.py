@@ -14,7 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".drivers"
 
 # What a driver can get wrong: every shader and option, transfers, barriers and limits.
+ON_THE_HOST = "autograd bench docs optimizer_interface processes saving schedules thinc torch"
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
+ON_THE_DEVICE += [f"--ignore=tests/test_{name}.py" for name in ON_THE_HOST.split()]
 
 
 class UnavailableError(Exception):

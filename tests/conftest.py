@@ -5,12 +5,14 @@ import os
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import vkcompute as vkc
 from vkcompute.vulkan.backend import VulkanBackend
 from vkcompute.vulkan.runtime import runtime
 
+torch.set_num_threads(1)  # Its idle threads spin, and would slow the other workers.
 os.environ["VKCOMPUTE_VALIDATE"] = "1"
 os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
 DEVICE = os.environ.pop("VKCOMPUTE_DEVICE", "vulkan")

@@ -21,6 +21,18 @@ class MomentumFormula(torch.optim.Optimizer):
                 w -= group["lr"] * v
 
 
+class ReferenceLion(lion_pytorch.Lion):
+    def __init__(self, params, maximize=False, **settings):
+        super().__init__(params, **settings)
+        self.maximize = maximize
+
+    def step(self):
+        for group in self.param_groups:
+            for w in (w for w in group["params"] if w.grad is not None):
+                w.grad = -w.grad if group.get("maximize", self.maximize) else w.grad
+        super().step()
+
+
 ADAM_SETTINGS = [
     dict(lr=0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1),
     dict(lr=0.01, betas=(0.0, 0.5), amsgrad=True),
@@ -48,7 +60,7 @@ TABLE = {
         [dict(lr=0.1, lr_decay=0.05, weight_decay=0.1, initial_accumulator_value=0.5, eps=1e-3)],
     ),
     "Adadelta": (torch.optim.Adadelta, [dict(lr=0.5, rho=0.8, eps=1e-4, weight_decay=0.1)]),
-    "Lion": (lion_pytorch.Lion, [dict(lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)]),
+    "Lion": (ReferenceLion, [dict(lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)]),
     "Momentum": (MomentumFormula, [dict(lr=0.05, beta=0.5, weight_decay=0.1)]),
     "RMSprop": (
         torch.optim.RMSprop,

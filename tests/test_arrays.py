@@ -5,10 +5,12 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from helpers import counted, f32, normal
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from shapes import discrete
 
 import vkcompute as vkc
 
@@ -100,3 +102,24 @@ def test_an_array_outlives_its_handle(either):
         other.zeros(1)
     del other
     assert float(x) == 1
+
+
+def test_dlpack_shares_memory_that_the_host_can_see(backend):
+    x = backend.array(np.arange(6, dtype=np.float32).reshape(2, 3)) * 2
+    try:
+        tensor = torch.from_dlpack(x.T[1:])
+    except BufferError:
+        pytest.skip("the host cannot see this device's memory")
+    assert tensor.tolist() == [[2, 8], [4, 10]]
+    tensor[0, 0] = 100
+    assert float(x.sum()) == 128
+    del x
+    others = [backend.zeros(6) + 1 for _ in range(5)]
+    assert (float(others[-1].sum()), tensor.tolist()) == (6, [[100, 8], [4, 10]])
+
+
+def test_dlpack_of_a_cards_memory_needs_a_copy(narrowed, description):
+    x = narrowed(**discrete(description)).array([1.0, 2.0])
+    with pytest.raises(BufferError, match="cannot see"):
+        np.from_dlpack(x)
+    assert np.from_dlpack(x, copy=True).tolist() == [1, 2]

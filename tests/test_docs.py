@@ -1,5 +1,6 @@
 """The examples in the README, the docs and examples/ run as written."""
 
+import importlib
 import re
 import runpy
 import signal
@@ -8,6 +9,8 @@ import sys
 import numpy as np
 import pytest
 from helpers import NO_DRIVER, ROOT, run
+
+from vkcompute import optim
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -77,3 +80,22 @@ def test_the_language_model_resumes_exactly(gpu, tmp_path):
     assert whole[-1] < 0.7 * whole[0]
     assert (tmp_path / "parts/loss.png").stat().st_size > 1000
     assert gpu.stats().dispatches > before.dispatches
+
+
+@pytest.mark.any_driver
+def test_autograds_gradients_fit_the_wave(gpu, monkeypatch, capsys):
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
+    before = gpu.stats().dispatches
+    runpy.run_path(ROOT / "examples/autograd_gradients.py")
+    assert capsys.readouterr().out == "height 2.00, damping 0.50, frequency 3.00\n"
+    assert gpu.stats().dispatches > before
+
+
+def test_the_reference_has_every_public_name():
+    sections = re.findall(
+        r"^## `(.+)`\n((?:\n|\|.*)+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M
+    )
+    assert len(sections) == 8
+    for module, table in sections:
+        listed = {*re.findall(r"`(\w+)", table), *(optim.__all__ if "torch" in module else ())}
+        assert set(importlib.import_module(module).__all__) <= listed, module

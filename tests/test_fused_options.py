@@ -59,7 +59,8 @@ def check_recipe(name, compute, place, options, masked, steps):
         assert snapshot(optimizer) == before
 
 
-@pytest.mark.parametrize("name", NAMES)
+# The options' code is the same around every rule. These have one, two and three states.
+@pytest.mark.parametrize("name", ["SGD", "NAdam", "Adam"])
 @pytest.mark.parametrize("option", [*sorted(EVERYTHING.keys() - {"ema_warmup"}), "mask"])
 def test_each_option_alone(compute, name, option):
     options = {option: EVERYTHING[option]} if option in EVERYTHING else {}
@@ -88,15 +89,21 @@ def test_all_options_on_other_devices(narrowed, description, shape, resident):
 @pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("name", NAMES)
-def test_10_000_steps_stay_on_the_reference(compute, name):
-    """Noisy descent on a bowl, each side from its own weights."""
-    p, w = Parameter(normal(16)), torch.tensor(normal(16)).double()
-    optimizer, reference = getattr(optim, name)([p], device=compute), TABLE[name][0]([w])
+def test_10_000_steps_stay_on_the_reference(gpu, name):
+    """Noisy descent on a bowl, each from its own weights."""
+    ours, w = [Parameter(normal(16)) for _ in range(2)], torch.tensor(normal(16)).double()
+    optimizers = [optim.get(name, [p], device=d) for p, d in zip(ours, (gpu, "cpu"), strict=True)]
+    optimizers.append(TABLE[name][0]([w]))
+    before = gpu.stats().dispatches
     for target in 1 + normal((10_000, 16), 1):
-        p.grad, w.grad = p.data - target, w - torch.from_numpy(target)
-        optimizer.step()
-        reference.step()
-    assert_close(p.data, w, 3e-5)
+        w.grad = w - torch.from_numpy(target)
+        for p in ours:
+            p.grad = p.data - target
+        for optimizer in optimizers:
+            optimizer.step()
+    assert gpu.stats().dispatches == before + 10_000
+    for p in ours:  # One rounding can flip a sign of Lion's, which is worth two whole steps.
+        assert_close(p.data, w, 3e-3 if name == "Lion" else 3e-5)
 
 
 def norm_of(compute, *gradients, **options):

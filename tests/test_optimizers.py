@@ -2,6 +2,7 @@
 
 import inspect
 import tracemalloc
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from references import CASES, NAMES, TABLE, richest
 from vkcompute import Parameter, optim
 
 SHAPES = [(), (1,), (3,), (0, 4), (257,), (5, 7, 3), (20_001,)]
+seeded_normal = lru_cache(1000)(normal)
 
 
 class Pair:
@@ -31,7 +33,7 @@ class Pair:
     def step(self, skip=()):
         self.steps += 1
         for i, (ours, theirs) in enumerate(zip(self.ours, self.theirs, strict=True)):
-            gradient = normal(theirs.shape, (self.steps, i, 1))
+            gradient = seeded_normal(tuple(theirs.shape), (self.steps, i, 1))
             ours.grad = None if i in skip else self.place(gradient)
             theirs.grad = None if i in skip else torch.tensor(gradient, dtype=torch.float64)
         self.optimizer.step()
@@ -51,8 +53,8 @@ class Pair:
 
 
 @pytest.mark.parametrize(("name", "settings"), CASES, ids=str)
-def test_100_steps_match_the_reference(name, settings, compute, place):
-    pair = Pair(name, compute, place, SHAPES, settings)
+def test_100_steps_match_the_reference(name, settings, maths):
+    pair = Pair(name, maths, maths.array, SHAPES, settings)
     for _ in range(100):
         pair.step()
     pair.check()

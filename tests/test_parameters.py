@@ -183,7 +183,9 @@ def test_16_bit_conversions_are_numpys(compute, dtype):
         expected = values.astype(dtype)
     widened, narrowed = compute.zeros(every.shape), compute.zeros(values.shape, dtype)
     gradients = [compute.array(every), compute.array(values)]
-    sgd([widened, narrowed], compute, maximize=True).step(gradients=gradients)
+    sgd([widened, narrowed], compute, maximize=True, stochastic_rounding=False).step(
+        gradients=gradients
+    )
     np.testing.assert_array_equal(widened.numpy(), wide)
     np.testing.assert_array_equal(narrowed.numpy().astype("f4"), expected.astype("f4"))
 

@@ -330,7 +330,7 @@ def test_damaged_and_foreign_files_change_nothing(tmp_path):
         (b"", "damaged"),
         (good[:-99] + bytes([good[-99] ^ 1]) + good[-98:], "checksum"),
         (good.replace(b"0.999", b"0.899"), "checksum"),
-        (good.replace(b'"format_version":"1"', b'"format_version":"9"'), "version is 9"),
+        (good.replace(b'"format_version":"2"', b'"format_version":"9"'), "version is 9"),
     ]:
         path.write_bytes(content)
         with pytest.raises(CheckpointError, match=message):

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ._backend import WRITE_ALIGNMENT, Memory, Shape
 from ._contents import Contents, extremes_of
 from ._dtypes import DType, HostArray, is_real, is_trainable
-from ._maths import Strided, row_major
+from ._maths import Strided, row_major, strided_view
 from ._operators import Operators, call
 from ._tape import refuse_reading
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 _PART_ELEMENTS = 2**20
+_DLPACK_HOST = 1
 
 
 def real_array(values: object, what: str) -> HostArray:
@@ -154,6 +155,23 @@ class Array(Operators):
         if copy is False:
             raise ValueError("a device array cannot be read without a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_HOST, 0
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares the memory if the host can see it. `copy=True` works on any device."""
+        if options.get("copy"):
+            return self.numpy().__dlpack__(**options)
+        refuse_reading("an array")
+        place = self._strided
+        flat = self._compute._backend.host_view(place.memory)
+        if flat is None:
+            raise BufferError(
+                f"the host cannot see the memory of {self}; use .numpy() or copy=True"
+            )
+        self._contents.changed()
+        return strided_view(place._replace(memory=flat), self.shape).__dlpack__(**options)
 
     def __float__(self) -> float:
         return float(self.item())

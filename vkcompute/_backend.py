@@ -195,6 +195,9 @@ class Backend(Protocol):
     def read(self, memory: Memory, start: int = 0, stop: int | None = None) -> HostArray:
         """A flat copy of these elements."""
 
+    def host_view(self, memory: Memory) -> HostArray | None:
+        """The flat elements where they lie, once the work on them is done. It keeps them alive."""
+
     def prepare(
         self,
         rule: Rule | None,

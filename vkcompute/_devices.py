@@ -38,6 +38,11 @@ def device_name(device: object, default: str) -> str:
     return device.strip().lower()
 
 
+def preference(info: DeviceInfo) -> int:
+    """The lowest is the best."""
+    return _PREFERENCE.index(info.kind)
+
+
 def choose(name: str, present: Sequence[DeviceInfo]) -> DeviceInfo:
     """The best of the devices that the name fits."""
     wanted = f"vulkan:{name}" if name.isdigit() and len(name) < 3 else name  # 7600 is a name.
@@ -46,7 +51,7 @@ def choose(name: str, present: Sequence[DeviceInfo]) -> DeviceInfo:
     if not fitting:
         listing = ", ".join(f"'vulkan:{info.index}' ({info.name})" for info in present)
         raise UnknownDeviceError(f"no device matches {name!r}; there are {listing} and 'cpu'")
-    return min(fitting, key=lambda info: _PREFERENCE.index(info.kind))
+    return min(fitting, key=preference)
 
 
 def open_backend(name: str) -> Backend:

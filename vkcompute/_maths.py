@@ -4,7 +4,10 @@ from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ._backend import Memory, Shape
+from ._dtypes import HostArray
 
 
 class Function(IntEnum):
@@ -95,6 +98,16 @@ def row_major(shape: Shape) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def strided_view(operand: Strided, shape: Shape) -> HostArray:
+    """Of an operand in host memory."""
+    memory, offset, strides = operand
+    if memory is None:
+        memory = np.arange(offset + 1 + np.dot(np.subtract(shape, 1), strides), dtype=np.int32)
+    size = memory.itemsize
+    data = memory.reshape(-1).view(np.uint8)
+    return np.ndarray(shape, memory.dtype, data, offset * size, [s * size for s in strides])
 
 
 class Maths(Protocol):

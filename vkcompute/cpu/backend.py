@@ -52,6 +52,9 @@ class CpuBackend:
     def read(self, memory: HostArray, start: int = 0, stop: int | None = None) -> HostArray:
         return memory.reshape(-1)[start:stop].copy()
 
+    def host_view(self, memory: HostArray) -> HostArray:
+        return memory.reshape(-1)
+
     def prepare(
         self,
         rule: Rule | None,

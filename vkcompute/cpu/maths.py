@@ -6,20 +6,11 @@ import numpy as np
 
 from .._backend import Shape
 from .._dtypes import HostArray
-from .._maths import Formula, Input, Reduction, Strided
+from .._maths import Formula, Input, Reduction, Strided, strided_view
 from .functions import FUNCTIONS
 
 _REDUCTIONS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum, Reduction.MIN: np.minimum}
 _INT32 = np.iinfo(np.int32)
-
-
-def strided_view(operand: Strided, shape: Shape) -> HostArray:
-    memory, offset, strides = operand
-    if memory is None:
-        memory = np.arange(offset + 1 + np.dot(np.subtract(shape, 1), strides), dtype=np.int32)
-    size = memory.itemsize
-    data = memory.reshape(-1).view(np.uint8)
-    return np.ndarray(shape, memory.dtype, data, offset * size, [s * size for s in strides])
 
 
 def _unrepeated(operand: Strided, shape: Shape) -> HostArray:

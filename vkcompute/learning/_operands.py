@@ -12,6 +12,9 @@ from .._array import Array
 from .._backend import Backend, Memory
 from .._dtypes import HostArray, is_real, is_trainable, maths_dtype, shader_format
 
+# How to see a framework's tensors as NumPy arrays. Its adapter says.
+VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
+
 
 def _address(array: HostArray) -> int:
     return int(array.__array_interface__["data"][0])
@@ -19,6 +22,9 @@ def _address(array: HostArray) -> int:
 
 def _view(value: Any) -> HostArray | None:
     """The value's own memory as a plain ndarray, if it will share it."""
+    for kind, view in VIEWERS.items():
+        if isinstance(value, kind):
+            return view(value)
     if isinstance(value, np.ndarray | memoryview):
         return np.asarray(value)
     if isinstance(value, list | tuple | int | float | np.generic):

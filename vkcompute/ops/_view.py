@@ -8,10 +8,9 @@ import numpy as np
 from .._array import Array
 from .._backend import WRITE_ALIGNMENT, Shape
 from .._dtypes import DType, HostArray
-from .._maths import Strided, row_major
+from .._maths import Strided, row_major, strided_view
 from .._operators import call
 from .._tape import refuse_reading
-from ..cpu.maths import strided_view
 
 
 class View(Array):

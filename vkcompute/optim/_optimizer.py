@@ -83,6 +83,7 @@ class Optimizer:
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
+    _other_shards: Any = None  # They take part in the norm; see vkcompute/torch/_shards.py.
     _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
@@ -187,6 +188,8 @@ class Optimizer:
             prepare_capture(local.tape, self)
         groups = self._current_settings()
         entries, given = self._parameters.with_gradients(gradients)
+        if self._other_shards is not None:
+            entries, given = self._other_shards.joined(groups, entries, given)
         if entries:
             self._stepper.step(self, groups, entries, given)
             return result

@@ -132,6 +132,10 @@ class VulkanBackend:
         return values
 
     @exclusive
+    def host_view(self, memory: Storage) -> HostArray | None:
+        return self.transfers.host_view(memory)
+
+    @exclusive
     def prepare(
         self,
         rule: Rule | None,

@@ -7,6 +7,7 @@ import numpy as np
 from .._dtypes import HostArray
 from .blocks import Span
 from .commands import Command, Copy, Fill, Put
+from .description import MemoryFlags
 from .device import Device
 from .memory import Pools
 from .pools import Storage
@@ -43,6 +44,14 @@ def copies(source: Storage, target: Storage) -> list[Command]:
     return [Copy(*spans) for spans in zip(source.spans, target.spans, strict=True)]
 
 
+class _Lent:
+    """The base of a NumPy array over a tensor's mapped memory."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.__array_interface__ = storage.spans[0].bytes()[: storage.nbytes].__array_interface__
+
+
 class Transfers:
     def __init__(self, device: Device, queue: Queue, pools: Pools) -> None:
         self._device = device
@@ -76,6 +85,19 @@ class Transfers:
                 for start, source in span.parts(_STAGING_PIECE):
                     self._read_staged(source, piece[start : start + source.size])
         return values
+
+    def host_view(self, storage: Storage) -> HostArray | None:
+        if not storage.spans:
+            return np.empty(0, storage.dtype)
+        span, *rest = storage.spans
+        if (
+            rest
+            or MemoryFlags.HOST_COHERENT not in span.block.type.flags
+            or span.block.mapped is None
+        ):
+            return None
+        self._queue.wait(span.block.last_use)
+        return np.asarray(_Lent(storage)).view(storage.dtype)
 
     def _write_mapped(self, span: Span, data: HostArray) -> None:
         span.bytes()[: len(data)] = data

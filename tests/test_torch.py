@@ -1,0 +1,210 @@
+"""vkcompute.torch under torch's own tools, with torch.optim as the reference."""
+
+import copy
+import io
+import os
+import pickle
+import runpy
+import socket
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from helpers import ROOT, assert_close, run, run_python
+from references import NAMES, NEWER
+
+import vkcompute as vkc
+import vkcompute.torch as ours
+from vkcompute.torch import _shards
+
+
+def network():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(70, 64), torch.nn.Tanh(), torch.nn.Linear(64, 70)
+    )
+    model[2].weight = model[0].weight
+    return model
+
+
+def loss_of(model, step):
+    tokens = torch.arange(70)
+    return torch.nn.functional.cross_entropy(model(tokens).float(), (tokens + step) % 70)
+
+
+def train(model, optimizer, steps, after=lambda: None):
+    for step in steps:
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step()
+        after()
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
+
+
+def through_a_file(state_dict):
+    torch.save(state_dict, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_every_optimizer_is_there_and_steps():
+    for name in (*NAMES, *NEWER):
+        p = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.float64))
+        optimizer = getattr(ours, name)([p], foreach=True, fused=False)
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        assert optimizer.step(lambda p=p: p.sum().backward() or 7) == 7
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        assert (p < 1).all() and len(optimizer.state) == 1
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_one_cycle_a_scaler_hooks_and_a_late_group(maths, name):
+    def result(module, **options):
+        model, calls = network(), []
+        optimizer = getattr(module, name)([model[0].weight], lr=0.1, **options)
+        optimizer.add_param_group({"params": model[2].bias, "weight_decay": 0.5})
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.2], total_steps=9)
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(8):
+            optimizer.zero_grad(set_to_none=True)
+            scaler.scale(loss_of(model, step) * (torch.inf if step == 3 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+        assert len(calls) == 7
+        return train(model, optimizer, ())
+
+    assert_close(result(ours, device=maths), result(torch.optim), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "SGD", "RMSprop", "Adagrad", "Adafactor"])
+def test_a_run_goes_to_torch_and_back(name):
+    model, twin = network(), network()
+    options = dict(lr=0.01) | (dict(momentum=0.5) if name in ("SGD", "RMSprop") else {})
+    expected = train(twin, getattr(torch.optim, name)(twin.parameters(), **options), range(6))
+    optimizer = getattr(ours, name)(model.named_parameters(), device="cpu", **options)
+    for steps, module, more in (([0, 1], torch.optim, {}), ([2, 3], ours, dict(device="cpu"))):
+        train(model, optimizer, steps)
+        saved, optimizer = optimizer.state_dict(), getattr(module, name)(model.parameters(), **more)
+        optimizer.load_state_dict(through_a_file(saved))
+    assert_close(train(model, optimizer, [4, 5]), expected, 1e-3)
+
+
+@pytest.mark.parametrize("how", ["file", "deepcopy", "pickle"])
+def test_bfloat16_weights_with_int8_state_resume_exactly(maths, how):
+    def start(model):
+        return ours.AdamW(model.parameters(), 0.01, state_dtype="int8", ema_decay=0.9, device=maths)
+
+    model = network().bfloat16()
+    optimizer, address = start(model), model[0].weight.data_ptr()
+    optimizer.set_mask(model[2].bias, torch.arange(70) % 2)
+    train(model, optimizer, range(2))
+    if how == "file":
+        resumed = start(twin := copy.deepcopy(model))
+        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    else:
+        pair = model, optimizer
+        twin, resumed = (
+            copy.deepcopy(pair) if how == "deepcopy" else pickle.loads(pickle.dumps(pair))
+        )
+    assert torch.equal(train(twin, resumed, [2, 3]), train(model, optimizer, [2, 3]))
+    assert model[0].weight.data_ptr() == address
+    assert resumed.state_dict()["state"][0]["exp_avg.int8"].dtype == torch.int8
+
+
+def test_autograd_sees_that_the_weights_changed(maths):
+    p = torch.nn.Parameter(torch.ones(2))
+    p.grad, optimizer = torch.ones(2), ours.SGD([p], lr=1, ema_decay=0.5, device=maths)
+    for change in (optimizer.step, lambda: optimizer.averaged().__enter__()):
+        loss = (p * p).sum()
+        change()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_edits_of_the_state_count_as_in_torch(maths):
+    def result(module, **options):
+        model = network()
+        optimizer, bias = module.Adam(model.parameters(), 0.1, **options), model[2].bias
+        assert bias not in optimizer.state
+        train(model, optimizer, [0])
+        optimizer.state[bias]["exp_avg"].mul_(-3)
+        train(model, optimizer, [1])
+        optimizer.state[model[0].weight] = {}
+        optimizer.param_groups = [dict(optimizer.param_groups[0], lr=torch.tensor(0.2))]
+        return train(model, optimizer, [2]), int(optimizer.state[bias]["step"])
+
+    (actual, count), (expected, _) = result(ours, device=maths), result(torch.optim)
+    assert count == 3
+    assert_close(actual, expected, 1e-3)
+
+
+def test_what_cannot_be_shared_is_refused():
+    with pytest.raises(TypeError, match=r"parameter 0.*on meta"):
+        ours.Adam([torch.ones(2, device="meta")], device="cpu")
+    table = torch.nn.Embedding(3, 2, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(TypeError, match=r"gradient of parameter 'weight'.*sparse"):
+        ours.Adam(table.named_parameters(), device="cpu").step()
+    with pytest.raises(ValueError, match="differentiable"):
+        ours.Adam(table.parameters(), differentiable=True)
+
+
+def test_ranks_take_the_best_devices_in_turn(monkeypatch):
+    kinds = ["integrated", "discrete", "software", "discrete"]
+    found = [vkc.DeviceInfo(index, "", kind, 0, "") for index, kind in enumerate(kinds)]
+    monkeypatch.setattr(_shards, "devices", lambda: found)
+    for rank, index in enumerate([1, 3, 1]):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert _shards.device_of_this_rank().index == index
+
+
+@pytest.mark.slow
+@pytest.mark.any_driver
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_two_ranks_equal_one_process(gpu, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script, loopback = ROOT / "examples/sharded.py", "lo" if sys.platform == "linux" else None
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script]
+    run(*command, "--save", tmp_path / "weights", GLOO_SOCKET_IFNAME=loopback)
+    before = gpu.stats().dispatches
+    assert_close(torch.load(tmp_path / "weights"), runpy.run_path(script)["train"](3))
+    assert gpu.stats().dispatches > before
+
+
+@pytest.mark.slow
+@pytest.mark.any_driver
+@pytest.mark.filterwarnings("ignore")
+def test_hugging_faces_trainer_stops_and_resumes(gpu, capsys):
+    import transformers
+
+    def tiny_model():
+        torch.manual_seed(0)
+        sizes = dict(vocab_size=64, n_positions=8, n_embd=64, n_layer=1, n_head=2)
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+
+    compare, before = runpy.run_path(ROOT / "examples/fine_tune.py")["compare"], gpu.stats()
+    with mock.patch.dict(os.environ):
+        losses = compare(tiny_model, torch.arange(8).repeat(16, 1), 6, gpu.device)
+    assert_close(losses["float32"], losses["torch"], 1e-4)
+    assert_close(losses["int8"], losses["torch"], 1e-2)
+    assert losses["torch"][-1] < losses["torch"][0] - 0.05
+    assert "MB instead of" in capsys.readouterr().out
+    assert gpu.stats().dispatches > before.dispatches
+
+
+def test_a_missing_framework_names_its_extra():
+    output = run_python("""
+        import importlib, sys
+        for name in ("torch", "thinc"):
+            sys.modules[name] = None
+            try:
+                importlib.import_module(f"vkcompute.{name}")
+            except ImportError as error:
+                print(error)
+    """).stdout
+    assert "vkcompute[torch]" in output and "vkcompute[thinc]" in output

@@ -1,0 +1,49 @@
+"""Thinc's dicts of NumPy arrays, over state that stays on the device."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from .._array import Array
+from .._backend import Memory, Shape
+from .._compute import Compute
+from .._dtypes import HostArray
+
+
+class StateByKey(MutableMapping[Any, HostArray]):
+    """Reading gives a copy. Thinc keeps its moments flat, and its averages in shape."""
+
+    def __init__(self, compute: Compute, flat: bool) -> None:
+        self._compute, self._flat = compute, flat
+        self._arrays: dict[Any, Array] = {}
+
+    def memory(self, key: Any, shape: Shape) -> Memory:
+        """Zeros, if the key is new."""
+        array = self._arrays.get(key)
+        if array is None:
+            array = self._arrays[key] = self._compute.zeros(shape)
+        elif array.shape != shape:
+            if array.size != np.prod(shape):
+                raise ValueError(f"{key} has weights of shape {shape}, and state of {array.shape}")
+            array = self._arrays[key] = array.reshape(shape)
+        return array._memory
+
+    def __getitem__(self, key: Any) -> HostArray:
+        values = self._arrays[key].numpy()
+        return values.reshape(-1) if self._flat else values
+
+    def __setitem__(self, key: Any, values: HostArray) -> None:
+        self._arrays[key] = self._compute.array(values, np.float32)
+
+    def __delitem__(self, key: Any) -> None:
+        del self._arrays[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._arrays
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)

@@ -1,0 +1,167 @@
+"""torch's optimizer interface over one of ours. The two share their parameter groups."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+
+from .. import optim
+from ._shards import device_of_this_rank, enclosing_shards
+from ._state import State
+from ._tensors import as_tensors
+
+# A step is always fused, so these change nothing.
+_IGNORED = ("foreach", "fused", "capturable")
+_NOT_FOR_GROUPS = ("device", "use_gpu")
+_FORWARDED = {
+    "compute",
+    "grad_norm",
+    "set_mask",
+    "settings",
+    "skipped_steps",
+    "state_nbytes",
+    "steps_taken",
+}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of the classes in `vkcompute.torch`."""
+
+    _core_class: ClassVar[Any]
+
+    def __init__(self, params: Any, *args: Any, **options: Any) -> None:
+        if options.pop("differentiable", False):
+            raise ValueError("differentiable=True is not supported: autograd cannot see a step")
+        options = {name: value for name, value in options.items() if name not in _IGNORED}
+        if options.get("device") is None and options.get("use_gpu", True):
+            options["device"] = device_of_this_rank()
+        super().__init__(params, {})  # It checks the parameters, and puts them in groups.
+        self._drop_device_keys()
+        self._core: optim.Optimizer = self._core_class(self.param_groups, *args, **options)
+        self._core._other_shards = enclosing_shards()
+        self.defaults, self.param_groups = self._core.defaults, self._core.param_groups
+        self.state = self._state = State(self._core)  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FORWARDED:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._core, name)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "_core" not in vars(self):
+            return super().add_param_group(param_group)
+        self._catch_up()
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        self._core.add_param_group({k: v for k, v in group.items() if k not in _NOT_FOR_GROUPS})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._catch_up()
+        self._core.step()
+        for group in self.param_groups:
+            changed = [p for p in group["params"] if p.grad is not None]
+            changed += [p.grad for p in changed] if group.get("clear_grad") else []
+            torch.autograd.graph.increment_version(changed)
+        return loss
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this block the parameters hold their averages."""
+        self._catch_up()
+        with self._changing_weights(), self._core.averaged():
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        self._catch_up()
+        snapshot = self._core.state_dict()
+        snapshot["state"] = {key: as_tensors(state) for key, state in snapshot["state"].items()}
+        for group in snapshot["param_groups"]:
+            group["vkcompute"]["masks"] = as_tensors(group["vkcompute"]["masks"])
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            snapshot = post_hook(self, snapshot) or snapshot
+        return snapshot
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        self._catch_up()
+        self._core.load_state_dict(state_dict)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Device memory cannot be pickled, so the state goes as a state dict."""
+        own = {"groups": self.param_groups, "defaults": self.defaults}
+        return own | {"saved": self.state_dict(), "device": self._core.compute.device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fixed = self._core_class._fixed
+        defaults = {name: value for name, value in state["defaults"].items() if name not in fixed}
+        Optimizer.__init__(self, state["groups"], device=state["device"], **defaults)
+        self.load_state_dict(state["saved"])
+
+    def _catch_up(self) -> None:
+        """With what torch's tools may have done to the attributes."""
+        if self.param_groups is not self._core.param_groups:
+            self._core.param_groups[:] = self.param_groups
+            self.param_groups = self._core.param_groups
+        self._drop_device_keys()
+        if self.state is not self._state:
+            self._state.clear()
+            self._state.update(self.state)
+            self.state = self._state  # type: ignore[assignment]
+        self._state.take_back()
+
+    def _drop_device_keys(self) -> None:
+        """ZeroRedundancyOptimizer copies all its keywords into the groups."""
+        for group in self.param_groups:
+            for key in _NOT_FOR_GROUPS:
+                group.pop(key, None)
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        params = [p for group in self.param_groups for p in group["params"]]
+        torch.autograd.graph.increment_version(params)
+        try:
+            yield
+        finally:
+            torch.autograd.graph.increment_version(params)
+
+
+class _WithModes(Optimizer):
+    _core: optim.ScheduleFreeAdamW
+
+    def train(self) -> None:
+        self._switch(True)
+
+    def eval(self) -> None:
+        self._switch(False)
+
+    def _switch(self, training: bool) -> None:
+        # Trainers call train() between the forward and backward passes of every step.
+        if any(group["train_mode"] != training for group in self.param_groups):
+            self._catch_up()
+            with self._changing_weights():
+                self._core.train() if training else self._core.eval()
+
+
+def adapt(cls: type[optim.Optimizer]) -> type[Optimizer]:
+    """The torch class for one of ours, such as one that `optim.define` has made."""
+    if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
+        raise TypeError(f"adapt takes a class of vkcompute.optim, not {cls!r}")
+    base = _WithModes if issubclass(cls, optim.ScheduleFreeAdamW) else Optimizer
+    members = {
+        "_core_class": cls,
+        "__doc__": cls.__doc__,
+        "__module__": sys._getframe(1).f_globals.get("__name__", "__main__"),  # for pickle
+        "__signature__": inspect.signature(cls),
+    }
+    return type(cls.__name__, (base,), members)
