@@ -278,6 +278,25 @@ def test_scales_that_do_not_fit_are_refused():
     assert snapshot(optimizer) == before
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_state_that_is_not_finite_spares_its_neighbours(compute, bad):
+    p, gradient = compute.zeros(N), np.ones(N, np.float32)
+    optimizer = optim.Adam([p], lr=1, state_dtype="int8")
+    gradient[0], gradient[300] = bad, 1e25  # Its square overflows.
+    steps(optimizer, 1, gradient)
+    steps(optimizer, 9, np.ones(N))
+    assert p.numpy()[1:256].mean() == pytest.approx(-10, rel=0.05)
+    assert float(p[300]) == 0
+
+
+def test_a_checkpoint_without_a_loss_scale_leaves_ours(tmp_path):
+    p, scale = np.zeros(1, np.float32), LossScale()
+    optimizer = optim.SGD([p], grad_scale=scale, skip_nonfinite=True, device="cpu")
+    by_file(optim.SGD([p], lr=1, device="cpu"), optimizer, tmp_path)
+    steps(optimizer, 1, scale.scale(f32([1])))
+    assert p.tolist() == [-1]
+
+
 def test_wrong_settings():
     params = [np.zeros(1, np.float32)]
     with pytest.raises(ValueError, match="state_dtype must be one of"):
@@ -304,6 +323,7 @@ def test_the_loss_scale_follows_torchs_and_is_resumed(maths, tmp_path):
         gradient = scale.scale(f32([g]))
         for optimizer in optimizers:
             optimizer.step(gradients=[gradient])
+            optimizer.settings()  # as a log would, between the two steps
         reference.zero_grad()
         theirs.scale(tensor * g).backward()
         theirs.step(reference)

@@ -143,7 +143,9 @@ def test_muon_is_near_torchs_own_precision(maths, monkeypatch):
 def with_all_options(compute, place, name):
     (reference, settings), shapes = TABLE[name], shapes_for(name)[:3]
     options = EVERYTHING | dict(max_grad_norm=5.0, max_tensor_grad_norm=3.0)
-    masks = [normal(shapes[0], 9) > -1] + [None] * (len(shapes) - 1)
+    masks = [normal(shapes[0], 9) > (-9 if name == "Adafactor" else -1)] + [None] * (
+        len(shapes) - 1
+    )
     starts = [normal(shape, i) for i, shape in enumerate(shapes)]
     ours = [Parameter(place(s.copy()), mask) for s, mask in zip(starts, masks, strict=True)]
     starts[0] *= masks[0]  # Frozen weights count in no norm.
@@ -248,6 +250,31 @@ def test_schedule_free_modes(maths, tmp_path):
         resumed.step(gradients=[normal(9)])
     resumed.train()
     assert_close(p.data[1:], tensor[1:])
+
+
+def test_adafactor_leaves_frozen_entries_out_of_its_means(maths):
+    parts, shapes = [np.s_[:3, :5], np.s_[:2]], [(8, 12), (5,)]
+    masks = [np.zeros(shape) for shape in shapes]
+    for mask, part in zip(masks, parts, strict=True):
+        mask[part] = 1
+    ours = [Parameter(maths.array(normal(mask.shape)), mask) for mask in masks]
+    theirs = [torch.tensor(normal(s)[part]) for s, part in zip(shapes, parts, strict=True)]
+    optimizer, reference = optim.Adafactor(ours, lr=0.5), torch.optim.Adafactor(theirs, lr=0.5)
+    for step in range(3):
+        gradients = gradients_for(shapes, step)
+        for tensor, g, part in zip(theirs, gradients, parts, strict=True):
+            tensor.grad = torch.tensor(g[part])
+        optimizer.step(gradients=gradients)
+        reference.step()
+    assert_close(joined(p.data[part] for p, part in zip(ours, parts, strict=True)), joined(theirs))
+
+
+def test_the_authors_schedule_free_state_is_refused_rather_than_misread():
+    tensor = torch.ones(2)
+    tensor.grad, theirs = torch.ones(2), schedule_free([tensor])
+    theirs.step()
+    with pytest.raises(vkc.CheckpointError, match="weight_sum"):
+        optim.ScheduleFreeAdamW([np.ones(2)]).load_state_dict(theirs.state_dict())
 
 
 def test_float64_and_empty_tensors():

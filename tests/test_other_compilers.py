@@ -27,7 +27,8 @@ COMPILE = """
     plain = _Variant(size, row_floats=16, has_state0=True, has_state1=True)
     everything = plain._replace(**{{k: True for k, v in plain._asdict().items() if v is False}})
     narrow = everything._replace(weight_format=1, gradient_format=2)
-    updates = dict(plain=plain, everything=everything, narrow=narrow)
+    packed = narrow._replace(state_formats=0x243)
+    updates = dict(plain=plain, everything=everything, narrow=narrow, packed=packed)
     # A shader that is not listed here is compiled with the constants of an update.
     others = {{
         "elementwise": [(size, f, 0, 0, 1, 4, 0x0100, 0x0101) for f in (16, 30, 31, 32)],

@@ -85,6 +85,19 @@ def test_a_rule_without_state_that_numba_cannot_compile(compute):
     assert [g["params"][0].numpy().tolist() for g in groups] == [[-0.5, -1], [-1, -2]]
 
 
+def test_a_rule_may_keep_the_old_weights_and_do_its_own_decay(compute):
+    def heavy_ball(s, w, g, last):
+        return w - s.lr * (g + s.weight_decay * w) + 0.5 * (w - last), w
+
+    glsl = "vec4 old = w; w += 0.5 * (w - last) - s.lr * (g + s.weight_decay * w); last = old;"
+    settings, states = dict(lr=1, weight_decay=0.25), dict(last="exact")
+    p = compute.array(f32([8]))
+    optimizer = optim.define("Ball", glsl, settings=settings, states=states, python=heavy_ball)([p])
+    for _ in range(2):
+        optimizer.step(gradients=[[1]])
+    assert (float(p), float(optimizer.state[p]["last"])) == (6.25, 9)
+
+
 def test_a_rule_without_a_twin_needs_vulkan_and_a_wrong_one_shows_its_line(gpu):
     cls, p = optim.define("Typo", "w -= s.rate * g;", settings=dict(lr=1)), gpu.zeros(2)
     with pytest.raises(vkc.Error, match="no Python rule"):

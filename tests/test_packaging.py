@@ -8,7 +8,9 @@ import pytest
 from helpers import ROOT, run
 
 JOB = """
-import shutil, numpy as np, vkcompute as vkc
+import shutil, sys
+sys.modules.update(dict.fromkeys(["typing_extensions", "ml_dtypes", "numba", "torch"]))
+import numpy as np, vkcompute as vkc, vkcompute.nn, vkcompute._selftest
 assert shutil.which("glslangValidator") is None and "site" in vkc.__file__
 p = np.ones(3, np.float32)
 optimizer = vkc.optim.Adam([p], lr=0.5, device="vulkan")

@@ -101,7 +101,7 @@ class Treatment(NamedTuple):
     row: int
     clear_gradient: bool = False
     stochastic: bool = False  # the rounding of 16-bit weights. That of states always is.
-    noise: int = 0  # where its random numbers start, in quads and below 2³⁰
+    noise: int = 0  # where its random numbers start, in blocks and below 2³¹
 
 
 class Guards(NamedTuple):

@@ -1,5 +1,7 @@
 // Random numbers from a counter and a key, with no state. cpu/random.py is the twin.
 
+const uint NOISE_STEP = 0x9e3779b9u;
+
 // The finalizer of MurmurHash3, a bijection in which every bit affects all the others.
 uvec4 scrambled(uvec4 x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;

@@ -4,6 +4,7 @@
 const uint INT8 = 3, UINT8 = 4;  // after those of formats.glsl
 const uint BLOCK_QUADS = 64;
 const uint TOP_LEVEL = 0x7f7u;
+const int NOT_FINITE = 0x800;  // as a level
 
 layout(binding = 7, std430) restrict buffer State0 { uvec4 state_a[]; };
 layout(binding = 7, std430) restrict buffer Halves0 { uvec2 halves_a[]; };
@@ -44,7 +45,10 @@ vec4 load_state(uint k, uint at, int scale) {
     if (format_of(k) == BFLOAT16) return uintBitsToFloat(widen(LOAD(halves, k, at), BFLOAT16));
     uvec4 bytes = uvec4(LOAD(codes, k, at)) << uvec4(24, 16, 8, 0);
     ivec4 code = format_of(k) == INT8 ? ivec4(bytes) >> 24 : ivec4(bytes >> 24);
-    uvec4 bits = uvec4(abs(code) + scale) << 20 | uvec4(code) & ~MAGNITUDE;
+    uvec4 bits = uvec4((format_of(k) == INT8 ? abs(code) : code) + scale) << 20;
+    if (format_of(k) == INT8) bits |= bytes & ~MAGNITUDE;
+    if (format_of(k) == INT8) bits = mix(bits, uvec4(0x7fc00000u), equal(code, ivec4(-128)));
+    else bits = mix(bits, uvec4(INFINITE), equal(code, ivec4(255)));
     return uintBitsToFloat(mix(uvec4(0), bits, bvec4(code)));
 }
 
@@ -61,16 +65,19 @@ void store_floats(uint k, uint at, vec4 values, uvec4 noise) {
 ivec4 levels_of(uint k, vec4 values, uvec4 noise) {
     uvec4 bits = floatBitsToUint(values), magnitude = bits & MAGNITUDE;
     ivec4 level = ivec4(min(round_off(magnitude, 20, true, noise), TOP_LEVEL));
-    if (format_of(k) == UINT8) return max(level, ivec4(bvec4(magnitude)));
-    return mix(level, -level, notEqual(bits, magnitude));
+    if (format_of(k) == UINT8) level = max(level, ivec4(min(magnitude, 1u)));
+    else level = mix(level, -level, notEqual(bits, magnitude));
+    return mix(level, ivec4(NOT_FINITE), greaterThanEqual(magnitude, uvec4(INFINITE)));
 }
 
 int scale_for(uint k, int top_level) {
-    return max(top_level - (format_of(k) == UINT8 ? 255 : 127), 0);
+    return max(top_level - (format_of(k) == UINT8 ? 254 : 127), 0);
 }
 
 void store_codes(uint k, uint at, ivec4 level, int scale) {
-    ivec4 code = sign(level) * max(abs(level) - scale, format_of(k) == UINT8 ? 1 : 0);
+    ivec4 code = format_of(k) == UINT8
+        ? min(level, max(level - scale, 1)) : level - clamp(level, -scale, scale);
+    code = mix(code, ivec4(format_of(k) == UINT8 ? 255 : -128), equal(level, ivec4(NOT_FINITE)));
     uvec4 bytes = (uvec4(code) & 0xffu) << uvec4(0, 8, 16, 24);
     uint word = bytes.x | bytes.y | bytes.z | bytes.w;
     STORE(codes, k, at, word);

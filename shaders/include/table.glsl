@@ -10,8 +10,9 @@ struct Chunk {
     uint weights;
     uint average;
     uint states[3];
-    uint noise;  // where its random numbers start
-    uint scales[3];  // in blocks of 8-bit state
+    // These count blocks of 256 elements.
+    uint noise;
+    uint scales[3];
 };
 
 layout(binding = 0, std430) restrict readonly buffer Chunks { Chunk chunks[]; };

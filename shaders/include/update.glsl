@@ -68,15 +68,19 @@ Chunk chunk;
 Shared around;
 Scalars scalars;
 float root;
+uvec4 keys;
 
-// Stream 0 is for the weights, and the next ones for the states.
+// See cpu/random.py. Stream 0 is for the weights, and the next ones for the states.
+uvec4 streams_of(uint block) {
+    return scrambled(chunk.noise + block + keys);
+}
+
 uvec4 noise(uint stream, uint i) {
-    uvec4 key = scrambled(uvec4(4 * uint(around.step) + stream));
-    return scrambled(4 * (chunk.noise + i) + uvec4(0, 1, 2, 3) + key);
+    return stream + 4 * NOISE_STEP * (i % BLOCK_QUADS) + NOISE_STEP * uvec4(0, 1, 2, 3);
 }
 
 // Does all for quad i but store its 8-bit states. Returns the new states.
-mat3x4 update_quad(uint i, ivec3 old_scales) {
+mat3x4 update_quad(uint i, ivec3 old_scales, uvec4 streams) {
     vec4 old_w = load_weights(chunk.weights + i);
     vec4 g = uintBitsToFloat(load_gradient_bits(chunk.gradient + i)) * around.gradient_factor;
     vec4 average = HAS_AVERAGE ? averages[chunk.average + i] : vec4(0);
@@ -104,10 +108,10 @@ mat3x4 update_quad(uint i, ivec3 old_scales) {
     [[unroll]] for (uint k = 0; k < STATES; k++) {
         states[k] = mix(old[k], states[k], trained);
         if (has_state(k) && !has_codes(k)) {
-            store_floats(k, chunk.states[k] + i, states[k], noise(1 + k, i));
+            store_floats(k, chunk.states[k] + i, states[k], noise(streams[1 + k], i));
         }
     }
-    store_weights(chunk.weights + i, mix(old_w, w, trained), noise(0, i));
+    store_weights(chunk.weights + i, mix(old_w, w, trained), noise(streams[0], i));
     if (HAS_AVERAGE) {
         average = around.start_average != 0.0 ? old_w : average;
         average += around.average_rate * (w - average);
@@ -117,44 +121,60 @@ mat3x4 update_quad(uint i, ivec3 old_scales) {
     return states;
 }
 
-// The codes of a block depend on its largest value, so a team of invocations takes it together.
-const uint TEAM = 16, EACH = BLOCK_QUADS / TEAM;
+// The codes of a block depend on its largest value, so a team of invocations takes it together:
+// 64 on a GPU, and on a software driver the whole workgroup of 8.
 const uint LARGEST_WORKGROUP = 256;
-shared ivec4 tops[2 * LARGEST_WORKGROUP];  // Turns alternate halves, which saves a barrier.
+shared ivec2 waiting_levels[3][LARGEST_WORKGROUP];  // Four of 16 bits, until the scale is known.
+shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
 
-void update_block(uint block, uint member, uint first_top) {
-    uint first = block * BLOCK_QUADS + member, end = quads_in(chunk);
+uint team_size() {
+    return min(gl_WorkGroupSize.x, BLOCK_QUADS);
+}
+
+ivec4 top_of_team(ivec4 top, uint team) {
+    uint id = gl_LocalInvocationID.x, eight = team_size() > 8 ? id / 8 : 0;
+    own_tops[id] = top;
+    barrier();
+    [[unroll]] for (uint j = 0; j < 8; j++) top = max(top, own_tops[8 * eight + j]);
+    if (team_size() > 8 && id % 8 == 0) tops_of_eight[eight] = top;
+    barrier();
+    if (team_size() > 8) {
+        [[unroll]] for (uint j = 0; j < 8; j++) top = max(top, tops_of_eight[8 * team + j]);
+    }
+    return top;
+}
+
+void update_block(uint block, uint team) {
+    uint member = gl_LocalInvocationID.x % team_size(), start = block * BLOCK_QUADS;
+    uint end = min(start + BLOCK_QUADS, quads_in(chunk)), room = team * BLOCK_QUADS;
+    uvec4 streams = streams_of(block);
     ivec3 old_scales = ivec3(0);
     [[unroll]] for (uint k = 0; k < STATES; k++) {
-        if (has_codes(k) && first < end) old_scales[k] = LOAD(scales, k, chunk.scales[k] + block);
+        if (has_codes(k) && start < end) old_scales[k] = LOAD(scales, k, chunk.scales[k] + block);
     }
 
-    ivec4 levels[EACH][3], top = ivec4(0);
-    [[unroll]] for (uint q = 0; q < EACH; q++) {
-        uint i = first + q * TEAM;
-        mat3x4 states = mat3x4(0);
-        if (i < end) states = update_quad(i, old_scales);
+    ivec4 top = ivec4(0);
+    for (uint i = start + member; i < end; i += team_size()) {
+        mat3x4 states = update_quad(i, old_scales, streams);
         bvec4 inside = lessThan(4 * i + uvec4(0, 1, 2, 3), uvec4(chunk.elements));
         [[unroll]] for (uint k = 0; k < STATES; k++) {
             if (!has_codes(k)) continue;
-            levels[q][k] = levels_of(k, mix(vec4(0), states[k], inside), noise(1 + k, i));
-            ivec4 size = abs(levels[q][k]);
+            ivec4 level = levels_of(k, mix(vec4(0), states[k], inside), noise(streams[1 + k], i));
+            waiting_levels[k][room + i - start] = level.xy & 0xffff | level.zw << 16;
+            ivec4 size = (format_of(k) == INT8 ? abs(level) : level) & ~NOT_FINITE;
             top[k] = max(top[k], max(max(size.x, size.y), max(size.z, size.w)));
         }
     }
-
-    tops[first_top + member] = top;
-    barrier();
-    [[unroll]] for (uint other = 0; other < TEAM; other++) top = max(top, tops[first_top + other]);
+    top = top_of_team(top, team);
 
     [[unroll]] for (uint k = 0; k < STATES; k++) {
         if (!has_codes(k)) continue;
         int scale = scale_for(k, top[k]);
-        [[unroll]] for (uint q = 0; q < EACH; q++) {
-            uint i = first + q * TEAM;
-            if (i < end) store_codes(k, chunk.states[k] + i, levels[q][k], scale);
+        for (uint i = start + member; i < end; i += team_size()) {
+            ivec2 pairs = waiting_levels[k][room + i - start];
+            store_codes(k, chunk.states[k] + i, ivec4(pairs << 16, pairs) >> 16, scale);
         }
-        if (member == 0 && first < end) {
+        if (member == 0 && start < end) {
             STORE(scales, k, chunk.scales[k] + block, scale);
         }
     }
@@ -176,16 +196,19 @@ void main() {
 
     around = rows[chunk.row].around;
     scalars = rows[chunk.row].scalars;
+    keys = scrambled(4 * uint(around.step) + uvec4(0, 1, 2, 3));
     root = 1.0;
     if (CLIP_NORM) root = root_of_clip(around.root_max_norm, 0);
     if (CLIP_TENSOR_NORM) root = min(root, root_of_clip(around.root_max_tensor_norm, chunk.slot));
 
     if (has_codes(0) || has_codes(1) || has_codes(2)) {
-        uint teams = size / TEAM, team = teams > 1 ? id / TEAM : 0;
-        for (uint turn = 0; turn * teams * BLOCK_QUADS < end; turn++) {
-            update_block(turn * teams + team, id % TEAM, turn % 2 * size + team * TEAM);
+        uint teams = size / team_size(), team = teams > 1 ? id / team_size() : 0;
+        for (uint first = 0; first * BLOCK_QUADS < end; first += teams) {
+            update_block(first + team, team);
         }
     } else {
-        for (uint i = id; i < end; i += size) update_quad(i, ivec3(0));
+        for (uint i = id; i < end; i += size) {
+            update_quad(i, ivec3(0), streams_of(i / BLOCK_QUADS));
+        }
     }
 }

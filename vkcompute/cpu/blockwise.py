@@ -13,7 +13,7 @@ import numpy as np
 from .._backend import GRADIENTS, STATES, WEIGHTS, Memory, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
 from .blocks import BLOCK_ELEMENTS, blocks
-from .random import first_counter
+from .random import rounding_key
 from .storage import noise_for, pack, rounded_at_random, unpacked
 from .threads import run_shares, shares
 
@@ -113,10 +113,12 @@ class Blockwise:
         if s.shrink != 1:
             w *= s.shrink
         results = rule.function(scalars, w, g, *working)
-        w, *results = results if states else [results]
+        results = results if states else [results]
+        # A user's rule may return one operand in the place of another.
+        w, *results = results if rule.source is None else map(np.array, results)
 
         def noise(stream: int) -> HostArray:
-            return noise_for(first_counter(treatment.noise, s.step, stream), start, weights)
+            return noise_for(treatment.noise, rounding_key(s.step, stream), start, weights)
 
         if treatment.stochastic and weights.itemsize == 2:
             results.insert(0, rounded_at_random(w, weights.dtype, noise(0)))

@@ -8,7 +8,8 @@ code; code 0 is exactly 0. Levels are the same in every block, so a value that h
 stored again with no error, and stochastic rounding moves the others without bias.
 
 A signed value more than 16 octaves below the top becomes 0. A positive one, which is some rule's
-divisor, stops at 32 octaves below. Either way a step can only shrink.
+divisor, stops at 32 octaves below. Either way a step can only shrink. What is not finite has a
+code of its own, and leaves its neighbours alone: −128 reads as NaN, and 255 as infinity.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ _I: Any = np.int32
 _F: Any = np.float32
 
 TOP_LEVEL = 0x7F7
+_NOT_FINITE = 0x800  # as a level
 _MAGNITUDE, _INFINITE = 0x7FFFFFFF, 0x7F800000
 _FLOAT16_BIAS = 112 << 23
 _FLOAT16_SMALLEST_NORMAL = _FLOAT16_BIAS + (1 << 23)
@@ -75,26 +77,35 @@ def to_float16(x: Any, stochastic: bool, noise: Any) -> Any:
     return np.uint16(halves | bits >> 16 & 0x8000)
 
 
-def from_codes(codes: Any, scale: Any) -> Any:
+def from_codes(codes: Any, scale: Any, signed: bool) -> Any:
     code = _I(codes)
     bits = _U(_U(_I(np.abs(code)) + scale) << 20 | _U(code) & _U(0x80000000))
+    bits = select(code == (-128 if signed else 255), _U(0x7FC00000 if signed else _INFINITE), bits)
     return _float(select(code != 0, bits, _U(0)))
 
 
 def to_levels(x: Any, signed: bool, noise: Any) -> Any:
-    """What is not finite takes the top level."""
     bits = _bits(x)
     magnitude = _U(bits & _MAGNITUDE)
     level = _I(np.minimum(_U(_round_off(magnitude, 20, True, noise)), _U(TOP_LEVEL)))
     if signed:
-        return select(bits != magnitude, _I(-level), level)
-    return select(magnitude != 0, np.maximum(level, _I(1)), _I(0))
+        level = select(bits != magnitude, _I(-level), level)
+    else:
+        level = np.maximum(level, _I(np.minimum(magnitude, _U(1))))
+    return select(magnitude >= _U(_INFINITE), _I(_NOT_FINITE), level)
+
+
+def finite_size(level: Any, signed: bool) -> Any:
+    return _I((_I(np.abs(level)) if signed else level) & ~_NOT_FINITE)
 
 
 def scale_for(top_level: Any, signed: bool) -> Any:
-    return np.maximum(_I(top_level - (127 if signed else 255)), _I(0))
+    return np.maximum(_I(top_level - (127 if signed else 254)), _I(0))
 
 
 def to_codes(level: Any, scale: Any, signed: bool) -> Any:
-    size = np.maximum(_I(_I(np.abs(level)) - scale), _I(0 if signed else 1))
-    return select(level > 0, size, select(level < 0, _I(-size), _I(0)))
+    if signed:
+        code = _I(level - np.minimum(np.maximum(level, _I(-scale)), scale))
+    else:
+        code = np.minimum(level, np.maximum(_I(level - scale), _I(1)))
+    return select(level == _NOT_FINITE, _I(-128 if signed else 255), code)

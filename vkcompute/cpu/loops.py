@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,14 @@ from numba.core.errors import NumbaError
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from .._backend import AVERAGES, GRADIENTS, MASKS, SCALED_BLOCK, STATES, WEIGHTS, Rule, Shared
-from .pointers import ACCESS, address, data, inlined, scratch
-from .random import first_counter
+from .pointers import ACCESS, CACHE_LINE, address, data, fetch_block, inlined, scratch
+from .random import block_noise, rounding_key
 
 Loop = Callable[..., None]
 
 DISABLED = bool(config.DISABLE_JIT)
 
 _SHARED = len(Shared._fields)
-_CACHE_LINE = 64
 _WHOLE_CHUNK = 2**30
 _F32 = np.float32
 
@@ -89,6 +89,8 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
 
     None if Numba cannot compile a user's rule.
     """
+    if not isinstance(rule.function, FunctionType):
+        return None
     apply, scalars_type, states = _jitable(rule.function), rule.scalars, len(rule.states)
     scalar_count = len(scalars_type._fields)
     no_state, one_state, two_states = (states == n for n in range(3))
@@ -104,6 +106,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
         STATES + states + k if name in ("int8", "uint8") else 0
         for k, name in enumerate(state_formats)
     )
+    g_size, w_size = (4 if formats[column] == "float32" else 2 for column in (GRADIENTS, WEIGHTS))
     unpacked = set(formats) <= {None, "bool", "float32"}
     piece = _WHOLE_CHUNK if unpacked else SCALED_BLOCK
 
@@ -123,8 +126,10 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
             root, own = _F32(roots[tensor]), ids[:, tensor]
             if unpacked:
                 # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
-                lead = -address(data(own[WEIGHTS], _F32)) % _CACHE_LINE // 4
+                lead = -address(data(own[WEIGHTS], _F32)) % CACHE_LINE // 4
                 start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
+            w_key, a_key = rounding_key(s.step, 0), rounding_key(s.step, 1)
+            b_key, c_key = rounding_key(s.step, 2), rounding_key(s.step, 3)
             if masked:
                 mask = data(own[MASKS], np.uint8)
             if averaged:
@@ -168,16 +173,15 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                         average[at + i] = mean + s.average_rate * (w - mean) if trained else old_w
 
                 if not unpacked:
-                    keys = (
-                        first_counter(noise, s.step, 0) + at,
-                        first_counter(noise, s.step, 1) + at,
-                        first_counter(noise, s.step, 2) + at,
-                        first_counter(noise, s.step, 3) + at,
-                    )
-                    store_w(own[WEIGHTS], own[0], at, n, weights, stochastic != 0, keys[0])
-                    store_a(own[a_at], own[a_scales], at, n, state_a, True, keys[1])
-                    store_b(own[b_at], own[b_scales], at, n, state_b, True, keys[2])
-                    store_c(own[c_at], own[c_scales], at, n, state_c, True, keys[3])
+                    block = noise + at // SCALED_BLOCK
+                    w_noise, a_noise = block_noise(block, w_key), block_noise(block, a_key)
+                    b_noise, c_noise = block_noise(block, b_key), block_noise(block, c_key)
+                    fetch_block(own[GRADIENTS], at + SCALED_BLOCK, g_size)
+                    store_w(own[WEIGHTS], own[0], at, n, weights, stochastic != 0, w_noise)
+                    store_a(own[a_at], own[a_scales], at, n, state_a, True, a_noise)
+                    fetch_block(own[WEIGHTS], at + SCALED_BLOCK, w_size)
+                    store_b(own[b_at], own[b_scales], at, n, state_b, True, b_noise)
+                    store_c(own[c_at], own[c_scales], at, n, state_c, True, c_noise)
             if clear:
                 stored = data(own[GRADIENTS], gradient_type)
                 for i in range(start, stop):

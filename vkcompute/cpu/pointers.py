@@ -4,6 +4,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
@@ -13,6 +14,7 @@ from . import formats, random
 
 # In NumPy's ABI, an array's data pointer is the first field after the object's header.
 _DATA_POINTER = object.__basicsize__
+CACHE_LINE = 64
 _U: Any = np.uint32
 
 inlined = register_jitable(error_model="numpy", forceinline=True)
@@ -60,6 +62,28 @@ def _moved(context: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
+def _prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, word = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        reading, every_cache, as_data = word(0), word(3), word(1)
+        builder.call(
+            function, [builder.inttoptr(arguments[0], pointer), reading, every_cache, as_data]
+        )
+
+    return types.void(types.int64), generate
+
+
+@inlined
+def fetch_block(array: Any, start: int, itemsize: int) -> None:
+    """Asks for a block ahead of time, so that memory is busy while others are being packed."""
+    first = address(data(array, np.uint8)) + start * itemsize
+    for offset in range(0, SCALED_BLOCK * itemsize, CACHE_LINE):
+        _prefetch(first + offset)
+
+
+@intrinsic
 def scratch(context: Any) -> Any:
     """Room on the stack for one block of float32."""
 
@@ -76,6 +100,11 @@ def scratch(context: Any) -> Any:
 
 
 @inlined
+def _noise(first: Any, i: int) -> Any:
+    return _U(first + _U(_U(i) * _U(random.NOISE_STEP)))
+
+
+@inlined
 def _load_nothing(array: Any, scales: Any, start: int, count: int, room: Any) -> Any:
     return room
 
@@ -87,7 +116,7 @@ def _load_float32(array: Any, scales: Any, start: int, count: int, room: Any) ->
 
 @inlined
 def _store_nothing(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, counter: Any
+    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
 ) -> None:
     pass
 
@@ -102,11 +131,11 @@ def _load_float16(array: Any, scales: Any, start: int, count: int, room: Any) ->
 
 @inlined
 def _store_float16(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, counter: Any
+    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
 ) -> None:
     halves = _moved(data(array, np.uint16), start)
     for i in range(count):
-        halves[i] = formats.to_float16(values[i], stochastic, random.scrambled(_U(counter + i)))
+        halves[i] = formats.to_float16(values[i], stochastic, _noise(noise, i))
 
 
 @inlined
@@ -119,29 +148,29 @@ def _load_bfloat16(array: Any, scales: Any, start: int, count: int, room: Any) -
 
 @inlined
 def _store_bfloat16(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, counter: Any
+    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
 ) -> None:
     halves = _moved(data(array, np.uint16), start)
     for i in range(count):
-        halves[i] = formats.to_bfloat16(values[i], stochastic, random.scrambled(_U(counter + i)))
+        halves[i] = formats.to_bfloat16(values[i], stochastic, _noise(noise, i))
 
 
 @inlined
-def _unpack(codes: Any, scales: Any, start: int, count: int, room: Any) -> Any:
+def _unpack(codes: Any, scales: Any, start: int, count: int, room: Any, signed: bool) -> Any:
     codes, scale = _moved(codes, start), data(scales, np.int32)[start // SCALED_BLOCK]
     for i in range(count):
-        room[i] = formats.from_codes(codes[i], scale)
+        room[i] = formats.from_codes(codes[i], scale, signed)
     return room
 
 
 @inlined
 def _pack(
-    codes: Any, scales: Any, start: int, count: int, values: Any, signed: bool, counter: Any
+    codes: Any, scales: Any, start: int, count: int, values: Any, signed: bool, noise: Any
 ) -> None:
     codes, levels, top = _moved(codes, start), _as_integers(values), np.int32(0)
     for i in range(count):
-        level = formats.to_levels(values[i], signed, random.scrambled(_U(counter + i)))
-        levels[i], top = level, max(top, np.int32(np.abs(level)))
+        level = formats.to_levels(values[i], signed, _noise(noise, i))
+        levels[i], top = level, max(top, formats.finite_size(level, signed))
     scale = formats.scale_for(top, signed)
     data(scales, np.int32)[start // SCALED_BLOCK] = scale
     for i in range(count):
@@ -158,26 +187,26 @@ def _as_integers(context: Any, pointer: Any) -> Any:
 
 @inlined
 def _load_int8(array: Any, scales: Any, start: int, count: int, room: Any) -> Any:
-    return _unpack(data(array, np.int8), scales, start, count, room)
+    return _unpack(data(array, np.int8), scales, start, count, room, True)
 
 
 @inlined
 def _store_int8(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, counter: Any
+    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
 ) -> None:
-    _pack(data(array, np.int8), scales, start, count, values, True, counter)
+    _pack(data(array, np.int8), scales, start, count, values, True, noise)
 
 
 @inlined
 def _load_uint8(array: Any, scales: Any, start: int, count: int, room: Any) -> Any:
-    return _unpack(data(array, np.uint8), scales, start, count, room)
+    return _unpack(data(array, np.uint8), scales, start, count, room, False)
 
 
 @inlined
 def _store_uint8(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, counter: Any
+    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
 ) -> None:
-    _pack(data(array, np.uint8), scales, start, count, values, False, counter)
+    _pack(data(array, np.uint8), scales, start, count, values, False, noise)
 
 
 # By the name of the array's type.

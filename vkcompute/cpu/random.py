@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 _U: Any = np.uint32  # Numba would widen every result.
+NOISE_STEP = 0x9E3779B9  # The golden ratio spreads a block's noise evenly.
 
 
 def scrambled(x: Any) -> Any:
@@ -18,6 +19,14 @@ def random_bits(counter: Any, key: Any) -> Any:
     return scrambled(scrambled(counter) + key)
 
 
-def first_counter(noise: int, step: float, stream: int) -> Any:
-    """Element i of a tensor is rounded with scrambled(this + i), as in update.glsl."""
-    return _U((4 * noise + np.int64(scrambled(_U(4 * int(step) + stream)))) & 0xFFFFFFFF)
+def rounding_key(step: float, stream: int) -> Any:
+    """Stream 0 is for the weights, and the next ones for the states."""
+    return scrambled(_U(4 * int(step) + stream))
+
+
+def block_noise(block: Any, key: Any) -> Any:
+    """The noise for rounding a block's first element. Each next one's is NOISE_STEP more.
+
+    So every element's is uniform and new at each step, for one hash in 256.
+    """
+    return scrambled(_U(block + key))

@@ -7,15 +7,16 @@ import numpy as np
 from .._backend import SCALED_BLOCK
 from .._dtypes import HostArray
 from . import formats
-from .random import scrambled
+from .random import NOISE_STEP, block_noise
 
 
-def noise_for(first_counter: Any, start: int, like: HostArray) -> HostArray:
-    counters = np.arange(like.size, dtype=np.uint32) + np.uint32(
-        (int(first_counter) + start) % 2**32
-    )
-    noise: HostArray = scrambled(counters).reshape(like.shape)
-    return noise
+def noise_for(first_block: int, key: Any, start: int, like: HostArray) -> HostArray:
+    """For the elements of a tensor from `start` on."""
+    first, skipped = divmod(start, SCALED_BLOCK)
+    blocks = np.arange(first, -(-(start + like.size) // SCALED_BLOCK), dtype=np.uint32)
+    steps = np.arange(SCALED_BLOCK, dtype=np.uint32) * np.uint32(NOISE_STEP)
+    noise: HostArray = block_noise(blocks + np.uint32(first_block), key)[:, None] + steps
+    return noise.reshape(-1)[skipped : skipped + like.size].reshape(like.shape)
 
 
 def _each_elements(scales: HostArray, start: int, count: int) -> HostArray:
@@ -30,7 +31,7 @@ def unpacked(codes: HostArray, scales: HostArray | None, start: int = 0) -> Host
         values = formats.from_bfloat16(codes.view(np.uint16))
     else:
         own = _each_elements(scales, start, codes.size).reshape(codes.shape)
-        values = formats.from_codes(codes, own)
+        values = formats.from_codes(codes, own, codes.dtype == np.int8)
     return np.asarray(values)
 
 
@@ -43,7 +44,9 @@ def pack(
         return
     signed = codes.dtype == np.int8
     levels = formats.to_levels(values, signed, noise)
-    tops = np.maximum.reduceat(np.abs(levels), np.arange(0, len(levels), SCALED_BLOCK))
+    tops = np.maximum.reduceat(
+        formats.finite_size(levels, signed), np.arange(0, len(levels), SCALED_BLOCK)
+    )
     scales[start // SCALED_BLOCK :][: len(tops)] = formats.scale_for(tops, signed)
     codes[...] = formats.to_codes(levels, _each_elements(scales, start, len(levels)), signed)
 

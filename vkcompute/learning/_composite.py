@@ -105,13 +105,17 @@ class Tensor:
         row, scalars = update.table[self._treatment.row], update.rule.scalars
         self.numbers = scalars(*(row[i] for i in range(len(scalars._fields))))
 
+    def mask(self) -> Array | None:
+        mask = self._memories[MASKS]
+        return None if mask is None else Array(self._compute, mask)
+
     def weights(self) -> Array:
         """With zeros for those that are frozen."""
-        memory, mask = self._memories[WEIGHTS], self._memories[MASKS]
+        memory, mask = self._memories[WEIGHTS], self.mask()
         if isinstance(memory, np.ndarray):
             memory = np.asarray(memory, FLOAT32, order="C")
         weights = Array(self._compute, memory)
-        return weights if mask is None else where(Array(self._compute, mask), weights, 0.0)
+        return weights if mask is None else where(mask, weights, 0.0)
 
     def gradient(self) -> Array:
         """Unscaled, masked and clipped."""
@@ -131,15 +135,17 @@ class Tensor:
         self._apply(rule, memories, self._treatment, self._work.update.guards, row)
         return result
 
-    def blended(self, state: int, target: Array, rate: Callable[[Any], float]) -> Array:
+    def blended(
+        self, state: int, target: Array, rate: Callable[[Any], float], masked: bool = False
+    ) -> Array:
         """Moves a float32 state part of the way to the target, and returns it."""
-        memory = self._memories[STATES + state]
+        memory, mask = self._memories[STATES + state], self._memories[MASKS] if masked else None
 
         def row(around: Shared, numbers: Any) -> Row:
             return Shared(shrink=1 - rate(numbers)), SgdScalars(-rate(numbers), 0, 0, 0)
 
         self._apply(
-            SGD, [target._memory, None, memory, None, None], Treatment(0), self._skips(), row
+            SGD, [target._memory, mask, memory, None, None], Treatment(0), self._skips(), row
         )
         return Array(self._compute, memory)
 

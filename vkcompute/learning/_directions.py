@@ -32,6 +32,14 @@ def _mean_square(x: Array, *axes: int) -> Array:
     return apply(Function.MULTIPLY, x, x, over=over, scale=1 / prod(x.shape[i] for i in over))
 
 
+def _among(trained: Array | None, mean: Array, *axes: int) -> Array:
+    """From a mean in which the frozen entries are zeros to one that leaves them out."""
+    if trained is None:
+        return mean
+    share = trained.mean(axes or None, keepdims=True)
+    return mean / ops.where(share, share, 1.0)
+
+
 def _root_mean_square(x: Array) -> Array:
     return ops.sqrt(_mean_square(x))
 
@@ -76,19 +84,26 @@ def _adafactor_shapes(shape: Shape) -> tuple[Shape | None, ...]:
 
 
 def adafactor(t: Tensor) -> Array:
-    s, g, rate = t.numbers, t.gradient(), attrgetter("rate")
-    weight_size = ops.maximum(_root_mean_square(t.weights()), s.epsilon2)
+    s, g, rate, trained = t.numbers, t.gradient(), attrgetter("rate"), t.mask()
+
+    def mean_square(x: Array, *axes: int) -> Array:
+        return _among(trained, _mean_square(x, *axes), *axes)
+
+    weight_size = ops.maximum(ops.sqrt(mean_square(t.weights())), s.epsilon2)
     if g.ndim < 2:
-        variance = t.blended(2, g * g, rate)
+        variance = t.blended(2, g * g, rate, masked=True)
     else:
-        rows = t.blended(0, _mean_square(g, g.ndim - 1), rate)
-        columns = t.blended(1, _mean_square(g, g.ndim - 2), rate)
-        variance = rows / ops.maximum(rows.mean(-2, keepdims=True), s.epsilon1) * columns
+        across, down = g.ndim - 1, g.ndim - 2
+        rows = t.blended(0, mean_square(g, across), rate)
+        columns = t.blended(1, mean_square(g, down), rate)
+        trained_rows = None if trained is None else trained.max(across, keepdims=True)
+        typical = _among(trained_rows, rows.mean(down, keepdims=True), down)
+        variance = rows / ops.maximum(typical, s.epsilon1) * columns
     variance = ops.maximum(variance, s.epsilon1 * s.epsilon1)
     variance = ops.sqrt(variance)
     g = g / variance
     del variance
-    return g * (weight_size / ops.maximum(_root_mean_square(g) / s.d, 1.0))
+    return g * (weight_size / ops.maximum(ops.sqrt(mean_square(g)) / s.d, 1.0))
 
 
 class MuonScalars(NamedTuple):

@@ -90,7 +90,8 @@ def define(
     if len(states) > _MOST_STATES or not all(k in get_args(StateKind) for k in states.values()):
         raise ValueError(f"a rule has up to 3 states, each one of {get_args(StateKind)}")
 
-    defaults, own = {**settings, **_DECAY, **settings}, tuple(settings)
+    decays_itself = "weight_decay" in settings
+    defaults, own = {**settings, **({} if decays_itself else _DECAY), **settings}, tuple(settings)
     known = {key: CHECKS[key] for key in (*COMMON, *_DECAY, "lr", "betas")}
     checks: Checks = {
         k: FLAG if isinstance(v, bool) else finite for k, v in settings.items()
@@ -126,6 +127,9 @@ def define(
                 raise TypeError(f"{name} takes params and then {', '.join(own)}, each once")
             given |= {key: options.pop(key) for key in defaults if key in options}
             super().__init__(params, defaults | given, Options(**options))  # type: ignore[typeddict-item]
+
+        def _decay(self, group: Settings) -> tuple[float, float]:
+            return (0.0, 1.0) if decays_itself else super()._decay(group)
 
         def _scalars(self, group: Settings, now: Progress) -> Any:
             return scalars(group, now.step)

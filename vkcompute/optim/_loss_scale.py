@@ -40,6 +40,7 @@ class LossScale(Stateful):
         if arguments["growth"] < 1:
             raise ValueError(f"growth must be at least 1, not {growth}")
         super().__init__("loss_scale", arguments)
+        self._seen: dict[Timeline, tuple[int, int]] = {}  # their counts after the last round
         self._resume(start, 0)
 
     def __call__(self, t: int) -> float:
@@ -54,22 +55,29 @@ class LossScale(Stateful):
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. It works in a captured function too."""
         if local.tape is None:
-            return loss * self._caught_up()
+            return loss * self._caught_up(new_round=True)
         factor = Array(loss._compute, local.tape.backend.upload(np.zeros((), np.float32)))
-        local.tape.before.append(lambda: factor.write(self._caught_up()))
+        local.tape.before.append(lambda: factor.write(self._caught_up(new_round=True)))
         return loss * factor
 
-    def _asked_by(self, timeline: Timeline) -> None:
-        # Another optimizer's step on the same gradients must not change the scale for this one.
-        if self._seen.setdefault(timeline, _counts(timeline)) != _counts(timeline):
-            self._caught_up()
+    def _join(self, timeline: Timeline) -> None:
+        self._seen[timeline] = _counts(timeline)
 
-    def _caught_up(self) -> float:
-        good = skipped = 0
-        for timeline, before in self._seen.items():
+    def _asked_by(self, timeline: Timeline) -> None:
+        self._seen.setdefault(timeline, _counts(timeline))
+        self._caught_up()
+
+    def _caught_up(self, new_round: bool = False) -> float:
+        """It changes only between rounds, so that all optimizers unscale by what the loss had."""
+        changes = {}
+        for timeline, (good, skipped) in self._seen.items():
             timeline.settle()
-            self._seen[timeline] = now = _counts(timeline)
-            good, skipped = max(good, now[0] - before[0]), max(skipped, now[1] - before[1])
+            changes[timeline] = timeline.steps_taken - good, timeline.skipped_steps - skipped
+        steps = [sum(change) for change in changes.values()]
+        if not any(steps) or not (new_round or all(steps) or max(steps) > 1):
+            return self._value
+        self._seen = {t: _counts(t) for t, change in changes.items() if any(change)}
+        good, skipped = map(max, zip(*changes.values(), strict=True))
         settings = self._arguments
         self._good_steps = 0 if skipped else self._good_steps + good
         if skipped:
@@ -84,7 +92,6 @@ class LossScale(Stateful):
     def _resume(self, value: float, good_steps: int) -> None:
         self._value = positive("value", value)
         self._good_steps = count("good_steps", good_steps)
-        self._seen: dict[Timeline, tuple[int, int]] = {}
 
 
 def _counts(timeline: Timeline) -> tuple[int, int]:

@@ -24,6 +24,7 @@ from ..learning._rules import decay
 from . import _tensors
 from ._captured import prepare_capture
 from ._groups import GroupReader
+from ._loss_scale import LossScale
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
 from ._saving import checkpoint, config, state_dict
 from ._settings import (
@@ -99,6 +100,7 @@ class Optimizer:
         self._averaging = 0
         optimizers.add(self)
         self._add_groups(as_groups(params), partial(self._choose_device_and_accept, device))
+        self._join_loss_scales()
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         """The rule's scalars for step number `now.step`, counted from 1."""
@@ -331,6 +333,11 @@ class Optimizer:
         refuse_disagreement(bool(group.get("skip_nonfinite")) for group in together)
         self._parameters.adopt(together, accept)
         self.param_groups.extend(groups)
+
+    def _join_loss_scales(self) -> None:
+        for group in self.param_groups:
+            if isinstance(scale := group.get("grad_scale"), LossScale):
+                scale._join(self._timeline)
 
     def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:
         dtypes = [weights.dtype for weights in _tensors.weights_of(entries)]

@@ -77,7 +77,7 @@ class Plan:
             row = rows.setdefault((entry.group, progress), len(rows))
             group = switches[entry.group]
             # By name where there is one, so that a resume in another order is exact too.
-            noise = zlib.crc32(f"{group.seed} {entry.label}".encode()) >> 2
+            noise = zlib.crc32(f"{group.seed} {entry.label}".encode()) >> 1
             treatments.append(Treatment(row, group.clear_grad, group.stochastic_rounding, noise))
         operands = self.operands(weights, gradients)
         self.update: Update

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import sqrt
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._backend import Guards, Shared, Treatment
 from .._errors import Error
@@ -19,8 +19,7 @@ from ._state import Progress
 from ._tensors import weights_of
 
 if TYPE_CHECKING:
-    from math import sqrt
-from typing_extensions import Self, Unpack
+    from typing_extensions import Self, Unpack
 
 
 class ScheduleFreeAdamW(Optimizer):
@@ -77,6 +76,12 @@ class ScheduleFreeAdamW(Optimizer):
 
     def eval(self) -> Self:
         return self._switch(False)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        for part in (config, *config["groups"]):
+            part["settings"].pop("train_mode", None)  # It is state, which a config does not hold.
+        return config
 
     @staticmethod
     def _check_together(group: Settings) -> None:

@@ -65,14 +65,17 @@ def new_states(
         value = switches[entry.group].initial_value
         if name in entry.arrays:
             state._write_parts(part for _, part in entry.arrays[name]._parts())
-        elif name in optimizer._starting_as_weights and entry.mask is not None:
-            state.write(entry.data)  # The rule does this itself, but not where it is frozen.
         elif value and isinstance(state, Array):
             by_value[value].append(state._memory)
         elif value:
             state.write(value)
     for value, alike in by_value.items():
         compute._backend.fill(alike, value)
+    for entry, new in zip(entries, created, strict=True):
+        # The rule starts these from the weights itself, but not where they are frozen.
+        for name in optimizer._starting_as_weights if entry.mask is not None else ():
+            if name not in entry.visible_state():
+                (entry.arrays | new)[name].write(entry.data)
     return created
 
 

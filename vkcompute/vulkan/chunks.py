@@ -18,6 +18,7 @@ MOST_STATES = 3
 CHUNK_BYTES = 4 * CHUNK_WORDS
 _SLOT = 2
 _FIRST_OFFSET = 3
+_NOISE = 10
 
 
 class Geometry(NamedTuple):
@@ -89,8 +90,8 @@ def cut(table: HostArray, chunk_elements: int, next_slots: bool = False) -> Host
     firsts = np.repeat(counts.cumsum() - counts, counts)
     position = (np.arange(len(short)) - firsts).astype(np.uint32)
     short[:, 0] = np.minimum(short[:, 0] - position * chunk_elements, chunk_elements)
-    short[:, _FIRST_OFFSET:-MOST_STATES] += position[:, None] * (chunk_elements // 4)
-    short[:, -MOST_STATES:] += position[:, None] * (chunk_elements // SCALED_BLOCK)
+    short[:, _FIRST_OFFSET:_NOISE] += position[:, None] * (chunk_elements // 4)
+    short[:, _NOISE:] += position[:, None] * (chunk_elements // SCALED_BLOCK)
     if next_slots:
         short[:, _SLOT] += position
     return short

@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backend import MASKS, STATES, Guards, Memory, Operands, Rule, Shape, Shared, Treatment
+from .._backend import (
+    MASKS,
+    SCALED_BLOCK,
+    STATES,
+    Guards,
+    Memory,
+    Operands,
+    Rule,
+    Shape,
+    Shared,
+    Treatment,
+)
 from .._dtypes import HostArray, shader_format, state_format
 from .._errors import Error
 from .blocks import Block, Span
@@ -22,7 +33,6 @@ if TYPE_CHECKING:
 
 NORM_WORDS = 4  # in a partial sum, and in a finished norm
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
-_TEAM = 16  # as in shaders/include/update.glsl
 _WORD = np.dtype(np.uint32)
 
 
@@ -117,10 +127,10 @@ class Passes:
         for tensor, start, stop, given in wave.stretches:
             treatment, scales = self._treatments[tensor], given[end:]
             memories = given[:end] + [None] * (STATES + MOST_STATES - end)
-            variant = self._variant(treatment, any(scales), *memories)
+            variant = self._variant(treatment, *memories)
             for blocks, elements, quads in self._pieces(memories, start, stop):
                 scale_blocks, offsets = scale_places(scales, start)
-                noise = (treatment.noise + start // 4) % 2**32
+                noise = treatment.noise + start // SCALED_BLOCK
                 batches[variant, blocks + scale_blocks].append(
                     (elements, treatment.row, self._first_norm + tensor, *quads, noise, *offsets)
                 )
@@ -140,7 +150,6 @@ class Passes:
     def _variant(
         self,
         treatment: Treatment,
-        has_codes: bool,
         gradient: Memory,
         mask: Memory,
         weights: Memory,
@@ -151,7 +160,7 @@ class Passes:
         clear = treatment.clear_gradient and not isinstance(gradient, Mirror)
         flags: Any = (clear, *self._guards, *(m is not None for m in (average, *states)))
         return _Variant(
-            max(self._geometry.workgroup_size, _TEAM * has_codes),
+            self._geometry.workgroup_size,
             shader_format(gradient.dtype),
             self._mask_block is not None,
             self._row_floats,

@@ -142,4 +142,5 @@ class Decoder:
 
     def _resume(self, stateful: Stateful, saved: Any, position: Any) -> None:
         saved._resume(**position)
-        self.changes.append(partial(vars(stateful).update, vars(saved)))
+        self.changes.append(partial(setattr, stateful, "_arguments", saved._arguments))
+        self.changes.append(partial(stateful._resume, **position))

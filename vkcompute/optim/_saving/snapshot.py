@@ -18,6 +18,7 @@ from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
 from ...learning._numbers import count
 from ...learning._packed import Packed, StateArray, stored_arrays, zeroed_states
+from .._loss_scale import LossScale
 from .._settings import COMMON, Settings, is_scheduled, refuse_disagreement
 from .._state import Clock, Entry, Progress, checked_number
 from .._stepper import Stepper
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 Document = dict[str, Any]
 MASK = "mask"
 _BOOL = np.dtype(bool)
-_KEPT = "state_dtype"  # The saved state is converted to the optimizer's own.
 _LARGEST_COUNT = 2**53
 
 
@@ -129,10 +129,10 @@ class Restoration:
         ]
         refuse_disagreement(group["skip_nonfinite"] for group in self._groups)
         defaults = self._decoder.settings(document["defaults"], optimizer.defaults)
-        defaults.pop(_KEPT, None)
+        _drop_what_is_kept(defaults, optimizer.defaults)
         self._defaults = optimizer._new_reader().checked(optimizer.defaults | defaults)
         self._forms = [
-            state_forms(optimizer, weights, self._groups[entry.group][_KEPT])
+            state_forms(optimizer, weights, self._groups[entry.group]["state_dtype"])
             | {MASK: (weights.shape, _BOOL)}
             for entry, weights in zip(self._entries, weights_of(self._entries), strict=True)
         ]
@@ -176,15 +176,16 @@ class Restoration:
         settings = self._decoder.settings(saved["settings"], current)
         if not self._ours:  # torch keeps its schedules outside the dict.
             settings = {k: v for k, v in settings.items() if not is_scheduled(k, current[k])}
-        settings.pop(_KEPT, None)
+        _drop_what_is_kept(settings, current)
         group |= settings | optimizer._fixed
         return group | optimizer._new_reader().checked(group)
 
     def _check_state(self, entry: Entry, saved: _Saved, forms: dict[str, Form]) -> None:
         owner, states = class_name(self._optimizer), dict(self._optimizer._states)
         numbers = [name for name, _ in saved.progress.numbers]
-        if numbers and numbers != list(self._optimizer._numbers):
-            raise ValueError(f"{owner} has no state {numbers}")
+        wanted = list(self._optimizer._numbers)
+        if numbers != wanted and (numbers or saved.sources.keys() & states):
+            raise ValueError(f"{entry.label} has the numbers {numbers}, and {owner} needs {wanted}")
         for name, source in saved.sources.items():
             if name not in forms:
                 raise ValueError(f"{owner} has no state {name!r} for {entry.label}")
@@ -217,6 +218,7 @@ class Restoration:
             timeline = optimizer._timeline
             timeline.steps_taken, timeline.skipped_steps = self._counts
             timeline.read_norm, optimizer._stepper, optimizer._readers = None, Stepper(), []
+            optimizer._join_loss_scales()
 
     def _targets(self) -> tuple[list[dict[str, Any]], dict[tuple[int, str], Form]]:
         """The arrays that can be reused, and the shape and type of those that must be made."""
@@ -230,6 +232,16 @@ class Restoration:
                 else:
                     missing[index, name] = forms[name]
         return targets, missing
+
+
+def _drop_what_is_kept(saved: Settings, current: Settings) -> None:
+    saved.pop("state_dtype", None)  # The saved state is converted to the optimizer's own.
+    # The caller goes on multiplying the loss by it.
+    if (
+        isinstance(current["grad_scale"], LossScale)
+        and saved.get("grad_scale") is not current["grad_scale"]
+    ):
+        saved.pop("grad_scale", None), saved.pop("skip_nonfinite", None)
 
 
 def _overwrite(array: StateArray, source: Source, compute: Compute) -> None:
