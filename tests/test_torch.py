@@ -16,7 +16,7 @@ from references import NAMES, NEWER
 
 import vkcompute as vkc
 import vkcompute.torch as ours
-from vkcompute.torch import _shards
+from vkcompute.torch import _ranks
 
 
 def network():
@@ -129,8 +129,10 @@ def test_edits_of_the_state_count_as_in_torch(maths):
         optimizer, bias = module.Adam(model.parameters(), 0.1, **options), model[2].bias
         assert bias not in optimizer.state
         train(model, optimizer, [0])
-        optimizer.state[bias]["exp_avg"].mul_(-3)
+        optimizer.state[bias]["exp_avg"].data.mul_(-3)
+        optimizer.state[bias]["own"] = 1
         train(model, optimizer, [1])
+        assert optimizer.state[bias]["own"] == 1
         optimizer.state[model[0].weight] = {}
         optimizer.param_groups = [dict(optimizer.param_groups[0], lr=torch.tensor(0.2))]
         return train(model, optimizer, [2]), int(optimizer.state[bias]["step"])
@@ -138,6 +140,46 @@ def test_edits_of_the_state_count_as_in_torch(maths):
     (actual, count), (expected, _) = result(ours, device=maths), result(torch.optim)
     assert count == 3
     assert_close(actual, expected, 1e-3)
+
+
+def test_the_callers_own_group_and_rate_stay_in_charge():
+    p, lr = torch.zeros(1), torch.tensor(1.0)
+    p.grad, group = torch.ones(1), {"params": [p]}
+    optimizer = ours.SGD([group], lr, device=torch.device("cpu"))
+    lr.fill_(2)
+    optimizer.step()
+    group["lr"] = 4
+    optimizer.step()
+    assert p.item() == -6
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_checkpoints_cross_between_one_process_and_shards(monkeypatch):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def sharded(params, **settings):
+        return ZeroRedundancyOptimizer(params, ours.Adafactor, **settings)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    model, twin = network(), network()
+    settings = dict(lr=[0.1, 0.2, 0.3, 0.4, 0.5, 0.6], lr_scale=0.5, device="cpu")
+    expected = train(twin, ours.Adafactor(twin.parameters(), **settings), range(6))
+    optimizer = ours.Adafactor(model.parameters(), **settings)
+    try:
+        for steps, make in (([0, 1], sharded), ([2], sharded), ([3], ours.Adafactor)):
+            train(model, optimizer, steps)
+            getattr(optimizer, "consolidate_state_dict", lambda: None)()
+            saved, optimizer = (
+                through_a_file(optimizer.state_dict()),
+                make(model.parameters(), **settings),
+            )
+            optimizer.load_state_dict(saved)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.equal(train(model, optimizer, [4, 5]), expected)
 
 
 def test_what_cannot_be_shared_is_refused():
@@ -154,10 +196,10 @@ def test_what_cannot_be_shared_is_refused():
 def test_ranks_take_the_best_devices_in_turn(monkeypatch):
     kinds = ["integrated", "discrete", "software", "discrete"]
     found = [vkc.DeviceInfo(index, "", kind, 0, "") for index, kind in enumerate(kinds)]
-    monkeypatch.setattr(_shards, "devices", lambda: found)
+    monkeypatch.setattr(_ranks, "devices", lambda: found)
     for rank, index in enumerate([1, 3, 1]):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
-        assert _shards.device_of_this_rank().index == index
+        assert _ranks.device_of_this_rank().index == index
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ._compute import Compute
 
 
-_PART_ELEMENTS = 2**20
+PART_ELEMENTS = 2**20  # that move at a time, where a whole copy would be too much
 _DLPACK_HOST = 1
 
 
@@ -29,6 +29,15 @@ def real_array(values: object, what: str) -> HostArray:
     if not is_real(array.dtype):
         raise TypeError(f"{what} must hold real numbers, not {array.dtype}")
     return array
+
+
+def saved_array(values: Any, what: str) -> HostArray:
+    """It may be a torch tensor, on a GPU or of a type that NumPy lacks."""
+    if hasattr(values, "is_floating_point"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() == 2:
+            values = values.float()
+    return real_array(values, what)
 
 
 def in_whole_blocks(parts: Iterable[HostArray], dtype: DType) -> Iterator[tuple[int, HostArray]]:
@@ -136,8 +145,8 @@ class Array(Operators):
     def _parts(self) -> Iterator[tuple[int, HostArray]]:
         """The elements in flat pieces of bounded size, each with its position."""
         refuse_reading("an array")
-        for start in range(0, self.size, _PART_ELEMENTS):
-            yield start, self._compute._backend.read(self._memory, start, start + _PART_ELEMENTS)
+        for start in range(0, self.size, PART_ELEMENTS):
+            yield start, self._compute._backend.read(self._memory, start, start + PART_ELEMENTS)
 
     def _write_parts(self, parts: Iterable[HostArray]) -> None:
         """Replace the elements, in order, with those of pieces of any size."""
@@ -170,7 +179,7 @@ class Array(Operators):
             raise BufferError(
                 f"the host cannot see the memory of {self}; use .numpy() or copy=True"
             )
-        self._contents.changed()
+        self._contents.extremes = None
         return strided_view(place._replace(memory=flat), self.shape).__dlpack__(**options)
 
     def __float__(self) -> float:

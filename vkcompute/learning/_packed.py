@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import Array, in_whole_blocks, real_array
+from .._array import PART_ELEMENTS, Array, in_whole_blocks, real_array
 from .._backend import SCALED_BLOCK, Shape, StateKind
 from .._compute import Compute
 from .._dtypes import FLOAT32, INT32, DType, HostArray
@@ -24,7 +24,6 @@ CODES: dict[str, DType] = {
 SCALES = "scales"
 # Biases and norms' weights take little memory, and suffer most from rounding.
 _LEAST_QUANTIZED = 4096
-_PART_ELEMENTS = 2**20
 
 
 def storage_dtype(kind: StateKind, state_dtype: str, shape: Shape, full: DType) -> DType:
@@ -67,7 +66,7 @@ class Packed:
         if array.shape not in (self.shape, ()):
             raise ValueError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
         flat, size = np.broadcast_to(array, self.shape).flat, prod(self.shape)
-        self._write_parts(flat[i : i + _PART_ELEMENTS] for i in range(0, size, _PART_ELEMENTS))
+        self._write_parts(flat[i : i + PART_ELEMENTS] for i in range(0, size, PART_ELEMENTS))
 
     def _parts(self) -> Iterator[tuple[int, HostArray]]:
         scales = None if self._scales is None else self._scales.numpy()

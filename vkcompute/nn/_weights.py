@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, real_array
+from .._array import Array, saved_array
 from .._dtypes import HostArray
 from .._errors import CheckpointError
 from .._files import replacing
@@ -17,11 +17,8 @@ from .._tape import refuse_reading
 
 
 def _as_numpy(name: str, value: Any) -> HostArray:
-    if hasattr(value, "detach") and hasattr(value, "cpu"):  # torch's, on any device
-        value = value.detach().cpu()
-        value = value.float() if value.element_size() == 2 else value
     try:
-        return real_array(value, name)
+        return saved_array(value, name)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{name} is not an array of numbers: {error}") from error
 

@@ -33,6 +33,7 @@ from ._settings import (
     Checks,
     Real,
     Settings,
+    plain,
     refuse_disagreement,
     refuse_unknown_options,
 )
@@ -92,7 +93,7 @@ class Optimizer:
         refuse_unknown_options(type(self).__name__, given, (*settings, *Options.__annotations__))
         device = _requested(given.pop("device", None), flag("use_gpu", given.pop("use_gpu", True)))
         self.defaults = settings | COMMON | given
-        self.defaults = self._new_reader().checked(self.defaults)
+        self.defaults = plain(self._new_reader().checked(self.defaults))
         self._parameters = Parameters()
         self._readers: list[GroupReader] = []
         self._timeline = Timeline()
@@ -328,7 +329,9 @@ class Optimizer:
     def _add_groups(
         self, given: Sequence[Mapping[str, Any]], accept: Callable[[Sequence[Entry]], None]
     ) -> None:
-        groups = [group | self._new_reader().checked(group) for group in map(normalized, given)]
+        groups = [
+            group | plain(self._new_reader().checked(group)) for group in map(normalized, given)
+        ]
         together = [*self.param_groups, *groups]
         refuse_disagreement(bool(group.get("skip_nonfinite")) for group in together)
         self._parameters.adopt(together, accept)

@@ -29,6 +29,11 @@ class Constants(tuple[Any, ...]):
     """A setting's several numbers, as opposed to a list that is a schedule."""
 
 
+def plain(settings: Settings) -> Settings:
+    """For callers, who may pickle them: with ordinary tuples."""
+    return {k: tuple(v) if isinstance(v, Constants) else v for k, v in settings.items()}
+
+
 def one_of(*choices: str | None) -> Plain:
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, str | None) or value not in choices:
@@ -87,6 +92,8 @@ CHECKS: Checks = {
     "state_dtype": Plain(_state_dtype),
     "seed": Plain(count),
 }
+
+NOT_FOR_GROUPS = ("device", "use_gpu")
 
 # Settings that every optimizer has, with their defaults. None switches one off.
 COMMON: Settings = {
@@ -193,7 +200,7 @@ def refuse_unknown_options(owner: str, options: Collection[str], known: tuple[st
 def refuse_misspelt_keys(group: Settings, known: tuple[str, ...]) -> None:
     """Other extra keys are the caller's own, and are kept."""
     for key in group.keys() - known:
-        if key in ("device", "use_gpu"):
+        if key in NOT_FOR_GROUPS:
             raise ValueError(f"{key} belongs to the optimizer, not to a parameter group")
         if isinstance(key, str) and (guess := intended(key, known)):
             raise ValueError(f"a parameter group has the key {key!r}; did you mean {guess!r}?")

@@ -21,6 +21,8 @@ _SLOWEST_AVERAGE = 0.9999
 class Optimizer(thinc.optimizers.Optimizer):
     """Takes the arguments of Thinc's, and `device`. Schedules are Thinc's own."""
 
+    __slots__ = ("_prepared", "compute")  # As in Thinc, a misspelt attribute is an error.
+
     mom1: Any
     mom2: Any
     averages: Any
@@ -75,7 +77,8 @@ class Optimizer(thinc.optimizers.Optimizer):
         return weights, gradient
 
     def _check_settings(self) -> None:
-        for name in ("learn_rate", "L2", "eps", "grad_clip"):
+        finite("learn_rate", self.learn_rate)  # Some of Thinc's schedules end below 0.
+        for name in ("L2", "eps", "grad_clip"):
             non_negative(name, getattr(self, name) or 0.0)
         below_one("beta1", self.b1), below_one("beta2", self.b2)
 

@@ -31,10 +31,15 @@ class StateByKey(MutableMapping[Any, HostArray]):
 
     def __getitem__(self, key: Any) -> HostArray:
         values = self._arrays[key].numpy()
+        # An edit of the copy would be lost. Averages stay writable, since layers get them.
+        values.flags.writeable = not self._flat
         return values.reshape(-1) if self._flat else values
 
     def __setitem__(self, key: Any, values: HostArray) -> None:
         self._arrays[key] = self._compute.array(values, np.float32)
+
+    def copy(self) -> dict[Any, HostArray]:
+        return dict(self)
 
     def __delitem__(self, key: Any) -> None:
         del self._arrays[key]

@@ -1,21 +1,23 @@
 """torch's optimizer interface over one of ours. The two share their parameter groups."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 
 from .. import optim
-from ._shards import device_of_this_rank, enclosing_shards
+from .._errors import Error
+from ..optim._settings import NOT_FOR_GROUPS
+from ._ranks import device_of_this_rank
+from ._shards import enclosing_shards
 from ._state import State
 from ._tensors import as_tensors
 
 # A step is always fused, so these change nothing.
 _IGNORED = ("foreach", "fused", "capturable")
-_NOT_FOR_GROUPS = ("device", "use_gpu")
 _FORWARDED = {
     "compute",
     "grad_norm",
@@ -36,12 +38,18 @@ class Optimizer(torch.optim.Optimizer):
         if options.pop("differentiable", False):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
         options = {name: value for name, value in options.items() if name not in _IGNORED}
+        if isinstance(options.get("device"), torch.device):
+            options["device"] = str(options["device"])
         if options.get("device") is None and options.get("use_gpu", True):
             options["device"] = device_of_this_rank()
         super().__init__(params, {})  # It checks the parameters, and puts them in groups.
         self._drop_device_keys()
         self._core: optim.Optimizer = self._core_class(self.param_groups, *args, **options)
-        self._core._other_shards = enclosing_shards()
+        self._shards = self._core._other_shards = enclosing_shards()
+        if isinstance(lr := args[0] if args else options.get("lr"), torch.Tensor):
+            self._core.defaults["lr"] = lr
+        for index, group in enumerate(self.param_groups):
+            self._keep_callers_objects(index, group)
         self.defaults, self.param_groups = self._core.defaults, self._core.param_groups
         self.state = self._state = State(self._core)  # type: ignore[assignment]
 
@@ -56,13 +64,24 @@ class Optimizer(torch.optim.Optimizer):
         self._catch_up()
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        self._core.add_param_group({k: v for k, v in group.items() if k not in _NOT_FOR_GROUPS})
+        self._core.add_param_group({k: v for k, v in group.items() if k not in NOT_FOR_GROUPS})
+        self._keep_callers_objects(-1, group)
+
+    def _keep_callers_objects(self, index: int, group: dict[str, Any]) -> None:
+        """As in torch, the caller may go on editing their own dict, or a rate that is a tensor."""
+        lr = group.get("lr", self._core.defaults["lr"])
+        checked = self._core.param_groups[index]
+        group |= checked
+        group["lr"] = lr if isinstance(lr, torch.Tensor) else group["lr"]
+        self._core.param_groups[index] = group
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._catch_up()
         self._core.step()
+        if self._shards is not None:
+            self._shards.note_counts(self._core)
         for group in self.param_groups:
             changed = [p for p in group["params"] if p.grad is not None]
             changed += [p.grad for p in changed] if group.get("clear_grad") else []
@@ -99,10 +118,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Device memory cannot be pickled, so the state goes as a state dict."""
+        self._catch_up()
         own = {"groups": self.param_groups, "defaults": self.defaults}
-        return own | {"saved": self.state_dict(), "device": self._core.compute.device}
+        return own | {"saved": self._core.state_dict(), "device": self._core.compute.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "saved" not in state:  # The idiom for replacing the state or the groups.
+            return vars(self).update(state)
         fixed = self._core_class._fixed
         defaults = {name: value for name, value in state["defaults"].items() if name not in fixed}
         Optimizer.__init__(self, state["groups"], device=state["device"], **defaults)
@@ -118,16 +140,20 @@ class Optimizer(torch.optim.Optimizer):
             self._state.clear()
             self._state.update(self.state)
             self.state = self._state  # type: ignore[assignment]
+        if self._shards is not None:
+            self._shards.take_over_loaded_groups(self._core)
         self._state.take_back()
 
     def _drop_device_keys(self) -> None:
         """ZeroRedundancyOptimizer copies all its keywords into the groups."""
         for group in self.param_groups:
-            for key in _NOT_FOR_GROUPS:
+            for key in NOT_FOR_GROUPS:
                 group.pop(key, None)
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
+        if self._shards is not None:
+            raise Error("under ZeroRedundancyOptimizer this would change only one rank's weights")
         params = [p for group in self.param_groups for p in group["params"]]
         torch.autograd.graph.increment_version(params)
         try:
@@ -158,10 +184,15 @@ def adapt(cls: type[optim.Optimizer]) -> type[Optimizer]:
     if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
         raise TypeError(f"adapt takes a class of vkcompute.optim, not {cls!r}")
     base = _WithModes if issubclass(cls, optim.ScheduleFreeAdamW) else Optimizer
+
+    @wraps(cls.__init__, assigned=())  # for its signature
+    def initialize(self: Optimizer, *args: Any, **options: Any) -> None:
+        Optimizer.__init__(self, *args, **options)
+
     members = {
         "_core_class": cls,
         "__doc__": cls.__doc__,
         "__module__": sys._getframe(1).f_globals.get("__name__", "__main__"),  # for pickle
-        "__signature__": inspect.signature(cls),
+        "__init__": initialize,
     }
     return type(cls.__name__, (base,), members)

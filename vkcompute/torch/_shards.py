@@ -1,32 +1,23 @@
-"""What an optimizer needs when it is one rank among several."""
+"""What an optimizer needs when ZeroRedundancyOptimizer gives it only a shard."""
 
 import inspect
-import os
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from .._backend import DeviceInfo
-from .._devices import devices, preference
 from .._dtypes import maths_dtype
 from ..cpu.norms import combined, tensor_norm
 from ..learning._operands import gradient_memories
+from ..optim import Optimizer
+from ..optim._saving.state_dict import COUNTS, OURS
 from ..optim._settings import Settings
 from ..optim._state import Entry
 
 _NEED_THE_NORM = ("max_grad_norm", "max_tensor_grad_norm", "skip_nonfinite")
-
-
-def device_of_this_rank() -> DeviceInfo | None:
-    """Under torchrun, the ranks of a machine take its best kind of device in turn."""
-    rank = os.environ.get("LOCAL_RANK", "")
-    if not rank.isdigit() or os.environ.get("VKCOMPUTE_DEVICE") or not (found := devices()):
-        return None
-    best = [info for info in found if info.kind == min(found, key=preference).kind]
-    return best[int(rank) % len(best)] if len(best) > 1 else None
 
 
 def enclosing_shards() -> "OtherShards | None":
@@ -38,7 +29,7 @@ def enclosing_shards() -> "OtherShards | None":
     frame = zero and inspect.currentframe()
     while zero and frame:
         if isinstance(frame.f_locals.get("self"), zero):
-            return OtherShards(frame.f_locals["self"].process_group)
+            return OtherShards(frame.f_locals["self"])
         frame = frame.f_back
     return None
 
@@ -46,10 +37,36 @@ def enclosing_shards() -> "OtherShards | None":
 class OtherShards:
     """They join a step as one more parameter, whose gradient is their norm."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.proxy(wrapper)
+        self._group = wrapper.process_group
         self._stand_in = Entry(np.zeros((1, 1), np.float32))
         self._stand_in.label = "the other shards"
+
+    def take_over_loaded_groups(self, core: Optimizer) -> None:
+        """The wrapper loads a checkpoint by copying its groups over ours, and then at each step."""
+        groups, timeline = core.param_groups, core._timeline
+        if any(
+            OURS in group for group in groups
+        ):  # One process saved it, with settings as numbers.
+            saved = [{**group, OURS: group.pop(OURS) | {"masks": {}}} for group in groups]
+            snapshot = core.state_dict()
+            for own, loaded in zip(snapshot["param_groups"], saved, strict=True):
+                own |= {
+                    k: v for k, v in loaded.items() if k not in ("params", "param_names", COUNTS)
+                }
+            core.load_state_dict(snapshot)
+            self.note_counts(core)
+            for outer, group in zip(self._wrapper.param_groups, groups, strict=True):
+                outer.pop(OURS, None)
+                outer |= {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        elif COUNTS in groups[0]:
+            vars(timeline).update(groups[0][COUNTS])
+
+    def note_counts(self, core: Optimizer) -> None:
+        counts = {"steps_taken": core.steps_taken, "skipped_steps": core.skipped_steps}
+        for group in core.param_groups:
+            group[COUNTS] = counts
 
     def joined(
         self, groups: list[Settings], entries: list[Entry], given: list[Any]

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from .. import optim
+from ..optim._storage import AVERAGE
 from ._tensors import as_tensors
 
 
-def _marks(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: (id(value), getattr(value, "_version", value)) for key, value in state.items()}
+def _same(lent: dict[str, Any], current: dict[str, torch.Tensor]) -> bool:
+    return lent.keys() == current.keys() and all(
+        torch.equal(torch.as_tensor(lent[key]), value) for key, value in current.items()
+    )
 
 
 class State(MutableMapping[torch.Tensor, Any]):
@@ -18,25 +21,30 @@ class State(MutableMapping[torch.Tensor, Any]):
 
     def __init__(self, core: optim.Optimizer) -> None:
         self._core = core
-        self._lent: dict[torch.Tensor, tuple[dict[str, Any], Any]] = {}
+        self._lent: dict[torch.Tensor, dict[str, Any]] = {}
+        self._foreign: dict[torch.Tensor, dict[str, Any]] = {}  # what wrappers keep here
+        self._known = {"step", AVERAGE, *core._numbers, *(name for name, _ in core._states)}
+
+    def _copies(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return as_tensors(dict(self._core.state[parameter]))
 
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
         if parameter not in self._lent:
-            copies = as_tensors(dict(self._core.state[parameter]))
-            # The originals are kept, so that no new tensor can take one's id.
-            self._lent[parameter] = copies, (_marks(copies), [*copies.values()])
-        return self._lent[parameter][0]
+            self._lent[parameter] = self._copies(parameter) | self._foreign.get(parameter, {})
+        return self._lent[parameter]
 
     def __setitem__(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
         self._core.state[parameter]  # It raises for a stranger.
-        self._lent[parameter] = state, (None, None)
+        self._lent[parameter] = state
 
     def __delitem__(self, parameter: torch.Tensor) -> None:
         self._lent.pop(parameter, None)
+        self._foreign.pop(parameter, None)
         del self._core.state[parameter]
 
     def __contains__(self, parameter: Any) -> bool:
-        return parameter in self._core.state or bool(self._lent.get(parameter, [None])[0])
+        held = self._lent.get(parameter) or self._foreign.get(parameter)
+        return parameter in self._core.state or bool(held)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter([p for group in self._core.param_groups for p in group["params"] if p in self])
@@ -44,14 +52,21 @@ class State(MutableMapping[torch.Tensor, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def get(self, parameter: Any, default: Any = None) -> Any:
+        return self[parameter] if parameter in self else default  # noqa: SIM401
+
     def clear(self) -> None:
         self._lent.clear()
+        self._foreign.clear()
         self._core.state.clear()
 
     def take_back(self) -> None:
-        edited = {
-            p: state for p, (state, (marks, _)) in self._lent.items() if _marks(state) != marks
-        }
+        edited = {}
+        for parameter, lent in self._lent.items():
+            ours = {key: v for key, v in lent.items() if key.partition(".")[0] in self._known}
+            self._foreign[parameter] = {key: v for key, v in lent.items() if key not in ours}
+            if not _same(ours, self._copies(parameter)):
+                edited[parameter] = ours
         if edited:
             snapshot = self._core.state_dict()
             params = (p for group in self._core.param_groups for p in group["params"])

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._array import Array
+from ..._array import PART_ELEMENTS, Array
 from ..._compute import Compute
 from ..._dtypes import HostArray
 from ..._errors import CheckpointError
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 FORMAT = "vkcompute.optimizer"
 VERSION = 2
 _CHECKSUM = "checksum"
-_PART_ELEMENTS = 2**20
 
 
 def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
@@ -120,7 +119,7 @@ def _parts(file: Any, name: str) -> Iterator[HostArray]:
     if not shape:
         yield file.get_tensor(name)
     else:
-        yield from (tensor[index] for index in blocks(shape, _PART_ELEMENTS))
+        yield from (tensor[index] for index in blocks(shape, PART_ELEMENTS))
 
 
 def _read(file: Any) -> tuple[Any, dict[str, Source]]:

@@ -19,7 +19,7 @@ def export(optimizer: Optimizer) -> dict[str, Any]:
     """A group lists only what it does not share with the defaults."""
     optimizer._refresh()
     encoder = Encoder(None)
-    defaults = encoder.settings(optimizer.defaults)
+    defaults = encoder.settings(optimizer._new_reader().checked(optimizer.defaults))
     groups = []
     for reader, group in optimizer._group_readers():
         settings = encoder.settings(reader.checked(group))

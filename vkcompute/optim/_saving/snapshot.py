@@ -19,7 +19,7 @@ from ..._interrupts import held_firmly
 from ...learning._numbers import count
 from ...learning._packed import Packed, StateArray, stored_arrays, zeroed_states
 from .._loss_scale import LossScale
-from .._settings import COMMON, Settings, is_scheduled, refuse_disagreement
+from .._settings import COMMON, Settings, is_scheduled, plain, refuse_disagreement
 from .._state import Clock, Entry, Progress, checked_number
 from .._stepper import Stepper
 from .._storage import Form, form_of, state_forms
@@ -82,7 +82,10 @@ def take(optimizer: Optimizer) -> tuple[Document, dict[str, Array]]:
             {"name": entry.name, "step": step, "numbers": dict(numbers), "tensors": list(arrays)}
         )
     counts = {"steps_taken": timeline.steps_taken, "skipped_steps": timeline.skipped_steps}
-    settings = {"defaults": encoder.settings(optimizer.defaults), "groups": groups}
+    settings = {
+        "defaults": encoder.settings(optimizer._new_reader().checked(optimizer.defaults)),
+        "groups": groups,
+    }
     return {"optimizer": class_name(optimizer), **counts, **settings}, tensors
 
 
@@ -211,8 +214,8 @@ class Restoration:
                 entry.mask = arrays.pop(MASK, None if self._ours else entry.mask)
                 entry.arrays, entry.clock = arrays, Clock(saved.progress)
             for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
-                group.update(settings)
-            optimizer.defaults.update(self._defaults)
+                group.update(plain(settings))
+            optimizer.defaults.update(plain(self._defaults))
             for change in self._decoder.changes:
                 change()
             timeline = optimizer._timeline

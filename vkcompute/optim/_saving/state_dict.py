@@ -9,28 +9,38 @@ import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..._array import real_array
+from ..._array import PART_ELEMENTS, saved_array
 from ...cpu.blocks import blocks
 from ...learning._numbers import count, number
-from .._settings import Settings
+from .._settings import Settings, plain
 from .snapshot import MASK, Document, Restoration, as_checkpoint_error, take
 from .sources import Source
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
 
-_OURS = "vkcompute"
-_NOT_SETTINGS = {"params", "param_names", _OURS, "foreach", "fused", "capturable", "differentiable"}
+OURS = "vkcompute"
+# Under ZeroRedundancyOptimizer the groups are saved as they stand, so they carry the counts.
+COUNTS = "vkcompute_counts"
+_NOT_SETTINGS = {
+    "params",
+    "param_names",
+    OURS,
+    COUNTS,
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+}
 # torch names no class. These settings tell apart those whose others are the same.
 _TELLTALES = ("amsgrad", "decoupled_weight_decay", "momentum_decay")
-_PART_ELEMENTS = 2**20
 
 
 def export(optimizer: Optimizer) -> dict[str, Any]:
     document, tensors = take(optimizer)
     state, groups, index = {}, [], 0
     for saved, numbers in zip(document["groups"], optimizer._current_settings(), strict=True):
-        numbers = {k: tuple(v) if isinstance(v, tuple) else v for k, v in numbers.items()}
+        numbers = plain(numbers)
         ours = {key: value for key, value in document.items() if key != "groups"}
         # torch needs numbers. The setting behind one is noted with it, to tell if it is edited.
         ours["behind"] = {
@@ -49,7 +59,7 @@ def export(optimizer: Optimizer) -> dict[str, Any]:
         members: dict[str, Any] = {"params": list(range(first, index))}
         if any(names := [parameter["name"] for parameter in saved["parameters"]]):
             members["param_names"] = names
-        groups.append(numbers | copy.deepcopy(saved["extras"]) | members | {_OURS: ours})
+        groups.append(numbers | copy.deepcopy(saved["extras"]) | members | {OURS: ours})
     return {"state": state, "param_groups": groups}
 
 
@@ -64,11 +74,8 @@ def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
 
 
 def _source(value: Any, name: str) -> Source:
-    if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or of a type that NumPy lacks.
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() and value.element_size() == 2 else value
-    array = real_array(value, name)
-    return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, _PART_ELEMENTS)))
+    array = saved_array(value, name)
+    return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, PART_ELEMENTS)))
 
 
 def _undo_numbers(settings: Settings, behind: Document, current: list[Settings]) -> None:
@@ -91,9 +98,10 @@ def _as_snapshot(
     groups: list[Document] = []
     sources: dict[str, Source] = {}
     ours: Document = {}
+    counts: Document = {}
     states = dict(state_dict["state"])
     for group in state_dict["param_groups"]:
-        ours = group.get(_OURS, {})
+        ours = group.get(OURS, {})
         parameters = []
         names = group.get("param_names") or [None] * len(group["params"])
         for key, name in zip(group["params"], names, strict=True):
@@ -107,12 +115,16 @@ def _as_snapshot(
         given = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         known = {*optimizer.defaults, *(() if ours else _TELLTALES)}
         settings = {key: given.pop(key) for key in list(given) if key in known}
-        _undo_numbers(settings, ours.get("behind", {}), optimizer.param_groups[len(groups) :])
+        if ours or "state_dtype" not in group:  # Otherwise they are our own groups, as they stood.
+            _undo_numbers(settings, ours.get("behind", {}), optimizer.param_groups[len(groups) :])
+        if COUNTS in group:
+            counts = dict(group[COUNTS])
         groups.append(dict(settings=settings, extras=copy.deepcopy(given), parameters=parameters))
     if states:
         raise ValueError(f"it has state for {list(states)}, which no group lists")
-    counts = {"steps_taken": max(steps, ours.get("steps_taken", 0))}
-    counts["skipped_steps"] = ours.get("skipped_steps", 0)
+    known_counts = counts or ours
+    counts = {"steps_taken": max(steps, known_counts.get("steps_taken", 0))}
+    counts["skipped_steps"] = known_counts.get("skipped_steps", 0)
     return {
         "optimizer": ours.get("optimizer"),
         **counts,
