@@ -1,5 +1,7 @@
 # Every target first sets up what it needs: see scripts/setup.sh.
 PY := .venv/bin/python
+# Packages are installed uncompiled, which is quicker. Python compiles what gets imported, once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-drivers lint shaders bench
 

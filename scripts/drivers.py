@@ -13,10 +13,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".drivers"
 
-# What a driver can get wrong: every shader and option, transfers, barriers and limits.
-ON_THE_HOST = "autograd bench docs optimizer_interface processes saving schedules thinc torch"
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
-ON_THE_DEVICE += [f"--ignore=tests/test_{name}.py" for name in ON_THE_HOST.split()]
+# For --quick: what a driver can get wrong. Every shader and option, transfers, barriers and limits.
+MOST = """arrays barriers capture device_shapes direct_calls fused_options host_arrays kernels
+    low_precision matmul nn ops optimizers parameters profile"""
+# SwiftShader takes a second to compile each variant. The selftest runs every shader.
+FEW = "arrays barriers kernels selftest ops.py::test_special_values matmul.py::test_the_large_tiles"
+
+
+def tests(names):
+    return [f"tests/test_{name}{'' if '::' in name else '.py'}" for name in names.split()]
 
 
 class UnavailableError(Exception):
@@ -85,28 +91,31 @@ def swiftshader():
 
 
 DRIVERS = {
-    "lavapipe": (system_lavapipe, []),
-    "current-lavapipe": (current_lavapipe, ON_THE_DEVICE),
-    "swiftshader": (swiftshader, ON_THE_DEVICE),
+    "lavapipe": (system_lavapipe, [], []),
+    "current-lavapipe": (current_lavapipe, ON_THE_DEVICE, tests(MOST)),
+    "swiftshader": (swiftshader, ON_THE_DEVICE, tests(FEW)),
 }
 
 
-def outcome(name, pytest_arguments):
-    set_up, selection = DRIVERS[name]
+def outcome(name, quick, pytest_arguments):
+    set_up, selection, subset = DRIVERS[name]
     print(f"\n== {name}", flush=True)
     try:
         environment = os.environ | set_up() | {"CI": "true"}
     except UnavailableError as error:
         return f"{'FAILED' if os.environ.get('CI') else 'skipped'}: {error}"
-    command = [sys.executable, "-m", "pytest", *selection, *pytest_arguments]
+    command = [sys.executable, "-m", "pytest", *selection, *subset * quick, *pytest_arguments]
     return "FAILED" if subprocess.run(command, cwd=ROOT, env=environment).returncode else "passed"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.")
     parser.add_argument("--only", action="append", choices=DRIVERS)
+    parser.add_argument("--quick", action="store_true", help="a subset on the further drivers")
     arguments, pytest_arguments = parser.parse_known_args()
-    outcomes = {name: outcome(name, pytest_arguments) for name in arguments.only or DRIVERS}
+    outcomes = {
+        name: outcome(name, arguments.quick, pytest_arguments) for name in arguments.only or DRIVERS
+    }
     print("", *(f"{name}: {result}" for name, result in outcomes.items()), sep="\n")
     sys.exit(any(result.startswith("FAILED") for result in outcomes.values()))
 

@@ -36,7 +36,7 @@ install_python_packages() {
     [ ! "$stamp" -nt pyproject.toml ] || return 0
     echo "Installing vkcompute[$extra] into .venv"
     [ -x .venv/bin/pip ] || "$python" -m venv .venv
-    .venv/bin/python -m pip install --quiet --editable ".[$extra]"
+    .venv/bin/python -m pip install --quiet --no-compile --editable ".[$extra]"
     touch "$stamp"
 }
 

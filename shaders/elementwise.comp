@@ -81,12 +81,12 @@ void work_on(uint index) {
     }
     uvec4 columns = min(column + uvec4(0, 1, 2, 3), length3 - 1);
 
-    uvec4 result = evaluate(starts, columns);
-    if (LOOPS) {
-        for (uint i = 1; i < loop_length; i++) {
-            starts.yzw += uvec3(a_loop_stride, b_loop_stride, c_loop_stride);
-            result = combine(result, evaluate(starts, columns));
-        }
+    // Drivers inline every call before they specialize, so one call compiles twice as fast as two.
+    uvec4 result = uvec4(0);
+    for (uint i = 0; i < (LOOPS ? loop_length : 1); i++) {
+        uvec4 term = evaluate(starts, columns);
+        result = i == 0 ? term : combine(result, term);
+        starts.yzw += uvec3(a_loop_stride, b_loop_stride, c_loop_stride);
     }
     result = converted(result);
     if (LOOPS) {

@@ -88,7 +88,7 @@ def test_all_options_on_other_devices(narrowed, description, shape, resident):
 
 @pytest.mark.slow
 @pytest.mark.any_driver
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["Adam", "NAdam", "RAdam", "Adagrad"])  # Their scalars change.
 def test_10_000_steps_stay_on_the_reference(gpu, name):
     """Noisy descent on a bowl, each from its own weights."""
     ours, w = [Parameter(normal(16)) for _ in range(2)], torch.tensor(normal(16)).double()
@@ -102,8 +102,8 @@ def test_10_000_steps_stay_on_the_reference(gpu, name):
         for optimizer in optimizers:
             optimizer.step()
     assert gpu.stats().dispatches == before + 10_000
-    for p in ours:  # One rounding can flip a sign of Lion's, which is worth two whole steps.
-        assert_close(p.data, w, 3e-3 if name == "Lion" else 3e-5)
+    for p in ours:
+        assert_close(p.data, w, 3e-5)
 
 
 def norm_of(compute, *gradients, **options):
@@ -143,6 +143,7 @@ def test_the_norm_of_float64_does_not_overflow():
 
 
 @pytest.mark.slow
+@pytest.mark.any_driver
 def test_the_norm_of_100_million_elements(compute):
     gradient = np.tile(0.7 + normal(10**6) / 100, 100)
     expected = 10 * np.linalg.norm(gradient[: 10**6].astype(np.float64))

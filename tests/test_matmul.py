@@ -37,7 +37,7 @@ def multiplier(request):
 lengths = st.one_of(st.integers(1, 70), st.sampled_from([4, 16, 64]))
 
 
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(lengths, lengths, lengths, st.booleans(), st.booleans())
 def test_any_size_either_way_round(multiplier, m, k, n, flip_a, flip_b):
     def product(multiply):

@@ -153,6 +153,7 @@ def test_an_infinite_weight_stays_infinite(compute):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.any_driver
 def test_40_million_floats(gpu, resident):
     place = gpu.array if resident else np.asarray
     check_adam_against_torch(gpu, [(40_000_000,)], place, steps=2)
