@@ -80,6 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=20)
     given = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
     tokens = torch.tensor(tokenizer("".join(topics.values()))["input_ids"])
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, given.model)
