@@ -17,8 +17,10 @@ ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
 # For --quick: what a driver can get wrong. Every shader and option, transfers, barriers and limits.
 MOST = """arrays barriers capture device_shapes direct_calls fused_options host_arrays kernels
     low_precision matmul nn ops optimizers parameters profile"""
-# SwiftShader takes a second to compile each variant. The selftest runs every shader.
-FEW = "arrays barriers kernels selftest ops.py::test_special_values matmul.py::test_the_large_tiles"
+# SwiftShader takes a second to compile each variant of a shader.
+FEW = """arrays barriers direct_calls kernels matmul.py::test_the_large_tiles
+    low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_gathering_rows
+    ops.py::test_special_values"""
 
 
 def tests(names):
