@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, counted, f32, normal
+from references import TABLE
 
 from vkcompute import Compute, learning
 
 ADAM = dict(learning_rate=0.01, beta1=0.8, beta2=0.9, epsilon=1e-4, weight_decay=0.1)
 TORCH_ADAM = dict(lr=0.01, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1)
 
-# The call, its number of states, and the same in torch.
+# The call, its number of states, and the same in its reference.
 CALLS = {
     "adam by step": (lambda c, t, *a: c.adam_update(*a, step=t, **ADAM), 2, "Adam", TORCH_ADAM),
     "adam by powers": (
@@ -41,6 +42,10 @@ CALLS = {
         lambda c, t, *a: c.adagrad_update(*a, step=t, lr_decay=0.1),
         *(1, "Adagrad", dict(lr_decay=0.1)),
     ),
+    "lion": (
+        lambda c, t, *a: c.lion_update(*a, learning_rate=0.01, beta1=0.8, weight_decay=0.1),
+        *(1, "Lion", dict(lr=0.01, betas=(0.8, 0.99), weight_decay=0.1)),
+    ),
     "adadelta": (lambda c, t, *a: c.adadelta_update(*a), 2, "Adadelta", {}),
     "rmsprop": (lambda c, t, *a: c.rmsprop_update(*a), 1, "RMSprop", {}),
     "centered rmsprop": (
@@ -57,7 +62,7 @@ def test_calls_match_torch_and_return_their_arrays(compute, place, case):
     call, state_count, name, settings = CALLS[case]
     weights, expected = place(normal((9, 29))), torch.tensor(normal((9, 29))).double()
     states = [place(np.zeros((9, 29), np.float32)) for _ in range(state_count)]
-    reference = getattr(torch.optim, name)([expected], **settings)
+    reference = TABLE[name][0]([expected], **settings)
     for t in range(1, 101):
         expected.grad = torch.tensor(normal((9, 29), t)).double()
         reference.step()
