@@ -63,6 +63,7 @@ def test_zeros_are_zero_in_reused_memory(either):
         (lambda c: c.zeros(1, np.int8).write([300]), ValueError, "range of int8"),
         (lambda c: float(c.zeros(2)), TypeError, "not one number"),
         (lambda c: pickle.dumps(c.zeros(2)), TypeError, "numpy"),
+        (lambda c: pickle.dumps(c), TypeError, "state_dict"),
     ],
 )
 def test_wrong_arguments(either, action, error, message):

@@ -1,5 +1,6 @@
 """A captured function does what the same function does eagerly, in one submit."""
 
+import copy
 import gc
 from types import SimpleNamespace
 
@@ -268,6 +269,11 @@ def test_a_modules_members_may_be_replaced(maths):
 
 def test_effects_that_a_replay_would_lose_are_refused(gpu):
     t, total = trainer(gpu, ema_decay=0.5), gpu.zeros(())
+    twin = copy.deepcopy(t.optimizer)
+
+    def edit_twin():
+        twin.param_groups[0]["lr"] = 0.5
+        twin.step()
 
     def edit():
         t.optimizer.param_groups[0]["lr"] = 0.5
@@ -279,6 +285,7 @@ def test_effects_that_a_replay_would_lose_are_refused(gpu):
 
     for function, arguments, message in [
         (edit, (), "param_groups"),
+        (edit_twin, (), "param_groups"),
         (lambda: total.__iadd__(t.model[0].bias.sum()), (), "detach"),
         (lambda: t.optimizer.averaged().__enter__(), (), "average"),
         (add_to, (total, total), "another way"),

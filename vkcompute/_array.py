@@ -3,54 +3,30 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._backend import WRITE_ALIGNMENT, Memory, Shape
+from ._backend import Backend, Memory, Shape
+from ._checks import values_to_write
 from ._contents import Contents, extremes_of
-from ._dtypes import DType, HostArray, is_real, is_trainable
+from ._dtypes import DType, HostArray, is_trainable
+from ._lazy import LazyModule
 from ._maths import Strided, row_major, strided_view
-from ._operators import Operators, call
-from ._tape import refuse_reading
+from ._numerics.blocks import PART_ELEMENTS, in_whole_blocks
+from ._operators import Operators
+from ._tape import Tape, refuse_reading
 
 if TYPE_CHECKING:
     from ._compute import Compute
+    from .ops import _backward
+else:
+    _backward = LazyModule("ops._backward")
 
 
-PART_ELEMENTS = 2**20  # that move at a time, where a whole copy would be too much
 _DLPACK_HOST = 1
-
-
-def real_array(values: object, what: str) -> HostArray:
-    array = np.asarray(values)
-    if not is_real(array.dtype):
-        raise TypeError(f"{what} must hold real numbers, not {array.dtype}")
-    return array
-
-
-def saved_array(values: Any, what: str) -> HostArray:
-    """It may be a torch tensor, on a GPU or of a type that NumPy lacks."""
-    if hasattr(values, "is_floating_point"):
-        values = values.detach().cpu()
-        if values.is_floating_point() and values.element_size() == 2:
-            values = values.float()
-    return real_array(values, what)
-
-
-def in_whole_blocks(parts: Iterable[HostArray], dtype: DType) -> Iterator[tuple[int, HostArray]]:
-    """The same elements, cut where a partial write may start, each piece with its position."""
-    start, left_over = 0, np.empty(0, dtype)
-    for part in parts:
-        with np.errstate(over="ignore"):
-            values = np.concatenate([left_over, part.astype(dtype, copy=False).ravel()])
-        if whole := len(values) - len(values) % WRITE_ALIGNMENT:
-            yield start, values[:whole]
-        start, left_over = start + whole, values[whole:]
-    if len(left_over):
-        yield start, left_over
 
 
 class Array(Operators):
@@ -124,13 +100,11 @@ class Array(Operators):
 
         `gradient` is that of this array. It may be left out for a single number.
         """
-        call("_backward", "backward", self, gradient)
+        _backward.backward(self, gradient)
 
     def write(self, values: ArrayLike) -> None:
         """Replace the contents with values of the same shape, or with one number throughout."""
-        array = real_array(values, "the values")
-        if array.shape not in (self.shape, ()):
-            raise ValueError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
+        array = values_to_write(values, self.shape)
         if self.dtype.kind in "biu" and array.dtype.kind not in "biu" and array.size:
             raise TypeError(f"cannot write {array.dtype} values to an array of {self.dtype}")
         if self.dtype.kind in "iu" and (array.astype(self.dtype) != array).any():
@@ -154,10 +128,10 @@ class Array(Operators):
         for start, values in in_whole_blocks(parts, self.dtype):
             self._compute._backend.write(self._memory, values, start)
 
-    def _copy_on(self, compute: Compute) -> Memory:
-        (memory,) = compute._backend.zeros([(self.shape, self.dtype)])
+    def _copy_on(self, backend: Backend) -> Memory:
+        (memory,) = backend.zeros([(self.shape, self.dtype)])
         for start, values in self._parts():
-            compute._backend.write(memory, values, start)
+            backend.write(memory, values, start)
         return memory
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
@@ -201,7 +175,7 @@ class Array(Operators):
 
     def __copy__(self) -> Array:
         backend = self._compute._backend
-        (memory,) = backend.zeros([(self.shape, self.dtype)])
+        memory = backend.empty(self.shape, self.dtype)
         backend.copy(self._memory, memory)
         return Array(self._compute, memory)
 
@@ -216,3 +190,23 @@ class Array(Operators):
 
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self._compute.device!r})"
+
+
+def prepare_move(values: Iterable[Any], compute: Compute) -> Callable[[], None]:
+    """Copies the device arrays among the values. Calling the result switches them to the copies."""
+    backend = compute._backend
+    arrays = {id(a): a for a in values if isinstance(a, Array)}.values()
+    moves = [(a, a._copy_on(backend)) for a in arrays if a._compute._backend is not backend]
+
+    def finish() -> None:
+        for array, memory in moves:
+            array._compute, array._memory = compute, memory
+
+    return finish
+
+
+def fed_number(tape: Tape, compute: Compute, dtype: DType, supply: Callable[[], Any]) -> Array:
+    """One number on the device, which is asked of `supply` before each replay."""
+    number = Array(compute, tape.backend.upload(np.zeros((), dtype)))
+    tape.before.append(lambda: number.write(supply()))
+    return number

@@ -93,6 +93,7 @@ Row = tuple[Shared, tuple[float, ...]]
 # scales. What is switched off is None. A state of int16 holds bfloat16, and one of 8 bits, codes.
 Operands = Sequence[Sequence[Memory]]
 GRADIENTS, MASKS, WEIGHTS, AVERAGES, STATES = range(5)
+MOST_STATES = 3
 
 
 class Treatment(NamedTuple):

@@ -6,16 +6,14 @@ import threading
 from collections.abc import Callable, Mapping
 from copy import copy
 from functools import wraps
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ._array import Array
 from ._devices import warn_once
 from ._dtypes import FLOAT32, INT32, DType, operand_values
-from ._errors import Error
 from ._interrupts import held
 from ._parameter import Parameter
-from ._tape import Tape, local, optimizers, setting
+from ._tape import Tape, local, setting, trace_checks
 
 if TYPE_CHECKING:
     from ._compute import Compute
@@ -48,24 +46,6 @@ def _slot_dtype(values: Any) -> DType:
     return dtype
 
 
-def _all_settings() -> dict[Any, list[list[Any]]]:
-    return {
-        o: [[*group.values()] for group in o.param_groups]
-        for o in optimizers
-        if hasattr(o, "_compute")
-    }
-
-
-def _refuse_edits(before: dict[Any, list[list[Any]]]) -> None:
-    for optimizer, groups in _all_settings().items():
-        pairs = zip(chain(*groups), chain(*before.get(optimizer, ())), strict=False)
-        if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
-            raise Error(
-                "an edit of param_groups cannot be replayed; make it outside the captured "
-                "function, or give the optimizer a schedule"
-            )
-
-
 def _signature(value: Any, inputs: list[Any]) -> object:
     """What two calls must have in common to share a recording. Collects the inputs."""
     if _is_input(value):
@@ -92,13 +72,14 @@ class _Recording:
         inputs = iter(self._inputs)
         self._arguments = _mapped(lambda x: next(inputs) if _is_input(x) else x, arguments)
         args, kwargs = _mapped(lambda x: x, self._arguments)
-        settings = _all_settings()
+        checks = [begin(self.tape) for begin in trace_checks]
         try:
             with setting(capturing=True, tape=self.tape):
                 self._results = _mapped(_row_major, function(*args, **kwargs))
         finally:
             self.tape.end()
-        _refuse_edits({optimizer: settings.get(optimizer, []) for optimizer in self.tape.stepped})
+        for check in checks:
+            check()
 
     def _refuse_aliases(self, given: list[Any]) -> None:
         """An argument is a copy, so a write to it, or to its original, would go unseen."""

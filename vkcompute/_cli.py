@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__, _bench, _selftest
-from ._compute import Compute
+from ._compute import Compute, named_compute
 from ._devices import choose, device_name
 from ._errors import Error, NoDeviceError
 from .vulkan.advice import what_to_install
@@ -46,7 +46,7 @@ def _run_selftest(arguments: argparse.Namespace) -> int:
 
 
 def _run_bench(arguments: argparse.Namespace) -> int:
-    compute = Compute(device_name(arguments.device, default="auto"))
+    compute = named_compute(arguments.device)
     report = _bench.report(compute, arguments.largest, None if arguments.json else print)
     if arguments.json:
         print(json.dumps(report, indent=2))

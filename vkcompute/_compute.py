@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._array import Array, real_array
+from ._array import Array
 from ._backend import Backend, DeviceInfo, KernelTime, Stats
+from ._checks import integers, real_array
 from ._contents import extremes_of
 from ._devices import device_name, open_backend
 from ._dtypes import DType, is_real
@@ -73,7 +73,7 @@ class Compute:
     ) -> Array:
         """Copy values to the device. An array keeps its type; Python floats become float32."""
         backend = self._open_backend()
-        host = real_array(values, "an array")
+        host = real_array("an array", values)
         if dtype is None and host.dtype.kind == "f" and _is_plain_python(values):
             dtype = np.float32
         host = host.astype(_storable(host.dtype if dtype is None else dtype), copy=False)
@@ -85,11 +85,7 @@ class Compute:
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         backend = self._open_backend()
-        lengths: Any = shape if np.ndim(shape) else [shape]
-        try:
-            shape = tuple(map(operator.index, lengths))
-        except TypeError:
-            raise TypeError(f"a shape is made of integers, not {shape!r}") from None
+        shape = integers("a shape's lengths", shape)
         if min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} has a negative length")
         return Array(self, backend.zeros([(shape, _storable(dtype))])[0])
@@ -145,6 +141,19 @@ class Compute:
     def __repr__(self) -> str:
         return f"Compute({self.device!r})"
 
+    def __copy__(self) -> Compute:
+        return Compute._on(self._backend)
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "a Compute cannot be pickled, nor an optimizer that runs on one; pickle its .device, "
+            "or the optimizer's state_dict()"
+        )
+
+    def _reopened(self) -> Compute:
+        """What has outlived this handle goes on with another."""
+        return copy(self) if self._closed else self
+
     def _vulkan_backend(self, purpose: str) -> VulkanBackend:
         if self.backend != "vulkan":
             raise Error(f"{purpose} needs a Vulkan device, and this Compute is on the CPU")
@@ -154,6 +163,14 @@ class Compute:
         if self._closed:
             raise Error("this Compute is closed; make a new one")
         return self._backend
+
+
+def named_compute(device: Any) -> Compute:
+    """For arguments that also take a handle, and whose default is "auto"."""
+    if isinstance(device, Compute):
+        device._open_backend()
+        return device
+    return Compute(device_name(device, default="auto"))
 
 
 def _is_plain_python(values: object) -> bool:

@@ -12,6 +12,7 @@ DType = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)
+BYTE: DType = np.dtype(np.uint8)
 
 # In the order of the format constants in shaders/include/formats.glsl.
 SHADER_FORMATS = ("float32", "float16", "bfloat16")

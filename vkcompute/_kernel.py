@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._array import Array
+from ._checks import integers
 
 if TYPE_CHECKING:
     from ._shaders.reflection import Buffer, PushConstant, Shader
@@ -75,10 +76,7 @@ class Kernel:
         return f"Kernel({', '.join(names + keywords)})"
 
     def _workgroups(self, groups: Any) -> tuple[int, ...]:
-        try:
-            counts = tuple(map(operator.index, groups if np.iterable(groups) else [groups]))
-        except TypeError:
-            raise TypeError(f"groups must be one to three integers, not {groups!r}") from None
+        counts = integers("groups", groups)
         if not 1 <= len(counts) <= 3 or min(counts) < 0:
             raise ValueError(f"groups must be one to three counts, none negative, not {groups!r}")
         counts = (*counts, 1, 1)[:3]

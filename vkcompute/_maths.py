@@ -1,7 +1,9 @@
 """The contract for array maths: the few loops from which `ops` builds everything."""
 
+from collections.abc import Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
+from operator import mul
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -100,11 +102,16 @@ def row_major(shape: Shape) -> Shape:
     return tuple(strides)
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from the first to the last."""
+    return 1 + sum(map(mul, shape, strides)) - sum(strides)
+
+
 def strided_view(operand: Strided, shape: Shape) -> HostArray:
     """Of an operand in host memory."""
     memory, offset, strides = operand
     if memory is None:
-        memory = np.arange(offset + 1 + np.dot(np.subtract(shape, 1), strides), dtype=np.int32)
+        memory = np.arange(offset + reach(shape, strides), dtype=np.int32)
     size = memory.itemsize
     data = memory.reshape(-1).view(np.uint8)
     return np.ndarray(shape, memory.dtype, data, offset * size, [s * size for s in strides])

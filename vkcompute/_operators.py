@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._lazy import LazyModule
 from ._tape import local
 
 if TYPE_CHECKING:
     from ._array import Array
+    from .ops import _autograd, _elementwise, _in_place, _indexing, _matmul, _reductions, _shapes
+else:
+    _autograd = LazyModule("ops._autograd")
+    _elementwise = LazyModule("ops._elementwise")
+    _in_place = LazyModule("ops._in_place")
+    _indexing = LazyModule("ops._indexing")
+    _matmul = LazyModule("ops._matmul")
+    _reductions = LazyModule("ops._reductions")
+    _shapes = LazyModule("ops._shapes")
 
 Axes = int | Sequence[int] | None
-
-
-@cache
-def _ops(module: str) -> Any:
-    return import_module(f"{__package__}.ops.{module}")  # That layer is built on this one.
-
-
-def call(module: str, function: str, *arguments: Any) -> Array:
-    result: Array = getattr(_ops(module), function)(*arguments)
-    return result
 
 
 def _one_or_many(values: tuple[Any, ...]) -> Any:
@@ -46,111 +44,111 @@ class Operators:
         self._grad = value
 
     def __add__(self, other: Any) -> Array:
-        return call("_elementwise", "add", self, other)
+        return _elementwise.add(self, other)
 
     def __radd__(self, other: Any) -> Array:
-        return call("_elementwise", "add", other, self)
+        return _elementwise.add(other, self)
 
     def __sub__(self, other: Any) -> Array:
-        return call("_elementwise", "subtract", self, other)
+        return _elementwise.subtract(self, other)
 
     def __rsub__(self, other: Any) -> Array:
-        return call("_elementwise", "subtract", other, self)
+        return _elementwise.subtract(other, self)
 
     def __mul__(self, other: Any) -> Array:
-        return call("_elementwise", "multiply", self, other)
+        return _elementwise.multiply(self, other)
 
     def __rmul__(self, other: Any) -> Array:
-        return call("_elementwise", "multiply", other, self)
+        return _elementwise.multiply(other, self)
 
     def __truediv__(self, other: Any) -> Array:
-        return call("_elementwise", "divide", self, other)
+        return _elementwise.divide(self, other)
 
     def __rtruediv__(self, other: Any) -> Array:
-        return call("_elementwise", "divide", other, self)
+        return _elementwise.divide(other, self)
 
     def __pow__(self, other: Any) -> Array:
-        return call("_elementwise", "power", self, other)
+        return _elementwise.power(self, other)
 
     def __rpow__(self, other: Any) -> Array:
-        return call("_elementwise", "power", other, self)
+        return _elementwise.power(other, self)
 
     def __lt__(self, other: Any) -> Array:
-        return call("_elementwise", "less", self, other)
+        return _elementwise.less(self, other)
 
     def __gt__(self, other: Any) -> Array:
-        return call("_elementwise", "less", other, self)
+        return _elementwise.less(other, self)
 
     def __le__(self, other: Any) -> Array:
-        return call("_elementwise", "less_equal", self, other)
+        return _elementwise.less_equal(self, other)
 
     def __ge__(self, other: Any) -> Array:
-        return call("_elementwise", "less_equal", other, self)
+        return _elementwise.less_equal(other, self)
 
     def __eq__(self, other: object) -> Any:
-        return call("_elementwise", "compare", self, other, True)
+        return _elementwise.compare(self, other, True)
 
     def __ne__(self, other: object) -> Any:
-        return call("_elementwise", "compare", self, other, False)
+        return _elementwise.compare(self, other, False)
 
     __hash__ = object.__hash__
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        call("_in_place", "assign", self, index, values)
+        _in_place.assign(self, index, values)
 
     def __iadd__(self, other: Any) -> Any:
-        return call("_in_place", "update", self, "add", other)
+        return _in_place.update(self, "add", other)
 
     def __isub__(self, other: Any) -> Any:
-        return call("_in_place", "update", self, "sub", other)
+        return _in_place.update(self, "sub", other)
 
     def __imul__(self, other: Any) -> Any:
-        return call("_in_place", "update", self, "mul", other)
+        return _in_place.update(self, "mul", other)
 
     def __itruediv__(self, other: Any) -> Any:
-        return call("_in_place", "update", self, "truediv", other)
+        return _in_place.update(self, "truediv", other)
 
     def __neg__(self) -> Array:
-        return call("_elementwise", "negative", self)
+        return _elementwise.negative(self)
 
     def __abs__(self) -> Array:
-        return call("_elementwise", "absolute", self)
+        return _elementwise.absolute(self)
 
     def __matmul__(self, other: Any) -> Array:
-        return call("_matmul", "matmul", self, other)
+        return _matmul.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Array:
-        return call("_matmul", "matmul", other, self)
+        return _matmul.matmul(other, self)
 
     def __getitem__(self, index: Any) -> Array:
         """Integers, slices, None and `...` give a view. An array of integers gathers rows."""
-        return call("_indexing", "item_at", self, index)
+        return _indexing.item_at(self, index)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("_reductions", "total", self, axis, keepdims)
+        return _reductions.total(self, axis, keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("_reductions", "mean", self, axis, keepdims)
+        return _reductions.mean(self, axis, keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("_reductions", "largest", self, axis, keepdims)
+        return _reductions.largest(self, axis, keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("_reductions", "smallest", self, axis, keepdims)
+        return _reductions.smallest(self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return call("_reductions", "argmax", self, axis, keepdims)
+        return _reductions.argmax(self, axis, keepdims)
 
     def reshape(self, *shape: Any) -> Array:
         """A view if the strides allow one, else a copy. One length may be -1."""
-        return call("_shapes", "reshape", self, _one_or_many(shape))
+        return _shapes.reshape(self, _one_or_many(shape))
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in this order, or else reversed, as in NumPy."""
-        return call("_shapes", "transpose", self, _one_or_many(axes) if axes else None)
+        return _shapes.transpose(self, _one_or_many(axes) if axes else None)
 
     def swapaxes(self, first: int, second: int) -> Array:
-        return call("_shapes", "swapaxes", self, first, second)
+        return _shapes.swapaxes(self, first, second)
 
     @property
     def T(self) -> Array:
@@ -158,8 +156,8 @@ class Operators:
 
     def astype(self, dtype: Any) -> Array:
         """A row-major copy as float32 or int32."""
-        return call("_elementwise", "astype", self, dtype)
+        return _elementwise.astype(self, dtype)
 
     def detach(self) -> Array:
         """The same memory, with no gradient flowing through it."""
-        return call("_autograd", "detach", self)
+        return _autograd.detach(self)

@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
-from weakref import WeakSet
 
 from ._backend import Backend, Capture
 from ._errors import Error
-
-# All that exist, since a capture cannot know beforehand whose settings it must see to.
-optimizers: WeakSet[Any] = WeakSet()
 
 
 class Tape:
@@ -27,7 +23,7 @@ class Tape:
         self.after: list[Callable[[], None]] = []
         self.checks: list[Callable[[], None]] = []  # of what only the replay could compute
         self.inputs: list[object] = []  # the Contents of the function's arguments
-        self.stepped: set[object] = set()  # optimizers
+        self.once: set[object] = set()  # what has taken the one turn that a replay gives it
         self._watched: dict[tuple[int, str], tuple[object, str, object]] = {}
         self._assigned: dict[tuple[int, str], tuple[object, str, object]] = {}
 
@@ -56,6 +52,10 @@ class Tape:
             setattr(owner, name, value)
         for action in self.after:
             action()
+
+
+# Higher layers add to these. Each is called before a function is traced, and its result after.
+trace_checks: list[Callable[[Tape], Callable[[], None]]] = []
 
 
 class _Local(threading.local):

@@ -1,4 +1,4 @@
-// A rule's states in memory: float32, bfloat16 or 8-bit codes. cpu/formats.py is the twin, and
+// A rule's states in memory: float32, bfloat16 or 8-bit codes. _numerics/formats.py is the twin, and
 // explains the codes.
 
 const uint INT8 = 3, UINT8 = 4;  // after those of formats.glsl

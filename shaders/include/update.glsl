@@ -70,7 +70,7 @@ Scalars scalars;
 float root;
 uvec4 keys;
 
-// See cpu/random.py. Stream 0 is for the weights, and the next ones for the states.
+// See _numerics/random.py. Stream 0 is for the weights, and the next ones for the states.
 uvec4 streams_of(uint block) {
     return scrambled(chunk.noise + block + keys);
 }

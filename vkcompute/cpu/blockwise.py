@@ -12,9 +12,9 @@ import numpy as np
 
 from .._backend import GRADIENTS, STATES, WEIGHTS, Memory, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
-from .blocks import BLOCK_ELEMENTS, blocks
-from .random import rounding_key
-from .storage import noise_for, pack, rounded_at_random, unpacked
+from .._numerics.blocks import BLOCK_ELEMENTS, blocks
+from .._numerics.random import rounding_key
+from .._numerics.storage import noise_for, pack, rounded_at_random, unpacked
 from .threads import run_shares, shares
 
 _MOST_THREADS = 4

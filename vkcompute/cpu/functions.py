@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._maths import Function as F
-from .random import random_bits
+from .._numerics.random import random_bits
 
 _NORMAL_PEAK = 0.39894228
 _GELU_LINEAR, _GELU_CUBIC = 1.59576912, 0.07135482

@@ -8,6 +8,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 from functools import cache
+from inspect import getfile
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
@@ -19,13 +20,18 @@ from numba.core.errors import NumbaError
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from .._backend import AVERAGES, GRADIENTS, MASKS, SCALED_BLOCK, STATES, WEIGHTS, Rule, Shared
-from .pointers import ACCESS, CACHE_LINE, address, data, fetch_block, inlined, scratch
-from .random import block_noise, rounding_key
+from .._numerics import formats as number_formats
+from .._numerics import random
+from .._numerics.random import block_noise, rounding_key
+from . import access, pointers
+from .access import ACCESS
+from .pointers import CACHE_LINE, address, data, fetch_block, inlined, scratch
 
 Loop = Callable[..., None]
 
 DISABLED = bool(config.DISABLE_JIT)
 
+_INLINED = number_formats, random, access, pointers
 _SHARED = len(Shared._fields)
 _WHOLE_CHUNK = 2**30
 _F32 = np.float32
@@ -35,16 +41,14 @@ _SIGNATURE = types.void(*_TABLES, types.int64, types.int64)
 
 
 @cache
-def _sources() -> list[bytes]:
-    here = Path(__file__).parent
-    paths = [here / f"{name}.py" for name in ("formats", "pointers", "random")]
-    return [path.read_bytes() for path in (*paths, here.parent / "learning" / "_rules.py")]
+def _sources(*functions: Any) -> list[bytes]:
+    return [Path(getfile(code)).read_bytes() for code in (*_INLINED, *functions)]
 
 
-def _compiled(function: Any, key: tuple[Any, ...] | None, **options: Any) -> Loop:
-    """With a key, it is cached on disk."""
+def _compiled(function: Any, key: tuple[Any, ...] | None, *calls: Any, **options: Any) -> Loop:
+    """With a key, it is cached on disk. `calls` are any further functions that it inlines."""
     # Numba names a cache file after the function, and notices changes to its own file alone.
-    digest = hashlib.sha256(repr((key, Shared._fields, _sources())).encode()).hexdigest()
+    digest = hashlib.sha256(repr((key, Shared._fields, _sources(*calls))).encode()).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
     options |= dict(nogil=True, error_model="numpy", _nrt=False)
     try:
@@ -188,7 +192,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                     stored[i] = 0
 
     if rule.source is None:
-        return _compiled(update, (apply.__name__, formats))
+        return _compiled(update, (apply.__name__, formats), rule.function)
     try:
         return _compiled(update, None)
     except NumbaError as error:

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._backend import GRADIENTS, Guards, Leader, NormReader, Operands, Row, Rule, Treatment
 from .._dtypes import HostArray, maths_dtype
+from .._numerics.norms import combined, tensor_norm
 from .blockwise import Blockwise
 from .compiled import Compiled
-from .norms import combined, tensor_norm
 
 _TORCH_EPSILON = 1e-6
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from .._array import Array
 from .._backend import Shared
+from .._checks import below_one, count, flag, non_negative, up_to_one
 from .._compute import Compute
 from . import _rules
-from ._numbers import below_one, check_nesterov, count, flag, non_negative, up_to_one
 from ._single import required, update_one
 
 Tensor = Any  # a NumPy or device array
@@ -131,7 +131,7 @@ class Learning:
             up_to_one("dampening", dampening),
         )
         nesterov = flag("nesterov", nesterov)
-        check_nesterov(nesterov, momentum, dampening)
+        _rules.check_nesterov(nesterov, momentum, dampening)
         first_step = step is not None and count("step", step) == 1
         scalars = _rules.sgd_scalars(
             _rate(learning_rate), momentum, dampening, nesterov, first_step

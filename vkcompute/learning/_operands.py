@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._array import Array
-from .._backend import Backend, Memory
+from .._backend import Backend, Memory, Rule
 from .._dtypes import HostArray, is_real, is_trainable, maths_dtype, shader_format
+from .._errors import Error
 
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
@@ -97,6 +98,11 @@ def check_writable(memory: Memory, label: str) -> None:
         axes = zip(memory.shape, memory.strides, strict=True)
         if memory.size and any(length > 1 and stride == 0 for length, stride in axes):
             raise ValueError(f"{label} is a broadcast view, whose elements share memory")
+
+
+def check_rule(backend: Backend, rule: object) -> None:
+    if backend.name == "cpu" and isinstance(rule, Rule) and rule.function is None:
+        raise Error(f"{rule.shader} has no Python rule, so it needs a Vulkan device")
 
 
 def check_type(backend: Backend, weights: Memory, label: str) -> None:

@@ -1,4 +1,4 @@
-"""State in low precision. cpu/formats.py explains the codes."""
+"""State in low precision. _numerics/formats.py explains the codes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import PART_ELEMENTS, Array, in_whole_blocks, real_array
+from .._array import Array
 from .._backend import SCALED_BLOCK, Shape, StateKind
+from .._checks import values_to_write
 from .._compute import Compute
 from .._dtypes import FLOAT32, INT32, DType, HostArray
-from ..cpu.formats import HALFWAY
-from ..cpu.storage import pack, unpacked
+from .._numerics.blocks import PART_ELEMENTS, in_whole_blocks
+from .._numerics.formats import HALFWAY
+from .._numerics.storage import pack, unpacked
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
 # The types that hold each format's codes. NumPy has no bfloat16 of its own.
@@ -62,9 +64,7 @@ class Packed:
 
     def write(self, values: ArrayLike) -> None:
         """Replace the contents with the nearest that can be stored."""
-        array = real_array(values, "the values")
-        if array.shape not in (self.shape, ()):
-            raise ValueError(f"cannot write shape {array.shape} to an array of shape {self.shape}")
+        array = values_to_write(values, self.shape)
         flat, size = np.broadcast_to(array, self.shape).flat, prod(self.shape)
         self._write_parts(flat[i : i + PART_ELEMENTS] for i in range(0, size, PART_ELEMENTS))
 

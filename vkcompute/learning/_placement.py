@@ -4,16 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._array import Array
-from .._compute import Compute
+from .._compute import Compute, named_compute
 from .._devices import device_name, warn_once
 from .._dtypes import FLOAT64
-
-
-def named_compute(device: Any) -> Compute:
-    if isinstance(device, Compute):
-        device._open_backend()
-        return device
-    return Compute(device_name(device, default="auto"))
 
 
 def compute_for(values: Sequence[Any], dtypes: Sequence[Any], device: Any) -> Compute:
@@ -40,4 +33,4 @@ def _compute_of(array: Array, device: Any) -> Compute:
         if wanted._backend is not own._backend:
             raise ValueError(f"device {wanted.device!r} was asked for, but {array} is elsewhere")
         return wanted
-    return Compute._on(own._backend) if own._closed else own
+    return own._reopened()

@@ -184,6 +184,11 @@ class SgdScalars(NamedTuple):
     nesterov: float
 
 
+def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:
+    if nesterov and (momentum == 0 or dampening != 0):
+        raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+
+
 def sgd_scalars(
     lr: float, momentum: float, dampening: float, nesterov: bool, first_step: bool
 ) -> SgdScalars:

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from .._backend import Guards, Row, Rule, Treatment
+from .._checks import flag
 from .._compute import Compute
 from .._interrupts import held
 from .._tape import setting, tape_for
 from . import _operands
-from ._numbers import flag
 from ._overlaps import Overlaps, set_aside
 from ._placement import compute_for
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, real_array
+from .._array import Array
+from .._checks import count, flag, integers, non_negative, real_array, up_to_one
 from .._compute import Compute
 from .._dtypes import HostArray
 from .._parameter import Parameter
-from ..learning._numbers import count, flag, non_negative, up_to_one
 from ..ops import matmul, take
 from ..ops._elementwise import gelu, relu, sigmoid, tanh
 from ..ops._launch import arrays
-from ..ops._shapes import integers
 from ._module import Module
 from ._normalizing import scaled_and_shifted, softmax, standardized
 from ._random import dropout_factors, generator, seeded
@@ -70,7 +69,7 @@ class Linear(Module):
         self.out_features = count("out_features", out_features, least=1)
         shape, bound = (self.out_features, self.in_features), 1 / sqrt(self.in_features)
         if mask is not None:
-            mask = real_array(mask, "the mask") != 0
+            mask = real_array("the mask", mask) != 0
             if mask.shape != shape:
                 raise ValueError(f"the mask has shape {mask.shape}, and the weight has {shape}")
         self._connected = None if mask is None else Compute("cpu").array(mask)
@@ -126,7 +125,7 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
     ) -> None:
-        lengths = integers(normalized_shape, "normalized_shape")
+        lengths = integers("normalized_shape", normalized_shape)
         self.normalized_shape = shape = tuple(
             count("normalized_shape", n, least=1) for n in lengths
         )

@@ -3,13 +3,13 @@
 from typing import Any
 
 from .._array import Array
+from .._checks import integers
 from .._dtypes import FLOAT32
 from .._maths import Function as F
 from ..ops._autograd import record
 from ..ops._launch import apply, arrays, as_row_major, empty
 from ..ops._ranges import checked_indices
 from ..ops._reductions import one_over
-from ..ops._shapes import integers
 
 
 def _check_reduction(reduction: str) -> None:
@@ -41,7 +41,7 @@ def cross_entropy(
     A label equal to `ignore_index` adds nothing, and does not count in the mean.
     """
     _check_reduction(reduction)
-    (ignored,), (logits, labels) = integers([ignore_index], "ignore_index"), arrays(logits, labels)
+    (ignored,), (logits, labels) = integers("ignore_index", [ignore_index]), arrays(logits, labels)
     if not logits.ndim or logits.shape[:-1] != labels.shape or not logits.shape[-1]:
         raise ValueError(
             f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}; they need "

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._array import Array
+from .._array import Array, prepare_move
 from .._backend import DeviceInfo
-from .._compute import Compute
+from .._compute import Compute, named_compute
 from .._dtypes import HostArray
 from .._interrupts import held
 from .._parameter import Parameter
 from .._tape import Tape, local
-from ..learning._placement import named_compute
 from . import _weights
 
 if TYPE_CHECKING:
@@ -125,17 +124,11 @@ class Module:
         compute, parameters = named_compute(device), self.parameters()
         data = [p.data if isinstance(p.data, Array) else compute.array(p.data) for p in parameters]
         held_arrays = (*data, *(p.grad for p in parameters), *self._all(Array).values())
-        moving = {
-            id(a): a
-            for a in held_arrays
-            if isinstance(a, Array) and a._compute._backend is not compute._backend
-        }.values()
-        moved = [(array, array._copy_on(compute)) for array in moving]
+        move = prepare_move(held_arrays, compute)
         with held:
             for parameter, array in zip(parameters, data, strict=True):
                 parameter.data = array
-            for array, memory in moved:
-                array._compute, array._memory = compute, memory
+            move()
         return self
 
     def state_dict(self) -> dict[str, HostArray]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array
-from .._dtypes import FLOAT32
+from .._array import Array, fed_number
+from .._dtypes import FLOAT32, INT32
 from .._errors import Error
 from .._maths import Function, row_major
 from .._tape import local
@@ -39,12 +39,8 @@ def dropout_factors(like: Array, p: float, own: np.random.Generator | None) -> A
     def draw() -> Any:
         return (own or generator()).integers(-(2**31), 2**31, dtype=np.int32)
 
-    key: Any
-    if local.tape is None:
-        key = int(draw())
-    else:
-        key = Array(like._compute, local.tape.backend.upload(np.zeros((), np.int32)))
-        local.tape.before.append(lambda: key.write(draw()))
+    tape = local.tape
+    key = int(draw()) if tape is None else fed_number(tape, like._compute, INT32, draw)
     positions = Positions(like.shape, row_major(like.shape))
     return apply(
         Function.RANDOM_BELOW,

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, saved_array
+from .._array import Array
+from .._checks import saved_array
 from .._dtypes import HostArray
 from .._errors import CheckpointError
 from .._files import replacing
@@ -18,7 +19,7 @@ from .._tape import refuse_reading
 
 def _as_numpy(name: str, value: Any) -> HostArray:
     try:
-        return saved_array(value, name)
+        return saved_array(name, value)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{name} is not an array of numbers: {error}") from error
 

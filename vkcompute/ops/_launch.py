@@ -12,9 +12,8 @@ import numpy as np
 
 from .._array import Array
 from .._backend import Shape
-from .._compute import Compute
+from .._compute import Compute, named_compute
 from .._contents import extremes_of
-from .._devices import device_name
 from .._dtypes import FLOAT32, INT32, DType, operand_values
 from .._maths import INPUT_TYPES, Formula, Function, Input, Reduction, Strided
 from .._parameter import Parameter
@@ -50,7 +49,7 @@ def compute_of(values: Sequence[Any]) -> Compute:
     if first is not None:
         tape_for(first._compute._backend)
         return first._compute
-    return Compute._on(local.tape.backend) if local.tape else Compute(device_name(None, "auto"))
+    return Compute._on(local.tape.backend) if local.tape else named_compute(None)
 
 
 def as_array(compute: Compute, value: Any) -> Array:

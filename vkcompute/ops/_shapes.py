@@ -1,31 +1,22 @@
 """Reshaping and transposing, which move no element unless they have to."""
 
-import operator
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from .._array import Array
 from .._backend import Shape
+from .._checks import integers
 from .._maths import row_major
 from ._autograd import record
 from ._launch import arrays, row_major_copy
 from ._view import View, view
 
 
-def integers(values: Any, what: str) -> Shape:
-    try:
-        return tuple(map(operator.index, values if np.iterable(values) else [values]))
-    except TypeError:
-        raise TypeError(f"{what} must be integers, not {values!r}") from None
-
-
 def axes_of(array: Array, axes: Any) -> Shape:
     """Counted from the front. None means all."""
     if axes is None:
         return tuple(range(array.ndim))
-    given = integers(axes, "axes")
+    given = integers("axes", axes)
     for axis in given:
         if not -array.ndim <= axis < array.ndim:
             raise ValueError(f"an array of shape {array.shape} has no axis {axis}")
@@ -58,7 +49,7 @@ def _strides_after_reshape(array: Array, shape: Shape) -> Shape | None:
 
 def reshape(x: Any, shape: Any) -> Array:
     (x,) = arrays(x)
-    asked, old = integers(shape, "a shape's lengths"), x.shape
+    asked, old = integers("a shape's lengths", shape), x.shape
     known = prod(n for n in asked if n != -1)
     shape = tuple(x.size // known if n == -1 and known else n for n in asked)
     if asked.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != x.size:

@@ -1,16 +1,21 @@
 """Arrays that see another's memory through strides."""
 
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._array import Array
 from .._backend import WRITE_ALIGNMENT, Shape
 from .._dtypes import DType, HostArray
-from .._maths import Strided, row_major, strided_view
-from .._operators import call
+from .._lazy import LazyModule
+from .._maths import Strided, reach, row_major, strided_view
 from .._tape import refuse_reading
+
+if TYPE_CHECKING:
+    from . import _in_place, _launch
+else:
+    _in_place, _launch = LazyModule("ops._in_place"), LazyModule("ops._launch")
 
 
 class View(Array):
@@ -55,19 +60,15 @@ class View(Array):
         if not self.size:
             return np.empty(self._shape, self.dtype)
         memory, offset, strides = self._strided
-        start, stop = offset // WRITE_ALIGNMENT * WRITE_ALIGNMENT, self._end()
-        values = self._compute._backend.read(memory, start, stop)
+        start = offset // WRITE_ALIGNMENT * WRITE_ALIGNMENT
+        values = self._compute._backend.read(memory, start, offset + reach(self._shape, strides))
         return strided_view(Strided(values, offset - start, strides), self._shape).copy()
 
-    def _end(self) -> int:
-        _, offset, strides = self._strided
-        return offset + 1 + sum((n - 1) * s for n, s in zip(self._shape, strides, strict=True))
-
     def _write(self, values: HostArray) -> None:
-        call("_in_place", "copy_into", self, values)
+        _in_place.copy_into(self, values)
 
     def __copy__(self) -> Array:
-        return call("_launch", "row_major_copy", self)
+        return _launch.row_major_copy(self)
 
 
 def view(base: Array, shape: Shape, offset: int, strides: Shape) -> Array:

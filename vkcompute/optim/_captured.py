@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 
 from .._backend import Operands
 from .._errors import Error
 from .._operators import Operators
-from .._tape import Tape
+from .._tape import Tape, trace_checks
 from ._plan import Plan
 from ._rows import next_rows, switches_of
 from ._settings import Settings
@@ -18,11 +21,36 @@ from ._timeline import Advances
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
 
+# All that exist, since a capture cannot know beforehand whose settings it must see to.
+optimizers: WeakSet[Optimizer] = WeakSet()
+
+
+def _values(optimizer: Optimizer) -> list[Any]:
+    return [*chain.from_iterable(group.values() for group in optimizer.param_groups)]
+
+
+def _watch_for_edits(tape: Tape) -> Callable[[], None]:
+    before = {optimizer: _values(optimizer) for optimizer in optimizers}
+
+    def refuse_edits() -> None:
+        for optimizer in filter(tape.once.__contains__, before):
+            pairs = zip(_values(optimizer), before[optimizer], strict=False)
+            if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
+                raise Error(
+                    "an edit of param_groups cannot be replayed; make it outside the captured "
+                    "function, or give the optimizer a schedule"
+                )
+
+    return refuse_edits
+
+
+trace_checks.append(_watch_for_edits)
+
 
 def prepare_capture(tape: Tape, optimizer: Optimizer) -> None:
-    if optimizer in tape.stepped:
+    if optimizer in tape.once:
         raise Error("a captured function can take only one step of each optimizer")
-    tape.stepped.add(optimizer)
+    tape.once.add(optimizer)
     for entry in optimizer._parameters.entries:
         if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours watch themselves.
             tape.watch(entry.parameter, "data", "grad")

@@ -7,15 +7,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from .._backend import Rule, StateKind
-from ..learning._numbers import finite
+from .._backend import MOST_STATES, Rule, StateKind
+from .._checks import finite
 from ._optimizer import Optimizer, Options
 from ._parameters import Params
 from ._registry import register
 from ._settings import CHECKS, COMMON, FLAG, Checks, Settings, checked
 from ._state import Progress
 
-_MOST_STATES = 3
 _TAKEN_BY_SETTINGS = {"params", "param_names", "step", *Options.__annotations__}
 _TAKEN_BY_STATES = {"s", "w", "g", "step", "average", "mask"}
 _DECAY: Settings = {"weight_decay": 0.0, "decoupled_weight_decay": False}
@@ -87,8 +86,9 @@ def define(
     _check_names("states", states, _TAKEN_BY_STATES)
     if "lr" not in settings:
         raise ValueError("the settings need a default for 'lr'")
-    if len(states) > _MOST_STATES or not all(k in get_args(StateKind) for k in states.values()):
-        raise ValueError(f"a rule has up to 3 states, each one of {get_args(StateKind)}")
+    kinds = get_args(StateKind)
+    if len(states) > MOST_STATES or not all(kind in kinds for kind in states.values()):
+        raise ValueError(f"a rule has up to {MOST_STATES} states, each one of {kinds}")
 
     decays_itself = "weight_decay" in settings
     defaults, own = {**settings, **({} if decays_itself else _DECAY), **settings}, tuple(settings)

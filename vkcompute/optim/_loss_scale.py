@@ -1,12 +1,12 @@
 """Dynamic loss scaling."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from .._array import Array
+from .._array import fed_number
+from .._checks import below_one, count, positive
+from .._dtypes import FLOAT32
 from .._tape import local, refuse_reading
-from ..learning._numbers import below_one, count, positive
 from ._schedule import FACTORIES, Stateful
 from ._timeline import Timeline
 
@@ -54,11 +54,10 @@ class LossScale(Stateful):
 
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. It works in a captured function too."""
+        current = partial(self._caught_up, new_round=True)
         if local.tape is None:
-            return loss * self._caught_up(new_round=True)
-        factor = Array(loss._compute, local.tape.backend.upload(np.zeros((), np.float32)))
-        local.tape.before.append(lambda: factor.write(self._caught_up(new_round=True)))
-        return loss * factor
+            return loss * current()
+        return loss * fed_number(local.tape, loss._compute, FLOAT32, current)
 
     def _join(self, timeline: Timeline) -> None:
         self._seen[timeline] = _counts(timeline)

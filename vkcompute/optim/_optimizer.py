@@ -8,21 +8,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
+from .._array import prepare_move
 from .._backend import DeviceInfo, Rule, Shape
+from .._checks import flag
 from .._compute import Compute
 from .._devices import device_name, warn_once
 from .._errors import Error
 from .._interrupts import held
 from .._operators import Operators
 from .._parameter import Parameter
-from .._tape import local, optimizers, refuse_reading
-from ..learning._numbers import flag
-from ..learning._operands import check_weights
+from .._tape import local, refuse_reading
+from ..learning._operands import check_rule, check_type, check_weights
 from ..learning._overlaps import Overlaps
 from ..learning._placement import compute_for
 from ..learning._rules import decay
 from . import _tensors
-from ._captured import prepare_capture
+from ._captured import optimizers, prepare_capture
 from ._groups import GroupReader
 from ._loss_scale import LossScale
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
@@ -99,9 +100,9 @@ class Optimizer:
         self._timeline = Timeline()
         self._stepper = Stepper()
         self._averaging = 0
-        optimizers.add(self)
         self._add_groups(as_groups(params), partial(self._choose_device_and_accept, device))
         self._join_loss_scales()
+        optimizers.add(self)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         """The rule's scalars for step number `now.step`, counted from 1."""
@@ -117,10 +118,6 @@ class Optimizer:
     def _check_shape(self, shape: Shape, label: str) -> None:
         """Refuse a parameter that the rule cannot take."""
 
-    def _check_device(self, compute: Compute) -> None:
-        if compute.backend == "cpu" and isinstance(self._rule, Rule) and not self._rule.function:
-            raise Error(f"{type(self).__name__} has no Python rule, so it needs a Vulkan device")
-
     @staticmethod
     def _check_together(group: Settings) -> None:
         """Refuse settings that are each valid but do not go together."""
@@ -128,8 +125,7 @@ class Optimizer:
     @property
     def compute(self) -> Compute:
         """The device that runs the steps and holds the state."""
-        if self._compute._closed:
-            self._compute = Compute._on(self._compute._backend)
+        self._compute = self._compute._reopened()
         return self._compute
 
     @property
@@ -256,13 +252,14 @@ class Optimizer:
         """Move to another device. Parameters and gradients that are device arrays move too."""
         self._refuse_while_averaged("to()")
         entries = self._entries()
-        compute = compute_for((), [w.dtype for w in _tensors.weights_of(entries)], device)
-        self._check_device(compute)
-        moving = compute._backend is not self._compute._backend
-        copies = _tensors.copies_on(compute, entries) if moving else []
+        weights = _tensors.weights_of(entries)
+        compute = compute_for((), [memory.dtype for memory in weights], device)
+        check_rule(compute._backend, self._rule)
+        for entry, memory in zip(entries, weights, strict=True):
+            check_type(compute._backend, memory, entry.label)
+        move = prepare_move(_tensors.held_by(entries), compute)
         with held:
-            for array, memory in copies:
-                array._compute, array._memory = compute, memory
+            move()
             self._compute, self._stepper = compute, Stepper()
             self._parameters.version += 1
         return self
@@ -292,6 +289,10 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         self._timeline.settle()
         return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        optimizers.add(self)
 
     def __repr__(self) -> str:
         shown = {name: v for name, v in self.defaults.items() if v is not COMMON.get(name, ...)}
@@ -345,7 +346,7 @@ class Optimizer:
     def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:
         dtypes = [weights.dtype for weights in _tensors.weights_of(entries)]
         self._compute = compute_for([entry.data for entry in entries], dtypes, device)
-        self._check_device(self._compute)
+        check_rule(self._compute._backend, self._rule)
         self._accept(entries)
 
     def _accept(self, entries: Sequence[Entry]) -> None:

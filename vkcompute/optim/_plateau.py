@@ -3,7 +3,7 @@
 from math import inf
 from typing import Any, SupportsFloat
 
-from ..learning._numbers import below_one, count, finite, non_negative
+from .._checks import below_one, count, finite, non_negative
 from ._schedule import FACTORIES, Stateful
 
 

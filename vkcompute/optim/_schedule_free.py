@@ -6,11 +6,11 @@ from math import sqrt
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._backend import Guards, Shared, Treatment
+from .._checks import count, finite, non_negative
 from .._errors import Error
 from .._interrupts import held
 from .._tape import refuse_reading
 from ..learning import _operands, _rules
-from ..learning._numbers import count, finite, non_negative
 from ..learning._packed import codes_and_scales
 from ._optimizer import Optimizer, Options
 from ._parameters import Params

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..learning._numbers import below_one, count, flag, limit, non_negative, positive, up_to_one
+from .._checks import below_one, count, flag, limit, non_negative, positive, up_to_one
 from ..learning._packed import STATE_DTYPES
 from ._schedule import FACTORIES, Schedule
 

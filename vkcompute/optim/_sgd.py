@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..learning import _rules
-from ..learning._numbers import check_nesterov
 from ._optimizer import Optimizer, Options
 from ._parameters import Params
 from ._settings import Real, Settings
@@ -48,7 +47,7 @@ class SGD(Optimizer):
 
     @staticmethod
     def _check_together(group: Settings) -> None:
-        check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
+        _rules.check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         first_step = "momentum_buffer" in now.untouched

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._array import Array
-from ..learning._numbers import count, non_negative, up_to_one
+from .._checks import count, non_negative, up_to_one
 from ..learning._packed import Packed, StateArray
 
 if TYPE_CHECKING:

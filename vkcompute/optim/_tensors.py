@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, real_array
+from .._array import Array
+from .._checks import real_array
 from .._compute import Compute
 from .._interrupts import held_firmly
 from ..learning import _operands
@@ -23,7 +24,7 @@ def weights_of(entries: Sequence[Entry]) -> list[Any]:
 
 def set_mask(compute: Compute, entry: Entry, mask: Any) -> None:
     label = f"the mask of {entry.label}"
-    values = real_array(mask, label)
+    values = real_array(label, mask)
     _operands.check_shape(values, weights_of([entry])[0], label)
     trained = np.asarray(values != 0)
     if entry.mask is not None and entry.mask.shape == trained.shape:
@@ -72,16 +73,9 @@ def averages_swapped_in(entries: Sequence[Entry]) -> Iterator[None]:
                 _assign(target, backup)
 
 
-def copies_on(compute: Compute, entries: Sequence[Entry]) -> list[tuple[Array, Any]]:
-    """Each device array of these entries, with a copy of its memory on another device."""
-    backend = compute._backend
-    for entry, weights in zip(entries, weights_of(entries), strict=True):
-        _operands.check_type(backend, weights, entry.label)
-    candidates = (
-        *(entry.data for entry in entries),
-        *(getattr(entry.parameter, "grad", None) for entry in entries),
-        *(entry.mask for entry in entries),
-        *(a for e in entries for state in e.arrays.values() for a in stored_arrays(state).values()),
-    )
-    arrays = {id(a): a for a in candidates if isinstance(a, Array)}.values()
-    return [(array, array._copy_on(compute)) for array in arrays]
+def held_by(entries: Sequence[Entry]) -> Iterator[Any]:
+    """Their weights, gradients, masks and states."""
+    for entry in entries:
+        yield from (entry.data, getattr(entry.parameter, "grad", None), entry.mask)
+        for state in entry.arrays.values():
+            yield from stored_arrays(state).values()

@@ -7,7 +7,7 @@ from math import sqrt
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._backend import Shape
-from ..learning._numbers import count, finite, non_negative, up_to_one
+from .._checks import count, finite, non_negative, up_to_one
 from ..learning._rules import decay
 from ._optimizer import Optimizer, Options
 from ._parameters import Params

@@ -7,11 +7,11 @@ import numpy as np
 import thinc.optimizers
 
 from .._backend import Guards, Memory, Row, Rule, Shared, Treatment, Update
+from .._checks import below_one, finite, non_negative
+from .._compute import named_compute
 from .._interrupts import held
 from ..learning import _operands, _rules
-from ..learning._numbers import below_one, finite, non_negative
 from ..learning._overlaps import Overlaps
-from ..learning._placement import named_compute
 from ._state import StateByKey
 
 _STATES = ("mom1", "mom2", "averages")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._dtypes import maths_dtype
-from ..cpu.norms import combined, tensor_norm
+from .._numerics.norms import combined, tensor_norm
 from ..learning._operands import gradient_memories
 from ..optim import Optimizer
 from ..optim._saving.state_dict import COUNTS, OURS

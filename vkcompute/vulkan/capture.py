@@ -9,10 +9,8 @@ from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from .._backend import CapturedUpdate, Operands, Shape, Update
-from .._dtypes import DType
+from .._dtypes import BYTE, DType
 from .commands import Command
 from .device import exclusive
 from .pools import Storage, padded
@@ -23,7 +21,6 @@ from .update import VulkanUpdate
 if TYPE_CHECKING:
     from .backend import VulkanBackend
 
-_BYTE = np.dtype(np.uint8)
 _SIZE = attrgetter("nbytes")
 
 
@@ -49,7 +46,7 @@ class VulkanCapture:
             slab = self._spare.pop(index)
         else:
             pools = self._backend.pools
-            (slab,) = pools.allocate(pools.arrays, [((size,), _BYTE)])
+            (slab,) = pools.allocate(pools.arrays, [((size,), BYTE)])
         tensor = slab.alias(shape, dtype)
         self._loans[slab] = weakref.ref(tensor, partial(_give_back, self._returned, slab))
         return tensor

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import SCALED_BLOCK, Memory
+from .._backend import MOST_STATES, SCALED_BLOCK, Memory
 from .._dtypes import HostArray
 from .blocks import Block
 from .description import Description
@@ -14,7 +14,6 @@ from .pools import largest_block
 # The words of a chunk: its length, its row of scalars, its slot, each operand's offset, that of
 # its random numbers, and that of each state's scales.
 CHUNK_WORDS = 14
-MOST_STATES = 3
 CHUNK_BYTES = 4 * CHUNK_WORDS
 _SLOT = 2
 _FIRST_OFFSET = 3

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .._backend import GRADIENTS, Memory, Operands
-from .._dtypes import HostArray, shader_dtype
+from .._dtypes import BYTE, HostArray, shader_dtype
 from .blocks import ALIGNMENT, Span
 from .pools import padded
 
@@ -121,7 +121,7 @@ def plan_waves(backend: "VulkanBackend", operands: Operands) -> tuple[list[Wave]
     else:
         sizes = [min(_WAVE_BYTES, backend.largest_binding)] * _SLOTS
     pools = backend.pools
-    slots = pools.allocate(pools.mirrors, [((size,), np.dtype(np.uint8)) for size in sizes])
+    slots = pools.allocate(pools.mirrors, [((size,), BYTE) for size in sizes])
 
     waves, used = [Wave(0, [], [])], 0
     for tensor, (memories, widths) in enumerate(tensors):

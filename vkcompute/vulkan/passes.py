@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend import (
     MASKS,
+    MOST_STATES,
     SCALED_BLOCK,
     STATES,
     Guards,
@@ -23,7 +24,7 @@ from .._backend import (
 from .._dtypes import HostArray, shader_format, state_format
 from .._errors import Error
 from .blocks import Block, Span
-from .chunks import MOST_STATES, Piece, chunk_table, cut, pieces, scale_places
+from .chunks import Piece, chunk_table, cut, pieces, scale_places
 from .commands import Dispatch
 from .mirrors import Mirror, Wave
 from .pools import Storage

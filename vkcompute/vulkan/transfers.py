@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._dtypes import HostArray
+from .._dtypes import BYTE, HostArray
 from .blocks import Span
 from .commands import Command, Copy, Fill, Put
 from .description import MemoryFlags
@@ -17,7 +17,6 @@ _STAGING_PIECE = 8 * 2**20
 _STAGING_IN_FLIGHT = 32 * 2**20
 # Up to this size, bytes travel more cheaply inside the command buffer than through staging.
 _INLINE_BYTES = 4096
-_BYTE = np.dtype(np.uint8)
 
 
 def as_bytes(values: HostArray) -> HostArray:
@@ -128,4 +127,4 @@ class Transfers:
         while pool.bytes_in_use + size > _STAGING_IN_FLIGHT and not queue.is_finished():
             queue.wait(queue.completed + 1)
             self._device.release_discarded()
-        return self._pools.allocate(pool, [((size,), _BYTE)])[0]
+        return self._pools.allocate(pool, [((size,), BYTE)])[0]

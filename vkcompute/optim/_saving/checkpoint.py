@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._array import PART_ELEMENTS, Array
+from ..._array import Array
 from ..._compute import Compute
 from ..._dtypes import HostArray
 from ..._errors import CheckpointError
 from ..._files import replacing
-from ...cpu.blocks import blocks
+from ..._numerics.blocks import PART_ELEMENTS, blocks
 from .snapshot import Document, Restoration, as_checkpoint_error, json_only, take
 from .sources import Source
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..._array import Array
+from ..._checks import count
 from ..._compute import Compute
 from ..._errors import CheckpointError, OutOfMemoryError
 from ..._interrupts import held_firmly
-from ...learning._numbers import count
 from ...learning._packed import Packed, StateArray, stored_arrays, zeroed_states
 from .._loss_scale import LossScale
 from .._settings import COMMON, Settings, is_scheduled, plain, refuse_disagreement

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._backend import Shape
 from ..._dtypes import INT32, DType, HostArray
-from ...cpu.formats import TOP_LEVEL, scale_for
-from ...cpu.storage import unpacked
+from ..._numerics.formats import TOP_LEVEL, scale_for
+from ..._numerics.storage import unpacked
 from ...learning._packed import CODES, SCALES, scales_shape
 
 

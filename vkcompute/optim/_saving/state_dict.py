@@ -9,9 +9,8 @@ import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..._array import PART_ELEMENTS, saved_array
-from ...cpu.blocks import blocks
-from ...learning._numbers import count, number
+from ..._checks import count, number, saved_array
+from ..._numerics.blocks import PART_ELEMENTS, blocks
 from .._settings import Settings, plain
 from .snapshot import MASK, Document, Restoration, as_checkpoint_error, take
 from .sources import Source
@@ -74,7 +73,7 @@ def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
 
 
 def _source(value: Any, name: str) -> Source:
-    array = saved_array(value, name)
+    array = saved_array(name, value)
     return Source(array.shape, lambda: (array[i] for i in blocks(array.shape, PART_ELEMENTS)))
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from math import inf
-from operator import mul
 from typing import NamedTuple
 
 from ..._backend import Shape
-from ..._maths import Strided
+from ..._maths import Strided, reach
 
 
 class Axis(NamedTuple):
@@ -41,11 +40,6 @@ def at_rank(
     length, strides = rest.pop(rest.index(min(rest)))
     for i in range(length):
         yield from at_rank(rest, [o + i * s for o, s in zip(offsets, strides, strict=True)], rank)
-
-
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from the first to the last."""
-    return 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def boxes(

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from ..._backend import Shape
+from ..._dtypes import BYTE
+from ..._maths import reach
 from ..blocks import ALIGNMENT, Span
 from ..commands import Command, Copy, Dispatch
 from ..pools import Storage, padded
-from .boxes import Axis, boxes, reach
+from .boxes import Axis, boxes
 
 if TYPE_CHECKING:
     from ..backend import VulkanBackend
-
-_BYTE = np.dtype(np.uint8)
 
 
 def float_bits(value: float) -> int:
@@ -86,7 +86,7 @@ class Launcher:
         if len(pieces) == 1:
             box.bindings.append(pieces[0][1])
             return []
-        (window,) = self.backend.allocate([((size,), _BYTE)])
+        (window,) = self.backend.allocate([((size,), BYTE)])
         pairs = [(span, window.spans[0].part(part.start, span.size)) for part, span in pieces]
         self.backend.enqueue([Copy(*pair) for pair in pairs], [memory], [window])
         box.bindings.append(window.spans[0])

@@ -1,12 +1,14 @@
-"""Checks for settings. Each returns the value in its plain Python form, or names the setting."""
+"""Checks for arguments. Each returns the value in its plain form, or names the argument."""
 
+import operator
 from collections.abc import Callable
 from math import inf, nextafter
 from typing import Any
 
 import numpy as np
 
-from .._dtypes import is_real
+from ._backend import Shape
+from ._dtypes import HostArray, is_real
 
 
 def number(name: str, value: Any) -> float:
@@ -62,6 +64,32 @@ def flag(name: str, value: Any) -> bool:
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:
-    if nesterov and (momentum == 0 or dampening != 0):
-        raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    """One integer counts as a sequence of one."""
+    try:
+        return tuple(map(operator.index, values if np.iterable(values) else [values]))
+    except TypeError:
+        raise TypeError(f"{name} must be integers, not {values!r}") from None
+
+
+def real_array(name: str, values: object) -> HostArray:
+    array = np.asarray(values)
+    if not is_real(array.dtype):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def saved_array(name: str, values: Any) -> HostArray:
+    """It may be a torch tensor, on a GPU or of a type that NumPy lacks."""
+    if hasattr(values, "is_floating_point"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() == 2:
+            values = values.float()
+    return real_array(name, values)
+
+
+def values_to_write(values: object, shape: Shape) -> HostArray:
+    array = real_array("the values", values)
+    if array.shape not in (shape, ()):
+        raise ValueError(f"cannot write shape {array.shape} to an array of shape {shape}")
+    return array
