@@ -32,7 +32,8 @@ Norm finish(Squares total) {
     }
     float value = middling > 0.0 ? root_of_sum(middling, small) : sqrt(small);
     float unit = middling > 0.0 ? 1.0 : SCALE_DOWN;
-    return Norm(value, unit, total.largest, sqrt(value * unit + TORCH_EPSILON));
+    float epsilon = BARE_NORMS ? 0.0 : TORCH_EPSILON;
+    return Norm(value, unit, total.largest, sqrt(value * unit + epsilon));
 }
 
 void main() {

@@ -16,6 +16,12 @@ CALLS = {
         lambda c, t, *a: c.adam_update(*a, 1e-3, 0.9, 0.999, 1e-8, 0.9**t, 0.999**t),
         *(2, "Adam", {}),
     ),
+    "adamw with amsgrad": (
+        lambda c, t, w, g, m, v, largest: c.adam_update(
+            w, g, m, v, step=t, decoupled_weight_decay=True, max_moment2=largest, **ADAM
+        ),
+        *(3, "AdamW", TORCH_ADAM | dict(amsgrad=True)),
+    ),
     "affect adam": (
         lambda c, t, *a: c.affect_adam_update(*a, timestep=t, **ADAM),
         *(2, "Adam", TORCH_ADAM),

@@ -106,6 +106,85 @@ def test_steps_and_state_match_the_reference(maths, name, defaults):
             assert_close(optimizer.state[p][key], value, 1e-4)
 
 
+MUON = {key: value for key, value in TABLE["Muon"][1].items() if key != "lr"}
+ADAFACTOR = dict(learning_rate=0.5, beta2_decay=-0.5, epsilon=(1e-3, 0.9), d=1.1, weight_decay=0.1)
+# The reference's name and settings, the shapes of the weights and the states, and the call.
+DIRECT_CALLS = {
+    "lamb": (
+        ("LAMB", TABLE["LAMB"][1], [(4, 6)] * 3),
+        lambda c, t, *a: c.lamb_update(*a, 0.05, 0.8, 0.9, 1e-3, step=t, weight_decay=0.1),
+    ),
+    "factored": (
+        ("Adafactor", TABLE["Adafactor"][1], [(2, 4, 6), (2, 4, 1), (2, 1, 6)]),
+        lambda c, t, *a: c.adafactor_update(*a, step=t, **ADAFACTOR),
+    ),
+    "unfactored": (
+        ("Adafactor", {}, [(5,), (5,)]),
+        lambda c, t, w, g, v: c.adafactor_update(w, g, variance=v, step=t),
+    ),
+    "muon": (("Muon", {}, [(6, 4)] * 2), lambda c, t, *a: c.muon_update(*a)),
+    "tuned muon": (
+        ("Muon", TABLE["Muon"][1], [(4, 6)] * 2),
+        lambda c, t, *a: c.muon_update(*a, 0.05, **MUON),
+    ),
+    "schedule-free": (
+        ("ScheduleFreeAdamW", dict(weight_decay=0.1), [(4, 6)] * 3),
+        lambda c, t, *a: c.schedule_free_adamw_update(*a, step=t, weight_decay=0.1),
+    ),
+}
+
+
+@pytest.mark.parametrize("where", ["strided", "device"])
+@pytest.mark.parametrize("case", DIRECT_CALLS)
+def test_direct_calls_match_the_reference(maths, case, where):
+    (name, settings, (shape, *state_shapes)), call = DIRECT_CALLS[case]
+    place = maths.array if where == "device" else lambda a: np.stack([a, a], -1)[..., 0]
+    start = normal(shape)
+    weights, expected = place(start), torch.tensor(start).double()
+    states = [place(np.zeros(own, np.float32)) for own in state_shapes]
+    reference = TABLE[name][0]([expected], **settings)
+    for t in range(1, 6):
+        expected.grad = torch.tensor(normal(shape, t)).double()
+        reference.step()
+        returned = call(maths.learning, t, weights, place(normal(shape, t)), *states)
+        assert list(map(id, returned)) == list(map(id, [weights, *states]))
+    assert_close(np.asarray(weights) - start, expected.numpy() - start, 1e-3)
+
+
+def test_a_direct_call_is_replayed_in_a_capture(maths):
+    expected = torch.tensor(normal((4, 6))).double()
+    reference, weights, buffer = (
+        torch.optim.Muon([expected]),
+        maths.array(expected.float()),
+        maths.zeros((4, 6)),
+    )
+    step = maths.capture(lambda g: maths.learning.muon_update(weights, g, buffer) and None)
+    for t in range(1, 4):
+        expected.grad = torch.tensor(normal((4, 6), t)).double()
+        reference.step()
+        step(normal((4, 6), t))
+    assert_close(weights, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c, w, s: c.muon_update(w[0], s[1], s[0]), "only matrices"),
+        (lambda c, w, s: c.muon_update(w, w.copy(), s, ns_steps=100), "ns_steps"),
+        (lambda c, w, s: c.lamb_update(w, w.copy(), s, None, step=1), "take moment2"),
+        (lambda c, w, s: c.adafactor_update(w, s, step=1), r"row_var, of shape \(2, 1\)"),
+        (lambda c, w, s: c.adafactor_update(w, w.copy(), s, step=1), r"must be \(2, 1\)"),
+        (lambda c, w, s: c.adafactor_update(w[0], s[1], s[0], step=1), "no row_var"),
+        (lambda c, w, s: c.schedule_free_adamw_update(w, s, s, s, step=1, share=2), "share"),
+    ],
+)
+def test_a_wrong_direct_call_changes_nothing(backend, call, message):
+    weights, state = np.ones((2, 2, 3), np.float32)
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(backend.learning, weights, state)
+    assert (weights == 1).all() and (state == 1).all()
+
+
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
 def test_arguments_and_state_dicts_are_torchs(name):
     own, their = (

@@ -47,6 +47,15 @@ def test_the_numbers_are_thincs(maths, name, case):
             assert_close(own[key], theirs[key], 1e-4)
 
 
+@pytest.mark.parametrize("size", [0, 1e-7, 1e-6])
+def test_a_small_limit_clips_as_in_thinc(maths, size):
+    def result(optimizer):
+        return optimizer((1, "W"), np.zeros(2, "f"), np.array([3, 4], "f") * size)[0]
+
+    settings = dict(learn_rate=1.0, grad_clip=1e-6)
+    assert_close(result(ours.SGD(**settings, device=maths)), result(thinc.api.SGD(**settings)))
+
+
 @pytest.mark.parametrize("name", ["Adam", "RAdam", "SGD"])
 def test_the_arguments_are_thincs(name):
     own, theirs = (inspect.signature(getattr(m, name)).parameters for m in (ours, thinc.api))

@@ -96,6 +96,12 @@ GRADIENTS, MASKS, WEIGHTS, AVERAGES, STATES = range(5)
 MOST_STATES = 3
 
 
+def one_tensor(
+    gradient: Memory, weights: Memory, *states: Memory, mask: Memory = None, average: Memory = None
+) -> Operands:
+    return [[memory] for memory in (gradient, mask, weights, average, *states)]
+
+
 class Treatment(NamedTuple):
     """What is done to one tensor, as far as it stays the same from step to step."""
 
@@ -112,6 +118,7 @@ class Guards(NamedTuple):
     clip_tensor_norm: bool = False
     clip_value: bool = False
     skip_nonfinite: bool = False
+    bare_norms: bool = False  # Clipping divides by the norm itself, without torch's 1e-6.
 
     @property
     def need_norms(self) -> bool:

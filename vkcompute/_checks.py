@@ -1,7 +1,7 @@
 """Checks for arguments. Each returns the value in its plain form, or names the argument."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf, nextafter
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from ._backend import Shape
 from ._dtypes import HostArray, is_real
+
+Check = Callable[[str, Any], Any]
 
 
 def number(name: str, value: Any) -> float:
@@ -39,6 +41,8 @@ positive = _range(nextafter(0, 1), inf, "finite and above 0")
 non_negative = _range(0.0, inf, "finite and at least 0")
 below_one = _range(0.0, 1.0, "at least 0 and below 1")
 up_to_one = _range(0.0, nextafter(1, 2), "from 0 to 1")
+at_least_one = _range(1.0, inf, "finite and at least 1")
+not_positive = _range(nextafter(-inf, 0), nextafter(0, 1), "finite and at most 0")
 
 
 def limit(name: str, value: Any) -> float:
@@ -54,6 +58,23 @@ def count(name: str, value: Any, least: int = 0) -> int:
     if not (least <= real < inf and real.is_integer()):
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value}")
     return int(real)
+
+
+def choice(name: str, value: Any, choices: Sequence[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
+    return value
+
+
+def several(name: str, value: Any, checks: Sequence[Check]) -> tuple[Any, ...]:
+    """A tuple with a check for each place."""
+    if not isinstance(value, tuple | list) or len(value) != len(checks):
+        raise TypeError(f"{name} must be a tuple of {len(checks)} numbers, not {value!r}")
+    return tuple(check(f"{name}[{i}]", value[i]) for i, check in enumerate(checks))
+
+
+def optional_non_negative(name: str, value: Any) -> float | None:
+    return None if value is None else non_negative(name, value)
 
 
 def flag(name: str, value: Any) -> bool:

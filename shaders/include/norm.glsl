@@ -3,5 +3,5 @@ struct Norm {
     float value;
     float unit;
     uint largest;  // the bits of the largest magnitude: INFINITE for infinity, above it for NaN
-    float root;  // sqrt(norm + 1e-6), which always fits
+    float root;  // sqrt(norm + epsilon), which always fits
 };

@@ -10,9 +10,10 @@ layout(constant_id = 6) const bool CLIP_NORM = true;
 layout(constant_id = 7) const bool CLIP_TENSOR_NORM = true;
 layout(constant_id = 8) const bool CLIP_VALUE = true;
 layout(constant_id = 9) const bool SKIP_NONFINITE = true;
-layout(constant_id = 10) const bool HAS_AVERAGE = true;
-layout(constant_id = 11) const bool HAS_STATE0 = true;
-layout(constant_id = 12) const bool HAS_STATE1 = true;
-layout(constant_id = 13) const bool HAS_STATE2 = true;
-layout(constant_id = 14) const uint STATE_FORMATS = 0;  // four bits for each
-layout(constant_id = 15) const bool STOCHASTIC = true;  // rounding of 16-bit weights
+layout(constant_id = 10) const bool BARE_NORMS = true;
+layout(constant_id = 11) const bool HAS_AVERAGE = true;
+layout(constant_id = 12) const bool HAS_STATE0 = true;
+layout(constant_id = 13) const bool HAS_STATE1 = true;
+layout(constant_id = 14) const bool HAS_STATE2 = true;
+layout(constant_id = 15) const uint STATE_FORMATS = 0;  // four bits for each
+layout(constant_id = 16) const bool STOCHASTIC = true;  // rounding of 16-bit weights

@@ -15,9 +15,9 @@ from .compiled import Compiled
 _TORCH_EPSILON = 1e-6
 
 
-def _roots_of_clip(root_limits: HostArray, norms: HostArray | float) -> HostArray:
+def _roots_of_clip(root_limits: HostArray, norms: HostArray | float, epsilon: float) -> HostArray:
     """The square roots of the factors that clip to norms. The factors could underflow."""
-    roots = np.where(np.isfinite(norms), np.sqrt(norms + _TORCH_EPSILON), inf)
+    roots = np.where(np.isfinite(norms), np.sqrt(norms + epsilon), inf)
     return np.where(roots > root_limits, root_limits / roots, 1.0)
 
 
@@ -55,7 +55,10 @@ class CpuUpdate:
             else:
                 limits = np.array([(s.root_max_norm, s.root_max_tensor_norm) for s, _ in rows])
                 overall, own = limits[self._row_of_tensor].T
-                roots = np.minimum(_roots_of_clip(overall, total), _roots_of_clip(own, norms))
+                epsilon = 0.0 if self._guards.bare_norms else _TORCH_EPSILON
+                roots = np.minimum(
+                    _roots_of_clip(overall, total, epsilon), _roots_of_clip(own, norms, epsilon)
+                )
                 self._update_all(operands, rows, table, roots)
             return lambda: total
 

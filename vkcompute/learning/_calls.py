@@ -5,9 +5,20 @@ from typing import Any
 
 from .._array import Array
 from .._backend import Shared
-from .._checks import below_one, count, flag, non_negative, up_to_one
+from .._checks import (
+    at_least_one,
+    below_one,
+    count,
+    finite,
+    flag,
+    non_negative,
+    not_positive,
+    optional_non_negative,
+    several,
+    up_to_one,
+)
 from .._compute import Compute
-from . import _rules
+from . import _directions, _rules
 from ._single import required, update_one
 
 Tensor = Any  # a NumPy or device array
@@ -17,7 +28,8 @@ Updated = Any  # the arrays that were passed, as each call describes
 class Learning:
     """Update rules on one device. Arrays are updated in place and returned.
 
-    `weight_decay` is L2: it adds weight_decay · weights to the gradients that the rule sees.
+    `weight_decay` works as in the optimizer of that name. For most it is L2, which adds
+    weight_decay · weights to the gradients that the rule sees.
     `clear_grad` zeroes the gradients in the same pass.
     """
 
@@ -51,8 +63,10 @@ class Learning:
         *,
         step: int | None = None,
         weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        max_moment2: Tensor | None = None,
     ) -> Updated:
-        """One step of Adam. Returns the weights and both moments.
+        """One step of Adam, or AMSGrad with `max_moment2`. Returns the weights and the moments.
 
         `beta1_t` and `beta2_t` are the powers βᵗ, where 0 or 1 means no bias correction.
         `step=t`, counted from 1, computes them instead.
@@ -64,8 +78,8 @@ class Learning:
                 raise ValueError("give either step or beta1_t and beta2_t, not both")
             powers = _powers(beta1, beta2, count("step", step))
         scalars = _rules.adam_scalars(lr, beta1, beta2, epsilon, *powers)
-        states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
-        row = _around(weight_decay), scalars
+        states = required(moment1=moment1, moment2=moment2) | {"max_moment2": max_moment2}
+        row = _around(weight_decay, lr, decoupled_weight_decay), scalars
         return self._update(_rules.ADAM, weights, gradients, states, row, clear_grad)
 
     def affect_adam_update(
@@ -86,7 +100,7 @@ class Learning:
         lr, beta1, beta2, epsilon = _adam_settings(learning_rate, beta1, beta2, epsilon)
         powers = _powers(beta1, beta2, count("timestep", timestep))
         scalars = _rules.adam_scalars(lr, beta1, beta2, epsilon, *powers)
-        states = required(moment1=moment1, moment2=moment2) | {"maximum": None}
+        states = required(moment1=moment1, moment2=moment2) | {"max_moment2": None}
         row = _around(weight_decay), scalars
         return self._update(_rules.AFFECT_ADAM, weights, gradients, states, row, clear_grad)
 
@@ -284,6 +298,123 @@ class Learning:
         states = required(square_avg=square_avg, acc_delta=acc_delta)
         row = _around(weight_decay), scalars
         return self._update(_rules.ADADELTA, weights, gradients, states, row, clear_grad)
+
+    def schedule_free_adamw_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        z: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 0.0025,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        step: int,
+        share: float | None = None,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `step` of schedule-free AdamW. Returns the weights, `z` and `moment2`.
+
+        Step 1 starts `z` from the weights. `share` is this step's weight in the average, by default
+        1 / step. The weights to evaluate or keep are z + (weights − z) / beta1.
+        """
+        settings, t = _adam_settings(learning_rate, beta1, beta2, epsilon), count("step", step, 1)
+        share = 1 / t if share is None else up_to_one("share", share)
+        decay = non_negative("weight_decay", weight_decay)
+        row = Shared(), _rules.schedule_free_scalars(*settings, decay, t, share, t == 1)
+        states = required(z=z, moment2=moment2)
+        return self._update(_rules.SCHEDULE_FREE, weights, gradients, states, row, clear_grad)
+
+    def lamb_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        moment1: Tensor,
+        moment2: Tensor,
+        learning_rate: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        *,
+        step: int,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `step` of LAMB, counted from 1. Returns the weights and both moments."""
+        settings, t = _adam_settings(learning_rate, beta1, beta2, epsilon), count("step", step, 1)
+        decay = non_negative("weight_decay", weight_decay)
+        row = Shared(), _directions.LambScalars(*settings, decay, t)
+        states = {"moment1": moment1, "moment2": moment2}
+        return self._update(_directions.LAMB, weights, gradients, states, row, clear_grad)
+
+    def adafactor_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        row_var: Tensor | None = None,
+        col_var: Tensor | None = None,
+        learning_rate: float = 1e-2,
+        beta2_decay: float = -0.8,
+        epsilon: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        *,
+        step: int,
+        variance: Tensor | None = None,
+        weight_decay: float = 0.0,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """Step number `step` of Adafactor, counted from 1. Returns the weights and the states.
+
+        Weights of shape (..., m, n) take a `row_var` of (..., m, 1) and a `col_var` of (..., 1, n).
+        With fewer axes they take a `variance` of their own shape instead.
+        """
+        lr = _rate(learning_rate)
+        scalars = _directions.adafactor_scalars(
+            lr,
+            not_positive("beta2_decay", beta2_decay),
+            several("epsilon", epsilon, (optional_non_negative, non_negative)),
+            at_least_one("d", d),
+            count("step", step, 1),
+        )
+        states = {"row_var": row_var, "col_var": col_var, "variance": variance}
+        row = _around(weight_decay, lr, True), scalars
+        return self._update(_directions.ADAFACTOR, weights, gradients, states, row, clear_grad)
+
+    def muon_update(
+        self,
+        weights: Tensor,
+        gradients: Tensor,
+        momentum_buffer: Tensor,
+        learning_rate: float = 1e-3,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        epsilon: float = 1e-7,
+        *,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        weight_decay: float = 0.1,
+        clear_grad: bool = False,
+    ) -> Updated:
+        """One step of Muon, for a matrix. Returns the weights and the buffer."""
+        scalars = _directions.muon_scalars(
+            _rate(learning_rate),
+            up_to_one("momentum", momentum),
+            flag("nesterov", nesterov),
+            several("ns_coefficients", ns_coefficients, (finite, finite, finite)),
+            non_negative("epsilon", epsilon),
+        )
+        structure = (
+            _directions.iterations("ns_steps", ns_steps),
+            _directions.rate_adjustment("adjust_lr_fn", adjust_lr_fn),
+        )
+        states = {"momentum_buffer": momentum_buffer}
+        row = _around(weight_decay, scalars.lr, True), scalars
+        return self._update(
+            _directions.MUON, weights, gradients, states, row, clear_grad, structure
+        )
 
 
 def _around(weight_decay: float, lr: float = 0.0, decoupled: bool = False) -> Shared:

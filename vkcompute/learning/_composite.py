@@ -29,6 +29,7 @@ from .._backend import (
     Shared,
     Treatment,
     Update,
+    one_tensor,
 )
 from .._compute import Compute
 from .._dtypes import FLOAT32, shader_dtype
@@ -37,7 +38,7 @@ from .._tape import Tape, local, setting
 from ..ops import where
 from ..ops._launch import as_row_major, zeros
 from ._directions import Composite
-from ._rules import SGD, SgdScalars
+from ._rules import SGD, plain_sgd, toward_gradient
 
 _Derive = Callable[[Sequence[Row]], Sequence[Row]]
 
@@ -111,28 +112,26 @@ class Tensor:
 
     def weights(self) -> Array:
         """With zeros for those that are frozen."""
-        memory, mask = self._memories[WEIGHTS], self.mask()
-        if isinstance(memory, np.ndarray):
-            memory = np.asarray(memory, FLOAT32, order="C")
-        weights = Array(self._compute, memory)
+        weights, mask = self._readable(self._memories[WEIGHTS]), self.mask()
         return weights if mask is None else where(mask, weights, 0.0)
 
     def gradient(self) -> Array:
         """Unscaled, masked and clipped."""
-        return self.through(SGD, lambda _: SgdScalars(-1, 0, 0, 0), states=0)
+        return self.through(SGD, lambda _: plain_sgd(-1), states=0)
 
     def through(self, rule: Rule, scalars: Callable[[Any], Any], states: int) -> Array:
         """What a rule makes of the gradient, of the first few states, and of weights of 0."""
         result, count = zeros(self._compute, self.shape), len(self._work.update.rule.states)
         unused = [None] * (len(rule.states) - states)
         own, scales = (self._memories[at : at + states] for at in (STATES, STATES + count))
-        memories = [*self._memories[:WEIGHTS], result._memory, None, *own, *unused]
-        memories += scales + unused if scales else []
+        gradient, mask = self._memories[:WEIGHTS]
+        scales += unused if scales else []
+        operands = one_tensor(gradient, result._memory, *own, *unused, *scales, mask=mask)
 
         def row(around: Shared, numbers: Any) -> Row:
             return around._replace(l2=0.0, shrink=1.0), scalars(numbers)
 
-        self._apply(rule, memories, self._treatment, self._work.update.guards, row)
+        self._apply(rule, operands, self._treatment, self._work.update.guards, row)
         return result
 
     def blended(
@@ -142,24 +141,30 @@ class Tensor:
         memory, mask = self._memories[STATES + state], self._memories[MASKS] if masked else None
 
         def row(around: Shared, numbers: Any) -> Row:
-            return Shared(shrink=1 - rate(numbers)), SgdScalars(-rate(numbers), 0, 0, 0)
+            return toward_gradient(rate(numbers))
 
-        self._apply(
-            SGD, [target._memory, mask, memory, None, None], Treatment(0), self._skips(), row
-        )
-        return Array(self._compute, memory)
+        operands = one_tensor(target._memory, memory, None, mask=mask)
+        self._apply(SGD, operands, Treatment(0), self._skips(), row)
+        return self._readable(memory)
 
     def move(self) -> None:
         direction = as_row_major(self._work.update.rule.direction(self), FLOAT32)
 
         def row(around: Shared, numbers: Any) -> Row:
             kept = ("shrink", "average_rate", "start_average", "step")
-            return Shared(**{k: getattr(around, k) for k in kept}), SgdScalars(numbers.lr, 0, 0, 0)
+            return Shared(**{k: getattr(around, k) for k in kept}), plain_sgd(numbers.lr)
 
-        memories = [direction._memory, *self._memories[MASKS:STATES], None]
+        mask, weights, average = self._memories[MASKS:STATES]
+        operands = one_tensor(direction._memory, weights, None, mask=mask, average=average)
         self._apply(
-            SGD, memories, self._treatment._replace(clear_gradient=False), self._skips(), row
+            SGD, operands, self._treatment._replace(clear_gradient=False), self._skips(), row
         )
+
+    def _readable(self, memory: Memory) -> Array:
+        """The caller's own arrays may have any strides, and weights any type."""
+        if isinstance(memory, np.ndarray):
+            memory = np.asarray(memory, FLOAT32, order="C")
+        return Array(self._compute, memory)
 
     def _skips(self) -> Guards:
         return Guards(skip_nonfinite=self._work.update.guards.skip_nonfinite)
@@ -167,14 +172,14 @@ class Tensor:
     def _apply(
         self,
         rule: Rule,
-        memories: Sequence[Memory],
+        operands: Operands,
         treatment: Treatment,
         guards: Guards,
         row: Callable[[Shared, Any], Row],
     ) -> None:
         work, index = self._work, self._treatment.row
         leader = None if work.leader is None else Leader(work.leader, self._index)
-        operands, treatments = [[memory] for memory in memories], [treatment._replace(row=0)]
+        treatments = [treatment._replace(row=0)]
         work.apply(rule, operands, treatments, guards, leader, lambda rows: [row(*rows[index])])
 
 
@@ -196,9 +201,9 @@ class CompositeUpdate:
         self.table = zeros(compute, (rows, len(rule.scalars._fields)))
         self._stand_ins = {
             (column, tensor): backend.empty(memory.shape, shader_dtype(memory.dtype))
-            for column in (GRADIENTS, WEIGHTS)
-            for tensor, memory in enumerate(operands[column])
-            if not backend.owns(memory)
+            for column, memories in enumerate(operands)
+            for tensor, memory in enumerate(memories)
+            if memory is not None and not backend.owns(memory)
         }
         self._replay: tuple[Capture, CapturedUpdate] | None = None
 
@@ -231,7 +236,7 @@ class CompositeUpdate:
         read_norm = work.norm_reader()
         with held_firmly:
             for (column, tensor), stand_in in self._stand_ins.items():
-                if column == WEIGHTS:
+                if column != GRADIENTS:
                     operands[column][tensor][...] = backend.read(stand_in).reshape(stand_in.shape)
                 elif self.treatments[tensor].clear_gradient:
                     operands[column][tensor][...] = 0

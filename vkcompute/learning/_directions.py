@@ -7,15 +7,21 @@ from math import prod, sqrt
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import ops
 from .._array import Array
 from .._backend import Shape, StateKind
+from .._checks import choice, count
+from .._lazy import LazyModule
 from .._maths import Function
-from ..ops._launch import apply
 from . import _rules
 
 if TYPE_CHECKING:
+    from .. import ops
+    from ..ops import _launch
     from ._composite import Tensor
+else:
+    ops, _launch = LazyModule("ops"), LazyModule("ops._launch")
+
+_FLOAT32_EPSILON = 2.0**-23
 
 
 class Composite(NamedTuple):
@@ -24,12 +30,15 @@ class Composite(NamedTuple):
     states: tuple[StateKind, ...]
     # For weights of a shape, that of each state, or None for one that they do not have.
     state_shapes: Callable[[Shape], tuple[Shape | None, ...]] | None = None
+    only_matrices: bool = False
 
 
 def _mean_square(x: Array, *axes: int) -> Array:
     """It keeps the axes. With none given, it is over them all."""
     over = axes or range(x.ndim)
-    return apply(Function.MULTIPLY, x, x, over=over, scale=1 / prod(x.shape[i] for i in over))
+    return _launch.apply(
+        Function.MULTIPLY, x, x, over=over, scale=1 / prod(x.shape[i] for i in over)
+    )
 
 
 def _among(trained: Array | None, mean: Array, *axes: int) -> Array:
@@ -59,7 +68,7 @@ def _adam_direction(s: LambScalars) -> _rules.AdamScalars:
 
 def lamb(t: Tensor) -> Array:
     w = t.weights()
-    u = apply(
+    u = _launch.apply(
         Function.MULTIPLY_ADD,
         t.numbers.weight_decay,
         w,
@@ -75,6 +84,14 @@ class AdafactorScalars(NamedTuple):
     epsilon1: float
     epsilon2: float
     d: float
+
+
+def adafactor_scalars(
+    lr: float, beta2_decay: float, epsilons: tuple[float | None, float], d: float, t: int
+) -> AdafactorScalars:
+    first, second = epsilons
+    first = _FLOAT32_EPSILON if first is None else first
+    return AdafactorScalars(min(lr, 1 / sqrt(t)), t**beta2_decay, first, second, d)
 
 
 def _adafactor_shapes(shape: Shape) -> tuple[Shape | None, ...]:
@@ -116,6 +133,23 @@ class MuonScalars(NamedTuple):
     epsilon: float
 
 
+def muon_scalars(
+    lr: float, momentum: float, nesterov: bool, coefficients: tuple[float, ...], epsilon: float
+) -> MuonScalars:
+    a, b, c = coefficients
+    return MuonScalars(lr, momentum, float(nesterov), a, b, c, epsilon)
+
+
+def iterations(name: str, value: Any) -> int:
+    if (steps := count(name, value)) >= 100:
+        raise ValueError(f"{name} must be below 100, not {steps}")
+    return steps
+
+
+def rate_adjustment(name: str, value: Any) -> Any:
+    return choice(name, value, (None, "original", "match_rms_adamw"))
+
+
 def _momentum(s: MuonScalars) -> _rules.MuonMomentumScalars:
     return _rules.MuonMomentumScalars(s.momentum, 1 - s.momentum, s.nesterov)
 
@@ -136,4 +170,4 @@ def muon(t: Tensor) -> Array:
 
 LAMB = Composite(LambScalars, lamb, ("signed", "positive"))
 ADAFACTOR = Composite(AdafactorScalars, adafactor, ("exact",) * 3, _adafactor_shapes)
-MUON = Composite(MuonScalars, muon, ("signed",))
+MUON = Composite(MuonScalars, muon, ("signed",), only_matrices=True)

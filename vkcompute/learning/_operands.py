@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._array import Array
-from .._backend import Backend, Memory, Rule
-from .._dtypes import HostArray, is_real, is_trainable, maths_dtype, shader_format
-from .._errors import Error
+from .._backend import Backend, Memory, Shape
+from .._dtypes import DType, HostArray, is_real, is_trainable, shader_format
 
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
@@ -100,11 +99,6 @@ def check_writable(memory: Memory, label: str) -> None:
             raise ValueError(f"{label} is a broadcast view, whose elements share memory")
 
 
-def check_rule(backend: Backend, rule: object) -> None:
-    if backend.name == "cpu" and isinstance(rule, Rule) and rule.function is None:
-        raise Error(f"{rule.shader} has no Python rule, so it needs a Vulkan device")
-
-
 def check_type(backend: Backend, weights: Memory, label: str) -> None:
     if not is_trainable(weights.dtype):
         raise TypeError(
@@ -144,14 +138,12 @@ def check_gradient(
         check_writable(gradient, f"clear_grad is on, but {label}")
 
 
-def check_state(backend: Backend, state: Memory, weights: Memory, label: str) -> None:
+def check_state(backend: Backend, state: Memory, shape: Shape, dtype: DType, label: str) -> None:
     _check_device(backend, state, label)
-    check_shape(state, weights, label)
-    if state.dtype != maths_dtype(weights.dtype):
-        raise TypeError(
-            f"{label} is {state.dtype}; for {weights.dtype} weights it must be "
-            f"{maths_dtype(weights.dtype)}"
-        )
+    if state.shape != shape:
+        raise ValueError(f"{label} has shape {state.shape}; for these weights it must be {shape}")
+    if state.dtype != dtype:
+        raise TypeError(f"{label} is {state.dtype}; for these weights it must be {dtype}")
     check_writable(state, label)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Rule
+from .._backend import Row, Rule, Shared
 
 Values = Any  # a block, a number, or None for a state that is switched off
 Results = tuple[Values, ...]
@@ -198,6 +198,16 @@ def sgd_scalars(
     return SgdScalars(lr, momentum, 1 - dampening, float(nesterov))
 
 
+def plain_sgd(lr: float) -> SgdScalars:
+    """With no velocity, w ← w − lr·g. Other updates are built from this."""
+    return SgdScalars(lr, 0.0, 0.0, 0.0)
+
+
+def toward_gradient(share: float) -> Row:
+    """SGD's row for w ← w + share·(g − w)."""
+    return Shared(shrink=1 - share), plain_sgd(-share)
+
+
 def sgd(s: SgdScalars, w: Values, g: Values, velocity: Values) -> Results:
     if velocity is not None:
         velocity *= s.momentum
@@ -275,6 +285,31 @@ class ScheduleFreeScalars(NamedTuple):
     epsilon: float
     weight_decay: float
     first_step: float
+
+
+def schedule_free_scalars(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    weight_decay: float,
+    t: int,
+    share: float,
+    first_step: bool,
+) -> ScheduleFreeScalars:
+    """`share` is this step's weight in the average."""
+    root = sqrt(1 - beta2**t)
+    return ScheduleFreeScalars(
+        lr=lr,
+        y_step=lr * (1 - beta1 * (1 - share)),
+        toward_z=share,
+        beta2=beta2,
+        one_minus_beta2=1 - beta2,
+        root_correction=root,
+        epsilon=epsilon * root,
+        weight_decay=weight_decay,
+        first_step=float(first_step),
+    )
 
 
 def schedule_free(s: ScheduleFreeScalars, y: Values, g: Values, z: Values, v: Values) -> Results:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from .._backend import Guards, Row, Rule, Treatment
+from .._backend import Guards, Row, Rule, Treatment, one_tensor
 from .._checks import flag
 from .._compute import Compute
 from .._interrupts import held
@@ -12,16 +12,18 @@ from .._tape import setting, tape_for
 from . import _operands
 from ._overlaps import Overlaps, set_aside
 from ._placement import compute_for
+from ._updates import AnyRule, check_fit, prepare, record, state_layout
 
 
 def update_one(
     compute: Compute | None,
-    rule: Rule,
+    rule: AnyRule,
     weights: Any,
     gradients: Any,
     states: Mapping[str, Any],
     row: Row,
     clear_grad: Any,
+    structure: tuple[Any, ...] = (),
 ) -> Any:
     """`states` has each of the rule's states by the caller's name for it, None if it is off.
 
@@ -37,22 +39,28 @@ def update_one(
 
     _operands.check_weights(backend, targets[0], "weights")
     _operands.check_gradient(backend, gradient, targets[0], "the weights", cleared)
-    for state, label in zip(targets[1:], labels[1:], strict=True):
-        _operands.check_state(backend, state, targets[0], label)
+    check_fit(rule, targets[0].shape, "weights")
+    memories = dict(zip(labels, targets, strict=True))
+    shapes, dtype = state_layout(rule, targets[0])
+    for name, shape in zip(states, shapes, strict=True):
+        if not isinstance(rule, Rule) and (name in memories) == (shape is None):
+            need = f"no {name}" if shape is None else f"{name}, of shape {shape}; start from zeros"
+            raise TypeError(f"weights of shape {targets[0].shape} take {need}")
+        if name in memories and shape is not None:
+            _operands.check_state(backend, memories[name], shape, dtype, name)
     if Overlaps().endangered_gradients(targets, labels, [gradient], [cleared]):
         gradient = set_aside(backend, gradient)
 
-    memories = dict(zip(labels, targets, strict=True))
-    operands = [[gradient], [None], [targets[0]], [None], *([memories.get(n)] for n in states)]
+    operands = one_tensor(gradient, targets[0], *map(memories.get, states))
     if (tape := tape_for(backend)) is not None:
         _operands.check_capturable([gradient, *targets])
     with setting(tape=None):
-        update = backend.prepare(rule, operands, [Treatment(0, cleared)], Guards())
+        update = prepare(compute, rule, operands, [Treatment(0, cleared)], Guards(), [structure])
     with held:
         if tape is None:
             update.run(operands, [row])
         else:
-            tape.before.append(partial(tape.capture.add_update(update, operands).feed, [row]))
+            tape.before.append(partial(record(tape, update, operands).feed, [row]))
         _operands.note_changes([*values, gradients] if cleared else values)
     return tuple(values) if len(values) > 1 else weights
 

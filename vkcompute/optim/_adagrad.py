@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..learning import _rules
-from ._optimizer import Optimizer, Options
+from ._optimizer import Optimizer
+from ._options import Options
 from ._parameters import Params
 from ._settings import Real, Settings
 from ._state import Progress

@@ -13,6 +13,7 @@ from .._backend import Operands
 from .._errors import Error
 from .._operators import Operators
 from .._tape import Tape, trace_checks
+from ..learning._updates import record
 from ._plan import Plan
 from ._rows import next_rows, switches_of
 from ._settings import Settings
@@ -67,7 +68,7 @@ class CapturedStep:
     ) -> None:
         self._optimizer, self._plan, self._groups = optimizer, plan, groups
         self._version = optimizer._parameters.version
-        self._update = plan.record(tape, operands)
+        self._update = record(tape, plan.update, operands)
         self._advances: Advances = ()
         tape.guards.append(self._still_fits)
         tape.obituaries.append(self._is_dead)

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._backend import MOST_STATES, Rule, StateKind
 from .._checks import finite
-from ._optimizer import Optimizer, Options
+from ._optimizer import Optimizer
+from ._options import Options
 from ._parameters import Params
 from ._registry import register
 from ._settings import CHECKS, COMMON, FLAG, Checks, Settings, checked
@@ -120,6 +121,7 @@ def define(
 
     class Defined(Optimizer):
         _rule, _checks, _states = rule, checks, switches
+        _decay = "own" if decays_itself else "as set"
 
         def __init__(self, params: Params, *args: Any, **options: Any) -> None:
             given = dict(zip(defaults, args, strict=False))
@@ -127,9 +129,6 @@ def define(
                 raise TypeError(f"{name} takes params and then {', '.join(own)}, each once")
             given |= {key: options.pop(key) for key in defaults if key in options}
             super().__init__(params, defaults | given, Options(**options))  # type: ignore[typeddict-item]
-
-        def _decay(self, group: Settings) -> tuple[float, float]:
-            return (0.0, 1.0) if decays_itself else super()._decay(group)
 
         def _scalars(self, group: Settings, now: Progress) -> Any:
             return scalars(group, now.step)

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any, cast
 
+from .._checks import Check
 from ._loss_scale import LossScale
 from ._settings import (
-    Check,
     Checks,
     Constants,
     Settings,
     checked,
     is_schedule,
     is_scheduled,
-    refuse_misspelt_keys,
 )
+from ._spelling import refuse_misspelt_keys
 from ._timeline import Timeline
 
 _UNSEEN = ...  # No setting is ever this, and a copy of it is itself.

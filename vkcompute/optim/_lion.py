@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..learning import _rules
-from ._optimizer import Optimizer, Options
+from ._optimizer import Optimizer
+from ._options import Options
 from ._parameters import Params
 from ._settings import Betas, Real, Settings
 from ._state import Progress
@@ -22,6 +23,7 @@ class Lion(Optimizer):
     """
 
     _rule = _rules.LION
+    _decay = "decoupled"
     _states = (("exp_avg", None),)
 
     def __init__(
@@ -33,9 +35,6 @@ class Lion(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay), options)
-
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        return _rules.decay(group["lr"], group["weight_decay"], decoupled=True)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         return _rules.lion_scalars(group["lr"], *group["betas"])

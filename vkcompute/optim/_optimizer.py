@@ -6,68 +6,43 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from .._array import prepare_move
-from .._backend import DeviceInfo, Rule, Shape
 from .._checks import flag
 from .._compute import Compute
-from .._devices import device_name, warn_once
+from .._devices import warn_once
 from .._errors import Error
 from .._interrupts import held
 from .._operators import Operators
 from .._parameter import Parameter
 from .._tape import local, refuse_reading
-from ..learning._operands import check_rule, check_type, check_weights
+from ..learning._operands import check_type, check_weights
 from ..learning._overlaps import Overlaps
 from ..learning._placement import compute_for
-from ..learning._rules import decay
+from ..learning._updates import AnyRule, check_fit, check_rule
 from . import _tensors
 from ._captured import optimizers, prepare_capture
 from ._groups import GroupReader
 from ._loss_scale import LossScale
+from ._options import Device, Options, requested_device
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
 from ._saving import checkpoint, config, state_dict
 from ._settings import (
     CHECKS,
     COMMON,
     Checks,
-    Real,
     Settings,
     plain,
     refuse_disagreement,
-    refuse_unknown_options,
 )
+from ._spelling import refuse_unknown_options
 from ._state import Entry, Progress, State
 from ._stepper import Stepper
 from ._timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from ..learning._directions import Composite
-
-Device = str | DeviceInfo | Compute
-
-
-class Options(TypedDict, total=False):
-    """The keyword options of every optimizer."""
-
-    device: Device | None
-    use_gpu: bool
-    maximize: bool
-    clear_grad: bool
-    max_grad_norm: Real | None
-    max_tensor_grad_norm: Real | None
-    max_grad_value: Real | None
-    grad_scale: Real | None
-    skip_nonfinite: bool
-    ema_decay: Real | None
-    ema_warmup: bool
-    lr_scale: Real
-    state_dtype: str
-    stochastic_rounding: bool
-    seed: int
 
 
 class Optimizer:
@@ -78,10 +53,12 @@ class Optimizer:
     Its array is updated in place, and the optimizer's state stays on the device.
     """
 
-    _rule: Rule | Composite
+    _rule: AnyRule
     # The rule's states in order, each with the setting that switches it on, if any.
     _states: ClassVar[tuple[tuple[str, str | None], ...]]
     _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
+    # Weight decay is as the settings say, always decoupled, or left to the rule.
+    _decay: ClassVar[Literal["as set", "decoupled", "own"]] = "as set"
     _checks: ClassVar[Checks] = CHECKS
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
@@ -92,7 +69,9 @@ class Optimizer:
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
         given: Settings = dict(options)
         refuse_unknown_options(type(self).__name__, given, (*settings, *Options.__annotations__))
-        device = _requested(given.pop("device", None), flag("use_gpu", given.pop("use_gpu", True)))
+        device = requested_device(
+            given.pop("device", None), flag("use_gpu", given.pop("use_gpu", True))
+        )
         self.defaults = settings | COMMON | given
         self.defaults = plain(self._new_reader().checked(self.defaults))
         self._parameters = Parameters()
@@ -110,13 +89,6 @@ class Optimizer:
 
     def _advance(self, group: Settings, before: Progress) -> Progress:
         return Progress(before.step + 1, before.untouched)
-
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        """What the code around the rule does of the weight decay: its scalars l2 and shrink."""
-        return decay(group["lr"], group["weight_decay"], group.get("decoupled_weight_decay", False))
-
-    def _check_shape(self, shape: Shape, label: str) -> None:
-        """Refuse a parameter that the rule cannot take."""
 
     @staticmethod
     def _check_together(group: Settings) -> None:
@@ -353,7 +325,7 @@ class Optimizer:
         weights = _tensors.weights_of(entries)
         for entry, memory in zip(entries, weights, strict=True):
             check_weights(self._compute._backend, memory, entry.label)
-            self._check_shape(memory.shape, entry.label)
+            check_fit(self._rule, memory.shape, entry.label)
         Overlaps().endangered_gradients(weights, [entry.label for entry in entries])
         for entry in entries:
             p = entry.parameter
@@ -363,12 +335,3 @@ class Optimizer:
     def _refuse_while_averaged(self, call: str) -> None:
         if self._averaging:
             raise Error(f"{call} cannot be used inside `with optimizer.averaged()`")
-
-
-def _requested(device: Device | None, use_gpu: bool) -> Device | None:
-    if use_gpu:
-        return device
-    name = device.device if isinstance(device, Compute) else device_name(device or "cpu", "")
-    if name not in ("auto", "cpu"):
-        raise ValueError(f"use_gpu=False contradicts device={device!r}")
-    return "cpu"

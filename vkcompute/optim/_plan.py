@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._backend import CapturedUpdate, Guards, Memory, Operands, Rule, Treatment, Update
+from .._backend import Guards, Memory, Operands, Treatment
 from .._interrupts import held
-from .._tape import Tape
 from ..learning._operands import check_gradient, check_shape, check_weights
 from ..learning._packed import StateArray, codes_and_scales
+from ..learning._updates import check_fit, prepare
 from ._settings import refuse_disagreement
 from ._state import Clock, Entry, Progress
 from ._storage import new_states
@@ -51,7 +50,7 @@ class Plan:
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
             check_weights(backend, memory, entry.label)
             check_gradient(backend, gradient, memory, entry.label, switches[entry.group].clear_grad)
-            optimizer._check_shape(memory.shape, entry.label)
+            check_fit(rule, memory.shape, entry.label)
             if entry.mask is not None:
                 check_shape(entry.mask._memory, memory, f"the mask of {entry.label}")
 
@@ -80,16 +79,10 @@ class Plan:
             noise = zlib.crc32(f"{group.seed} {entry.label}".encode()) >> 1
             treatments.append(Treatment(row, group.clear_grad, group.stochastic_rounding, noise))
         operands = self.operands(weights, gradients)
-        self.update: Update
-        if isinstance(rule, Rule):
-            self.update = backend.prepare(rule, operands, treatments, self.guards)
-        else:
-            from ..learning._composite import CompositeUpdate  # It brings in all of `ops`.
-
-            structures = [switches[entry.group].structure for entry in entries]
-            self.update = CompositeUpdate(
-                optimizer._compute, rule, operands, treatments, self.guards, structures
-            )
+        structures = [switches[entry.group].structure for entry in entries]
+        self.update = prepare(
+            optimizer._compute, rule, operands, treatments, self.guards, structures
+        )
 
         members: list[list[Entry]] = [[] for _ in rows]
         for entry, treatment in zip(entries, treatments, strict=True):
@@ -103,12 +96,6 @@ class Plan:
         with held:
             for entry, own, clock in zip(entries, arrays, self._clocks, strict=True):
                 entry.arrays, entry.clock = own, clock
-
-    def record(self, tape: Tape, operands: Operands) -> CapturedUpdate:
-        record = getattr(self.update, "record", None) or partial(
-            tape.capture.add_update, self.update
-        )
-        return record(operands)
 
     def has_its_clocks(self) -> bool:
         """Whether it is still good, after other plans for the same parameters."""

@@ -6,6 +6,7 @@ from math import inf, sqrt
 from typing import TYPE_CHECKING
 
 from .._backend import Guards, Row, Shared
+from ..learning._rules import decay
 from ._plan import Plan, Switches
 from ._settings import Settings
 from ._state import Progress
@@ -35,13 +36,20 @@ def switches_of(optimizer: Optimizer, group: Settings) -> Switches:
     )
 
 
+def _decay(optimizer: Optimizer, group: Settings) -> tuple[float, float]:
+    if optimizer._decay == "own":
+        return 0.0, 1.0
+    decoupled = optimizer._decay == "decoupled" or group.get("decoupled_weight_decay", False)
+    return decay(group["lr"], group["weight_decay"], decoupled)
+
+
 def _around(optimizer: Optimizer, group: Settings, now: Progress) -> Shared:
     ema_decay = group["ema_decay"] or 0.0
     if group["ema_warmup"]:
         ema_decay = min(ema_decay, (1 + now.step) / (10 + now.step))
     return Shared(
         (-1 if group["maximize"] else 1) / (group["grad_scale"] or 1),
-        *optimizer._decay(group),
+        *_decay(optimizer, group),
         sqrt(group["max_grad_norm"] or inf),
         sqrt(group["max_tensor_grad_norm"] or inf),
         group["max_grad_value"] or inf,

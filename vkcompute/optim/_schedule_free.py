@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from math import sqrt
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .._backend import Guards, Shared, Treatment
+from .._backend import Guards, Treatment
 from .._checks import count, finite, non_negative
 from .._errors import Error
 from .._interrupts import held
 from .._tape import refuse_reading
 from ..learning import _operands, _rules
 from ..learning._packed import codes_and_scales
-from ._optimizer import Optimizer, Options
+from ._optimizer import Optimizer
+from ._options import Options
 from ._parameters import Params
 from ._settings import CHECKS, FLAG, Betas, Checks, Plain, Real, Settings
 from ._state import Progress
@@ -34,6 +34,7 @@ class ScheduleFreeAdamW(Optimizer):
     """
 
     _rule = _rules.SCHEDULE_FREE
+    _decay = "own"
     _states = (("z", None), ("exp_avg_sq", None))
     _starting_as_weights = ("z",)
     _numbers = ("weight_sum", "lr_max")
@@ -88,9 +89,6 @@ class ScheduleFreeAdamW(Optimizer):
         if group["betas"][0] == 0:
             raise ValueError("betas[0] must be above 0, or the weights hold nothing of x")
 
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        return 0.0, 1.0
-
     def _advance(self, group: Settings, before: Progress) -> Progress:
         if not group["train_mode"]:
             raise Error("the optimizer is in eval mode; call its train() before a step")
@@ -101,19 +99,10 @@ class ScheduleFreeAdamW(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         (beta1, beta2), t, ((_, weight_sum), (_, lr_max)) = group["betas"], now.step, now.numbers
-        lr, root = _rate(group, t), sqrt(1 - beta2**t)
-        c = _weight(group, t, lr_max) / weight_sum if weight_sum else 0.0
-        return _rules.ScheduleFreeScalars(
-            lr=lr,
-            y_step=lr * (1 - beta1 * (1 - c)),
-            toward_z=c,
-            beta2=beta2,
-            one_minus_beta2=1 - beta2,
-            root_correction=root,
-            epsilon=group["eps"] * root,
-            weight_decay=group["weight_decay"],
-            first_step=float("z" in now.untouched),
-        )
+        share = _weight(group, t, lr_max) / weight_sum if weight_sum else 0.0
+        lr, eps, decay = _rate(group, t), group["eps"], group["weight_decay"]
+        first_step = "z" in now.untouched
+        return _rules.schedule_free_scalars(lr, beta1, beta2, eps, decay, t, share, first_step)
 
     def _switch(self, training: bool) -> Self:
         """Each weight moves along the line through z: a step of SGD with z as its gradient."""
@@ -134,7 +123,7 @@ class ScheduleFreeAdamW(Optimizer):
         operands = [z, masks, weights, *[[None] * len(entries)] * 2]
         treatments = [Treatment(entry.group) for entry in entries]
         shares = [1 - (g["betas"][0] if training else 1 / g["betas"][0]) for g in groups]
-        rows = [(Shared(shrink=1 - s), _rules.SgdScalars(-s, 0, 0, 0)) for s in shares]
+        rows = [_rules.toward_gradient(share) for share in shares]
         with held:
             if entries:
                 update = backend.prepare(_rules.SGD, operands, treatments, Guards())

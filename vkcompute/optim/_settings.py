@@ -1,12 +1,22 @@
 """The settings of a parameter group, and the check of each by name."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import below_one, count, flag, limit, non_negative, positive, up_to_one
+from .._checks import (
+    Check,
+    below_one,
+    choice,
+    count,
+    flag,
+    limit,
+    non_negative,
+    positive,
+    several,
+    up_to_one,
+)
 from ..learning._packed import STATE_DTYPES
 from ._schedule import FACTORIES, Schedule
 
@@ -15,8 +25,6 @@ Settings = dict[str, Any]
 # A number, or a schedule of numbers.
 Real = float | Callable[[int], float] | Sequence[float] | Iterator[float]
 Betas = tuple[Real, Real] | list[Real]
-
-Check = Callable[[str, Any], Any]
 
 
 class Plain(NamedTuple):
@@ -34,28 +42,14 @@ def plain(settings: Settings) -> Settings:
     return {k: tuple(v) if isinstance(v, Constants) else v for k, v in settings.items()}
 
 
-def one_of(*choices: str | None) -> Plain:
-    def check(name: str, value: Any) -> Any:
-        if not isinstance(value, str | None) or value not in choices:
-            raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
-        return value
-
-    return Plain(check)
-
-
 def constants(*checks: Check) -> Plain:
-    def check(name: str, value: Any) -> Constants:
-        if not isinstance(value, tuple | list) or len(value) != len(checks):
-            raise TypeError(f"{name} must be a tuple of {len(checks)} numbers, not {value!r}")
-        return Constants(own(f"{name}[{i}]", value[i]) for i, own in enumerate(checks))
-
-    return Plain(check)
+    return Plain(lambda name, value: Constants(several(name, value, checks)))
 
 
 def _state_dtype(name: str, value: Any) -> Any:
     """NumPy's and torch's types count as their names."""
     spelt = getattr(value, "__name__", str(value)).removeprefix("torch.")
-    return one_of(*STATE_DTYPES).check(name, spelt)
+    return choice(name, spelt, STATE_DTYPES)
 
 
 FLAG = Plain(flag)
@@ -93,7 +87,6 @@ CHECKS: Checks = {
     "seed": Plain(count),
 }
 
-NOT_FOR_GROUPS = ("device", "use_gpu")
 
 # Settings that every optimizer has, with their defaults. None switches one off.
 COMMON: Settings = {
@@ -158,49 +151,6 @@ def checked(name: str, value: Any, check: Check | Plain) -> Any:
     return _real(name, value, check)
 
 
-# What other libraries call them.
-_SYNONYMS = {
-    "learning_rate": "lr",
-    "epsilon": "eps",
-    "beta1": "betas",
-    "beta2": "betas",
-    "wd": "weight_decay",
-    "max_norm": "max_grad_norm",
-    "max_gradient_norm": "max_grad_norm",
-}
-
-
-@lru_cache(maxsize=256)
-def intended(key: str, known: tuple[str, ...]) -> str | None:
-    """The known name that `key` is probably a slip for."""
-    from difflib import get_close_matches
-
-    plain = key.lower().replace("-", "_")
-    if _SYNONYMS.get(plain) in known:
-        return _SYNONYMS[plain]
-    # A name that is longer by a word, like a scheduler's max_momentum, is another name.
-    near = [name for name in known if abs(len(name) - len(plain)) <= 2]
-    shuffled = (name for name in near if sorted(name) == sorted(plain))
-    return next(shuffled, None) or next(iter(get_close_matches(plain, near, 1, 0.8)), None)
-
-
 def refuse_disagreement(skip_nonfinite: Iterable[bool]) -> None:
     if len(set(skip_nonfinite)) > 1:
         raise ValueError("skip_nonfinite must be the same in all groups; a step is skipped whole")
-
-
-def refuse_unknown_options(owner: str, options: Collection[str], known: tuple[str, ...]) -> None:
-    for key in options:
-        if key not in known:
-            guess = intended(key, known)
-            hint = f"; did you mean {guess!r}?" if guess else ""
-            raise TypeError(f"{owner} has no option {key!r}{hint}")
-
-
-def refuse_misspelt_keys(group: Settings, known: tuple[str, ...]) -> None:
-    """Other extra keys are the caller's own, and are kept."""
-    for key in group.keys() - known:
-        if key in NOT_FOR_GROUPS:
-            raise ValueError(f"{key} belongs to the optimizer, not to a parameter group")
-        if isinstance(key, str) and (guess := intended(key, known)):
-            raise ValueError(f"a parameter group has the key {key!r}; did you mean {guess!r}?")

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._array import Array
-from .._backend import Memory, Rule, Shape
-from .._dtypes import FLOAT32, DType, maths_dtype
+from .._backend import Memory, Shape
+from .._dtypes import DType, maths_dtype
 from ..learning._packed import StateArray, codes_and_scales, storage_dtype, zeroed_states
+from ..learning._updates import state_layout
 from ._state import Entry
 
 if TYPE_CHECKING:
@@ -22,11 +23,9 @@ Form = tuple[Shape, DType]
 
 def state_forms(optimizer: Optimizer, weights: Memory, state_dtype: str) -> dict[str, Form]:
     """Of every state that such weights can have, and of their average."""
-    rule, full = optimizer._rule, maths_dtype(weights.dtype)
-    forms: dict[str, Form] = {AVERAGE: (weights.shape, full)}
-    shapes: Sequence[Shape | None] = [weights.shape] * len(rule.states)
-    if not isinstance(rule, Rule):
-        full, shapes = FLOAT32, rule.state_shapes(weights.shape) if rule.state_shapes else shapes
+    rule = optimizer._rule
+    shapes, full = state_layout(rule, weights)
+    forms: dict[str, Form] = {AVERAGE: (weights.shape, maths_dtype(weights.dtype))}
     for (name, _), kind, shape in zip(optimizer._states, rule.states, shapes, strict=True):
         if shape is not None:
             forms[name] = shape, storage_dtype(kind, state_dtype, shape, full)

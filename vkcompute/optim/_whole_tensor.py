@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from math import sqrt
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from .._backend import Shape
-from .._checks import count, finite, non_negative, up_to_one
-from ..learning._rules import decay
-from ._optimizer import Optimizer, Options
+from .._checks import (
+    at_least_one,
+    finite,
+    non_negative,
+    not_positive,
+    optional_non_negative,
+    up_to_one,
+)
+from ..learning import _directions
+from ._optimizer import Optimizer
+from ._options import Options
 from ._parameters import Params
-from ._settings import CHECKS, Betas, Checks, Plain, Real, Settings, constants, one_of
+from ._settings import CHECKS, Betas, Checks, Plain, Real, Settings, constants
 from ._state import Progress
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_FLOAT32_EPSILON = 2.0**-23
-
-
-def _composite(name: str) -> Any:
-    """A class's rule, loaded on first use because it brings in all of `ops`."""
-    return property(lambda _: getattr(import_module("vkcompute.learning._directions"), name))
 
 
 class LAMB(Optimizer):
@@ -32,7 +30,8 @@ class LAMB(Optimizer):
     w ← w − lr · u · ‖w‖ / ‖u‖,  where the ratio is 1 if either norm is 0
     """
 
-    _rule = _composite("LAMB")
+    _rule = _directions.LAMB
+    _decay = "own"
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
     def __init__(
@@ -47,28 +46,11 @@ class LAMB(Optimizer):
         settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, settings, options)
 
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def _scalars(self, group: Settings, now: Progress) -> Any:
-        numbers = *group["betas"], group["eps"], group["weight_decay"]
-        return self._rule.scalars(group["lr"], *numbers, now.step)
-
-
-def _not_positive(name: str, value: Any) -> float:
-    if (real := finite(name, value)) > 0:
-        raise ValueError(f"{name} must be at most 0, not {real}")
-    return real
-
-
-def _at_least_one(name: str, value: Any) -> float:
-    if (real := finite(name, value)) < 1:
-        raise ValueError(f"{name} must be at least 1, not {real}")
-    return real
-
-
-def _none_or_non_negative(name: str, value: Any) -> float | None:
-    return None if value is None else non_negative(name, value)
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        return _directions.LambScalars(
+            group["lr"], beta1, beta2, group["eps"], group["weight_decay"], now.step
+        )
 
 
 class Adafactor(Optimizer):
@@ -79,13 +61,14 @@ class Adafactor(Optimizer):
     w ← (1 − lr·λ)w − min(lr, 1/√t) · max(RMS(w), ε₂) · u / max(1, RMS(u) / d)
     """
 
-    _rule = _composite("ADAFACTOR")
+    _rule = _directions.ADAFACTOR
+    _decay = "decoupled"
     _states = (("row_var", None), ("col_var", None), ("variance", None))
     _checks: ClassVar[Checks] = {
         **CHECKS,
-        "beta2_decay": _not_positive,
-        "eps": constants(_none_or_non_negative, non_negative),
-        "d": _at_least_one,
+        "beta2_decay": not_positive,
+        "eps": constants(optional_non_negative, non_negative),
+        "d": at_least_one,
     }
 
     def __init__(
@@ -101,20 +84,10 @@ class Adafactor(Optimizer):
         settings = dict(lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, weight_decay=weight_decay)
         super().__init__(params, settings, options)
 
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        return decay(group["lr"], group["weight_decay"], decoupled=True)
-
-    def _scalars(self, group: Settings, now: Progress) -> Any:
-        t, (eps1, eps2) = now.step, group["eps"]
-        eps1 = _FLOAT32_EPSILON if eps1 is None else eps1
-        lr = min(group["lr"], 1 / sqrt(t))
-        return self._rule.scalars(lr, t ** group["beta2_decay"], eps1, eps2, group["d"])
-
-
-def _iterations(name: str, value: Any) -> int:
-    if (steps := count(name, value)) >= 100:
-        raise ValueError(f"{name} must be below 100, not {steps}")
-    return steps
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        return _directions.adafactor_scalars(
+            group["lr"], group["beta2_decay"], group["eps"], group["d"], now.step
+        )
 
 
 class Muon(Optimizer):
@@ -125,15 +98,16 @@ class Muon(Optimizer):
     w ← (1 − lr·λ)w − lr · √max(1, rows / columns) · X
     """
 
-    _rule = _composite("MUON")
+    _rule = _directions.MUON
+    _decay = "decoupled"
     _states = (("momentum_buffer", None),)
     _structure = ("ns_steps", "adjust_lr_fn")
     _checks: ClassVar[Checks] = {
         **CHECKS,
         "momentum": up_to_one,
         "ns_coefficients": constants(finite, finite, finite),
-        "ns_steps": Plain(_iterations),
-        "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+        "ns_steps": Plain(_directions.iterations),
+        "adjust_lr_fn": Plain(_directions.rate_adjustment),
     }
 
     def __init__(
@@ -161,15 +135,6 @@ class Muon(Optimizer):
         )
         super().__init__(params, settings, options)
 
-    def _check_shape(self, shape: Shape, label: str) -> None:
-        if len(shape) != 2:
-            raise ValueError(
-                f"Muon takes only matrices, and {label} has shape {shape}; give it to AdamW"
-            )
-
-    def _decay(self, group: Settings) -> tuple[float, float]:
-        return decay(group["lr"], group["weight_decay"], decoupled=True)
-
-    def _scalars(self, group: Settings, now: Progress) -> Any:
-        momentum = group["momentum"], float(group["nesterov"])
-        return self._rule.scalars(group["lr"], *momentum, *group["ns_coefficients"], group["eps"])
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        names = "lr", "momentum", "nesterov", "ns_coefficients", "eps"
+        return _directions.muon_scalars(*(group[name] for name in names))

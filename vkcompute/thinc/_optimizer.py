@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import thinc.optimizers
 
-from .._backend import Guards, Memory, Row, Rule, Shared, Treatment, Update
+from .._backend import Guards, Memory, Operands, Row, Rule, Shared, Treatment, Update, one_tensor
 from .._checks import below_one, finite, non_negative
 from .._compute import named_compute
 from .._interrupts import held
@@ -60,8 +60,9 @@ class Optimizer(thinc.optimizers.Optimizer):
         shrink = 1 - lr * self.L2 if self.L2_is_weight_decay else 1.0
         rule, scalars = self._rule_and_scalars(t, lr, shrink)
         moments = [] if rule is _rules.SGD else [self.mom1, self.mom2]
-        stores = [self.averages, *moments, *[None] * (len(rule.states) - len(moments))]
-        states = [None if store is None else store.memory(key, w.shape) for store in stores]
+        states = [moment.memory(key, w.shape) for moment in moments]
+        states += [None] * (len(rule.states) - len(states))
+        average = None if self.averages is None else self.averages.memory(key, w.shape)
         around = Shared(
             shrink=shrink,
             root_max_tensor_norm=sqrt(self.grad_clip or np.inf),
@@ -69,10 +70,12 @@ class Optimizer(thinc.optimizers.Optimizer):
         )
         with held:
             if self.L2 and not self.L2_is_weight_decay:  # Thinc adds this before it clips.
-                row = Shared(), _rules.SgdScalars(-self.L2, 0, 0, 0)
-                self._run((key, "L2"), _rules.SGD, [w, None, g, None, None], row, False, Guards())
-            guards = Guards(clip_tensor_norm=bool(self.grad_clip))
-            self._run(key, rule, [g, None, w, *states], (around, scalars), True, guards)
+                row = Shared(), _rules.plain_sgd(-self.L2)
+                self._run((key, "L2"), _rules.SGD, one_tensor(w, g, None), row, False, Guards())
+            operands = one_tensor(g, w, *states, average=average)
+            guards = Guards(clip_tensor_norm=bool(self.grad_clip), bare_norms=True)
+            self._run(key, rule, operands, (around, scalars), True, guards)
+            _operands.note_changes([weights, gradient])
             self.nr_update[key] = t
         return weights, gradient
 
@@ -100,15 +103,14 @@ class Optimizer(thinc.optimizers.Optimizer):
             rate = self.learn_rate * shrink
             return _rules.RADAM, _rules.radam_scalars(rate, self.b1, self.b2, self.eps, t + 1)
         if not self.b2:
-            return _rules.SGD, _rules.SgdScalars(lr * shrink, 0, 0, 0)
+            return _rules.SGD, _rules.plain_sgd(lr * shrink)
         scalars = _rules.adam_scalars(lr * shrink, self.b1, self.b2, 0, self.b1**t, self.b2**t)
         return _rules.ADAM, scalars._replace(epsilon=self.eps)  # It gets no bias correction.
 
     def _run(
-        self, key: Any, rule: Rule, memories: list[Memory], row: Row, clear: bool, guards: Guards
+        self, key: Any, rule: Rule, operands: Operands, row: Row, clear: bool, guards: Guards
     ) -> None:
-        operands = [[memory] for memory in memories]
-        layout = rule, guards, [m if m is None else _operands.layouts([m]) for m in memories]
+        layout = rule, guards, [m if m is None else _operands.layouts([m]) for (m,) in operands]
         if self._prepared.get(key, [None])[0] != layout:
             update = self.compute._backend.prepare(rule, operands, [Treatment(0, clear)], guards)
             self._prepared[key] = layout, update

@@ -10,7 +10,7 @@ import torch
 
 from .. import optim
 from .._errors import Error
-from ..optim._settings import NOT_FOR_GROUPS
+from ..optim._options import NOT_FOR_GROUPS
 from ._ranks import device_of_this_rank
 from ._shards import enclosing_shards
 from ._state import State

@@ -50,6 +50,7 @@ class _Variant(NamedTuple):
     clip_tensor_norm: bool = False
     clip_value: bool = False
     skip_nonfinite: bool = False
+    bare_norms: bool = False
     has_average: bool = False
     has_state0: bool = False
     has_state1: bool = False
@@ -117,7 +118,8 @@ class Passes:
         sums = [
             list(self._over_batches("norm-partial", b, spans, next_slots=True)) for b in by_wave
         ]
-        finish = _Variant(size), chunk_table(runs), [partials, self.norms], 0.0
+        variant = _Variant(size, bare_norms=self._guards.bare_norms)
+        finish = variant, chunk_table(runs), [partials, self.norms], 0.0
         return sums, list(self._over_table("norm-finish", *finish))
 
     def update(self, wave: Wave) -> list[Dispatch]:
