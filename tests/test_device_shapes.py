@@ -12,10 +12,11 @@ from shapes import CACHED, COHERENT, LOCAL, MIB, SHAPES, VISIBLE, discrete, memo
 
 import vkcompute as vkc
 from vkcompute.vulkan import watchdog
-from vkcompute.vulkan.blocks import Span, types_for_arrays, types_for_host
+from vkcompute.vulkan.blocks import Span
 from vkcompute.vulkan.chunks import chunk_table, cut, pieces
 from vkcompute.vulkan.description import Limits
 from vkcompute.vulkan.intervals import Intervals
+from vkcompute.vulkan.memory_types import types_for_arrays, types_for_host
 from vkcompute.vulkan.pools import Storage, largest_block, split
 
 ACTIONS = ["new", "write", "add", "read", "drop"]

@@ -102,7 +102,7 @@ def test_a_rule_without_a_twin_needs_vulkan_and_a_wrong_one_shows_its_line(gpu):
     cls, p = optim.define("Typo", "w -= s.rate * g;", settings=dict(lr=1)), gpu.zeros(2)
     with pytest.raises(vkc.Error, match="no Python rule"):
         cls([p]).to("cpu")
-    with pytest.raises(vkc.ShaderError, match=r"(?s)Typo.*w -= s\.rate"):
+    with pytest.raises(vkc.ShaderError, match=r"(?s)\nTypo:1: .*w -= s\.rate"):
         cls([p]).step(gradients=[np.ones(2)])
 
 

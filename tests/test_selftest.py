@@ -27,9 +27,9 @@ def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):
         raise vkc.OutOfMemoryError("no room")
 
     checks = [
-        check for check in _selftest._checks() if check[0] in ("transfers", "SGD", "Momentum")
+        check for check in _selftest.all_checks() if check[0] in ("transfers", "SGD", "Momentum")
     ]
-    monkeypatch.setattr(_selftest, "_checks", lambda: checks)
+    monkeypatch.setattr(_selftest, "all_checks", lambda: checks)
     monkeypatch.setattr(VulkanBackend, "write", exhausted)
     real = Pipelines.shipped
     monkeypatch.setattr(  # as if the driver lost the stores to the state

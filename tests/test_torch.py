@@ -16,7 +16,7 @@ from references import NAMES, NEWER
 
 import vkcompute as vkc
 import vkcompute.torch as ours
-from vkcompute.torch import _ranks
+from vkcompute.torch import _optimizer, _ranks, _shards
 
 
 def network():
@@ -55,6 +55,25 @@ def test_every_optimizer_is_there_and_steps():
         assert optimizer.step(lambda p=p: p.sum().backward() or 7) == 7
         optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
         assert (p < 1).all() and len(optimizer.state) == 1
+
+
+def test_adamw_is_an_adam_as_in_torch():
+    assert issubclass(torch.optim.AdamW, torch.optim.Adam) and issubclass(ours.AdamW, ours.Adam)
+
+
+def test_a_frozen_integer_parameter_is_carried_along(maths):
+    codes = torch.nn.Parameter(torch.ones(2, dtype=torch.int8), requires_grad=False)
+    p = torch.nn.Parameter(torch.ones(2))
+    optimizer = ours.SGD([codes, p], lr=0.5, momentum=0.5, ema_decay=0.5, device=maths)
+    (p * codes).sum().backward()
+    optimizer.step()
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    with optimizer.averaged():
+        assert (codes.tolist(), p.tolist()) == ([1, 1], [0.75, 0.75])
+    codes.grad = torch.ones_like(codes)
+    with pytest.raises(TypeError, match="parameter 0 is int8"):
+        optimizer.step()
+    assert p.tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
@@ -180,6 +199,20 @@ def test_checkpoints_cross_between_one_process_and_shards(monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert torch.equal(train(model, optimizer, [4, 5]), expected)
+
+
+@pytest.mark.parametrize(("norm", "skips"), [(1e39, 0), (torch.inf, 1)])
+def test_a_rank_skips_only_if_another_has_a_gradient_that_is_not_finite(monkeypatch, norm, skips):
+    def all_reduce(norms, group):
+        norms[1] = norm
+
+    dist = mock.Mock(get_world_size=lambda _: 2, get_rank=lambda _: 0, all_reduce=all_reduce)
+    wrapper, p = mock.Mock(), torch.nn.Parameter(torch.ones(1))
+    monkeypatch.setattr(_shards, "dist", dist)
+    monkeypatch.setattr(_optimizer, "enclosing_shards", lambda: _shards.OtherShards(wrapper))
+    p.grad, optimizer = torch.ones(1), ours.SGD([p], lr=1, skip_nonfinite=True, device="cpu")
+    optimizer.step()
+    assert (optimizer.skipped_steps, p.item()) == (skips, skips)
 
 
 def test_what_cannot_be_shared_is_refused():

@@ -84,6 +84,7 @@ class Compute:
         return array
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+        """A new array of zeros on the device."""
         backend = self._open_backend()
         shape = integers("a shape's lengths", shape)
         if min(shape, default=0) < 0:

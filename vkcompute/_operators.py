@@ -33,6 +33,7 @@ class Operators:
 
     @property
     def grad(self) -> Any:
+        """The gradient: None, or an array of the same shape, which `backward()` adds to."""
         if local.tape is not None:
             local.tape.watch(self, "_grad")
         return self._grad
@@ -137,6 +138,7 @@ class Operators:
         return _reductions.smallest(self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        """As int32. With no axis, the position in row-major order."""
         return _reductions.argmax(self, axis, keepdims)
 
     def reshape(self, *shape: Any) -> Array:

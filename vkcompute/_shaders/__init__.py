@@ -23,4 +23,5 @@ def compiled_rule(name: str, source: str) -> Shader:
     includes = Path(__file__).parent / "include"
     if not includes.is_dir():
         includes = Path(__file__).parents[2] / "shaders" / "include"
-    return reflect(compile_cached(Source(source.encode(), includes / name)), name)
+    preamble = source.partition("void rule(")[0].count("\n") + 1
+    return reflect(compile_cached(Source(source.encode(), includes / name, name, preamble)), name)

@@ -25,6 +25,8 @@ class Source:
 
     text: bytes
     path: Path | None = None
+    label: str | None = None  # for errors, in the place of the path
+    preamble: int = 0  # lines that the user did not write
 
     @classmethod
     def from_file(cls, path: Path) -> "Source":
@@ -32,7 +34,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return "<source>" if self.path is None else str(self.path)
+        return self.label or ("<source>" if self.path is None else str(self.path))
 
     @property
     def directory(self) -> Path:
@@ -123,7 +125,9 @@ def _explain(log: str, source: Source, copy: str) -> str:
             continue
         is_main = file == copy or not os.path.isfile(file)
         lines = (source.text if is_main else _read(Path(file))).splitlines()
-        report.append(f"{source.name if is_main else file}:{line}: {message.strip()}")
+        number = int(line) - (source.preamble if is_main else 0)
+        place = (source.name if is_main else file) + (f":{number}" if number > 0 else "")
+        report.append(f"{place}: {message.strip()}")
         if 0 < int(line) <= len(lines):
             report.append("    " + lines[int(line) - 1].decode(errors="replace").strip())
     details = "\n".join(report) or log.replace(copy, source.name).strip()

@@ -3,10 +3,9 @@
 import hashlib
 import logging
 import os
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
+from .._files import replacing
 from .compiler import Source, compile_glsl, compiler_version
 
 _log = logging.getLogger("vkcompute")
@@ -46,13 +45,9 @@ def _load(entry: Path) -> bytes | None:
 
 
 def _store(entry: Path, code: bytes) -> None:
-    # Each writer renames a file of its own into place, so a reader never sees half an entry.
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(entry, code) + code)
-        draft.replace(entry)
+        with replacing(entry) as draft:
+            draft.write_bytes(_checksum(entry, code) + code)
     except OSError as error:
         _log.warning("The compiled shader was not cached: %s", error)
-        with suppress(OSError):
-            draft.unlink()

@@ -159,3 +159,18 @@ def note_changes(values: Sequence[Any]) -> None:
     for value in values:
         if isinstance(value, Array):
             value._contents.changed()
+
+
+def set_aside(backend: Backend, gradient: Memory) -> Memory:
+    if isinstance(gradient, np.ndarray):
+        return gradient.copy()
+    spare = backend.empty(gradient.shape, gradient.dtype)
+    backend.copy(gradient, spare)
+    return spare
+
+
+def clear(backend: Backend, gradient: Memory) -> None:
+    if isinstance(gradient, np.ndarray):
+        gradient[...] = 0
+    else:
+        backend.fill([gradient], 0)

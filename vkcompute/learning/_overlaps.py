@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Backend, Memory
+from .._backend import Memory
 
 _FOREIGN = 0  # The owner of memory that NumPy did not allocate, which could be anyone's.
 
@@ -88,18 +88,3 @@ class Overlaps:
                     endangered.update(readers)
             self._question, self._answer = (places, cleared), sorted(endangered)
         return self._answer
-
-
-def set_aside(backend: Backend, gradient: Memory) -> Memory:
-    if isinstance(gradient, np.ndarray):
-        return gradient.copy()
-    (spare,) = backend.zeros([(gradient.shape, gradient.dtype)])
-    backend.copy(gradient, spare)
-    return spare
-
-
-def clear(backend: Backend, gradient: Memory) -> None:
-    if isinstance(gradient, np.ndarray):
-        gradient[...] = 0
-    else:
-        backend.fill([gradient], 0)

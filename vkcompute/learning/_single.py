@@ -10,7 +10,7 @@ from .._compute import Compute
 from .._interrupts import held
 from .._tape import setting, tape_for
 from . import _operands
-from ._overlaps import Overlaps, set_aside
+from ._overlaps import Overlaps
 from ._placement import compute_for
 from ._updates import AnyRule, check_fit, prepare, record, state_layout
 
@@ -49,7 +49,7 @@ def update_one(
         if name in memories and shape is not None:
             _operands.check_state(backend, memories[name], shape, dtype, name)
     if Overlaps().endangered_gradients(targets, labels, [gradient], [cleared]):
-        gradient = set_aside(backend, gradient)
+        gradient = _operands.set_aside(backend, gradient)
 
     operands = one_tensor(gradient, targets[0], *map(memories.get, states))
     if (tape := tape_for(backend)) is not None:

@@ -170,11 +170,15 @@ class Dropout(Module):
 
 
 class ReLU(Module):
+    """max(x, 0)."""
+
     def forward(self, x: Any) -> Array:
         return relu(x)
 
 
 class GELU(Module):
+    """`gelu` as a layer."""
+
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
@@ -183,16 +187,22 @@ class GELU(Module):
 
 
 class Tanh(Module):
+    """The hyperbolic tangent."""
+
     def forward(self, x: Any) -> Array:
         return tanh(x)
 
 
 class Sigmoid(Module):
+    """1 / (1 + e⁻ˣ)."""
+
     def forward(self, x: Any) -> Array:
         return sigmoid(x)
 
 
 class Softmax(Module):
+    """`softmax` as a layer."""
+
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 

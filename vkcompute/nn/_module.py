@@ -42,6 +42,7 @@ class Module:
     training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes. Subclasses define it."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,9 +94,11 @@ class Module:
         return list(first.values())
 
     def parameters(self) -> list[Parameter]:
+        """Its own and those of the modules within, each once."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in all modules within. Dropout follows it."""
         if not isinstance(mode, bool):
             raise TypeError(f"train takes True or False, not {mode!r}")
         for module in (self, *self._all(Module).values()):
@@ -105,6 +108,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """The same as `train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, required: bool = True) -> Self:
@@ -116,6 +120,7 @@ class Module:
         return self
 
     def zero_grad(self) -> None:
+        """Set each parameter's `grad` to None."""
         for parameter in self.parameters():
             parameter.grad = None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _safetensors
 from .._array import Array
 from .._checks import saved_array
 from .._dtypes import HostArray
@@ -47,28 +48,18 @@ def restore(parameters: Mapping[str, Parameter], state: Mapping[str, Any], stric
 
 
 def save(state: dict[str, HostArray], path: str | os.PathLike[str]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
+    tensors = {name: np.asarray(values, order="C") for name, values in state.items()}
     with replacing(path) as draft:
-        try:
-            # Hugging Face's loaders want to be told that the layout is torch's.
-            save_file(
-                {k: np.asarray(v, order="C") for k, v in state.items()}, draft, {"format": "pt"}
-            )
-        except SafetensorError as error:
-            raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
+        # Hugging Face's loaders want to be told that the layout is torch's.
+        _safetensors.write(draft, tensors, {"format": "pt"})
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, HostArray]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
     with suppress(ImportError):
         import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
 
-    open(path, "rb").close()  # For Python's own errors about a missing file or a directory.
-    try:
-        return load_file(path)
-    except (SafetensorError, TypeError) as error:
-        raise CheckpointError(f"cannot load {os.fspath(path)}: {error}") from error
+    with _safetensors.opened(path) as file:
+        try:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except TypeError as error:  # NumPy lacks the type.
+            raise CheckpointError(f"cannot load {os.fspath(path)}: {error}") from error

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from .._array import prepare_move
 from .._checks import flag
@@ -45,6 +45,15 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+class OtherShards(Protocol):
+    """Parameters that other processes update, and that count in the norm."""
+
+    def joined(
+        self, groups: list[Settings], entries: list[Entry], given: list[Any]
+    ) -> tuple[list[Entry], list[Any]]:
+        """The step's entries and gradients, with what stands for the others."""
+
+
 class Optimizer:
     """The base of all optimizers.
 
@@ -63,7 +72,7 @@ class Optimizer:
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
-    _other_shards: Any = None  # They take part in the norm; see vkcompute/torch/_shards.py.
+    _other_shards: OtherShards | None = None
     _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
@@ -124,6 +133,7 @@ class Optimizer:
 
     @property
     def skipped_steps(self) -> int:
+        """The number of steps that `skip_nonfinite` has skipped."""
         refuse_reading("skipped_steps")
         self._timeline.settle()
         return self._timeline.skipped_steps
@@ -227,7 +237,7 @@ class Optimizer:
         weights = _tensors.weights_of(entries)
         compute = compute_for((), [memory.dtype for memory in weights], device)
         check_rule(compute._backend, self._rule)
-        for entry, memory in zip(entries, weights, strict=True):
+        for entry, memory in _tensors.without_frozen_integers(entries, weights):
             check_type(compute._backend, memory, entry.label)
         move = prepare_move(_tensors.held_by(entries), compute)
         with held:
@@ -323,7 +333,7 @@ class Optimizer:
 
     def _accept(self, entries: Sequence[Entry]) -> None:
         weights = _tensors.weights_of(entries)
-        for entry, memory in zip(entries, weights, strict=True):
+        for entry, memory in _tensors.without_frozen_integers(entries, weights):
             check_weights(self._compute._backend, memory, entry.label)
             check_fit(self._rule, memory.shape, entry.label)
         Overlaps().endangered_gradients(weights, [entry.label for entry in entries])

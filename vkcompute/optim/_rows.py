@@ -17,18 +17,22 @@ if TYPE_CHECKING:
     from ._optimizer import Optimizer
 
 
+def guards_of(group: Settings) -> Guards:
+    return Guards(
+        group["max_grad_norm"] is not None,
+        group["max_tensor_grad_norm"] is not None,
+        group["max_grad_value"] is not None,
+        group["skip_nonfinite"],
+    )
+
+
 def switches_of(optimizer: Optimizer, group: Settings) -> Switches:
     states = [name if not switch or group[switch] else None for name, switch in optimizer._states]
     return Switches(
         (None if group["ema_decay"] is None else AVERAGE, *states),
         group.get("initial_accumulator_value", 0.0),
         group["clear_grad"],
-        Guards(
-            group["max_grad_norm"] is not None,
-            group["max_tensor_grad_norm"] is not None,
-            group["max_grad_value"] is not None,
-            group["skip_nonfinite"],
-        ),
+        guards_of(group),
         group["state_dtype"],
         group["stochastic_rounding"],
         group["seed"],

@@ -73,9 +73,11 @@ class ScheduleFreeAdamW(Optimizer):
         super().__init__(params, settings, options)
 
     def train(self) -> Self:
+        """Put the point at which gradients are taken back in the parameters."""
         return self._switch(True)
 
     def eval(self) -> Self:
+        """Put the average in the parameters, to evaluate or to keep."""
         return self._switch(False)
 
     def get_config(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from .._backend import Backend, Memory
 from .._interrupts import held, held_firmly
 from .._tape import setting, tape_for
 from ..learning import _operands
-from ..learning._overlaps import Overlaps, clear, set_aside
+from ..learning._overlaps import Overlaps
 from ._captured import CapturedStep
 from ._plan import Plan, Switches
 from ._rows import next_rows, switches_of
@@ -75,7 +75,7 @@ class Stepper:
             _operands.note_changes(values + given if plan.clears_gradients else values)
             for gradient in to_clear:
                 with held_firmly:
-                    clear(backend, gradient)
+                    _operands.clear(backend, gradient)
 
     def _plan_for(
         self,
@@ -88,9 +88,8 @@ class Stepper:
             self._plan = None  # Its memory is free for the next one.
             self._layouts = layouts
             self._all_on_device = not any(isinstance(m, np.ndarray) for m in weights + gradients)
-            with setting(
-                tape=None, capturing=False
-            ):  # New state is zeroed once, not by every replay.
+            # New state is zeroed once, not by every replay.
+            with setting(tape=None, capturing=False):
                 self._plan = Plan(optimizer, self._switches, self._entries, weights, gradients)
         return self._plan
 
@@ -108,6 +107,6 @@ class Stepper:
             _operands.check_gradient(backend, gradients[i], weights[i], self._labels[i], cleared[i])
             if cleared[i]:
                 to_clear.append(gradients[i])
-            gradients[i] = set_aside(backend, gradients[i])
+            gradients[i] = _operands.set_aside(backend, gradients[i])
             (layouts[len(weights) + i],) = _operands.layouts([gradients[i]])
         return to_clear

@@ -8,18 +8,28 @@ from typing import Any
 import numpy as np
 
 from .._array import Array
+from .._backend import Memory
 from .._checks import real_array
 from .._compute import Compute
 from .._interrupts import held_firmly
 from ..learning import _operands
-from ..learning._overlaps import clear
 from ..learning._packed import stored_arrays
 from ._state import Entry
 from ._storage import AVERAGE
 
 
-def weights_of(entries: Sequence[Entry]) -> list[Any]:
+def weights_of(entries: Sequence[Entry]) -> list[Memory]:
     return _operands.weight_memories([e.data for e in entries], [e.label for e in entries])
+
+
+def without_frozen_integers(
+    entries: Sequence[Entry], weights: Sequence[Memory]
+) -> Iterator[tuple[Entry, Memory]]:
+    """A quantized model has such parameters. They are refused only if they get a gradient."""
+    for entry, memory in zip(entries, weights, strict=True):
+        frozen = not entry.is_array and getattr(entry.parameter, "requires_grad", True) is False
+        if not (frozen and memory.dtype.kind in "biu"):
+            yield entry, memory
 
 
 def set_mask(compute: Compute, entry: Entry, mask: Any) -> None:
@@ -40,7 +50,8 @@ def zero_gradients(compute: Compute, entries: Sequence[Entry]) -> None:
     for memory, label in zip(memories, labels, strict=True):
         _operands.check_writable(memory, label)
     for gradient, memory in zip(gradients, memories, strict=True):
-        clear((gradient._compute if isinstance(gradient, Array) else compute)._backend, memory)
+        owner = gradient._compute if isinstance(gradient, Array) else compute
+        _operands.clear(owner._backend, memory)
     _operands.note_changes(gradients)
 
 

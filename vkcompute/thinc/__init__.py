@@ -25,6 +25,7 @@ def Adam(
     use_averages: bool = True,
     device: str | None = None,
 ) -> Optimizer:
+    """`thinc.api.Adam` on `device`."""
     return Optimizer(**locals())
 
 
@@ -41,6 +42,7 @@ def RAdam(
     use_averages: bool = True,
     device: str | None = None,
 ) -> Optimizer:
+    """`thinc.api.RAdam` on `device`."""
     return Optimizer(**locals(), use_radam=True)
 
 
@@ -54,4 +56,5 @@ def SGD(
     use_averages: bool = True,
     device: str | None = None,
 ) -> Optimizer:
+    """`thinc.api.SGD` on `device`."""
     return Optimizer(**locals(), beta1=0.0, beta2=0.0)

@@ -166,9 +166,11 @@ class _WithModes(Optimizer):
     _core: optim.ScheduleFreeAdamW
 
     def train(self) -> None:
+        """Put the point at which gradients are taken back in the parameters."""
         self._switch(True)
 
     def eval(self) -> None:
+        """Put the average in the parameters, to evaluate or to keep."""
         self._switch(False)
 
     def _switch(self, training: bool) -> None:
@@ -179,11 +181,18 @@ class _WithModes(Optimizer):
                 self._core.train() if training else self._core.eval()
 
 
+# Adapted classes inherit as ours do, so that AdamW is an Adam.
+_bases: dict[type, type[Optimizer]] = {
+    optim.Optimizer: Optimizer,
+    optim.ScheduleFreeAdamW: _WithModes,
+}
+
+
 def adapt(cls: type[optim.Optimizer]) -> type[Optimizer]:
     """The torch class for one of ours, such as one that `optim.define` has made."""
     if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
         raise TypeError(f"adapt takes a class of vkcompute.optim, not {cls!r}")
-    base = _WithModes if issubclass(cls, optim.ScheduleFreeAdamW) else Optimizer
+    base = next(_bases[parent] for parent in cls.__mro__ if parent in _bases)
 
     @wraps(cls.__init__, assigned=())  # for its signature
     def initialize(self: Optimizer, *args: Any, **options: Any) -> None:
@@ -195,4 +204,6 @@ def adapt(cls: type[optim.Optimizer]) -> type[Optimizer]:
         "__module__": sys._getframe(1).f_globals.get("__name__", "__main__"),  # for pickle
         "__init__": initialize,
     }
-    return type(cls.__name__, (base,), members)
+    adapted = type(cls.__name__, (base,), members)
+    _bases.setdefault(cls, adapted)
+    return adapted

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import weakref
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from .._dtypes import maths_dtype
 from .._numerics.norms import combined, tensor_norm
 from ..learning._operands import gradient_memories
 from ..optim import Optimizer
+from ..optim._rows import guards_of
 from ..optim._saving.state_dict import COUNTS, OURS
 from ..optim._settings import Settings
 from ..optim._state import Entry
 
-_NEED_THE_NORM = ("max_grad_norm", "max_tensor_grad_norm", "skip_nonfinite")
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def enclosing_shards() -> "OtherShards | None":
@@ -46,9 +48,8 @@ class OtherShards:
     def take_over_loaded_groups(self, core: Optimizer) -> None:
         """The wrapper loads a checkpoint by copying its groups over ours, and then at each step."""
         groups, timeline = core.param_groups, core._timeline
-        if any(
-            OURS in group for group in groups
-        ):  # One process saved it, with settings as numbers.
+        if any(OURS in group for group in groups):
+            # One process saved it, with settings as numbers.
             saved = [{**group, OURS: group.pop(OURS) | {"masks": {}}} for group in groups]
             snapshot = core.state_dict()
             for own, loaded in zip(snapshot["param_groups"], saved, strict=True):
@@ -71,7 +72,7 @@ class OtherShards:
     def joined(
         self, groups: list[Settings], entries: list[Entry], given: list[Any]
     ) -> tuple[list[Entry], list[Any]]:
-        if not any(group[name] for group in groups for name in _NEED_THE_NORM):
+        if not any(guards_of(group).need_norms for group in groups):
             return entries, given
         gradients = gradient_memories(given, [entry.label for entry in entries])
         with np.errstate(all="ignore"):
@@ -90,4 +91,6 @@ class OtherShards:
             dist.all_reduce(norms, group=self._group)
             norms[rank] = 0
             others = combined(norms.tolist()) * (groups[0]["grad_scale"] or 1)
+            if isfinite(others):  # It must stay so, or this rank alone would skip the step.
+                others = min(others, _LARGEST)
             return [*entries, self._stand_in], [*given, np.full((1, 1), others, np.float32)]

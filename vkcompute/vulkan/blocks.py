@@ -1,4 +1,4 @@
-"""Blocks of Vulkan memory, and the choice of where they come from."""
+"""Blocks of Vulkan memory, and the count of what each heap holds."""
 
 import logging
 from collections.abc import Iterator
@@ -10,9 +10,10 @@ import numpy as np
 from .._dtypes import HostArray
 from .._errors import OutOfMemoryError
 from .api import WHOLE_SIZE, ImportRefusedError
-from .description import Description, MemoryFlags, MemoryType
+from .description import MemoryFlags, MemoryType
 from .device import Device
 from .intervals import Intervals
+from .memory_types import types_for_host
 from .watchdog import seconds_per_byte
 
 # The largest that any device may demand of a binding's offset or of a flushed range.
@@ -23,39 +24,6 @@ _log = logging.getLogger("vkcompute")
 
 def readable(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
-
-
-def types_for_arrays(description: Description) -> list[MemoryType]:
-    """Best first. A card's small mappable window is for its driver, and comes last."""
-    sizes = description.heap_sizes
-    largest = max(
-        sizes[t.heap] for t in description.memory_types if MemoryFlags.DEVICE_LOCAL in t.flags
-    )
-    return sorted(
-        description.memory_types,
-        key=lambda type_: (
-            MemoryFlags.DEVICE_LOCAL in type_.flags and sizes[type_.heap] < largest,
-            MemoryFlags.DEVICE_LOCAL not in type_.flags,
-            -sizes[type_.heap],
-            MemoryFlags.HOST_VISIBLE not in type_.flags,
-            MemoryFlags.HOST_CACHED not in type_.flags,
-            MemoryFlags.HOST_COHERENT not in type_.flags,
-        ),
-    )
-
-
-def types_for_host(description: Description) -> list[MemoryType]:
-    """Best first. The host reads uncached memory very slowly, and the card's own is scarce."""
-    discrete = description.info.kind == "discrete"
-    return sorted(
-        (type_ for type_ in description.memory_types if MemoryFlags.HOST_VISIBLE in type_.flags),
-        key=lambda type_: (
-            MemoryFlags.HOST_CACHED not in type_.flags,
-            (MemoryFlags.DEVICE_LOCAL in type_.flags) == discrete,
-            -description.heap_sizes[type_.heap],
-            MemoryFlags.HOST_COHERENT not in type_.flags,
-        ),
-    )
 
 
 class Block:

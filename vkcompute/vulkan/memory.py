@@ -6,8 +6,9 @@ from math import prod
 
 from .._backend import Shape
 from .._dtypes import DType
-from .blocks import Heaps, types_for_arrays, types_for_host
+from .blocks import Heaps
 from .device import Device
+from .memory_types import types_for_arrays, types_for_host
 from .pools import Pool, Storage
 from .queue import Queue
 

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ... import _safetensors
 from ..._array import Array
 from ..._compute import Compute
 from ..._dtypes import HostArray
-from ..._errors import CheckpointError
 from ..._files import replacing
 from ..._numerics.blocks import PART_ELEMENTS, blocks
-from .snapshot import Document, Restoration, as_checkpoint_error, json_only, take
+from .restoration import Restoration, as_checkpoint_error
+from .snapshot import Document, json_only, take
 from .sources import Source
 
 if TYPE_CHECKING:
@@ -70,17 +71,11 @@ def _lay_out(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str])
 
     safetensors wants all tensors in host memory at once. Pages that are only read take none.
     """
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     size = max([4, *(array.nbytes for array in tensors.values())])
     private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
     zeros = mmap.mmap(-1, size, **private)
     blanks = {name: np.ndarray(a.shape, a.dtype, zeros) for name, a in tensors.items()}
-    try:
-        save_file({**blanks, _CHECKSUM: np.zeros(1, np.uint32)}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
+    _safetensors.write(path, {**blanks, _CHECKSUM: np.zeros(1, np.uint32)}, metadata)
 
 
 def _fill_in(path: Path, tensors: Mapping[str, Array], text: str) -> None:
@@ -98,19 +93,10 @@ def _fill_in(path: Path, tensors: Mapping[str, Array], text: str) -> None:
 
 
 def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    name = os.fspath(path)
-    open(name, "rb").close()  # For Python's own errors about a missing file or a directory.
-    try:
-        with safe_open(name, framework="numpy") as file:
-            with as_checkpoint_error(name):
-                restoration = Restoration(optimizer, *_read(file))
-            restoration.apply()
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"cannot load {name}: it is damaged or no checkpoint ({error})"
-        ) from error
+    with _safetensors.opened(path) as file:
+        with as_checkpoint_error(os.fspath(path)):
+            restoration = Restoration(optimizer, *_read(file))
+        restoration.apply()
 
 
 def _parts(file: Any, name: str) -> Iterator[HostArray]:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ..._checks import count, number, saved_array
 from ..._numerics.blocks import PART_ELEMENTS, blocks
 from .._settings import Settings, plain
-from .snapshot import MASK, Document, Restoration, as_checkpoint_error, take
+from .restoration import Restoration, as_checkpoint_error
+from .snapshot import MASK, Document, take
 from .sources import Source
 
 if TYPE_CHECKING:

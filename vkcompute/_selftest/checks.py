@@ -1,29 +1,21 @@
-"""`vkcompute selftest`: every shipped kernel on one device, against the CPU."""
+"""The work of `vkcompute selftest`. Between them, these checks run every shipped kernel."""
 
-import platform
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from . import __version__, nn, ops
-from ._compute import Compute
-from ._dtypes import HostArray
-from ._errors import Error
-from ._parameter import Parameter
-from .optim import SGD, Optimizer
-from .optim._registry import classes
-from .vulkan.backend import VulkanBackend
-from .vulkan.description import MemoryFlags
+from .. import nn, ops
+from .._compute import Compute
+from .._dtypes import HostArray
+from .._parameter import Parameter
+from ..optim import SGD, Optimizer
+from ..optim._registry import classes
 
 # A check does the same work on any device, and returns the numbers that came of it.
-_Check = Callable[[Compute], list[HostArray]]
+Check = Callable[[Compute], list[HostArray]]
 
-_TOLERANCE = 2e-5
 _SHAPES = ((1, 1), (3, 1), (1, 257), (7, 10_001))
 _RECIPE: dict[str, Any] = dict(
     weight_decay=0.1,
@@ -138,7 +130,7 @@ def _network(compute: Compute) -> list[HostArray]:
     return [np.array(losses), *model.state_dict().values()]
 
 
-def _checks() -> Iterator[tuple[str, _Check]]:
+def all_checks() -> Iterator[tuple[str, Check]]:
     yield "transfers", _transfers
     yield "norms and non-finite values", _norms
     yield "float16", partial(_conversions, np.float16)
@@ -156,62 +148,3 @@ def _checks() -> Iterator[tuple[str, _Check]]:
     for name, cls in classes().items():
         yield name, partial(_train, cls, False)
         yield f"{name}, all options", partial(_train, cls, True)
-
-
-def _difference(actual: HostArray, expected: HostArray) -> float:
-    """The largest, relative to the largest value. Integers and non-finite values must be equal."""
-    if expected.dtype.kind != "f" or not np.isfinite([actual, expected]).all():
-        return 0.0 if np.array_equal(actual, expected, equal_nan=True) else 1.0
-    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
-
-
-def _run(name: str, check: _Check, gpu: Compute) -> dict[str, Any]:
-    try:
-        pairs = zip(check(gpu), check(Compute("cpu")), strict=True)
-    except Error as error:
-        return {"name": name, "passed": False, "difference": None, "error": repr(error)}
-    difference = max(_difference(actual, expected) for actual, expected in pairs)
-    return {"name": name, "passed": difference <= _TOLERANCE, "difference": difference}
-
-
-def report(gpu: Compute) -> dict[str, Any]:
-    backend = gpu._backend
-    if not isinstance(backend, VulkanBackend):
-        raise Error("selftest compares a Vulkan device with the CPU; choose a Vulkan device")
-    description, start, before = backend.device.description, time.perf_counter(), gpu.stats()
-    checks = [_run(name, check, gpu) for name, check in _checks()]
-    return {
-        "passed": all(check["passed"] for check in checks),
-        "versions": {
-            "vkcompute": __version__,
-            "python": platform.python_version(),
-            **{package: version(package) for package in ("numpy", "vulkan")},
-        },
-        "platform": platform.platform(),
-        "device": asdict(description.info),
-        "limits": asdict(description.limits),
-        "memory": [
-            f"{'|'.join(str(flag.name) for flag in MemoryFlags if flag in flags) or 'none'} "
-            f"in heap {heap} of {description.heap_sizes[heap] >> 20} MiB"
-            for _, flags, heap in description.memory_types
-        ],
-        "checks": checks,
-        "dispatches": gpu.stats().dispatches - before.dispatches,
-        "seconds": round(time.perf_counter() - start, 1),
-    }
-
-
-def as_text(data: dict[str, Any]) -> str:
-    lines = [f"platform: {data['platform']}"]
-    for section in ("versions", "device", "limits"):
-        lines.append(f"{section}: " + ", ".join(f"{k} {v}" for k, v in data[section].items()))
-    lines += [f"memory: {line}" for line in data["memory"]] + [""]
-    for check in data["checks"]:
-        detail = check.get("error") or f"largest difference {check['difference']:.1e}"
-        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:32}{detail}")
-    passed = sum(check["passed"] for check in data["checks"])
-    lines.append(
-        f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "
-        f"in {data['seconds']} s."
-    )
-    return "\n".join(lines)

@@ -1,0 +1,78 @@
+"""`vkcompute selftest`: runs the checks on a device and on the CPU, and reports how they agree."""
+
+import platform
+import time
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from .._compute import Compute
+from .._dtypes import HostArray
+from .._errors import Error
+from ..vulkan.backend import VulkanBackend
+from ..vulkan.description import MemoryFlags
+from .checks import Check, all_checks
+
+_TOLERANCE = 2e-5
+
+
+def _difference(actual: HostArray, expected: HostArray) -> float:
+    """The largest, relative to the largest value. Integers and non-finite values must be equal."""
+    if expected.dtype.kind != "f" or not np.isfinite([actual, expected]).all():
+        return 0.0 if np.array_equal(actual, expected, equal_nan=True) else 1.0
+    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
+
+
+def _run(name: str, check: Check, gpu: Compute) -> dict[str, Any]:
+    try:
+        pairs = zip(check(gpu), check(Compute("cpu")), strict=True)
+    except Error as error:
+        return {"name": name, "passed": False, "difference": None, "error": repr(error)}
+    difference = max(_difference(actual, expected) for actual, expected in pairs)
+    return {"name": name, "passed": difference <= _TOLERANCE, "difference": difference}
+
+
+def report(gpu: Compute) -> dict[str, Any]:
+    backend = gpu._backend
+    if not isinstance(backend, VulkanBackend):
+        raise Error("selftest compares a Vulkan device with the CPU; choose a Vulkan device")
+    description, start, before = backend.device.description, time.perf_counter(), gpu.stats()
+    checks = [_run(name, check, gpu) for name, check in all_checks()]
+    return {
+        "passed": all(check["passed"] for check in checks),
+        "versions": {
+            "vkcompute": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("numpy", "vulkan")},
+        },
+        "platform": platform.platform(),
+        "device": asdict(description.info),
+        "limits": asdict(description.limits),
+        "memory": [
+            f"{'|'.join(str(flag.name) for flag in MemoryFlags if flag in flags) or 'none'} "
+            f"in heap {heap} of {description.heap_sizes[heap] >> 20} MiB"
+            for _, flags, heap in description.memory_types
+        ],
+        "checks": checks,
+        "dispatches": gpu.stats().dispatches - before.dispatches,
+        "seconds": round(time.perf_counter() - start, 1),
+    }
+
+
+def as_text(data: dict[str, Any]) -> str:
+    lines = [f"platform: {data['platform']}"]
+    for section in ("versions", "device", "limits"):
+        lines.append(f"{section}: " + ", ".join(f"{k} {v}" for k, v in data[section].items()))
+    lines += [f"memory: {line}" for line in data["memory"]] + [""]
+    for check in data["checks"]:
+        detail = check.get("error") or f"largest difference {check['difference']:.1e}"
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:32}{detail}")
+    passed = sum(check["passed"] for check in data["checks"])
+    lines.append(
+        f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "
+        f"in {data['seconds']} s."
+    )
+    return "\n".join(lines)
