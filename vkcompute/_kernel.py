@@ -6,7 +6,6 @@ import operator
 import os
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +23,8 @@ _PLAIN_FORMATS = {"f4": "=f", "i4": "=i", "u4": "=I"}
 
 
 def _load(source: KernelSource) -> Shader:
+    from pathlib import Path
+
     from ._shaders.compiler import Source
     from ._shaders.disk_cache import compile_cached
     from ._shaders.reflection import reflect

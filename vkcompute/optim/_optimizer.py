@@ -14,6 +14,7 @@ from .._compute import Compute
 from .._devices import warn_once
 from .._errors import Error
 from .._interrupts import held
+from .._lazy import LazyModule
 from .._operators import Operators
 from .._parameter import Parameter
 from .._tape import local, refuse_reading
@@ -27,7 +28,6 @@ from ._groups import GroupReader
 from ._loss_scale import LossScale
 from ._options import Device, Options, requested_device
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
-from ._saving import checkpoint, config, state_dict
 from ._settings import (
     CHECKS,
     COMMON,
@@ -43,6 +43,12 @@ from ._timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from ._saving import checkpoint, config, state_dict
+else:
+    checkpoint = LazyModule("optim._saving.checkpoint")
+    config = LazyModule("optim._saving.config")
+    state_dict = LazyModule("optim._saving.state_dict")
 
 
 class OtherShards(Protocol):
