@@ -64,6 +64,8 @@ def test_zeros_are_zero_in_reused_memory(either):
         (lambda c: float(c.zeros(2)), TypeError, "not one number"),
         (lambda c: pickle.dumps(c.zeros(2)), TypeError, "numpy"),
         (lambda c: pickle.dumps(c), TypeError, "state_dict"),
+        (lambda c: pickle.dumps(vkc.optim.SGD([c.zeros(1)])), TypeError, "Compute cannot"),
+        (lambda c: c.zeros({2, 3}), TypeError, "integers"),
     ],
 )
 def test_wrong_arguments(either, action, error, message):

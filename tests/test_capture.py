@@ -267,6 +267,18 @@ def test_a_modules_members_may_be_replaced(maths):
     assert float(run(f32([0]))) == 2.5
 
 
+def test_a_write_inside_a_capture_is_repeated_by_each_replay(maths):
+    scratch = maths.zeros(2)
+
+    @maths.capture
+    def add_to_constants(x):
+        scratch.write([1.0, 2.0])
+        scratch[...] = scratch + x
+        return scratch
+
+    assert [add_to_constants(f32([x, x])).numpy().tolist() for x in (1, 5)] == [[2, 3], [6, 7]]
+
+
 def test_effects_that_a_replay_would_lose_are_refused(gpu):
     t, total = trainer(gpu, ema_decay=0.5), gpu.zeros(())
     twin = copy.deepcopy(t.optimizer)

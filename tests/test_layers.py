@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from importlib.util import resolve_name
 from pathlib import PurePath
 
@@ -34,43 +35,58 @@ ALLOWED = {
     for layer, others in LAYERS.items()
     for name in layer.split()
 }
-# The interface puts these on Compute and Array. They load on first use.
+# The interface puts these on Compute and Array. They must load on first use.
 UPWARD = {("_compute", "learning"), ("_array", "ops"), ("_operators", "ops")}
-ONLY_IN = {
-    "torch": "torch",
-    "thinc": "thinc",
-    "vulkan": "vulkan",
-    "numba": "cpu",
-    "llvmlite": "cpu",
+# What may be imported beside the standard library, and where. None is anywhere.
+LIBRARIES = {
+    "numpy": None,
+    "typing_extensions": None,
+    "vulkan": {"vulkan"},
+    "numba": {"cpu"},
+    "llvmlite": {"cpu"},
+    "torch": {"torch"},
+    "thinc": {"thinc"},
+    "safetensors": {"_safetensors"},
+    "platformdirs": {"_shaders"},
+    "ml_dtypes": {"torch", "nn", "_selftest"},
 }
+# An import by a computed name would get past this test.
+MAY_COMPUTE_IMPORTS = {"_lazy", "_extras", "__init__"}
+ASKS_FOR_THE_BACKEND = re.compile(
+    r"""[=!]= ["'](cpu|vulkan)|(cpu|vulkan)["'] [=!]=|backend\.(name|info)\b|\.backend [=!i]"""
+)
 
 
-def imported(source, package):
-    """Full names: of imports anywhere in the file, and of modules named in a call."""
-    for node in ast.walk(ast.parse(source)):
+def imported(tree, package):
+    """Each full name, and whether it loads with the file."""
+    for node in ast.walk(tree):
         match node:
             case ast.Import(names):
-                yield from (alias.name for alias in names)
+                yield from ((alias.name, node in tree.body) for alias in names)
             case ast.ImportFrom(module, names, level):
                 start = resolve_name("." * level + (module or ""), package)
-                yield from (f"{start}.{alias.name}" for alias in names)
+                yield from ((f"{start}.{alias.name}", node in tree.body) for alias in names)
             case ast.Call(ast.Name("LazyModule"), [ast.Constant(name)]):
-                yield f"vkcompute.{name}"
-            case ast.Call(ast.Name("import_module"), [ast.Constant(name), *_]):
-                yield resolve_name(name, package)
+                yield f"vkcompute.{name}", False
+
+
+def may_import(own, name, eagerly):
+    top, layer, *_ = *name.split("."), None
+    if top == "vkcompute":
+        return layer in ALLOWED[own] or ((own, layer) in UPWARD and not eagerly)
+    if top in LIBRARIES:
+        return LIBRARIES[top] is None or own in LIBRARIES[top]
+    return top in sys.stdlib_module_names
 
 
 def offences(path, source):
     *folders, _ = parts = path.with_suffix("").parts
-    own = parts[0]
-    for name in imported(source, ".".join(["vkcompute", *folders])):
-        top, layer, *_ = *name.split("."), None
-        if (
-            top == "vkcompute" and layer not in ALLOWED[own] and (own, layer) not in UPWARD
-        ) or ONLY_IN.get(top, own) != own:
-            yield name
-    if own in ("ops", "optim", "nn", "torch", "thinc"):
-        yield from re.findall(r"backend(?:\.name)? (?:==|!=|in)\s.*", source)
+    names = imported(ast.parse(source), ".".join(["vkcompute", *folders]))
+    yield from (name for name, eagerly in names if not may_import(parts[0], name, eagerly))
+    if parts[0] not in MAY_COMPUTE_IMPORTS:
+        yield from re.findall(r"import_module\(|__import__", source)
+    if parts[0] in ("ops", "optim", "nn", "torch", "thinc"):
+        yield from (match[0] for match in ASKS_FOR_THE_BACKEND.finditer(source))
 
 
 def test_every_module_keeps_to_its_layer():
@@ -89,7 +105,11 @@ def test_every_module_keeps_to_its_layer():
         ("ops/_view.py", "import vkcompute.optim"),
         ("_tape.py", "x = LazyModule('optim')"),
         ("nn/_module.py", "import torch.nn"),
-        ("optim/_plan.py", "on_gpu = compute.backend == 'vulkan'"),
+        ("optim/_adam.py", "import transformers"),
+        ("_array.py", "from .ops import _backward"),
+        ("optim/_adam.py", "importlib.import_module(name)"),
+        ("optim/_plan.py", "on_gpu = backend.info is not None"),
+        ("optim/_plan.py", "on_gpu = compute.device != 'cpu'"),
     ],
 )
 def test_the_check_finds_each_kind_of_offence(path, source):

@@ -171,11 +171,12 @@ def test_a_direct_call_is_replayed_in_a_capture(maths):
     [
         (lambda c, w, s: c.muon_update(w[0], s[1], s[0]), "only matrices"),
         (lambda c, w, s: c.muon_update(w, w.copy(), s, ns_steps=100), "ns_steps"),
-        (lambda c, w, s: c.lamb_update(w, w.copy(), s, None, step=1), "take moment2"),
-        (lambda c, w, s: c.adafactor_update(w, s, step=1), r"row_var, of shape \(2, 1\)"),
-        (lambda c, w, s: c.adafactor_update(w, w.copy(), s, step=1), r"must be \(2, 1\)"),
-        (lambda c, w, s: c.adafactor_update(w[0], s[1], s[0], step=1), "no row_var"),
+        (lambda c, w, s: c.lamb_update(w, w.copy(), s, None, step=1), "moment2 must be an array"),
+        (lambda c, w, s: c.adafactor_update(w, s, step=1), r"row_var of shape \(2, 1\)"),
+        (lambda c, w, s: c.adafactor_update(w, w.copy(), s, s[:1], step=1), r"must be \(2, 1\)"),
+        (lambda c, w, s: c.adafactor_update(w[0], s[1], s[0], step=1), "take variance of shape"),
         (lambda c, w, s: c.schedule_free_adamw_update(w, s, s, s, step=1, share=2), "share"),
+        (lambda c, w, s: c.schedule_free_adamw_update(w, s, s, s, beta1=0, step=1), "beta1"),
     ],
 )
 def test_a_wrong_direct_call_changes_nothing(backend, call, message):

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_close
+from helpers import ROOT, assert_close, run_python
 from interface import arguments, public_objects
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -40,3 +40,18 @@ def test_pickled_optimizers_of_the_first_release_go_on():
     weights = np.zeros(2, np.float32)
     saved["thinc"]((1, "W"), weights, -np.ones(2, np.float32))
     assert_close(weights, [0.5 * 0.01 / 0.19] * 2)
+
+
+def test_a_finalizer_can_take_the_state_when_nothing_can_be_imported_any_more():
+    output = run_python("""
+        import numpy as np, vkcompute as vkc
+
+        class Trainer:
+            optimizer = vkc.optim.SGD([np.ones(1)], lr=0.5, device="cpu")
+
+            def __del__(self):
+                print(self.optimizer.state_dict()["param_groups"][0]["lr"])
+
+        trainer = Trainer()
+    """).stdout
+    assert output == "0.5\n"

@@ -7,9 +7,11 @@ import pickle
 import runpy
 import socket
 import sys
+from collections import defaultdict
 from unittest import mock
 
 import pytest
+import schedulefree
 import torch
 from helpers import ROOT, assert_close, run, run_python
 from references import NAMES, NEWER
@@ -59,6 +61,41 @@ def test_every_optimizer_is_there_and_steps():
 
 def test_adamw_is_an_adam_as_in_torch():
     assert issubclass(torch.optim.AdamW, torch.optim.Adam) and issubclass(ours.AdamW, ours.Adam)
+
+
+def test_schedule_free_switches_modes_as_its_authors_class_does(maths):
+    def result(cls, **options):
+        model = network()
+        optimizer = cls(model.parameters(), 0.05, **options)
+        for steps in ([0, 1], [2, 3]):
+            optimizer.train()
+            train(model, optimizer, steps)
+            optimizer.eval()
+        return train(model, optimizer, ())
+
+    expected = result(schedulefree.AdamWScheduleFree)
+    assert_close(result(ours.ScheduleFreeAdamW, device=maths), expected, 1e-3)
+
+
+def test_state_dict_hooks_and_a_replaced_state_work_as_in_torch():
+    def result(module, **options):
+        model, calls = network(), []
+        optimizer = module.Adam(model.parameters(), 0.1, **options)
+        for hook in (
+            "state_dict_pre",
+            "state_dict_post",
+            "load_state_dict_pre",
+            "load_state_dict_post",
+        ):
+            getattr(optimizer, f"register_{hook}_hook")(lambda *_, hook=hook: calls.append(hook))
+        train(model, optimizer, [0])
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.state = defaultdict(dict)
+        return calls, train(model, optimizer, [1, 2])
+
+    (calls, weights), (their_calls, expected) = result(ours, device="cpu"), result(torch.optim)
+    assert calls == their_calls
+    assert_close(weights, expected, 1e-3)
 
 
 def test_a_frozen_integer_parameter_is_carried_along(maths):

@@ -86,7 +86,7 @@ class Compute:
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """A new array of zeros on the device."""
         backend = self._open_backend()
-        shape = integers("a shape's lengths", shape)
+        shape = integers("a shape's lengths", shape if np.ndim(shape) else [shape])
         if min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} has a negative length")
         return Array(self, backend.zeros([(shape, _storable(dtype))])[0])
@@ -143,7 +143,9 @@ class Compute:
         return f"Compute({self.device!r})"
 
     def __copy__(self) -> Compute:
-        return Compute._on(self._backend)
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> str:
         raise TypeError(
@@ -153,7 +155,7 @@ class Compute:
 
     def _reopened(self) -> Compute:
         """What has outlived this handle goes on with another."""
-        return copy(self) if self._closed else self
+        return Compute._on(self._backend) if self._closed else self
 
     def _vulkan_backend(self, purpose: str) -> VulkanBackend:
         if self.backend != "vulkan":

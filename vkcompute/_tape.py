@@ -23,7 +23,7 @@ class Tape:
         self.after: list[Callable[[], None]] = []
         self.checks: list[Callable[[], None]] = []  # of what only the replay could compute
         self.inputs: list[object] = []  # the Contents of the function's arguments
-        self.once: set[object] = set()  # what has taken the one turn that a replay gives it
+        self.stepped: set[object] = set()  # Each may take only one step in a replay.
         self._watched: dict[tuple[int, str], tuple[object, str, object]] = {}
         self._assigned: dict[tuple[int, str], tuple[object, str, object]] = {}
 

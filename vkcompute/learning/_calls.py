@@ -14,6 +14,7 @@ from .._checks import (
     non_negative,
     not_positive,
     optional_non_negative,
+    positive,
     several,
     up_to_one,
 )
@@ -321,6 +322,7 @@ class Learning:
         1 / step. The weights to evaluate or keep are z + (weights − z) / beta1.
         """
         settings, t = _adam_settings(learning_rate, beta1, beta2, epsilon), count("step", step, 1)
+        positive("beta1", beta1)  # At 0 the weights would hold nothing of the average.
         share = 1 / t if share is None else up_to_one("share", share)
         decay = non_negative("weight_decay", weight_decay)
         row = Shared(), _rules.schedule_free_scalars(*settings, decay, t, share, t == 1)
@@ -346,7 +348,7 @@ class Learning:
         settings, t = _adam_settings(learning_rate, beta1, beta2, epsilon), count("step", step, 1)
         decay = non_negative("weight_decay", weight_decay)
         row = Shared(), _directions.LambScalars(*settings, decay, t)
-        states = {"moment1": moment1, "moment2": moment2}
+        states = required(moment1=moment1, moment2=moment2)
         return self._update(_directions.LAMB, weights, gradients, states, row, clear_grad)
 
     def adafactor_update(
@@ -410,7 +412,7 @@ class Learning:
             _directions.iterations("ns_steps", ns_steps),
             _directions.rate_adjustment("adjust_lr_fn", adjust_lr_fn),
         )
-        states = {"momentum_buffer": momentum_buffer}
+        states = required(momentum_buffer=momentum_buffer)
         row = _around(weight_decay, scalars.lr, True), scalars
         return self._update(
             _directions.MUON, weights, gradients, states, row, clear_grad, structure

@@ -59,7 +59,7 @@ class _Work:
             )
         for tensor, weights in enumerate(operands[WEIGHTS]):
             if weights.size:
-                Tensor(self, tensor).move()
+                WholeTensor(self, tensor).move()
         del self.operands, self.update  # It must keep neither alive.
 
     def apply(
@@ -94,7 +94,7 @@ def _without_scalars(rows: Sequence[Row]) -> list[Row]:
     return [(around, ()) for around, _ in rows]
 
 
-class Tensor:
+class WholeTensor:
     """What a composite rule may use of one tensor. `numbers` are its scalars, on the device."""
 
     def __init__(self, work: _Work, index: int) -> None:

@@ -17,7 +17,7 @@ from . import _rules
 if TYPE_CHECKING:
     from .. import ops
     from ..ops import _launch
-    from ._composite import Tensor
+    from ._composite import WholeTensor
 else:
     ops, _launch = LazyModule("ops"), LazyModule("ops._launch")
 
@@ -26,7 +26,7 @@ _FLOAT32_EPSILON = 2.0**-23
 
 class Composite(NamedTuple):
     scalars: Any  # a NamedTuple with the field `lr`
-    direction: Callable[[Tensor], Array]
+    direction: Callable[[WholeTensor], Array]
     states: tuple[StateKind, ...]
     # For weights of a shape, that of each state, or None for one that they do not have.
     state_shapes: Callable[[Shape], tuple[Shape | None, ...]] | None = None
@@ -66,7 +66,7 @@ def _adam_direction(s: LambScalars) -> _rules.AdamScalars:
     return _rules.adam_scalars(-1, s.beta1, s.beta2, s.epsilon, s.beta1**s.step, s.beta2**s.step)
 
 
-def lamb(t: Tensor) -> Array:
+def lamb(t: WholeTensor) -> Array:
     w = t.weights()
     u = _launch.apply(
         Function.MULTIPLY_ADD,
@@ -100,7 +100,7 @@ def _adafactor_shapes(shape: Shape) -> tuple[Shape | None, ...]:
     return (*shape[:-1], 1), (*shape[:-2], 1, shape[-1]), None
 
 
-def adafactor(t: Tensor) -> Array:
+def adafactor(t: WholeTensor) -> Array:
     s, g, rate, trained = t.numbers, t.gradient(), attrgetter("rate"), t.mask()
 
     def mean_square(x: Array, *axes: int) -> Array:
@@ -154,7 +154,7 @@ def _momentum(s: MuonScalars) -> _rules.MuonMomentumScalars:
     return _rules.MuonMomentumScalars(s.momentum, 1 - s.momentum, s.nesterov)
 
 
-def muon(t: Tensor) -> Array:
+def muon(t: WholeTensor) -> Array:
     s, (rows, columns), (steps, adjustment) = t.numbers, t.shape, t.structure
     x = t.through(_rules.MUON_MOMENTUM, _momentum, states=1)
     x = x / ops.maximum(_root_mean_square(x) * sqrt(x.size), s.epsilon)

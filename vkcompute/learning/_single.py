@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from .._backend import Guards, Row, Rule, Treatment, one_tensor
+from .._backend import Guards, Row, Treatment, one_tensor
 from .._checks import flag
 from .._compute import Compute
 from .._interrupts import held
@@ -42,12 +42,14 @@ def update_one(
     check_fit(rule, targets[0].shape, "weights")
     memories = dict(zip(labels, targets, strict=True))
     shapes, dtype = state_layout(rule, targets[0])
-    for name, shape in zip(states, shapes, strict=True):
-        if not isinstance(rule, Rule) and (name in memories) == (shape is None):
-            need = f"no {name}" if shape is None else f"{name}, of shape {shape}; start from zeros"
-            raise TypeError(f"weights of shape {targets[0].shape} take {need}")
-        if name in memories and shape is not None:
-            _operands.check_state(backend, memories[name], shape, dtype, name)
+    possible = {
+        name: shape for name, shape in zip(states, shapes, strict=True) if shape is not None
+    }
+    if len(possible) < len(states) and possible.keys() != memories.keys() - {"weights"}:
+        wanted = " and ".join(f"{name} of shape {shape}" for name, shape in possible.items())
+        raise TypeError(f"weights of shape {targets[0].shape} take {wanted}, and no other state")
+    for name in labels[1:]:
+        _operands.check_state(backend, memories[name], possible[name], dtype, name)
     if Overlaps().endangered_gradients(targets, labels, [gradient], [cleared]):
         gradient = _operands.set_aside(backend, gradient)
 
@@ -60,7 +62,7 @@ def update_one(
         if tape is None:
             update.run(operands, [row])
         else:
-            tape.before.append(partial(record(tape, update, operands).feed, [row]))
+            tape.before.append(partial(record(tape, rule, update, operands).feed, [row]))
         _operands.note_changes([*values, gradients] if cleared else values)
     return tuple(values) if len(values) > 1 else weights
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .._backend import (
     Backend,
@@ -65,7 +65,8 @@ def prepare(
     return _composite.CompositeUpdate(compute, rule, operands, treatments, guards, structures)
 
 
-def record(tape: Tape, update: Update, operands: Operands) -> CapturedUpdate:
-    if isinstance(update, _composite.CompositeUpdate):
-        return update.record(operands)
-    return tape.capture.add_update(update, operands)
+def record(tape: Tape, rule: AnyRule, update: Update, operands: Operands) -> CapturedUpdate:
+    """Adds what `prepare` made to a capture."""
+    if isinstance(rule, Rule):
+        return tape.capture.add_update(update, operands)
+    return cast(_composite.CompositeUpdate, update).record(operands)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._array import Array
-from .._checks import integers
+from .._checks import choice, integers
 from .._dtypes import FLOAT32
 from .._maths import Function as F
 from ..ops._autograd import record
@@ -13,8 +13,7 @@ from ..ops._reductions import one_over
 
 
 def _check_reduction(reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
+    choice("reduction", reduction, ("mean", "sum", "none"))
 
 
 def _row_losses(logits: Array, labels: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._array import Array, prepare_move
 from .._backend import DeviceInfo
+from .._checks import flag
 from .._compute import Compute, named_compute
 from .._dtypes import HostArray
 from .._interrupts import held
@@ -99,8 +100,7 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in all modules within. Dropout follows it."""
-        if not isinstance(mode, bool):
-            raise TypeError(f"train takes True or False, not {mode!r}")
+        mode = flag("mode", mode)
         for module in (self, *self._all(Module).values()):
             if local.tape is not None:
                 local.tape.will_assign(module, "training")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._array import Array
+from .._checks import choice
 from .._dtypes import FLOAT32, INT32
 from .._maths import Function as F
 from .._operators import Operators
@@ -176,8 +177,6 @@ def relu(x: Any) -> Array:
 
 def gelu(x: Any, approximate: str = "none") -> Array:
     """x times the normal distribution's integral up to x, or with "tanh" GPT-2's form of that."""
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    if approximate == "tanh":
+    if choice("approximate", approximate, ("none", "tanh")) == "tanh":
         return _activation(x, F.GELU_TANH, F.GELU_TANH_GRADIENT, from_input=True)
     return _activation(x, F.GELU, F.GELU_GRADIENT, from_input=True)

@@ -34,7 +34,7 @@ def _watch_for_edits(tape: Tape) -> Callable[[], None]:
     before = {optimizer: _values(optimizer) for optimizer in optimizers}
 
     def refuse_edits() -> None:
-        for optimizer in filter(tape.once.__contains__, before):
+        for optimizer in before.keys() & tape.stepped:
             pairs = zip(_values(optimizer), before[optimizer], strict=False)
             if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
                 raise Error(
@@ -49,9 +49,9 @@ trace_checks.append(_watch_for_edits)
 
 
 def prepare_capture(tape: Tape, optimizer: Optimizer) -> None:
-    if optimizer in tape.once:
+    if optimizer in tape.stepped:
         raise Error("a captured function can take only one step of each optimizer")
-    tape.once.add(optimizer)
+    tape.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
         if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours watch themselves.
             tape.watch(entry.parameter, "data", "grad")
@@ -68,7 +68,7 @@ class CapturedStep:
     ) -> None:
         self._optimizer, self._plan, self._groups = optimizer, plan, groups
         self._version = optimizer._parameters.version
-        self._update = record(tape, plan.update, operands)
+        self._update = record(tape, optimizer._rule, plan.update, operands)
         self._advances: Advances = ()
         tape.guards.append(self._still_fits)
         tape.obituaries.append(self._is_dead)

@@ -121,7 +121,7 @@ def define(
 
     class Defined(Optimizer):
         _rule, _checks, _states = rule, checks, switches
-        _decay = "own" if decays_itself else "as set"
+        _decay_kind = "own" if decays_itself else "as set"
 
         def __init__(self, params: Params, *args: Any, **options: Any) -> None:
             given = dict(zip(defaults, args, strict=False))

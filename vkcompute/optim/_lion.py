@@ -23,7 +23,7 @@ class Lion(Optimizer):
     """
 
     _rule = _rules.LION
-    _decay = "decoupled"
+    _decay_kind = "decoupled"
     _states = (("exp_avg", None),)
 
     def __init__(

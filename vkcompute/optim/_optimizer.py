@@ -28,6 +28,7 @@ from ._groups import GroupReader
 from ._loss_scale import LossScale
 from ._options import Device, Options, requested_device
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
+from ._saving import config, state_dict
 from ._settings import (
     CHECKS,
     COMMON,
@@ -44,14 +45,12 @@ from ._timeline import Timeline
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ._saving import checkpoint, config, state_dict
+    from ._saving import checkpoint
 else:
     checkpoint = LazyModule("optim._saving.checkpoint")
-    config = LazyModule("optim._saving.config")
-    state_dict = LazyModule("optim._saving.state_dict")
 
 
-class OtherShards(Protocol):
+class Peers(Protocol):
     """Parameters that other processes update, and that count in the norm."""
 
     def joined(
@@ -73,12 +72,12 @@ class Optimizer:
     _states: ClassVar[tuple[tuple[str, str | None], ...]]
     _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
     # Weight decay is as the settings say, always decoupled, or left to the rule.
-    _decay: ClassVar[Literal["as set", "decoupled", "own"]] = "as set"
+    _decay_kind: ClassVar[Literal["as set", "decoupled", "own"]] = "as set"
     _checks: ClassVar[Checks] = CHECKS
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
-    _other_shards: OtherShards | None = None
+    _other_shards: Peers | None = None
     _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
@@ -245,7 +244,8 @@ class Optimizer:
         check_rule(compute._backend, self._rule)
         for entry, memory in _tensors.without_frozen_integers(entries, weights):
             check_type(compute._backend, memory, entry.label)
-        move = prepare_move(_tensors.held_by(entries), compute)
+        moving = compute._backend is not self._compute._backend
+        move = prepare_move(_tensors.held_by(entries) if moving else (), compute)
         with held:
             move()
             self._compute, self._stepper = compute, Stepper()
@@ -276,7 +276,7 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         self._timeline.settle()
-        return vars(self)
+        return {"_compute": self._compute} | vars(self)  # First, for its clear refusal of pickle.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

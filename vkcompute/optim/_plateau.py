@@ -3,7 +3,7 @@
 from math import inf
 from typing import Any, SupportsFloat
 
-from .._checks import below_one, count, finite, non_negative
+from .._checks import below_one, choice, count, finite, non_negative
 from ._schedule import FACTORIES, Stateful
 
 
@@ -30,11 +30,9 @@ class ReduceOnPlateau(Stateful):
         cooldown: int = 0,
         floor: float = 0.0,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
         arguments: dict[str, Any] = dict(
             start=finite("start", start),
-            mode=mode,
+            mode=choice("mode", mode, ("min", "max")),
             factor=below_one("factor", factor),
             patience=count("patience", patience),
             threshold=non_negative("threshold", threshold),

@@ -5,6 +5,7 @@ from typing import Any
 
 from ._optimizer import Optimizer
 from ._parameters import Params
+from ._saving.config import arguments
 
 
 def _descendants(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -53,8 +54,6 @@ def from_config(config: Mapping[str, Any], params: Params, **overrides: Any) -> 
 
     `params` has the config's groups, or is flat and is then split into them.
     """
-    from ._saving.config import arguments
-
     if not isinstance(config, Mapping) or "optimizer" not in config:
         raise ValueError("a config is a dict with the key 'optimizer', as get_config() gives")
     if unknown := config.keys() - {"optimizer", "settings", "groups"}:

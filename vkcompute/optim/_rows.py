@@ -41,9 +41,9 @@ def switches_of(optimizer: Optimizer, group: Settings) -> Switches:
 
 
 def _decay(optimizer: Optimizer, group: Settings) -> tuple[float, float]:
-    if optimizer._decay == "own":
+    if optimizer._decay_kind == "own":
         return 0.0, 1.0
-    decoupled = optimizer._decay == "decoupled" or group.get("decoupled_weight_decay", False)
+    decoupled = optimizer._decay_kind == "decoupled" or group.get("decoupled_weight_decay", False)
     return decay(group["lr"], group["weight_decay"], decoupled)
 
 

@@ -34,7 +34,7 @@ class ScheduleFreeAdamW(Optimizer):
     """
 
     _rule = _rules.SCHEDULE_FREE
-    _decay = "own"
+    _decay_kind = "own"
     _states = (("z", None), ("exp_avg_sq", None))
     _starting_as_weights = ("z",)
     _numbers = ("weight_sum", "lr_max")

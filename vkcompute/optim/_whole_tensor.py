@@ -31,7 +31,7 @@ class LAMB(Optimizer):
     """
 
     _rule = _directions.LAMB
-    _decay = "own"
+    _decay_kind = "own"
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
     def __init__(
@@ -62,7 +62,7 @@ class Adafactor(Optimizer):
     """
 
     _rule = _directions.ADAFACTOR
-    _decay = "decoupled"
+    _decay_kind = "decoupled"
     _states = (("row_var", None), ("col_var", None), ("variance", None))
     _checks: ClassVar[Checks] = {
         **CHECKS,
@@ -99,7 +99,7 @@ class Muon(Optimizer):
     """
 
     _rule = _directions.MUON
-    _decay = "decoupled"
+    _decay_kind = "decoupled"
     _states = (("momentum_buffer", None),)
     _structure = ("ns_steps", "adjust_lr_fn")
     _checks: ClassVar[Checks] = {
