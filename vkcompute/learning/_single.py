@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from .._backend import Guards, Row, Treatment, one_tensor
+from .._backend import Backend, Guards, Memory, Row, Treatment, one_tensor
 from .._checks import flag
 from .._compute import Compute
 from .._interrupts import held
@@ -40,20 +40,12 @@ def update_one(
     _operands.check_weights(backend, targets[0], "weights")
     _operands.check_gradient(backend, gradient, targets[0], "the weights", cleared)
     check_fit(rule, targets[0].shape, "weights")
-    memories = dict(zip(labels, targets, strict=True))
-    shapes, dtype = state_layout(rule, targets[0])
-    possible = {
-        name: shape for name, shape in zip(states, shapes, strict=True) if shape is not None
-    }
-    if len(possible) < len(states) and possible.keys() != memories.keys() - {"weights"}:
-        wanted = " and ".join(f"{name} of shape {shape}" for name, shape in possible.items())
-        raise TypeError(f"weights of shape {targets[0].shape} take {wanted}, and no other state")
-    for name in labels[1:]:
-        _operands.check_state(backend, memories[name], possible[name], dtype, name)
+    own = dict.fromkeys(states) | dict(zip(labels[1:], targets[1:], strict=True))
+    _check_states(backend, rule, targets[0], own)
     if Overlaps().endangered_gradients(targets, labels, [gradient], [cleared]):
         gradient = _operands.set_aside(backend, gradient)
 
-    operands = one_tensor(gradient, targets[0], *map(memories.get, states))
+    operands = one_tensor(gradient, targets[0], *own.values())
     if (tape := tape_for(backend)) is not None:
         _operands.check_capturable([gradient, *targets])
     with setting(tape=None):
@@ -65,6 +57,20 @@ def update_one(
             tape.before.append(partial(record(tape, rule, update, operands).feed, [row]))
         _operands.note_changes([*values, gradients] if cleared else values)
     return tuple(values) if len(values) > 1 else weights
+
+
+def _check_states(
+    backend: Backend, rule: AnyRule, weights: Memory, states: Mapping[str, Memory]
+) -> None:
+    shapes, dtype = state_layout(rule, weights)
+    possible = {name: s for name, s in zip(states, shapes, strict=True) if s is not None}
+    given = [name for name, state in states.items() if state is not None]
+    # Where the weights' shape decides which states there are, none of those is optional.
+    if None in shapes and given != list(possible):
+        wanted = " and ".join(f"{name} of shape {shape}" for name, shape in possible.items())
+        raise TypeError(f"weights of shape {weights.shape} take {wanted}, and no other state")
+    for name in given:
+        _operands.check_state(backend, states[name], possible[name], dtype, name)
 
 
 def required(**states: Any) -> dict[str, Any]:
