@@ -29,8 +29,8 @@ void main() {
     uint a_blocks = a_quads * DEPTH / 4, b_blocks = b_quads * DEPTH / 4;
     Tile tile = find_tile(4 * a_quads, 4 * b_quads);
 
-    mat4 sums[ROW_BLOCKS * COLUMN_BLOCKS];
-    [[unroll]] for (uint i = 0; i < sums.length(); i++) sums[i] = mat4(0);
+    mat4 sums[MOST_BLOCKS];
+    [[unroll]] for (uint i = 0; i < MOST_BLOCKS; i++) sums[i] = mat4(0);
 
     for (uint k = 0; k < inner; k += DEPTH) {
         for (uint i = id; i < a_blocks + b_blocks; i += gl_WorkGroupSize.x) {
@@ -39,7 +39,7 @@ void main() {
         }
         barrier();
         for (uint depth = 0; depth < DEPTH; depth++) {
-            [[unroll]] for (uint i = 0; i < sums.length(); i++) {
+            [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
                 vec4 a = strips[0][depth][y + i / COLUMN_BLOCKS * down];
                 add_products(sums[i], a, strips[1][depth][x + i % COLUMN_BLOCKS * ACROSS]);
             }
@@ -47,7 +47,7 @@ void main() {
         barrier();
     }
 
-    [[unroll]] for (uint i = 0; i < sums.length(); i++) {
+    [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
         uint row = tile.row + 4 * (y + i / COLUMN_BLOCKS * down);
         uint column = tile.column + 4 * (x + i % COLUMN_BLOCKS * ACROSS);
         store_block(tile.starts, row, column, sums[i], resumes != 0);

@@ -13,7 +13,7 @@ const uint DEPTH = STRIP_QUADS / ROW_BLOCKS;
 shared vec4 strip[STRIP_QUADS];
 
 void sweep(Tile tile, uint column, uint first, uint depth) {
-    mat4 sums[ROW_BLOCKS];
+    mat4 sums[MOST_BLOCKS];
     [[unroll]] for (uint i = 0; i < ROW_BLOCKS; i++) sums[i] = mat4(0);
     for (uint k = 0; k < depth; k += 4) {
         mat4 b = load_block(B, tile.starts[B], column, first + k);

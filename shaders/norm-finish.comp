@@ -37,7 +37,7 @@ Norm finish(Squares total) {
 }
 
 void main() {
-    Chunk run = chunks[gl_WorkGroupID.x];
+    Chunk run = own_chunk();
     vec3 sums = vec3(0), error = vec3(0);
     uint largest = 0;
     for (uint i = gl_LocalInvocationID.x; i < run.elements; i += gl_WorkGroupSize.x) {

@@ -19,7 +19,7 @@ float sum_of_squares(vec4 values, bvec4 counted, float scale) {
 }
 
 void main() {
-    Chunk chunk = chunks[gl_WorkGroupID.x];
+    Chunk chunk = own_chunk();
     float factor = abs(scalars[chunk.row * ROW_FLOATS]);
     vec3 sums = vec3(0), error = vec3(0);
     uvec4 largest = uvec4(0);

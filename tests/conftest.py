@@ -2,7 +2,9 @@
 
 import logging
 import os
+import time
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -27,10 +29,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+unknown_drivers = count(1000)
 messages = []
 collector = logging.Handler()
 collector.emit = lambda record: messages.append(record.getMessage())
 logging.getLogger("vkcompute.validation").addHandler(collector)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-after", type=float, help="skip the tests left at this Unix time")
+
+
+def pytest_runtest_setup(item):
+    if time.time() > (item.config.getoption("--skip-after") or float("inf")):
+        pytest.skip("out of time")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -125,6 +137,7 @@ def narrowed(vk, description):
     def open_device(limits=None, **fields):
         if isinstance(limits, dict | None):
             limits = replace(description.limits, **(limits or {}))
+        fields.setdefault("driver_id", next(unknown_drivers))  # so that it remembers no speeds
         backends.append(VulkanBackend(vk, replace(description, limits=limits, **fields)))
         return vkc.Compute._on(backends[-1])
 

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from helpers import INCREMENT, ROOT, run
 
-from vkcompute import ShaderError
+from vkcompute import ShaderError, _disk_cache
 from vkcompute._backend import Rule, Shared
-from vkcompute._shaders import SHIPPED_DIRECTORY, compiler, disk_cache
-from vkcompute._shaders.compiler import Source
-from vkcompute._shaders.disk_cache import compile_cached
+from vkcompute._shaders import SHIPPED_DIRECTORY, compiler
+from vkcompute._shaders.compiler import Source, compile_cached
 from vkcompute._shaders.reflection import _instructions, reflect
 from vkcompute.learning import _rules
 
@@ -27,11 +26,9 @@ void main() {}
 
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
-    calls = []
+    calls, real = [], compiler.compile_glsl
     monkeypatch.setenv("VKCOMPUTE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        disk_cache, "compile_glsl", lambda source: calls.append(1) or compiler.compile_glsl(source)
-    )
+    monkeypatch.setattr(compiler, "compile_glsl", lambda source: calls.append(1) or real(source))
     return calls
 
 
@@ -52,7 +49,7 @@ def test_the_key_covers_content_includes_and_compiler(compilations, including, m
     (including.directory / "lib/inner.glsl").write_text("#define SIZE 4\n")
     assert size(including) == (4, 2)
     assert size(Source(including.text.replace(b"SIZE", b"8"), including.path)) == (8, 3)
-    monkeypatch.setattr(disk_cache, "compiler_version", lambda: "newer")
+    monkeypatch.setattr(compiler, "compiler_version", lambda: "newer")
     assert size(including) == (4, 4)
 
 
@@ -60,7 +57,7 @@ def test_the_key_covers_content_includes_and_compiler(compilations, including, m
 def test_a_damaged_entry_is_replaced(compilations, damage):
     source = Source(INCREMENT.encode())
     code = compile_cached(source)
-    (entry,) = disk_cache.directory().iterdir()
+    (entry,) = _disk_cache.directory().glob("shaders/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert compile_cached(source) == compile_cached(source) == code
     assert len(compilations) == 2
@@ -72,7 +69,7 @@ def test_concurrent_writers_leave_one_whole_entry(compilations):
         results = set(pool.map(compile_cached, [source] * 8))
     compilations.clear()
     assert results == {compile_cached(source)}
-    assert (len(compilations), len(list(disk_cache.directory().iterdir()))) == (0, 1)
+    assert (len(compilations), len([*_disk_cache.directory().glob("shaders/*")])) == (0, 1)
 
 
 def test_an_unwritable_cache_is_reported_and_survived(compilations, tmp_path, caplog):

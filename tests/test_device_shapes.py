@@ -1,22 +1,19 @@
 """Real work under the limits and memory types of other devices."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import INCREMENT, check_adam_against_torch, counted, normal
+from helpers import INCREMENT, check_adam_against_torch, normal
 from hypothesis import given
 from hypothesis import strategies as st
-from shapes import CACHED, COHERENT, LOCAL, MIB, SHAPES, VISIBLE, discrete, memory
+from shapes import MIB, SHAPES, discrete
 
 import vkcompute as vkc
-from vkcompute.vulkan import watchdog
 from vkcompute.vulkan.blocks import Span
 from vkcompute.vulkan.chunks import chunk_table, cut, pieces
 from vkcompute.vulkan.description import Limits
 from vkcompute.vulkan.intervals import Intervals
-from vkcompute.vulkan.memory_types import types_for_arrays, types_for_host
 from vkcompute.vulkan.pools import Storage, largest_block, split
 
 ACTIONS = ["new", "write", "add", "read", "drop"]
@@ -72,74 +69,6 @@ def test_staging_is_bounded(narrowed, description, spy):
     values = normal(25 * MIB + 1)
     np.testing.assert_array_equal(gpu.array(values), values)
     assert len(calls) == 2  # the array's block and one for staging
-
-
-def test_arrays_avoid_the_window_and_reads_use_cached_memory(description):
-    card = replace(description, **discrete(description, 4096 * MIB))
-    assert types_for_arrays(card)[0][1:] == (LOCAL, 1)
-    assert types_for_arrays(card)[-1].heap == 0
-    assert types_for_host(card)[0].flags == VISIBLE | COHERENT | CACHED
-    shared = LOCAL | VISIBLE | COHERENT | CACHED
-    apple = replace(
-        description, **memory(description, "integrated", [MIB], (LOCAL, 0), (shared, 0))
-    )
-    assert types_for_arrays(apple)[0].flags == types_for_host(apple)[0].flags == shared
-
-
-def test_a_full_card_spills_to_the_next_memory_and_says_so(narrowed, description, caplog):
-    types = (LOCAL, 0), (VISIBLE | COHERENT | CACHED, 1)
-    gpu = narrowed(**memory(description, "discrete", [16 * MIB] * 2, *types))
-    held = [gpu.zeros(3 * MIB) for _ in range(2)]
-    assert [x._memory.spans[0].block.type.heap for x in held] == [0, 1]
-    assert "is full" in caplog.text
-    with pytest.raises(vkc.OutOfMemoryError, match=r"allocate 12\.0 MiB.*12\.0 MiB of 16\.0 MiB"):
-        gpu.zeros(3 * MIB)
-
-
-def test_freed_video_memory_is_used_before_any_other(narrowed, description):
-    types = (LOCAL, 0), (VISIBLE | COHERENT | CACHED, 1)
-    gpu = narrowed(**memory(description, "discrete", [32 * MIB] * 2, *types))
-    held = [gpu.zeros(7 * MIB, "u1") for _ in range(4)]
-    del held
-    held = [gpu.zeros(2 * MIB, "u1") for _ in range(12)]
-    assert {x._memory.spans[0].block.type.heap for x in held} == {0}
-
-
-def test_a_nearly_full_heap_still_pools_small_arrays(narrowed, description, spy):
-    gpu = narrowed(**discrete(description, 320 * MIB))
-    held, calls = [gpu.zeros(106 * MIB, "u1") for _ in range(3)], spy("vkAllocateMemory")
-    held += [gpu.zeros(256) for _ in range(1000)]
-    assert len(calls) == 1
-
-
-@pytest.mark.parametrize("resident", [False, True])
-def test_long_work_is_split_into_short_submits(narrowed, description, monkeypatch, spy, resident):
-    # At this rate a submit may touch 400 kB: 12,500 elements of Adam's four operands.
-    for rate in ("_VIDEO_MEMORY_RATE", "_BUS_RATE"):
-        monkeypatch.setattr(watchdog, rate, 1e6)
-    gpu = narrowed(**discrete(description))
-    optimizer = check_adam_against_torch(
-        gpu, [(100_001,), (7,)], gpu.array if resident else np.copy
-    )
-    gradients = [gpu.zeros(n) for n in (100_001, 7)]
-    gpu.synchronize()
-    calls = spy("vkCmdDispatch")
-    cost = counted(gpu, lambda: optimizer.step(gradients=gradients))
-    assert cost.submits >= 100_001 / 12_500
-    assert all(arguments[1] * 4096 <= 12_500 for _, arguments in calls)
-
-
-def test_only_small_dispatches_of_a_users_kernel_share_a_submit(narrowed, description):
-    gpu = narrowed(**discrete(description))
-    kernel, x = gpu.kernel(INCREMENT), gpu.zeros(1)
-
-    def submits(groups):
-        gpu.synchronize()
-        return counted(gpu, lambda: [*(kernel(x, groups=groups) for _ in range(100)), x.numpy()])
-
-    assert submits(1).submits == 1
-    assert submits(512).submits >= 100
-    assert float(x) == 200
 
 
 def test_non_coherent_memory_is_flushed_and_invalidated(narrowed, description, spy):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import NO_DRIVER, f32, run, run_python
+from shapes import bare
 
 import vkcompute as vkc
 from vkcompute._devices import choose
@@ -125,8 +126,8 @@ def test_the_portability_subset_is_enabled_where_it_is_offered(vk, description, 
         return 0
 
     monkeypatch.setattr(vk, "vkCreateDevice", create)
-    for extensions in ({name}, set()):
-        Device(vk, replace(description, extensions=frozenset(extensions)))
+    for offered in (True, False):
+        Device(vk, replace(description, **bare(description), is_portability_subset=offered))
     assert seen == [[name], []]
 
 

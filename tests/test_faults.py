@@ -114,7 +114,7 @@ def test_while_opening_a_device(vk, description, saboteur, spy):
 def assert_nothing_leaked(gpu):
     gpu._backend.release_spare_memory()
     kinds = {kind for kind, _ in gpu._backend.device.objects}
-    assert not kinds & {"Buffer", "Memory", "ShaderModule"}
+    assert not kinds & {"Buffer", "Memory"}
     assert gpu.stats().bytes_allocated == 0
 
 
@@ -132,7 +132,8 @@ def test_during_transfers_and_kernels(open_card, saboteur):
         del error
         work()
         assert_nothing_leaked(gpu)
-        assert "PipelineLayout" not in {kind for kind, _ in gpu._backend.device.objects}
+        kinds = {kind for kind, _ in gpu._backend.device.objects}
+        assert not kinds & {"PipelineLayout", "ShaderModule", "Pipeline"}
     assert saboteur.covered >= {
         *("vkAllocateMemory", "vkCreateBuffer", "vkBindBufferMemory", "vkMapMemory"),
         *("vkCreateShaderModule", "vkCreateComputePipelines", "vkAllocateDescriptorSets"),

@@ -5,16 +5,16 @@ import pytest
 from helpers import EVERYTHING, assert_close, check_adam_against_torch, counted, normal, parameter
 from hypothesis import given
 from hypothesis import strategies as st
-from shapes import MIB, discrete
+from shapes import MIB, apu, discrete
 from test_fused_options import check_recipe
 
-from vkcompute import optim
+from vkcompute import DeviceLostError, optim
 from vkcompute.vulkan import imports, mirrors
 
 
 @pytest.fixture
 def importing(gpu, description):
-    if not description.import_alignment:
+    if description.info.kind != "software" or not description.has("externalMemoryHost"):
         pytest.skip("this device does not import host memory")
     return gpu
 
@@ -42,11 +42,46 @@ def test_arrays_that_cannot_be_imported_are_mirrored(importing, cut):
     np.testing.assert_array_equal(base, expected)
 
 
-def test_a_refused_import_is_mirrored(importing, vk, monkeypatch):
-    real, refused = vk.vkAllocateMemory, vk.VK_ERROR_INVALID_EXTERNAL_HANDLE
-    monkeypatch.setattr(vk, "vkAllocateMemory", lambda *a: refused if a[1].pNext else real(*a))
-    cost = counted(importing, lambda: check_adam_against_torch(importing, [(2**19,)], np.copy, 1))
-    assert cost.bytes_uploaded == 4 * MIB
+def answer_imports(vk, monkeypatch, result):
+    """Returns a list that grows with each attempt."""
+    real, attempts = vk.vkAllocateMemory, []
+
+    def allocate(device, info, *rest):
+        chained = info.pNext and vk.ffi.cast("VkBaseInStructure *", info.pNext).sType
+        if chained != vk.VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT:
+            return real(device, info, *rest)
+        attempts.append(info.allocationSize)
+        return getattr(vk, f"VK_ERROR_{result}")
+
+    monkeypatch.setattr(vk, "vkAllocateMemory", allocate)
+    return attempts
+
+
+@pytest.mark.parametrize(
+    "result", ["INVALID_EXTERNAL_HANDLE", "UNKNOWN", "OUT_OF_HOST_MEMORY", "INITIALIZATION_FAILED"]
+)
+def test_a_refused_import_is_copied_and_not_tried_again(
+    importing, narrowed, vk, monkeypatch, result
+):
+    gpu, attempts = narrowed(), answer_imports(vk, monkeypatch, result)
+    for _ in range(2):
+        cost = counted(gpu, lambda: check_adam_against_torch(gpu, [(2**19,)], np.copy, 3))
+        assert cost.bytes_uploaded == 3 * 4 * MIB
+    assert len(attempts) == 1
+
+
+def test_a_loss_during_an_import_is_no_refusal(importing, narrowed, vk, monkeypatch):
+    gpu, weights = narrowed(), np.zeros(2**19, np.float32)
+    answer_imports(vk, monkeypatch, "DEVICE_LOST")
+    with pytest.raises(DeviceLostError):
+        gpu.learning.sgd_update(weights, weights + 1)
+
+
+def test_a_gpu_pins_no_pages_for_a_step(narrowed, description, vk, monkeypatch, tmp_path):
+    gpu, attempts = narrowed(**apu(description)), answer_imports(vk, monkeypatch, "UNKNOWN")
+    weights = np.memmap(tmp_path / "weights", np.float32, "w+", shape=2**19)
+    optim.SGD([weights], lr=1, device=gpu).step(gradients=[np.ones(2**19, np.float32)])
+    assert (set(weights), attempts) == ({-1}, [])
 
 
 def test_all_options_on_imported_arrays(importing, monkeypatch):

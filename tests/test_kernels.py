@@ -116,12 +116,76 @@ def test_an_array_beyond_the_binding_range_is_refused(narrowed):
         ("layout(constant_id = 0) const int N = 99999; shared int s[2 * N];", "s[0]++;", "shared"),
         ("layout(push_constant) uniform C { float c[2000]; };", "c[0];", "push constants"),
         ("layout(local_size_x = 1024, local_size_y = 1024) in;", "", "1048576 invocations"),
-        ("#extension GL_EXT_shader_explicit_arithmetic_types : require", "int8_t i;i++;", "INT8"),
+        ("#extension GL_ARB_shader_clock : require", "clock2x32ARB();", "capability 5055"),
     ],
 )
 def test_interfaces_that_cannot_be_served(gpu, declaration, use, message):
     with pytest.raises(vkc.ShaderError, match=message):
         gpu.kernel(f"#version 450\n{declaration}\nvoid main() {{ {use} }}")
+
+
+FOREIGN = """#version 450
+layout(local_size_x_id = 0) in;
+layout(constant_id = 7) const float GAIN = 1.0;
+layout(constant_id = 2) const bool NEGATE = false;
+layout(constant_id = 3) const int SHIFT = 0;
+layout(binding = 0) writeonly buffer Out { TYPE o[]; };
+shared float tile[gl_WorkGroupSize.x * 4];
+void main() {
+    tile[gl_LocalInvocationID.x] = (NEGATE ? -GAIN : GAIN) * N + SHIFT;
+    o[gl_GlobalInvocationID.x] = tile[gl_LocalInvocationID.x];
+}
+"""
+DEFINES = {"TYPE": "float", "N": 4}
+
+
+@pytest.mark.parametrize(
+    ("constants", "expected"),
+    [({}, 4), ({7: 0.5}, 2), ({"GAIN": 2, "NEGATE": True}, -8), ({"SHIFT": np.int64(-5)}, -1)],
+)
+def test_defines_and_constants_by_id_or_by_name(gpu, constants, expected, caplog):
+    out = gpu.zeros(128)
+    gpu.kernel(FOREIGN, defines=DEFINES, constants={0: 32} | constants)(out, groups=4)
+    assert out.numpy().tolist() == [expected] * 128
+    assert not caplog.text
+
+
+def test_a_workgroup_size_that_was_never_given_is_pointed_out(gpu, caplog):
+    out = gpu.zeros(128)
+    gpu.kernel(FOREIGN, defines=DEFINES | {"N": 1})(out, groups=4)
+    assert out.numpy().sum() == 4
+    assert "constants={0: size}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (dict(constants={"GAN": 1}), ValueError, r"no specialization constant 'GAN'.*7 \(GAIN\)"),
+        (dict(constants={7: 1, "GAIN": 2}), ValueError, "by its id and by its name"),
+        (dict(constants={0: 1.5}), TypeError, "constant 0 is of type uint32"),
+        (dict(constants={0: -1}), ValueError, "range of uint32"),
+        (dict(constants={2: 2}), ValueError, "range of bool"),
+        (dict(constants={0: 0}), vkc.ShaderError, "empty workgroup"),
+        (dict(constants={0: 2**20}), vkc.ShaderError, "16777216 bytes of shared memory"),
+        (dict(constants=[32]), TypeError, "constants must be a dict"),
+        (dict(defines={"TYPE": "float"}), vkc.ShaderError, "'N' : undeclared"),
+        (dict(defines={"N=4": 1}), ValueError, "not a name"),
+        (dict(defines={"N": [4]}), TypeError, "number or text"),
+        (dict(defines={"N": "4\n5"}), ValueError, "one line"),
+    ],
+)
+def test_wrong_defines_and_constants_are_named(gpu, options, error, message):
+    with pytest.raises(error, match=message):
+        gpu.kernel(FOREIGN, **dict(defines=DEFINES) | options)
+
+
+def test_compiled_code_takes_constants_but_no_defines(gpu, tmp_path):
+    path, out = tmp_path / "k.spv", gpu.zeros(8)
+    path.write_bytes(compile_glsl(Source(FOREIGN.encode(), defines=("TYPE=float", "N=3"))))
+    gpu.kernel(path, constants={0: 8})(out, groups=1)
+    assert out.numpy().tolist() == [3] * 8
+    with pytest.raises(ValueError, match="compiled already"):
+        gpu.kernel(path, defines=DEFINES)
 
 
 def test_the_cpu_cannot_run_glsl():

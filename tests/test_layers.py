@@ -10,8 +10,8 @@ import pytest
 from helpers import ROOT
 
 PACKAGE = ROOT / "vkcompute"
-BASE = """_backend _checks _dtypes _errors _extras _files _interrupts _lazy _maths _numerics
-    _safetensors _shaders _tape"""
+BASE = """_backend _checks _disk_cache _dtypes _errors _extras _files _interrupts _lazy _maths
+    _numerics _safetensors _shaders _tape"""
 RUNTIME = "_array _capture _compute _contents _devices _kernel _operators _parameter"
 COMMAND_LINE = "__main__ _bench _cli _selftest"
 
@@ -47,7 +47,7 @@ LIBRARIES = {
     "torch": {"torch"},
     "thinc": {"thinc"},
     "safetensors": {"_safetensors"},
-    "platformdirs": {"_shaders"},
+    "platformdirs": {"_disk_cache"},
     "ml_dtypes": {"torch", "nn", "_selftest"},
 }
 # An import by a computed name would get past this test.

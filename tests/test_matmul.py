@@ -91,15 +91,6 @@ def test_a_transposed_operand_and_the_bias_take_no_further_pass(gpu):
     assert (work.dispatches, work.bytes_allocated) == (1, kept[0].nbytes)
 
 
-def test_a_long_product_is_cut_for_the_watchdog(narrowed, description):
-    compute = narrowed(**discrete(description))
-    compute._backend.device.submit_seconds = 3e-5
-    a, results = normal((200, 64)), []
-    work = counted(compute, lambda: results.append((compute.array(a) @ a.T).numpy()))
-    assert_near(results[0], a @ a.T)
-    assert work.submits > 5
-
-
 @pytest.mark.any_driver
 @pytest.mark.parametrize(
     "shape", ["least limits", "4 workgroups", "tiny ranges", "tiny and discrete"]

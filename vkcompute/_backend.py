@@ -27,15 +27,33 @@ SCALED_BLOCK = 256
 StateKind = Literal["signed", "positive", "exact"]
 
 
+class MatrixShape(NamedTuple):
+    """A cooperative product of an m × k and a k × n matrix, and its element types."""
+
+    m: int
+    n: int
+    k: int
+    operands: str
+    sums: str
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A Vulkan device. `memory` is the size of its largest own heap, in bytes."""
+    """A Vulkan device.
+
+    `memory` is the size of its own memory in bytes. `uuid` is the same under every driver of one
+    GPU. `features` has Vulkan's names for the optional features that kernels may use.
+    """
 
     index: int
     name: str
     kind: DeviceKind
     memory: int
     driver: str
+    uuid: str = ""
+    features: tuple[str, ...] = ()
+    subgroup_size: int = 1
+    matrix_shapes: tuple[MatrixShape, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,10 @@ def _info(arguments: argparse.Namespace) -> int:
     for info in present:
         print(
             f"vulkan:{info.index}  {info.name}  {info.kind}, {info.memory / 2**30:.1f} GiB, "
-            f"driver {info.driver}"
+            f"subgroups of {info.subgroup_size}, driver {info.driver}"
         )
+        for line in _selftest.offer(info.features, info.matrix_shapes):
+            print(" " * 9, line)
     if name == "cpu":
         print("Chosen: cpu")
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
@@ -91,9 +91,19 @@ class Compute:
             raise ValueError(f"shape {shape} has a negative length")
         return Array(self, backend.zeros([(shape, _storable(dtype))])[0])
 
-    def kernel(self, source: KernelSource) -> Kernel:
-        """Load a compute shader from GLSL text, a GLSL file or a .spv file."""
-        return Kernel(self._vulkan_backend("a GLSL kernel"), source)
+    def kernel(
+        self,
+        source: KernelSource,
+        *,
+        defines: Mapping[str, object] | None = None,
+        constants: Mapping[Any, object] | None = None,
+    ) -> Kernel:
+        """Load a compute shader from GLSL text, a GLSL file or a .spv file.
+
+        `defines` are macros for GLSL's preprocessor. `constants` are specialization constants, by
+        id or by name.
+        """
+        return Kernel(self._vulkan_backend("a GLSL kernel"), source, defines, constants)
 
     def capture(self, function: _Function) -> _Function:
         """Decorates a function, so that its work is recorded once and then replayed as one submit.

@@ -5,13 +5,18 @@ from __future__ import annotations
 import operator
 import os
 import struct
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from math import prod
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._array import Array
 from ._checks import integers
+from ._devices import warn_once
+from ._maths import reach
 
 if TYPE_CHECKING:
     from ._shaders.reflection import Buffer, PushConstant, Shader
@@ -22,22 +27,64 @@ KernelSource = str | os.PathLike[str]
 _PLAIN_FORMATS = {"f4": "=f", "i4": "=i", "u4": "=I"}
 
 
-def _load(source: KernelSource) -> Shader:
+def _load(source: KernelSource, defines: Mapping[str, object]) -> tuple[bytes, str]:
+    """The SPIR-V, and a name for it."""
     from pathlib import Path
 
-    from ._shaders.compiler import Source
-    from ._shaders.disk_cache import compile_cached
-    from ._shaders.reflection import reflect
+    from ._shaders.compiler import Source, compile_cached
 
+    macros = tuple(_macro(name, value) for name, value in defines.items())
     if isinstance(source, str) and any(mark in source for mark in "\n{"):
-        glsl = Source(source.removeprefix("\ufeff").encode())
-    elif not isinstance(source, str | os.PathLike):
+        text = source.removeprefix("\ufeff").encode()
+        code = compile_cached(Source(text, defines=macros))
+        return code, f"<source {zlib.crc32(text):08x}>"
+    if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a kernel is GLSL text or a path, not {type(source).__name__}")
-    elif Path(source).suffix.lower() == ".spv":
-        return reflect(Path(source).read_bytes(), os.fspath(source))
-    else:
-        glsl = Source.from_file(Path(source))
-    return reflect(compile_cached(glsl), glsl.name)
+    path = Path(source)
+    if path.suffix.lower() != ".spv":
+        return compile_cached(Source.from_file(path, macros)), str(path)
+    if macros:
+        raise ValueError(f"defines are for GLSL, and {path} is compiled already; use constants=")
+    return path.read_bytes(), os.fspath(source)
+
+
+def _macro(name: object, value: object) -> str:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"defines has the key {name!r}, which is not a name in GLSL")
+    if isinstance(value, bool | np.bool_):
+        value = int(value)  # `#if true` is false.
+    if not isinstance(value, str | Real):
+        raise TypeError(f"the define {name} is a number or text, not {value!r}")
+    if len(str(value).splitlines()) > 1:
+        raise ValueError(f"the define {name} must be one line")
+    return f"{name}={value}"
+
+
+def _specialization(shader: Shader, given: Mapping[int | str, object]) -> dict[int, bytes]:
+    """The bytes of each given specialization constant, by its id."""
+    known = {key: c for c in shader.spec_constants for key in (c.id, c.name) if key is not None}
+    values: dict[int, bytes] = {}
+    for key, value in given.items():
+        if key not in known:
+            names = (f"{c.id} ({c.name})" if c.name else str(c.id) for c in shader.spec_constants)
+            raise ValueError(
+                f"{shader.name} has no specialization constant {key!r}; it has "
+                + (", ".join(dict.fromkeys(names)) or "none")
+            )
+        constant = known[key]
+        if constant.id in values:
+            raise ValueError(f"specialization constant {key!r} is given by its id and by its name")
+        checked = _checked(f"specialization constant {key}", constant.scalar, (), value)
+        values[constant.id] = checked.astype(
+            "u4" if constant.scalar == "?" else checked.dtype
+        ).tobytes()
+    return values
+
+
+def _mapping(name: str, value: Any) -> Mapping[Any, object]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    return value or {}
 
 
 class Kernel:
@@ -47,26 +94,56 @@ class Kernel:
     push constants by name. The call is queued; reading an array waits for it.
     """
 
-    def __init__(self, backend: VulkanBackend, source: KernelSource) -> None:
-        self._backend = backend
-        self._shader = _load(source)
-        self._constant_names = [constant.name for constant in self._shader.push_constants]
+    def __init__(
+        self,
+        backend: VulkanBackend,
+        source: KernelSource,
+        defines: Mapping[str, object] | None = None,
+        constants: Mapping[int | str, object] | None = None,
+    ) -> None:
+        from ._shaders.reflection import reflect
+
+        defines, constants = _mapping("defines", defines), _mapping("constants", constants)
+        code, name = _load(source, defines)
+        # Each variant has a name of its own in a profile.
+        name += "".join(f" {key}={value}" for key, value in (*defines.items(), *constants.items()))
+        shader = reflect(code, name)
+        if values := _specialization(shader, constants):
+            shader = reflect(code, name, values)
+        if prod(shader.local_size) == 1 and (unset := {*shader.local_size_ids} - {None, *values}):
+            warn_once(
+                f"{name} has a workgroup of one invocation, since its size is a specialization "
+                f"constant that was not given. Pass constants={{{min(map(str, unset))}: size}}."
+            )
+        self._backend, self._shader = backend, shader
+        self._constant_names = [reference.name for reference in shader.references]
+        self._constant_names += [constant.name for constant in shader.push_constants]
         if "groups" in self._constant_names:
             raise ValueError("a push constant cannot be called `groups`; the call uses that name")
-        self._pipeline = backend.load_kernel(self._shader)
+        # Those that can count the turns of a loop, and so decide how long a call takes.
+        self._counters = [
+            slice(c.offset, c.offset + _extent(c))
+            for c in shader.push_constants
+            if shader.has_loops and c.scalar[0] != "f"
+        ]
+        self._identity = hash((code, *values.items()))
+        self._pipeline = backend.load_kernel(shader, values)
 
     def __call__(self, /, *arrays: Array, groups: int | Sequence[int], **constants: Any) -> None:
-        buffers = self._shader.buffers
+        buffers, references = self._shader.buffers, self._shader.references
         if len(arrays) != len(buffers):
             names = ", ".join(buffer.name for buffer in buffers)
             raise TypeError(f"the kernel takes {len(buffers)} arrays ({names}), not {len(arrays)}")
         counts, push = self._workgroups(groups), self._pack(constants)
+        buffers, arrays = buffers + references, (*arrays, *[constants[r.name] for r in references])
         for buffer, array in zip(buffers, arrays, strict=True):
             self._check_type(buffer, array)
         if 0 not in counts:
             for buffer, array in zip(buffers, arrays, strict=True):
                 self._check_size(buffer, array)
-            self._backend.dispatch(self._pipeline, [a._memory for a in arrays], counts, push)
+            workload = (self._identity, *[bytes(push[place]) for place in self._counters])
+            memories = [array._memory for array in arrays]
+            self._backend.dispatch(self._pipeline, memories, counts, push, workload)
             for buffer, array in zip(buffers, arrays, strict=True):
                 if buffer.written:
                     array._contents.changed()
@@ -115,7 +192,7 @@ class Kernel:
                 f"and the array has {array.nbytes:,}"
             )
 
-    def _pack(self, constants: dict[str, Any]) -> bytes:
+    def _pack(self, constants: dict[str, Any]) -> bytearray:
         expected = self._constant_names
         if unknown := [name for name in constants if name not in expected]:
             raise TypeError(f"the kernel has no push constant {unknown[0]!r}; it has {expected}")
@@ -124,7 +201,12 @@ class Kernel:
         data = bytearray(self._shader.push_bytes)
         for constant in self._shader.push_constants:
             _put(data, constant, constants[constant.name])
-        return bytes(data)
+        return data
+
+
+def _extent(constant: PushConstant) -> int:
+    """The bytes from its first to its last."""
+    return reach(constant.shape, constant.strides) - 1 + np.dtype(constant.scalar).itemsize
 
 
 def _put(data: bytearray, constant: PushConstant, value: object) -> None:
@@ -136,20 +218,18 @@ def _put(data: bytearray, constant: PushConstant, value: object) -> None:
     field: Any = np.ndarray(
         constant.shape, constant.scalar, data, constant.offset, constant.strides
     )
-    field[...] = _checked(constant, value)
+    field[...] = _checked(f"push constant {constant.name}", constant.scalar, constant.shape, value)
 
 
-def _checked(constant: PushConstant, value: object) -> Any:
-    dtype, array = np.dtype(constant.scalar), np.asarray(value)
+def _checked(label: str, scalar: str, shape: tuple[int, ...], value: object) -> Any:
+    dtype, array = np.dtype(scalar), np.asarray(value)
     if array.dtype.kind not in ("biuf" if dtype.kind == "f" else "biu"):
-        raise TypeError(f"push constant {constant.name} is of type {dtype}; got {value!r}")
-    if array.shape != constant.shape:
-        raise ValueError(
-            f"push constant {constant.name} has shape {constant.shape}, not {array.shape}"
-        )
+        raise TypeError(f"{label} is of type {dtype}; got {value!r}")
+    if array.shape != shape:
+        raise ValueError(f"{label} has shape {shape}, not {array.shape}")
     with np.errstate(over="ignore"):
         stored = array.astype(dtype)
     kept = np.isinf(stored) == np.isinf(array) if dtype.kind == "f" else stored == array
     if not kept.all():
-        raise ValueError(f"push constant {constant.name} is {value!r}, beyond the range of {dtype}")
+        raise ValueError(f"{label} is {value!r}, beyond the range of {dtype}")
     return stored

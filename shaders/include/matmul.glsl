@@ -11,6 +11,9 @@ layout(constant_id = 5) const bool TARGET_QUADS = false;
 layout(constant_id = 6) const bool RAGGED = true;  // whether the last step passes the inner end
 layout(constant_id = 7) const bool HAS_BIAS = true;
 
+// That an invocation sums. Before 1.3.0, MoltenVK sized an array by a constant's default value.
+const uint MOST_BLOCKS = 4;
+
 // The axis along which an operand has whole, aligned quads. Outer means A's rows or B's columns.
 const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
 const uint TARGET = 0, A = 1, B = 2, BIAS = 3;

@@ -16,6 +16,12 @@ struct Chunk {
 };
 
 layout(binding = 0, std430) restrict readonly buffer Chunks { Chunk chunks[]; };
+// A dispatch that is too long for one submit runs in parts.
+layout(push_constant) uniform Constants { uint first_group; };
+
+Chunk own_chunk() {
+    return chunks[first_group + gl_WorkGroupID.x];
+}
 
 // Every array is padded to whole quads, so the last one can be loaded and stored like the rest.
 uint quads_in(Chunk chunk) {

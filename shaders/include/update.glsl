@@ -181,7 +181,7 @@ void update_block(uint block, uint team) {
 }
 
 void main() {
-    chunk = chunks[gl_WorkGroupID.x];
+    chunk = own_chunk();
     uint id = gl_LocalInvocationID.x, end = quads_in(chunk), size = gl_WorkGroupSize.x;
 
     if (SKIP_NONFINITE) {

@@ -1,7 +1,9 @@
 """`vkcompute selftest`: runs the checks on a device and on the CPU, and reports how they agree."""
 
 import platform
+import textwrap
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
@@ -9,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
+from .._backend import MatrixShape
 from .._compute import Compute
 from .._dtypes import HostArray
 from .._errors import Error
+from ..vulkan.api import version_name
 from ..vulkan.backend import VulkanBackend
 from ..vulkan.description import MemoryFlags
 from .checks import Check, all_checks
 
 _TOLERANCE = 2e-5
+_OFFER = ("features", "matrix_shapes")
 
 
 def _difference(actual: HostArray, expected: HostArray) -> float:
@@ -49,7 +54,7 @@ def report(gpu: Compute) -> dict[str, Any]:
             **{package: version(package) for package in ("numpy", "vulkan")},
         },
         "platform": platform.platform(),
-        "device": asdict(description.info),
+        "device": asdict(description.info) | {"vulkan": version_name(description.version)},
         "limits": asdict(description.limits),
         "memory": [
             f"{'|'.join(str(flag.name) for flag in MemoryFlags if flag in flags) or 'none'} "
@@ -62,10 +67,19 @@ def report(gpu: Compute) -> dict[str, Any]:
     }
 
 
+def offer(features: Sequence[str], matrix_shapes: Sequence[MatrixShape]) -> list[str]:
+    """Lines that list a device's optional features."""
+    shapes = ", ".join(f"{s.m}x{s.n}x{s.k} {s.operands} to {s.sums}" for s in matrix_shapes)
+    texts = [f"features: {', '.join(features) or 'none'}", shapes and f"matrices: {shapes}"]
+    return [line for text in texts for line in textwrap.wrap(text, 90, subsequent_indent="  ")]
+
+
 def as_text(data: dict[str, Any]) -> str:
     lines = [f"platform: {data['platform']}"]
     for section in ("versions", "device", "limits"):
-        lines.append(f"{section}: " + ", ".join(f"{k} {v}" for k, v in data[section].items()))
+        pairs = (f"{k} {v}" for k, v in data[section].items() if k not in _OFFER)
+        lines.append(f"{section}: " + ", ".join(pairs))
+    lines += offer(*(data["device"][key] for key in _OFFER))
     lines += [f"memory: {line}" for line in data["memory"]] + [""]
     for check in data["checks"]:
         detail = check.get("error") or f"largest difference {check['difference']:.1e}"

@@ -16,8 +16,7 @@ def shipped(name: str) -> Shader:
 @cache
 def compiled_rule(name: str, source: str) -> Shader:
     """A user's rule, compiled with the same includes as the shipped ones."""
-    from .compiler import Source
-    from .disk_cache import compile_cached
+    from .compiler import Source, compile_cached
 
     # A wheel has them inside the package, and a clone beside it.
     includes = Path(__file__).parent / "include"

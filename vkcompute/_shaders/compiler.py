@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from .._disk_cache import Entry
 from .._errors import ShaderError
 
 TARGET = "vulkan1.1"
@@ -27,10 +28,11 @@ class Source:
     path: Path | None = None
     label: str | None = None  # for errors, in the place of the path
     preamble: int = 0  # lines that the user did not write
+    defines: tuple[str, ...] = ()  # macros, each as NAME=value
 
     @classmethod
-    def from_file(cls, path: Path) -> "Source":
-        return cls(_read(path), path)
+    def from_file(cls, path: Path, defines: tuple[str, ...] = ()) -> "Source":
+        return cls(_read(path), path, defines=defines)
 
     @property
     def name(self) -> str:
@@ -41,10 +43,15 @@ class Source:
         """Where its includes are looked for."""
         return Path.cwd() if self.path is None else self.path.absolute().parent
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*_FLAGS, *(f"-D{define}" for define in self.defines))
+
     def fingerprint(self) -> str:
         """A hash of everything that decides the SPIR-V, except the compiler's version."""
         digest = hashlib.sha256(" ".join(_FLAGS).encode())
-        for text in (self.text, *_included(self.text, (self.directory,), set())):
+        defines = (define.encode() for define in self.defines)
+        for text in (*defines, self.text, *_included(self.text, (self.directory,), set())):
             digest.update(hashlib.sha256(text).digest())
         return digest.hexdigest()
 
@@ -110,11 +117,24 @@ def compile_glsl(source: Source) -> bytes:
         copy, output = Path(scratch, "vkcompute-source.comp"), Path(scratch, "out.spv")
         copy.write_bytes(source.text)
         result = _run(
-            [find_compiler(), *_FLAGS, f"-I{source.directory}", "-o", str(output), str(copy)]
+            [find_compiler(), *source.flags, f"-I{source.directory}", "-o", str(output), str(copy)]
         )
         if result.returncode != 0 or not output.exists():
             raise ShaderError(_explain(result.stdout, source, str(copy)))
         return output.read_bytes()
+
+
+def compile_cached(source: Source) -> bytes:
+    fingerprint = source.fingerprint()
+    entry = Entry(
+        "shaders", hashlib.sha256(f"{fingerprint} {compiler_version()}".encode()).hexdigest()
+    )
+    code = entry.load()
+    if code is None:
+        code = compile_glsl(source)
+        if source.fingerprint() == fingerprint:  # An include may have been edited meanwhile.
+            entry.store(code)
+    return code
 
 
 def _explain(log: str, source: Source, copy: str) -> str:

@@ -3,23 +3,31 @@
 import operator
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from .._errors import ShaderError
-from .spirv_codes import MAGIC, NEWEST_VERSION, Decoration, Op, StorageClass
+from .spirv_codes import MAGIC, Decoration, Op, StorageClass
 
 _COMPUTE_MODEL = 5
-_LOCAL_SIZE_MODE = 17
+_LOCAL_SIZE_MODE, _LOCAL_SIZE_ID_MODE = 17, 38
 _WORKGROUP_SIZE_BUILT_IN = 25
-_ARITHMETIC = {Op.I_ADD: operator.add, Op.I_SUB: operator.sub, Op.I_MUL: operator.mul}
+_ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    Op.I_ADD: operator.add,
+    Op.I_SUB: operator.sub,
+    Op.I_MUL: operator.mul,
+    **dict.fromkeys((Op.U_DIV, Op.S_DIV), lambda a, b: a // (b or 1)),
+    Op.SHIFT_LEFT_LOGICAL: lambda a, b: a << b % 32,
+    Op.SHIFT_RIGHT_LOGICAL: lambda a, b: a >> b % 32,
+}
 _MAX_NESTING = 8
 _MAX_BYTES = 2**64
 
 
 @dataclass(frozen=True)
 class Buffer:
-    binding: int
+    binding: int  # or, of one that is passed by its address, the offset among the push constants
     name: str
     uniform: bool
     written: bool
@@ -37,15 +45,27 @@ class PushConstant:
 
 
 @dataclass(frozen=True)
+class SpecConstant:
+    id: int
+    name: str | None
+    scalar: str  # a NumPy code, or "?" for a bool
+
+
+@dataclass(frozen=True)
 class Shader:
     name: str
     code: bytes = field(repr=False)
+    version: tuple[int, int]  # of SPIR-V
     entry_point: str
     buffers: tuple[Buffer, ...]  # in binding order
     push_constants: tuple[PushConstant, ...]
+    references: tuple[Buffer, ...]  # the push constants that hold a buffer's address
     push_bytes: int
-    local_size: tuple[int, ...]  # with specialization constants at their defaults
+    spec_constants: tuple[SpecConstant, ...]
+    local_size: tuple[int, ...]
+    local_size_ids: tuple[int | None, ...]  # of the specialization constants that give it
     shared_bytes: int
+    has_loops: bool
     capabilities: frozenset[int]
     extensions: frozenset[str]
 
@@ -60,10 +80,13 @@ class _Type:
     matrix: bool = False
 
 
-def reflect(code: bytes, name: str) -> Shader:
-    """Raises ShaderError if the code is damaged, or has an interface that cannot be served."""
+def reflect(code: bytes, name: str, specialization: Mapping[int, bytes] | None = None) -> Shader:
+    """Raises ShaderError if the code is damaged, or has an interface that cannot be served.
+
+    Sizes follow the specialization constants: those given by id, and the others' defaults.
+    """
     try:
-        return _Module(code).describe(name)
+        return _Module(code, specialization or {}).describe(name)
     except _UnsupportedError as error:
         raise ShaderError(f"{name}: {error}") from None
     except (LookupError, ValueError) as error:
@@ -80,8 +103,6 @@ def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
     words = struct.unpack(f"<{len(code) // 4}I", code)
     if words[0] != MAGIC:
         raise ValueError("the magic number is wrong")
-    if words[1] > NEWEST_VERSION:
-        raise _UnsupportedError("its SPIR-V is newer than 1.3; compile with --target-env vulkan1.1")
     at = 5
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
@@ -91,6 +112,18 @@ def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
         at += length
 
 
+@lru_cache(maxsize=64)
+def without_precise(code: bytes) -> bytes:
+    """The same module, less the decorations that GLSL's `precise` gives."""
+    kept = [
+        word
+        for opcode, words in _instructions(code)
+        if (opcode, words[1:]) != (Op.DECORATE, (Decoration.NO_CONTRACTION,))
+        for word in ((len(words) + 1) << 16 | opcode, *words)
+    ]
+    return code[:20] + struct.pack(f"<{len(kept)}I", *kept)
+
+
 def _string(words: tuple[int, ...]) -> str:
     return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode()
 
@@ -98,18 +131,23 @@ def _string(words: tuple[int, ...]) -> str:
 class _Module:
     """The declarations of a module. SPIR-V declares before use, so one pass is enough."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, code: bytes, specialization: Mapping[int, bytes]) -> None:
         self.code = code
+        self.specialization = specialization
         # Keyed by an id, or by a struct's id and a member's index.
         self.names: dict[int | tuple[int, int], str] = {}
         self.decorations: dict[int | tuple[int, int], dict[int, int]] = defaultdict(dict)
         self.types: dict[int, _Type] = defaultdict(_Type)
         self.pointees: dict[int, int] = {}
+        self.addresses: set[int] = set()  # the types that point to a buffer
         self.constants: dict[int, int] = {}
+        self.composites: dict[int, tuple[int, ...]] = {}
+        self.spec_constants: dict[int, SpecConstant] = {}
         self.variables: list[tuple[int, int, int]] = []
         self.entry_points: dict[int, str] = {}
         self.local_sizes: dict[int, tuple[int, ...]] = {}
-        self.built_in_size: tuple[int, ...] = ()
+        self.size_constants: tuple[int, ...] = ()  # They take the place of the local size.
+        self.has_loops = False
         self.capabilities: set[int] = set()
         self.extensions: set[str] = set()
         self.functions: set[int] = set()
@@ -130,6 +168,8 @@ class _Module:
                 self.entry_points[words[1]] = _string(words[2:])
             case Op.EXECUTION_MODE if words[1] == _LOCAL_SIZE_MODE:
                 self.local_sizes[words[0]] = words[2], words[3], words[4]
+            case Op.EXECUTION_MODE_ID if words[1] == _LOCAL_SIZE_ID_MODE:
+                self.size_constants = words[2], words[3], words[4]
             case Op.NAME:
                 self.names[words[0]] = _string(words[1:])
             case Op.MEMBER_NAME:
@@ -138,16 +178,30 @@ class _Module:
                 self.decorations[words[0]][words[1]] = words[-1]
             case Op.MEMBER_DECORATE:
                 self.decorations[words[0], words[1]][words[2]] = words[-1]
-            case Op.CONSTANT | Op.SPEC_CONSTANT:
+            case Op.CONSTANT:
                 self.constants[words[1]] = words[2]
+            case Op.SPEC_CONSTANT:
+                self._note_spec_constant(words[1], self.types[words[0]].scalar, words[2])
+            case Op.SPEC_CONSTANT_TRUE | Op.SPEC_CONSTANT_FALSE:
+                self._note_spec_constant(words[1], "?", opcode == Op.SPEC_CONSTANT_TRUE)
+            case Op.SPEC_CONSTANT_OP if words[2] == Op.COMPOSITE_EXTRACT:
+                if members := self.composites.get(words[3]):
+                    self.constants[words[1]] = self.constants.get(members[words[4]], 1)
             case Op.SPEC_CONSTANT_OP if words[2] in _ARITHMETIC:
                 left, right = (self.constants.get(words[i], 1) for i in (3, 4))
                 self.constants[words[1]] = _ARITHMETIC[words[2]](left, right) % 2**32
             case Op.CONSTANT_COMPOSITE | Op.SPEC_CONSTANT_COMPOSITE:
+                self.composites[words[1]] = words[2:]
                 if self.decorations[words[1]].get(Decoration.BUILT_IN) == _WORKGROUP_SIZE_BUILT_IN:
-                    self.built_in_size = tuple(self.constants[words[i]] for i in (2, 3, 4))
-            case Op.TYPE_POINTER:
-                self.pointees[words[0]] = words[2]
+                    self.size_constants = words[2], words[3], words[4]
+            case Op.TYPE_POINTER | Op.TYPE_FORWARD_POINTER:
+                if opcode == Op.TYPE_POINTER:
+                    self.pointees[words[0]] = words[2]
+                if words[1] == StorageClass.PHYSICAL_STORAGE_BUFFER:
+                    self.addresses.add(words[0])
+                    self.types[words[0]] = _Type(8)
+            case Op.LOOP_MERGE:
+                self.has_loops = True
             case Op.VARIABLE:
                 self.variables.append((words[1], self.pointees[words[0]], words[2]))
             case Op.FUNCTION:
@@ -158,6 +212,13 @@ class _Module:
                 declared = self.types[words[0]] = self._type(opcode, words)
                 if len(declared.shape) > _MAX_NESTING or declared.size > _MAX_BYTES:
                     raise ValueError(f"type {words[0]} is too large")
+
+    def _note_spec_constant(self, result: int, scalar: str | None, default: int) -> None:
+        self.constants[result] = default
+        if scalar and (id_ := self.decorations[result].get(Decoration.SPEC_ID)) is not None:
+            self.spec_constants[result] = SpecConstant(id_, self.names.get(result), scalar)
+            if id_ in self.specialization:
+                self.constants[result] = int.from_bytes(self.specialization[id_], "little")
 
     def _type(self, opcode: int, words: tuple[int, ...]) -> _Type:
         match opcode:
@@ -223,15 +284,23 @@ class _Module:
                 shared_bytes += self.types[type_id].size
             elif storage == StorageClass.UNIFORM_CONSTANT:
                 raise _UnsupportedError("images and samplers are not supported; use buffers")
+        members = [] if push_block is None else list(self._push_constants(push_block))
+        size_constants = [self.spec_constants.get(result) for result in self.size_constants]
         return Shader(
             name=name,
             code=self.code,
+            version=(self.code[6], self.code[5]),
             entry_point=entry_point,
             buffers=tuple(buffers[binding] for binding in sorted(buffers)),
-            push_constants=() if push_block is None else tuple(self._push_constants(push_block)),
+            push_constants=tuple(m for m in members if isinstance(m, PushConstant)),
+            references=tuple(m for m in members if isinstance(m, Buffer)),
             push_bytes=0 if push_block is None else -(-self.types[push_block].size // 4) * 4,
-            local_size=self.built_in_size or self.local_sizes[entry_id],
+            spec_constants=tuple(self.spec_constants.values()),
+            local_size=tuple(self.constants[result] for result in self.size_constants)
+            or self.local_sizes[entry_id],
+            local_size_ids=tuple(None if c is None else c.id for c in size_constants),
             shared_bytes=shared_bytes,
+            has_loops=self.has_loops,
             capabilities=frozenset(self.capabilities),
             extensions=frozenset(self.extensions),
         )
@@ -249,23 +318,33 @@ class _Module:
             storage == StorageClass.UNIFORM
             and Decoration.BUFFER_BLOCK not in self.decorations[type_id]
         )
-        read_only = Decoration.NON_WRITABLE in decorations or all(
-            Decoration.NON_WRITABLE in self.decorations[type_id, index]
-            for index in range(len(block.members))
-        )
+        read_only = Decoration.NON_WRITABLE in decorations or self._is_read_only(type_id)
         return Buffer(binding, name, uniform, not (uniform or read_only), block.size, block.scalar)
 
-    def _push_constants(self, block: int) -> Iterator[PushConstant]:
+    def _is_read_only(self, struct_id: int) -> bool:
+        members = self.types[struct_id].members
+        return members is not None and all(
+            Decoration.NON_WRITABLE in self.decorations[struct_id, i] for i in range(len(members))
+        )
+
+    def _push_constants(self, block: int) -> Iterator[PushConstant | Buffer]:
         for index, member_id in enumerate(self.types[block].members or ()):
             decorations = self.decorations[block, index]
             member = self._laid_out(member_id, decorations)
             name = self.names.get((block, index))
             if not name:
                 raise _UnsupportedError("its push constants have no names; do not strip the SPIR-V")
-            if member.members is not None or member.scalar is None:
-                raise _UnsupportedError(f"push constant {name} is a struct; list its members")
             offset = decorations[Decoration.OFFSET]
-            yield PushConstant(name, offset, member.scalar, member.shape, member.strides)
+            if member_id in self.addresses:
+                pointee = self.pointees[member_id]
+                written, target = not self._is_read_only(pointee), self.types[pointee]
+                yield Buffer(offset, name, False, written, target.size, target.scalar)
+            elif member.members is not None or member.scalar is None:
+                raise _UnsupportedError(
+                    f"push constant {name} is a struct or an array of addresses; list its members"
+                )
+            else:
+                yield PushConstant(name, offset, member.scalar, member.shape, member.strides)
 
 
 def _merge(first: Buffer, second: Buffer) -> Buffer:

@@ -11,5 +11,10 @@ def device_of_this_rank() -> DeviceInfo | None:
     rank = os.environ.get("LOCAL_RANK", "")
     if not rank.isdigit() or os.environ.get("VKCOMPUTE_DEVICE") or not (found := devices()):
         return None
-    best = [info for info in found if info.kind == min(found, key=preference).kind]
+    kind = min(found, key=preference).kind
+    by_gpu: dict[object, DeviceInfo] = {}
+    for info in found:  # A GPU is listed once for each of its drivers.
+        if info.kind == kind:
+            by_gpu.setdefault(info.uuid or info.index, info)
+    best = list(by_gpu.values())
     return best[int(rank) % len(best)] if len(best) > 1 else None

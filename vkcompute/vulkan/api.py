@@ -11,16 +11,21 @@ from typing import Any
 from .._errors import DeviceLostError, Error, OutOfMemoryError
 
 Handle = Any
-VERSION_1_1 = 1 << 22 | 1 << 12
 WHOLE_SIZE = 2**64 - 1
 
 
-class ImportRefusedError(Error):
-    """The driver will not use this memory of the host's."""
+def make_version(major: int, minor: int, patch: int = 0) -> int:
+    return major << 22 | minor << 12 | patch
+
+
+def version_name(version: int) -> str:
+    return f"{version >> 22}.{version >> 12 & 0x3FF}"
+
+
+VERSION_1_1, VERSION_1_2, VERSION_1_3 = (make_version(1, minor) for minor in (1, 2, 3))
 
 
 _ERRORS = {
-    "VK_ERROR_INVALID_EXTERNAL_HANDLE": ImportRefusedError,
     "VK_ERROR_OUT_OF_HOST_MEMORY": OutOfMemoryError,
     "VK_ERROR_OUT_OF_DEVICE_MEMORY": OutOfMemoryError,
     "VK_ERROR_TOO_MANY_OBJECTS": OutOfMemoryError,
@@ -32,7 +37,7 @@ _ERRORS = {
 @cache
 def _structure_type(struct_name: str) -> str:
     """VkPhysicalDevice16BitStorageFeatures gives ..._PHYSICAL_DEVICE_16BIT_STORAGE_FEATURES."""
-    words = re.findall(r"\d+Bit|\d+|[A-Z][a-z]+|[A-Z]+$", struct_name.removeprefix("Vk"))
+    words = re.findall(r"\d+Bit|\d+|Float16|Int8|ID|[A-Z][a-z]+|[A-Z]+$", struct_name[2:])
     return "VK_STRUCTURE_TYPE_" + "_".join(words).upper()
 
 
@@ -99,6 +104,10 @@ class Api:
         if count[0]:
             self.call(function, *arguments, count, items)
         return items if count[0] == len(items) else self.enumerate(function, *arguments)
+
+    def device_procedure(self, device: Handle, name: str) -> Any:
+        """A function that the loader need not export."""
+        return self.ffi.cast(f"PFN_{name}", self.vkGetDeviceProcAddr(device, name.encode()))
 
     def text(self, characters: Any) -> str:
         return str(self.ffi.string(characters).decode(errors="replace"))

@@ -1,6 +1,7 @@
 """The backend interface on one Vulkan device."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress
 from math import prod
@@ -37,7 +38,7 @@ from .queue import Queue
 from .timestamps import Profiler
 from .transfers import Transfers, copies, fills
 from .update import VulkanUpdate
-from .watchdog import user_kernel_seconds
+from .watchdog import cost_of_user_kernel
 
 
 class VulkanBackend:
@@ -49,11 +50,12 @@ class VulkanBackend:
         self.largest_binding = largest_block(description.limits)
         self.device = Device(vk, description)
         try:
-            self.queue = Queue(self.device, on_progress=lambda: self.pools.trim())
+            self.queue = Queue(self.device)
         except Error:
             self.device.close()
             raise
-        self.pools: Pools = Pools(self.device, self.queue)
+        self.device.on_loss = self.queue.speeds.forget
+        self.pools = Pools(self.device, self.queue)
         self.transfers = Transfers(self.device, self.queue, self.pools)
         self.pipelines = Pipelines(self.device)
         self.maths = VulkanMaths(self)
@@ -149,20 +151,34 @@ class VulkanBackend:
         return VulkanUpdate(self, rule, operands, treatments, guards, leader)
 
     @exclusive
-    def load_kernel(self, shader: Shader) -> Pipeline:
-        return self.pipelines.user(shader)
+    def load_kernel(self, shader: Shader, constants: Mapping[int, bytes]) -> Pipeline:
+        return self.pipelines.user(shader, constants)
 
     @exclusive
     def dispatch(
-        self, pipeline: Pipeline, storages: Sequence[Storage], groups: Sequence[int], push: bytes
+        self,
+        pipeline: Pipeline,
+        storages: Sequence[Storage],
+        groups: Sequence[int],
+        push: bytearray,
+        workload: Hashable,
     ) -> None:
-        """Each tensor is bound at its own length, so that GLSL's length() is right."""
-        bindings = [s.spans[0].part(0, -(-s.nbytes // 4) * 4) for s in storages]
-        invocations = prod(groups) * prod(pipeline.shader.local_size)
-        seconds = user_kernel_seconds(self.device.description, invocations)
-        seconds += sum(span.size * span.block.seconds_per_byte for span in bindings)
-        written = compress(storages, (buffer.written for buffer in pipeline.shader.buffers))
-        self.enqueue([Dispatch(pipeline, bindings, groups, push, seconds)], storages, [*written])
+        """`storages` are for the shader's buffers, and then for its references.
+
+        Each is bound at its own length, so that GLSL's length() is right. Calls of one size and
+        with an equal `workload` are expected to take equally long.
+        """
+        shader = pipeline.shader
+        spans = [s.spans[0].part(0, -(-s.nbytes // 4) * 4) for s in storages]
+        bindings, by_address = spans[: len(shader.buffers)], spans[len(shader.buffers) :]
+        for reference, span in zip(shader.references, by_address, strict=True):
+            struct.pack_into("=Q", push, reference.binding, span.block.address + span.offset)
+        traffic = sum([span.size * span.block.seconds_per_byte for span in spans])
+        invocations = prod(groups) * prod(shader.local_size)
+        cost = cost_of_user_kernel((workload, groups, traffic), invocations, traffic)
+        command = Dispatch(pipeline, bindings, groups, bytes(push), cost, by_address)
+        written = compress(storages, (b.written for b in shader.buffers + shader.references))
+        self.enqueue([command], storages, [*written])
 
     def begin_capture(self) -> VulkanCapture:
         return VulkanCapture(self)
@@ -195,6 +211,17 @@ class VulkanBackend:
     @exclusive
     def _release_spare_memory(self) -> None:
         self.pools.release_spare()
+        self._save_caches()
+
+    def _save_caches(self) -> None:
+        self.pipelines.save()
+        self.queue.speeds.save()
+
+    def shut_down(self) -> None:
+        with self.device.lock:
+            if self.device.refusal is None:
+                self._save_caches()
+        self.device.close()
 
     @exclusive
     def _catch_up(self) -> None:

@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._dtypes import HostArray
-from .._errors import OutOfMemoryError
-from .api import WHOLE_SIZE, ImportRefusedError
+from .._errors import DeviceLostError, Error, OutOfMemoryError
+from .api import VERSION_1_2, WHOLE_SIZE
 from .description import MemoryFlags, MemoryType
 from .device import Device
+from .features import DEVICE_ADDRESS, MEMORY_BUDGET
 from .intervals import Intervals
 from .memory_types import types_for_host
-from .watchdog import seconds_per_byte
+from .watchdog import is_across_the_bus, seconds_per_byte
 
 # The largest that any device may demand of a binding's offset or of a flushed range.
 ALIGNMENT = 256
@@ -36,6 +38,7 @@ class Block:
         self.buffer = buffer
         self.memory = memory
         self.seconds_per_byte = seconds_per_byte(device.description, type_)
+        self.across_the_bus = is_across_the_bus(device.description, type_)
         self.fast_to_read = MemoryFlags.HOST_CACHED in type_.flags
         self._coherent = MemoryFlags.HOST_COHERENT in type_.flags
         self.mapped: HostArray | None = None
@@ -46,6 +49,14 @@ class Block:
         self.free.add(0, size)
         self.bytes_in_use = 0
         self.last_use = 0  # the number of the last submission that touches it
+
+    @cached_property
+    def address(self) -> int:
+        """Where shaders find it, on a device with buffer device addresses."""
+        device, vk = self.device, self.device.vk
+        suffix = "" if device.description.version >= VERSION_1_2 else "KHR"
+        query = vk.device_procedure(device.handle, f"vkGetBufferDeviceAddress{suffix}")
+        return int(query(device.handle, vk.struct("VkBufferDeviceAddressInfo", buffer=self.buffer)))
 
     def flush(self, offset: int, size: int) -> None:
         """Call after the host writes."""
@@ -88,6 +99,9 @@ class Heaps:
         self._device = device
         self._sizes = device.description.heap_sizes
         self._used = [0] * len(self._sizes)
+        self._ceilings = list(self._sizes)  # lower, once the driver has had no more to give
+        self._heeds_budget = device.description.has(MEMORY_BUDGET)
+        self.imports_refused = False
         self._blocks: dict[Block, int] = {}
         self._warned_of_spill = False
 
@@ -101,16 +115,70 @@ class Heaps:
 
     def create_block(self, size: int, type_: MemoryType) -> Block | None:
         """None if this type of memory cannot hold it."""
-        if size > self._sizes[type_.heap] - self._used[type_.heap]:
+        heap, vk = type_.heap, self._device.vk
+        if self._heeds_budget and size <= self._room(heap) and size > (left := self._budget(heap)):
+            self._ceilings[heap] = self._used[heap] + left
+        if size > self._room(heap) or len(self._blocks) >= self._device.limits.allocation_count:
             return None
-        block = self._create(size, type_, self._device.vk.NULL, self._device.vk.NULL)
+        usage, flags = 0, vk.NULL
+        if self._device.description.has(DEVICE_ADDRESS):
+            usage = vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+            flags = vk.struct(
+                "VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
+            )
+        try:
+            block = self._create(size, type_, usage, vk.NULL, flags)
+        except OutOfMemoryError:
+            self._ceilings[heap] = self._used[heap] + size - 1
+            return None
         if block is not None:
             self._blocks[block] = size
-            self._used[type_.heap] += size
+            self._used[heap] += size
         return block
 
+    def _room(self, heap: int) -> int:
+        return self._ceilings[heap] - self._used[heap]
+
+    def _budget(self, heap: int) -> int:
+        """What the process can still take without making the system page out somebody's memory."""
+        vk = self._device.vk
+        budget = vk.struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT")
+        chain = vk.struct("VkPhysicalDeviceMemoryProperties2", pNext=budget)
+        vk.vkGetPhysicalDeviceMemoryProperties2(self._device.description.handle, chain)
+        return int(budget.heapBudget[heap] - budget.heapUsage[heap])
+
+    def forget_refusals(self) -> None:
+        """Other programs may have given memory back since."""
+        self._ceilings = list(self._sizes)
+
+    @contextmanager
+    def past_the_budget(self) -> Iterator[None]:
+        """For when the other choice is to fail. Paging is slow, but the work gets done."""
+        before, self._heeds_budget = self._heeds_budget, False
+        self.forget_refusals()
+        try:
+            yield
+        finally:
+            self._heeds_budget = before
+
     def import_block(self, address: int, size: int) -> Block | None:
-        """A block over these pages of the host's. None if the driver will not have them."""
+        """A block over these pages of the host's. After one refusal, the driver is left alone."""
+        if self.imports_refused or len(self._blocks) >= self._device.limits.allocation_count:
+            return None
+        try:
+            block = self._import(address, size)
+        except DeviceLostError:
+            raise
+        except Error as error:  # Drivers refuse with all sorts of codes, VK_ERROR_UNKNOWN too.
+            _log.info("Host arrays will be copied, since the driver will not share one: %s", error)
+            block = None
+        if block is None:
+            self.imports_refused = True
+        else:
+            self._blocks[block] = 0
+        return block
+
+    def _import(self, address: int, size: int) -> Block | None:
         device, vk = self._device, self._device.vk
         kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
         pointer, allowed = (
@@ -118,61 +186,54 @@ class Heaps:
             vk.struct("VkMemoryHostPointerPropertiesEXT"),
         )
         name = "vkGetMemoryHostPointerPropertiesEXT"
-        query = vk.ffi.cast(f"PFN_{name}", vk.vkGetDeviceProcAddr(device.handle, name.encode()))
-        if query(device.handle, kind, pointer, allowed) != vk.VK_SUCCESS:
-            return None
+        vk.check(
+            vk.device_procedure(device.handle, name)(device.handle, kind, pointer, allowed), name
+        )
         for type_ in types_for_host(device.description):
             if (
                 allowed.memoryTypeBits >> type_.type_index & 1
                 and MemoryFlags.HOST_COHERENT in type_.flags
             ):
-                block = self._create(
+                return self._create(
                     size,
                     type_._replace(flags=type_.flags & ~MemoryFlags.HOST_VISIBLE),  # Do not map it.
+                    0,
                     vk.struct("VkExternalMemoryBufferCreateInfo", handleTypes=kind),
                     vk.struct(
                         "VkImportMemoryHostPointerInfoEXT", handleType=kind, pHostPointer=pointer
                     ),
                 )
-                if block is not None:
-                    self._blocks[block] = 0
-                return block
         return None
 
-    def _create(self, size: int, type_: MemoryType, external: Any, imported: Any) -> Block | None:
+    def _create(
+        self, size: int, type_: MemoryType, usage: int, external: Any, allocation_chain: Any
+    ) -> Block | None:
+        """None if a buffer cannot have this type of memory."""
         device, vk = self._device, self._device.vk
-        if len(self._blocks) >= device.limits.allocation_count:
-            return None
-        usage = (
+        usage |= (
             vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
             | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
             | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
             | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         )
         with ExitStack() as undo:
-            try:
-                buffer = device.create(
-                    "Buffer",
-                    vk.struct("VkBufferCreateInfo", pNext=external, size=size, usage=usage),
-                )
-                undo.callback(device.destroy, "Buffer", buffer)
-                needs = vk.get("vkGetBufferMemoryRequirements", device.handle, buffer)
-                if not needs.memoryTypeBits >> type_.type_index & 1 or (
-                    imported and needs.size > size
-                ):
-                    return None
-                info = vk.struct(
-                    "VkMemoryAllocateInfo",
-                    pNext=imported,
-                    allocationSize=needs.size,
-                    memoryTypeIndex=type_.type_index,
-                )
-                memory = device.create("Memory", info)
-                undo.callback(device.destroy, "Memory", memory)
-                vk.call("vkBindBufferMemory", device.handle, buffer, memory, 0)
-                block = Block(device, size, type_, buffer, memory)
-            except (OutOfMemoryError, ImportRefusedError):
+            buffer = device.create(
+                "Buffer", vk.struct("VkBufferCreateInfo", pNext=external, size=size, usage=usage)
+            )
+            undo.callback(device.destroy, "Buffer", buffer)
+            needs = vk.get("vkGetBufferMemoryRequirements", device.handle, buffer)
+            if not needs.memoryTypeBits >> type_.type_index & 1 or (external and needs.size > size):
                 return None
+            info = vk.struct(
+                "VkMemoryAllocateInfo",
+                pNext=allocation_chain,
+                allocationSize=needs.size,
+                memoryTypeIndex=type_.type_index,
+            )
+            memory = device.create("Memory", info)
+            undo.callback(device.destroy, "Memory", memory)
+            vk.call("vkBindBufferMemory", device.handle, buffer, memory, 0)
+            block = Block(device, size, type_, buffer, memory)
             undo.pop_all()
         return block
 

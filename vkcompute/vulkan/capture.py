@@ -79,7 +79,7 @@ class VulkanCapture:
     def replay(self, results: Sequence[tuple[Storage, Storage]], /) -> None:
         queue = self._backend.queue
         if self._replay is None:
-            self._replay = Replay(queue.recorder, self._commands)
+            self._replay = queue.record(self._commands)
             # The tensors that are still lent keep their own slabs alive.
             self._loans, self._spare, self._returned = {}, [], deque()
         queue.replay(self._replay, self, [c for pair in results for c in copies(*pair)])

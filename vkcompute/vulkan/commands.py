@@ -1,26 +1,36 @@
 """The four things that a device is asked to do. Each declares what it reads and writes."""
 
+import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .api import Api, Handle
 from .blocks import Block, Span
 from .intervals import Intervals
 from .pipelines import Pipeline
+from .watchdog import Cost, cost_of
 
 
 class Command:
-    __slots__ = ("reads", "writes")
+    __slots__ = ("cost", "reads", "writes")
     reads: Sequence[Span]
     writes: Sequence[Span]
+    cost: Cost
 
     def encode(self, vk: Api, commands: Handle) -> None:
         raise NotImplementedError
 
-    def seconds(self) -> float:
-        """An upper estimate of the device's time."""
-        return sum(size * block.seconds_per_byte for block, _, size in (*self.reads, *self.writes))
+    def parts(self, share: float) -> Iterator["Command"]:
+        """Commands that do the same work, each about this share of it, if it can be divided."""
+        yield self
+
+
+def _cost_of_transfer(*spans: Span) -> Cost:
+    seconds = sum([size * block.seconds_per_byte for block, _, size in spans])
+    return cost_of(
+        "transfer", seconds, spans[0].block.across_the_bus or spans[-1].block.across_the_bus
+    )
 
 
 class Copy(Command):
@@ -28,6 +38,7 @@ class Copy(Command):
 
     def __init__(self, source: Span, target: Span) -> None:
         self.reads, self.writes = (source,), (target,)
+        self.cost = _cost_of_transfer(source, target)
 
     def encode(self, vk: Api, commands: Handle) -> None:
         (source,), (target,) = self.reads, self.writes
@@ -42,6 +53,7 @@ class Fill(Command):
 
     def __init__(self, target: Span, value: float) -> None:
         self.reads, self.writes = (), (target,)
+        self.cost = _cost_of_transfer(target)
         self._bits = array("I", array("f", [value]).tobytes())[0]
 
     def encode(self, vk: Api, commands: Handle) -> None:
@@ -54,10 +66,12 @@ class Put(Command):
 
     __slots__ = ("_data",)
     LARGEST = 65536
+    _COST = Cost("transfer", 0.0)
 
     def __init__(self, target: Span, data: bytes) -> None:
         self._data = data + bytes(-len(data) % 4)
         self.reads, self.writes = (), (Span(target.block, target.offset, len(self._data)),)
+        self.cost = self._COST
 
     def encode(self, vk: Api, commands: Handle) -> None:
         ((block, offset, size),) = self.writes
@@ -65,27 +79,28 @@ class Put(Command):
 
 
 class Dispatch(Command):
-    """Runs a pipeline. `bindings` has a span for each of its shader's buffers."""
+    """Runs a pipeline. `bindings` has a span for each of its shader's buffers.
 
-    __slots__ = ("_seconds", "bindings", "groups", "pipeline", "push")
+    It may touch only a little of what it binds, so its maker has to say what it costs.
+    """
+
+    __slots__ = ("bindings", "groups", "pipeline", "push")
 
     def __init__(
         self,
         pipeline: Pipeline,
         bindings: Sequence[Span],
         groups: Sequence[int],
-        push: bytes = b"",
-        seconds: float = 0.0,
+        push: bytes,
+        cost: Cost,
+        by_address: Sequence[Span] = (),
     ) -> None:
         self.pipeline, self.bindings, self.groups, self.push = pipeline, bindings, groups, push
-        self._seconds = seconds
-        pairs = list(zip(pipeline.shader.buffers, bindings, strict=True))
+        self.cost = cost
+        shader = pipeline.shader
+        pairs = [*zip(shader.buffers + shader.references, (*bindings, *by_address), strict=True)]
         self.reads = [span for buffer, span in pairs if not buffer.written]
         self.writes = [span for buffer, span in pairs if buffer.written]
-
-    def seconds(self) -> float:
-        """A dispatch may touch only a little of what it binds, so its maker has to say."""
-        return self._seconds
 
     def encode(self, vk: Api, commands: Handle) -> None:
         """The recording has bound the descriptor set."""
@@ -96,6 +111,23 @@ class Dispatch(Command):
                 commands, self.pipeline.layout, stage, 0, len(self.push), self.push
             )
         vk.vkCmdDispatch(commands, *self.groups)
+
+
+class DivisibleDispatch(Dispatch):
+    """Of a built-in shader, whose first push constant is the number of its first workgroup."""
+
+    __slots__ = ()
+
+    def parts(self, share: float) -> Iterator[Command]:
+        return self.parts_of(max(1, int(share * self.groups[0])))
+
+    def parts_of(self, most_groups: int) -> Iterator[Command]:
+        (start,), groups = struct.unpack_from("=I", self.push), self.groups[0]
+        for first in range(0, groups, most_groups):
+            count = min(most_groups, groups - first)
+            push = struct.pack("=I", start + first) + self.push[4:]
+            cost = self.cost._replace(seconds=self.cost.seconds * count / groups)
+            yield DivisibleDispatch(self.pipeline, self.bindings, (count, 1, 1), push, cost)
 
 
 def barriers_before(commands: Sequence[Command]) -> set[int]:

@@ -1,27 +1,31 @@
 """A physical device as plain data. The backend obeys this description and never asks again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntFlag
 from typing import Any, NamedTuple
 
-from .._backend import DeviceInfo, DeviceKind
+from .._backend import DeviceInfo, DeviceKind, MatrixShape
+from .._disk_cache import Entry
 from .._errors import Error, NoDeviceError
-from .._shaders.spirv_codes import Capability
-from .api import VERSION_1_1, Api, Handle
+from . import features
+from .api import VERSION_1_1, VERSION_1_2, Api, Handle, make_version
 from .instance import Instance
 
 _KINDS: dict[int, DeviceKind] = {1: "integrated", 2: "discrete", 4: "software"}
+# In the order of VkComponentTypeKHR.
+_COMPONENT_TYPES = dict(
+    enumerate(
+        [f"float{bits}" for bits in (16, 32, 64)]
+        + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+    )
+)
 
 _UPDATE_BUFFERS = 13  # in shaders/include/update.glsl
-HOST_IMPORT = "VK_EXT_external_memory_host"
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
-
-# Optional features of Vulkan 1.1. They are enabled for users' kernels; no shipped one needs them.
-CORE_FEATURES = {
-    Capability.FLOAT64: "shaderFloat64",
-    Capability.INT64: "shaderInt64",
-    Capability.INT16: "shaderInt16",
-}
+# An older validation layer reports this extension's structs as errors.
+_COOPERATIVE_MATRIX, _FIRST_LAYER_FOR_IT = "VK_KHR_cooperative_matrix", make_version(1, 3, 255)
+# Without resizable BAR the host sees 256 MiB of a card. An APU's carve-out is about as small.
+_LARGEST_WINDOW = 2**29
 
 
 class MemoryFlags(IntFlag):
@@ -58,15 +62,18 @@ class Limits:
 class Description:
     handle: Handle
     info: DeviceInfo
+    version: int  # of Vulkan, as far as both the device and the instance go
     limits: Limits
     memory_types: tuple[MemoryType, ...]
     heap_sizes: tuple[int, ...]
     queue_family: int
-    extensions: frozenset[str]
-    capabilities: frozenset[int]  # of SPIR-V
+    is_portability_subset: bool
+    is_moltenvk: bool
     host_pointer_alignment: int
     timestamp_bits: int
     tick: float  # of a timestamp, in seconds
+    driver_id: int  # which driver it is, whatever its version
+    driver_build: bytes  # changes with every version
 
     def check_fit_for_updates(self) -> None:
         if self.limits.storage_buffers < _UPDATE_BUFFERS:
@@ -75,15 +82,36 @@ class Description:
                 f"shader, and the optimizers need {_UPDATE_BUFFERS}."
             )
 
-    @property
-    def import_alignment(self) -> int:
-        """0 unless host memory can be imported, and is as near to the device as its own.
+    def has(self, feature: str) -> bool:
+        return feature in self.info.features
 
-        MoltenVK is left out, since its import was faulty before 1.4.1.
-        """
-        shares_memory = self.info.kind in ("integrated", "software")
-        able = HOST_IMPORT in self.extensions and PORTABILITY_SUBSET not in self.extensions
-        return self.host_pointer_alignment if shares_memory and able else 0
+    def cache_entry(self, folder: str, version: bytes = b"") -> Entry:
+        """There is one for each device and driver. An update of the driver outdates it."""
+        name = f"{self.info.kind}-{self.info.uuid}-{self.driver_id}"
+        return Entry(folder, name, self.driver_build + self.info.driver.encode() + version)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all its heaps are the host's memory, and so equally near to it."""
+        return self.info.kind in ("integrated", "software")
+
+    @property
+    def small_heaps(self) -> set[int]:
+        """A card's mappable window or an APU's carve-out. The driver and the desktop need them."""
+        local = {t.heap for t in self.memory_types if MemoryFlags.DEVICE_LOCAL in t.flags}
+        small = {heap for heap in local if self.heap_sizes[heap] <= _LARGEST_WINDOW}
+        if self.shares_memory:
+            return small if len({t.heap for t in self.memory_types}) > len(small) else set()
+        unmappable = {t.heap for t in self.memory_types if MemoryFlags.HOST_VISIBLE not in t.flags}
+        return small - unmappable if local & unmappable else set()
+
+    @property
+    def own_heaps(self) -> set[int]:
+        """Where arrays belong. To use any other heap is to spill."""
+        if self.shares_memory:
+            return {t.heap for t in self.memory_types}
+        local = {t.heap for t in self.memory_types if MemoryFlags.DEVICE_LOCAL in t.flags}
+        return local - self.small_heaps
 
 
 def describe_devices(instance: Instance) -> list[Description]:
@@ -103,7 +131,7 @@ def describe_devices(instance: Instance) -> list[Description]:
         elif family is None:
             reasons.append(f"{vk.text(properties.deviceName)} has no compute queue")
         else:
-            usable.append(_describe(vk, handle, len(usable), family))
+            usable.append(_describe(instance, handle, properties, len(usable), family))
     if not usable:
         raise NoDeviceError("; ".join(reasons) or "the Vulkan drivers found no device")
     return usable
@@ -116,53 +144,74 @@ def _compute_family(vk: Api, handle: Handle) -> int | None:
     return min(able, key=lambda i: families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT, default=None)
 
 
-def _describe(vk: Api, handle: Handle, index: int, queue_family: int) -> Description:
+def _describe(
+    instance: Instance, handle: Handle, properties: Any, index: int, queue_family: int
+) -> Description:
+    vk, version = instance.vk, min(instance.version, properties.apiVersion)
     offered = vk.enumerate("vkEnumerateDeviceExtensionProperties", handle, vk.NULL)
-    extensions = frozenset(vk.text(item.extensionName) for item in offered)
+    extensions = {vk.text(item.extensionName) for item in offered}
+    if instance.layer_version is not None and instance.layer_version < _FIRST_LAYER_FOR_IT:
+        extensions.discard(_COOPERATIVE_MATRIX)
 
-    driver = vk.struct("VkPhysicalDeviceDriverProperties")
-    subgroups = vk.struct(
-        "VkPhysicalDeviceSubgroupProperties",
-        pNext=driver if "VK_KHR_driver_properties" in extensions else vk.NULL,
+    def query(name: str, available: bool = True) -> Any:
+        struct = vk.struct(name)
+        if available:
+            chain = vk.struct("VkPhysicalDeviceProperties2", pNext=struct)
+            vk.vkGetPhysicalDeviceProperties2(handle, chain)
+        return struct
+
+    has_driver = version >= VERSION_1_2 or "VK_KHR_driver_properties" in extensions
+    driver = query("VkPhysicalDeviceDriverProperties", has_driver)
+    subgroups, ids = (
+        query("VkPhysicalDeviceSubgroupProperties"),
+        query("VkPhysicalDeviceIDProperties"),
     )
-    maintenance = vk.struct("VkPhysicalDeviceMaintenance3Properties", pNext=subgroups)
-    host = vk.struct("VkPhysicalDeviceExternalMemoryHostPropertiesEXT", pNext=maintenance)
-    chain = vk.struct(
-        "VkPhysicalDeviceProperties2", pNext=host if HOST_IMPORT in extensions else maintenance
-    )
+    found: tuple[str, ...] = ()
+    if not instance.bare:
+        found = features.detect(vk, handle, version, extensions, subgroups.supportedOperations)
+    host = query("VkPhysicalDeviceExternalMemoryHostPropertiesEXT", features.HOST_IMPORT in found)
+    allocation_size = query("VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
     families = vk.enumerate("vkGetPhysicalDeviceQueueFamilyProperties", handle)
-    vk.vkGetPhysicalDeviceProperties2(handle, chain)
-    properties = chain.properties
 
     memory = vk.get("vkGetPhysicalDeviceMemoryProperties", handle)
-    heaps = [memory.memoryHeaps[i] for i in range(memory.memoryHeapCount)]
-    local_sizes = [h.size for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
     types = [memory.memoryTypes[i] for i in range(memory.memoryTypeCount)]
-    return Description(
+    description = Description(
         handle=handle,
         info=DeviceInfo(
             index=index,
             name=vk.text(properties.deviceName),
             kind=_KINDS.get(properties.deviceType, "virtual"),
-            memory=max(local_sizes, default=0),
+            memory=0,
             driver=f"{vk.text(driver.driverName)} {vk.text(driver.driverInfo)}".strip()
             or f"version {properties.driverVersion:#x}",
+            uuid=bytes(ids.deviceUUID).hex() if any(ids.deviceUUID) else "",
+            features=found,
+            subgroup_size=subgroups.subgroupSize,
+            matrix_shapes=_matrix_shapes(instance, handle)
+            if features.COOPERATIVE_MATRIX in found
+            else (),
         ),
-        limits=_limits(properties.limits, maintenance.maxMemoryAllocationSize),
+        version=version,
+        limits=_limits(properties.limits, allocation_size),
         memory_types=tuple(
             MemoryType(i, MemoryFlags(item.propertyFlags), item.heapIndex)
             for i, item in enumerate(types)
             # Any other flag marks a special kind: protected, lazily allocated, uncached on AMD.
             if not item.propertyFlags & ~sum(MemoryFlags)
         ),
-        heap_sizes=tuple(heap.size for heap in heaps),
+        heap_sizes=tuple(memory.memoryHeaps[i].size for i in range(memory.memoryHeapCount)),
         queue_family=queue_family,
-        extensions=extensions,
-        capabilities=_capabilities(vk, handle, subgroups.supportedOperations),
+        is_portability_subset=PORTABILITY_SUBSET in extensions,
+        is_moltenvk=driver.driverID == vk.VK_DRIVER_ID_MOLTENVK,
         host_pointer_alignment=host.minImportedHostPointerAlignment,
         timestamp_bits=families[queue_family].timestampValidBits,
         tick=properties.limits.timestampPeriod * 1e-9,
+        driver_id=driver.driverID,
+        driver_build=bytes(properties.pipelineCacheUUID)
+        + f"{properties.vendorID} {properties.deviceID} {properties.driverVersion}".encode(),
     )
+    own_bytes = sum(description.heap_sizes[heap] for heap in description.own_heaps)
+    return replace(description, info=replace(description.info, memory=own_bytes))
 
 
 def _limits(limits: Any, allocation_size: int) -> Limits:
@@ -181,13 +230,19 @@ def _limits(limits: Any, allocation_size: int) -> Limits:
     )
 
 
-def _capabilities(vk: Api, handle: Handle, subgroup_operations: int) -> frozenset[int]:
-    storage = vk.struct("VkPhysicalDevice16BitStorageFeatures")
-    chain = vk.struct("VkPhysicalDeviceFeatures2", pNext=storage)
-    vk.vkGetPhysicalDeviceFeatures2(handle, chain)
-    found = {Capability.MATRIX, Capability.SHADER}
-    found |= {code for code, name in CORE_FEATURES.items() if getattr(chain.features, name)}
-    found |= {Capability.GROUP_NON_UNIFORM + i for i in range(8) if subgroup_operations >> i & 1}
-    if storage.storageBuffer16BitAccess:
-        found.add(Capability.STORAGE_BUFFER_16_BIT_ACCESS)
-    return frozenset(found)
+def _matrix_shapes(instance: Instance, handle: Handle) -> tuple[MatrixShape, ...]:
+    """Those that one subgroup multiplies, in types that Vulkan 1.3 knows."""
+    vk, name = instance.vk, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query, count = instance.procedure(name), vk.ffi.new("uint32_t *")
+    vk.check(query(handle, count, vk.NULL), name)
+    blank = [vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR]
+    items = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+    vk.check(query(handle, count, items), name)
+    shapes = (
+        MatrixShape(p.MSize, p.NSize, p.KSize, _COMPONENT_TYPES[p.AType], _COMPONENT_TYPES[p.CType])
+        for p in items
+        if p.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and (p.AType, p.CType) == (p.BType, p.ResultType)
+        and {p.AType, p.CType} <= _COMPONENT_TYPES.keys()
+    )
+    return tuple(dict.fromkeys(shapes))

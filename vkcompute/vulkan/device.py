@@ -7,11 +7,10 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from .._errors import DeviceLostError, Error
-from .._interrupts import deliver, held, held_in_finalizer
-from .._shaders.spirv_codes import Capability
+from .._interrupts import deliver, held
+from . import features
 from .api import Api, Handle
-from .description import CORE_FEATURES, HOST_IMPORT, PORTABILITY_SUBSET, Description
-from .watchdog import submit_seconds
+from .description import PORTABILITY_SUBSET, Description
 
 _LOCK_SECONDS = 0.05
 
@@ -32,20 +31,19 @@ class Device:
         self.vk = vk
         self.description = description
         self.limits = description.limits
-        self.submit_seconds = submit_seconds(description)
         self.lock = threading.Lock()
         self._holder: int | None = None
         self.refusal: tuple[type[Error], str] | None = None
+        self.on_loss: Callable[[], None] = lambda: None
         self.objects: dict[tuple[str, Handle], None] = {}  # in order of creation
         self._discarded: deque[Callable[[], None]] = deque()
         self.handle = self._create()
 
     def _create(self) -> Handle:
         vk, description = self.vk, self.description
-        capabilities = description.capabilities
+        enabled, extensions = features.request(vk, description.info.features, description.version)
         # The specification demands that a device which offers the subset has it enabled.
-        extensions = [PORTABILITY_SUBSET] * (PORTABILITY_SUBSET in description.extensions)
-        extensions += [HOST_IMPORT] * bool(description.import_alignment)
+        extensions += [PORTABILITY_SUBSET] * description.is_portability_subset
         queue = vk.struct(
             "VkDeviceQueueCreateInfo",
             queueFamilyIndex=description.queue_family,
@@ -54,18 +52,11 @@ class Device:
         )
         info = vk.struct(
             "VkDeviceCreateInfo",
-            pNext=vk.struct(
-                "VkPhysicalDevice16BitStorageFeatures",
-                storageBuffer16BitAccess=Capability.STORAGE_BUFFER_16_BIT_ACCESS in capabilities,
-            ),
+            pNext=enabled,
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=extensions,
-            pEnabledFeatures=vk.struct(
-                "VkPhysicalDeviceFeatures",
-                **{name: code in capabilities for code, name in CORE_FEATURES.items()},
-            ),
         )
         return vk.get("vkCreateDevice", description.handle, info, vk.NULL)
 
@@ -79,20 +70,13 @@ class Device:
         del self.objects[kind, handle]
         getattr(self.vk, _functions(kind)[1])(self.handle, handle, self.vk.NULL)
 
-    def discard(self, release: Callable[[], None], urgent: bool = False) -> None:
-        """Run `release` under the lock: at the next call, or if it is urgent and can be, now.
+    def discard(self, release: Callable[[], None]) -> None:
+        """Run `release` under the lock, at the next call.
 
         Finalizers call this. They run at any moment, even while their own thread holds the lock.
         """
         if self.refusal is None:
             self._discarded.append(release)
-            if urgent:
-                with held_in_finalizer:
-                    if self.lock.acquire(blocking=False):
-                        try:
-                            self.release_discarded()
-                        finally:
-                            self.lock.release()
 
     def can_be_entered(self) -> bool:
         return self.refusal is None and self._holder != threading.get_ident()
@@ -124,6 +108,7 @@ class Device:
             f"{self.description.info.name} was lost ({error}). Its arrays are gone; restart the "
             "program to use it again.",
         )
+        self.on_loss()
         return DeviceLostError(self.refusal[1])
 
     def release_discarded(self) -> None:

@@ -1,6 +1,7 @@
-"""Large host arrays, updated where they lie, on devices that share the host's memory.
+"""Large host arrays, updated where they lie, on software drivers.
 
 The pages around an array are imported for one step only. Between steps the caller may free them.
+A GPU's driver would have to pin and map them anew each time, so there they are copied instead.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from .._backend import Guards, Memory, NormReader, Operands, Row, Rule, Treatmen
 from .._dtypes import HostArray, shader_format
 from .blocks import Block, Span
 from .device import exclusive
+from .features import HOST_IMPORT
 from .queue import insist
 from .update import VulkanUpdate
 
@@ -36,8 +38,13 @@ def _is_importable(memory: Memory) -> bool:
 
 
 def worth_importing(backend: "VulkanBackend", operands: Operands) -> bool:
-    alignment = backend.device.description.import_alignment
-    if not alignment or backend.largest_binding < 4 * alignment:
+    description = backend.device.description
+    if (
+        description.info.kind != "software"
+        or not description.has(HOST_IMPORT)
+        or backend.largest_binding < 4 * description.host_pointer_alignment
+        or backend.pools.heaps.imports_refused
+    ):
         return False
     size = sum(m.nbytes for column in operands for m in column if _is_importable(m))
     return size >= _LEAST_BYTES * len(operands[0])
@@ -61,9 +68,13 @@ class ImportingUpdate:
         self.device = backend.device
         self._backend = backend
         self._prepare = partial(VulkanUpdate, backend, rule, treatments=treatments, guards=guards)
+        self._copying: VulkanUpdate | None = None
 
     @exclusive
     def run(self, operands: Operands, rows: Sequence[Row]) -> NormReader | None:
+        if self._backend.pools.heaps.imports_refused:
+            self._copying = self._copying or self._prepare(operands)
+            return self._copying.run_under_lock(operands, rows)
         queue = self._backend.queue
         queue.wait(queue.submitted)  # The wait below cannot be interrupted.
         blocks: list[Block] = []
@@ -78,7 +89,7 @@ class ImportingUpdate:
     def _import(self, array: Memory, blocks: list[Block]) -> Memory:
         if not _is_importable(array) or array.ctypes.data % _QUAD_BYTES:
             return array
-        alignment = self.device.description.import_alignment
+        alignment = self.device.description.host_pointer_alignment
         longest = (self._backend.largest_binding // alignment - 1) * alignment
         spans = []
         for start in range(0, array.nbytes, longest):

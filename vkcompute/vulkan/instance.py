@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from .._errors import Error, NoDeviceError
-from .api import VERSION_1_1, Api, Handle
+from .api import VERSION_1_1, VERSION_1_3, Api, Handle
 
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 _VALIDATION_EXTENSIONS = ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
@@ -13,13 +13,20 @@ _PORTABILITY = "VK_KHR_portability_enumeration"
 _validation_log = logging.getLogger("vkcompute.validation")
 
 
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 class Instance:
     def __init__(self, vk: Api) -> None:
         self.vk = vk
         self._messenger: Handle | None = None
-        self.validating = os.environ.get("VKCOMPUTE_VALIDATE", "0") not in ("", "0")
+        self.validating, self.bare = _is_set("VKCOMPUTE_VALIDATE"), _is_set("VKCOMPUTE_BARE")
+        self.version = VERSION_1_1 if self.bare else VERSION_1_3
+        self.layer_version: int | None = None
         if self.validating:
-            self._require_validation_layer()
+            self.layer_version = self._validation_layer_version()
+            self.version = min(self.version, self.layer_version)
             self._messenger_info = self._describe_messenger()
         try:
             self.handle = self._create()
@@ -27,7 +34,7 @@ class Instance:
             raise NoDeviceError(f"the Vulkan loader has no working driver ({error})") from error
         if self.validating:
             messenger = vk.ffi.new("VkDebugUtilsMessengerEXT *")
-            create = self._procedure("vkCreateDebugUtilsMessengerEXT")
+            create = self.procedure("vkCreateDebugUtilsMessengerEXT")
             result = create(self.handle, self._messenger_info, vk.NULL, messenger)
             vk.check(result, "vkCreateDebugUtilsMessengerEXT")
             self._messenger = messenger[0]
@@ -36,6 +43,7 @@ class Instance:
         vk = self.vk
         if not hasattr(vk, "vkEnumerateInstanceVersion"):
             raise Error("the loader is older than Vulkan 1.1")
+        self.version = min(self.version, vk.get("vkEnumerateInstanceVersion"))
         offered = vk.enumerate("vkEnumerateInstanceExtensionProperties", vk.NULL)
         # Without this extension and its flag, the loader hides MoltenVK.
         portable = any(vk.text(item.extensionName) == _PORTABILITY for item in offered)
@@ -53,7 +61,7 @@ class Instance:
             pNext=hazards if self.validating else vk.NULL,
             flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
             pApplicationInfo=vk.struct(
-                "VkApplicationInfo", pEngineName="vkcompute", apiVersion=VERSION_1_1
+                "VkApplicationInfo", pEngineName="vkcompute", apiVersion=self.version
             ),
             enabledLayerCount=len(layers),
             ppEnabledLayerNames=layers,
@@ -62,13 +70,15 @@ class Instance:
         )
         return vk.get("vkCreateInstance", info, vk.NULL)
 
-    def _require_validation_layer(self) -> None:
+    def _validation_layer_version(self) -> int:
         layers = self.vk.enumerate("vkEnumerateInstanceLayerProperties")
-        if all(self.vk.text(layer.layerName) != _VALIDATION_LAYER for layer in layers):
-            raise Error(
-                f"VKCOMPUTE_VALIDATE is set, but {_VALIDATION_LAYER} is not installed. It comes "
-                "with the vulkan-validationlayers package and with the Vulkan SDK."
-            )
+        for layer in layers:
+            if self.vk.text(layer.layerName) == _VALIDATION_LAYER:
+                return int(layer.specVersion)
+        raise Error(
+            f"VKCOMPUTE_VALIDATE is set, but {_VALIDATION_LAYER} is not installed. It comes "
+            "with the vulkan-validationlayers package and with the Vulkan SDK."
+        )
 
     def _describe_messenger(self) -> Any:
         vk = self.vk
@@ -86,12 +96,12 @@ class Instance:
             pfnUserCallback=vk.ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", report),
         )
 
-    def _procedure(self, name: str) -> Any:
+    def procedure(self, name: str) -> Any:
         address = self.vk.vkGetInstanceProcAddr(self.handle, name.encode())
         return self.vk.ffi.cast(f"PFN_{name}", address)
 
     def destroy(self) -> None:
         if self._messenger is not None:
-            destroy = self._procedure("vkDestroyDebugUtilsMessengerEXT")
+            destroy = self.procedure("vkDestroyDebugUtilsMessengerEXT")
             destroy(self.handle, self._messenger, self.vk.NULL)
         self.vk.vkDestroyInstance(self.handle, self.vk.NULL)

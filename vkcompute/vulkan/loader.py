@@ -22,6 +22,9 @@ def candidates(platform: str) -> list[Path]:
 
 
 def load() -> Api:
+    if sys.platform == "darwin":
+        # MoltenVK reads this as it loads. Its fast maths would reorder sums and assume away NaNs.
+        os.environ["MVK_CONFIG_FAST_MATH_ENABLED"] = "0"
     try:
         import vulkan
     except OSError as error:

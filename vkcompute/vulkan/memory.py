@@ -7,6 +7,7 @@ from math import prod
 from .._backend import Shape
 from .._dtypes import DType
 from .blocks import Heaps
+from .description import MemoryType
 from .device import Device
 from .memory_types import types_for_arrays, types_for_host
 from .pools import Pool, Storage
@@ -20,24 +21,36 @@ class Pools:
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device = device
         self._queue = queue
-        heaps, host_types = Heaps(device), types_for_host(device.description)
-        self.heaps = heaps
-        array_types = types_for_arrays(device.description)
-        self.arrays = Pool(device, heaps, array_types, _ARRAY_BLOCK, queue.is_idle)
+        description = device.description
+        self.heaps = Heaps(device)
+
+        def pool(types: list[MemoryType], home: set[int], block_size: int) -> Pool:
+            return Pool(device, self.heaps, types, home, block_size, queue.is_idle)
+
+        self.arrays = pool(types_for_arrays(description), description.own_heaps, _ARRAY_BLOCK)
         # The host writes to these two, so their tensors are held until the device is done.
-        self.mirrors = Pool(device, heaps, host_types, _HOST_BLOCK, queue.is_idle)
-        self.staging = Pool(device, heaps, host_types, _HOST_BLOCK, queue.is_idle)
+        host_types = types_for_host(description)
+        self.mirrors, self.staging = (
+            pool(host_types, {type_.heap for type_ in host_types}, _HOST_BLOCK) for _ in range(2)
+        )
 
     def allocate(self, pool: Pool, tensors: Sequence[tuple[Shape, DType]]) -> list[Storage]:
         size = sum(prod(shape) * dtype.itemsize for shape, dtype in tensors)
         if size > pool.capacity:
             raise pool.out_of_memory(size)
-        storages = pool.allocate(tensors, spill=False)
+        # Garbage is collected before the first spill only, or else every step would collect.
+        storages = pool.allocate(tensors, spill=pool.has_spilled and pool.spare_bytes < size)
+        if storages is None and pool.spare_bytes:
+            self._queue.finish()
+            pool.release_spare()
+            storages = pool.allocate(tensors, spill=pool.has_spilled)
         if storages is None:
-            # Memory may be held by cycles of garbage, by queued work or as a spare block.
             gc.collect()
             self.release_spare()
             storages = pool.allocate(tensors, spill=True)
+        if storages is None:
+            with self.heaps.past_the_budget():
+                storages = pool.allocate(tensors, spill=True)
         if storages is None:
             raise pool.out_of_memory(size)
         return storages
@@ -45,8 +58,6 @@ class Pools:
     def release_spare(self) -> None:
         self._queue.finish()
         self._device.release_discarded()
-        self.trim(keep_spare=False)
-
-    def trim(self, keep_spare: bool = True) -> None:
         for pool in (self.arrays, self.mirrors, self.staging):
-            pool.trim(keep_spare)
+            pool.release_spare(spilled_too=True)
+        self.heaps.forget_refusals()

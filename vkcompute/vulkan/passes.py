@@ -25,9 +25,10 @@ from .._dtypes import HostArray, shader_format, state_format
 from .._errors import Error
 from .blocks import Block, Span
 from .chunks import Piece, chunk_table, cut, pieces, scale_places
-from .commands import Dispatch
+from .commands import Dispatch, DivisibleDispatch
 from .mirrors import Mirror, Wave
 from .pools import Storage
+from .watchdog import cost_of
 
 if TYPE_CHECKING:
     from .backend import VulkanBackend
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 NORM_WORDS = 4  # in a partial sum, and in a finished norm
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
 _WORD = np.dtype(np.uint32)
+_FROM_THE_FIRST_CHUNK = bytes(4)  # the push constant of shaders/include/table.glsl
 
 
 class _Variant(NamedTuple):
@@ -202,16 +204,19 @@ class Passes:
             if isinstance(shader, str)
             else pipelines.for_rule(shader, variant)
         )
-        _, chunk_elements, most = self._geometry
-        allowed = self._backend.device.submit_seconds
-        if element_seconds * table[:, 0].sum() > allowed:
-            most = min(most, max(1, int(allowed / (element_seconds * chunk_elements))))
+        most = self._geometry.chunks_per_dispatch
+        across_the_bus = any(span.block.across_the_bus for span in spans)
         for first in range(0, len(table), most):
             part = table[first : first + most]
             chunks = self._allocate(part.shape, "chunks")
             self._backend.transfers.write(self._owned[-1], part)
             seconds = element_seconds * float(part[:, 0].sum())
-            yield Dispatch(pipeline, [chunks, *spans], (len(part), 1, 1), seconds=seconds)
+            # Packed state takes another time than float32 does.
+            kind = f"{pipeline.shader.name} {variant.state_formats:x}"
+            cost = cost_of(kind, seconds, across_the_bus, len(part))
+            yield DivisibleDispatch(
+                pipeline, [chunks, *spans], (len(part), 1, 1), _FROM_THE_FIRST_CHUNK, cost
+            )
 
     def _allocate(self, shape: Shape, what: str) -> Span:
         backend = self._backend

@@ -1,22 +1,26 @@
-"""Compute pipelines, checked against the device's limits and cached."""
+"""Compute pipelines: checked against the device, shared in the process and cached on disk."""
 
-from collections.abc import Sequence
+import logging
+import struct
+from collections.abc import Mapping
 from contextlib import ExitStack
 from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
 from .._backend import Rule
-from .._errors import ShaderError
+from .._errors import Error, ShaderError
 from .._shaders import compiled_rule, shipped
-from .._shaders.reflection import Buffer, Shader
+from .._shaders.reflection import Buffer, Shader, without_precise
 from .._shaders.spirv_codes import Capability
-from .api import Api, Handle
+from . import features
+from .api import VERSION_1_2, VERSION_1_3, Api, Handle, version_name
 from .description import Description
 from .device import Device
 
-_CAPABILITY_NAMES = {code: name for name, code in vars(Capability).items() if name.isupper()}
-_CORE_EXTENSIONS = {"SPV_KHR_16bit_storage", "SPV_KHR_storage_buffer_storage_class"}
+# A cache only grows, so one that has come to this size is begun anew.
+_LARGEST_CACHE = 2**26
+_log = logging.getLogger("vkcompute")
 
 
 def descriptor_type(vk: Api, buffer: Buffer) -> Any:
@@ -25,8 +29,8 @@ def descriptor_type(vk: Api, buffer: Buffer) -> Any:
     return vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 
 
-def check_support(shader: Shader, description: Description) -> None:
-    limits, device = description.limits, description.info.name
+def _check_limits(shader: Shader, description: Description) -> None:
+    limits, info = description.limits, description.info
     uniforms = sum(buffer.uniform for buffer in shader.buffers)
     needs = [
         ("storage buffers", len(shader.buffers) - uniforms, limits.storage_buffers),
@@ -43,91 +47,150 @@ def check_support(shader: Shader, description: Description) -> None:
     ]
     for what, needed, allowed in needs:
         if needed > allowed:
-            raise ShaderError(f"{shader.name} needs {needed} {what}; {device} allows {allowed}")
-    missing = [
-        f"capability {_CAPABILITY_NAMES.get(code, code)}"
-        for code in sorted(shader.capabilities - description.capabilities)
-    ] + sorted(shader.extensions - _CORE_EXTENSIONS)
-    if missing:
+            raise ShaderError(f"{shader.name} needs {needed} {what}; {info.name} allows {allowed}")
+    if 0 in shader.local_size:
+        raise ShaderError(f"{shader.name} has an empty workgroup of size {shader.local_size}")
+    if _needs_full_subgroups(shader) and shader.local_size[0] % info.subgroup_size:
         raise ShaderError(
-            f"{shader.name} needs SPIR-V {', '.join(missing)}, which {device} does not offer "
-            "under Vulkan 1.1 without extensions"
+            f"{shader.name} uses cooperative matrices, so its local_size_x must be a multiple of "
+            f"the subgroup size, {info.subgroup_size} on {info.name}, not {shader.local_size[0]}"
         )
 
 
-class Pipeline:
-    """A shader, ready to dispatch. It is destroyed with its last reference.
+def _check_features(shader: Shader, description: Description) -> None:
+    info, version = description.info, description.version
+    vulkan = version_name(version)
+    newest = (1, 6 if version >= VERSION_1_3 else 5 if version >= VERSION_1_2 else 3)
+    if shader.version > newest:
+        raise ShaderError(
+            f"{shader.name} is SPIR-V {shader.version[0]}.{shader.version[1]}, and {info.name} "
+            f"takes up to 1.{newest[1]} here; compile with --target-env vulkan{vulkan}"
+        )
+    missing = [
+        f"the feature {features.FEATURE_FOR[code]} (SPIR-V capability {Capability(code).name})"
+        if code in features.FEATURE_FOR
+        else f"SPIR-V capability {code}"
+        for code in sorted(shader.capabilities - features.capabilities(info.features))
+    ] or sorted(shader.extensions - features.spirv_extensions(info.features, version))
+    if missing:
+        raise ShaderError(
+            f"{shader.name} needs {', '.join(missing)}, which is not enabled on {info.name}. "
+            "`vkcompute info` lists the features that are."
+        )
 
-    `constants` are its specialization constants, in the order of their ids.
-    """
+
+def _needs_full_subgroups(shader: Shader) -> bool:
+    return Capability.COOPERATIVE_MATRIX in shader.capabilities
+
+
+class _Program:
+    """What all the pipelines of one shader share. It is destroyed with its last reference."""
 
     _cleanup: ExitStack | None = None
 
-    def __init__(self, device: Device, shader: Shader, constants: Sequence[int]) -> None:
-        check_support(shader, device.description)
-        self.device = device
-        self.shader = shader
+    def __init__(self, device: Device, shader: Shader, code: bytes) -> None:
+        self.device, vk = device, device.vk
+        stage, push_bytes = vk.VK_SHADER_STAGE_COMPUTE_BIT, shader.push_bytes
         with ExitStack() as cleanup:
-            self.set_layout = self._create_set_layout()
-            cleanup.callback(device.destroy, "DescriptorSetLayout", self.set_layout)
-            self.layout = self._create_layout()
-            cleanup.callback(device.destroy, "PipelineLayout", self.layout)
-            self.handle = self._create_pipeline(constants)
-            cleanup.callback(device.destroy, "Pipeline", self.handle)
+
+            def create(kind: str, **fields: Any) -> Handle:
+                handle = device.create(kind, vk.struct(f"Vk{kind}CreateInfo", **fields))
+                cleanup.callback(device.destroy, kind, handle)
+                return handle
+
+            bindings = [(b.binding, descriptor_type(vk, b), 1, stage) for b in shader.buffers]
+            self.set_layout = create(
+                "DescriptorSetLayout", bindingCount=len(bindings), pBindings=bindings
+            )
+            ranges = [(stage, 0, push_bytes)] if push_bytes else []
+            self.layout = create(
+                "PipelineLayout",
+                setLayoutCount=1,
+                pSetLayouts=[self.set_layout],
+                pushConstantRangeCount=len(ranges),
+                pPushConstantRanges=ranges,
+            )
+            words = vk.ffi.from_buffer("uint32_t[]", bytearray(code))
+            self.module = create("ShaderModule", codeSize=len(code), pCode=words)
             self._cleanup = cleanup.pop_all()
 
     def __del__(self) -> None:
         if self._cleanup is not None:
             self.device.discard(self._cleanup.close)
 
-    def _create_set_layout(self) -> Handle:
-        vk = self.device.vk
-        bindings = [
-            (buffer.binding, descriptor_type(vk, buffer), 1, vk.VK_SHADER_STAGE_COMPUTE_BIT)
-            for buffer in self.shader.buffers
-        ]
-        info = vk.struct(
-            "VkDescriptorSetLayoutCreateInfo", bindingCount=len(bindings), pBindings=bindings
-        )
-        return self.device.create("DescriptorSetLayout", info)
 
-    def _create_layout(self) -> Handle:
-        vk, size = self.device.vk, self.shader.push_bytes
-        ranges = [(vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, size)] if size else []
-        info = vk.struct(
-            "VkPipelineLayoutCreateInfo",
-            setLayoutCount=1,
-            pSetLayouts=[self.set_layout],
-            pushConstantRangeCount=len(ranges),
-            pPushConstantRanges=ranges,
-        )
-        return self.device.create("PipelineLayout", info)
+class Pipeline:
+    """A shader with its specialization constants set. It is destroyed with its last reference."""
 
-    def _create_pipeline(self, constants: Sequence[int]) -> Handle:
-        device, vk, code = self.device, self.device.vk, self.shader.code
-        words = vk.ffi.from_buffer("uint32_t[]", bytearray(code))
-        module = device.create(
-            "ShaderModule", vk.struct("VkShaderModuleCreateInfo", codeSize=len(code), pCode=words)
+    handle: Handle | None = None
+
+    def __init__(
+        self, program: _Program, shader: Shader, constants: Mapping[int, bytes], cache: Handle
+    ) -> None:
+        self.shader, self.set_layout, self.layout = shader, program.set_layout, program.layout
+        self._program, device, vk = program, program.device, program.device.vk
+        entries, data = [], b""
+        for id_, value in constants.items():
+            entries.append((id_, len(data), len(value)))
+            data += value
+        specialization = vk.struct(
+            "VkSpecializationInfo",
+            mapEntryCount=len(entries),
+            pMapEntries=entries,
+            dataSize=len(data),
+            pData=vk.ffi.from_buffer(data),
         )
+        full_subgroups = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        stage = vk.struct(
+            "VkPipelineShaderStageCreateInfo",
+            flags=full_subgroups if _needs_full_subgroups(shader) else 0,
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=program.module,
+            pName=shader.entry_point,
+            pSpecializationInfo=specialization if constants else vk.NULL,
+        )
+        info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+        self.handle = device.create("Pipeline", cache, 1, info)
+
+    def __del__(self) -> None:
+        device, handle = self._program.device, self.handle
+        if handle is not None:
+            device.discard(lambda: device.destroy("Pipeline", handle))
+
+
+class _DriverCache:
+    """The driver's machine code for pipelines, kept from one run to the next.
+
+    Some drivers crash on damaged or foreign data, so none reaches them: the entry has a checksum.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device, vk = device, device.vk
+        self._entry = device.description.cache_entry("pipelines")
+        data = self._entry.load() or b""
+        data = data if len(data) < _LARGEST_CACHE else b""
+        info = vk.struct(
+            "VkPipelineCacheCreateInfo",
+            initialDataSize=len(data),
+            pInitialData=vk.ffi.from_buffer(data) if data else vk.NULL,
+        )
+        self.handle = device.create("PipelineCache", info)
+        self._saved_size = len(data)
+
+    def save(self) -> None:
+        device, vk = self._device, self._device.vk
+        size = vk.ffi.new("size_t *")
         try:
-            specialization = vk.struct(
-                "VkSpecializationInfo",
-                mapEntryCount=len(constants),
-                pMapEntries=[(i, 4 * i, 4) for i in range(len(constants))],
-                dataSize=4 * len(constants),
-                pData=vk.ffi.new("uint32_t[]", list(constants)),
-            )
-            stage = vk.struct(
-                "VkPipelineShaderStageCreateInfo",
-                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
-                module=module,
-                pName=self.shader.entry_point,
-                pSpecializationInfo=specialization if constants else vk.NULL,
-            )
-            info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
-            return device.create("Pipeline", vk.NULL, 1, info)
-        finally:
-            device.destroy("ShaderModule", module)
+            vk.call("vkGetPipelineCacheData", device.handle, self.handle, size, vk.NULL)
+            if size[0] == self._saved_size:
+                return
+            data = vk.ffi.new("char[]", size[0])
+            vk.call("vkGetPipelineCacheData", device.handle, self.handle, size, data)
+        except Error as error:
+            _log.warning("The pipelines were not cached: %s", error)
+        else:
+            self._entry.store(vk.ffi.buffer(data, size[0])[:])
+            self._saved_size = size[0]
 
 
 class Pipelines:
@@ -135,13 +198,16 @@ class Pipelines:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._cache: _DriverCache | None = None
+        self._programs: WeakValueDictionary[bytes, _Program] = WeakValueDictionary()
         self._shipped: dict[tuple[object, ...], Pipeline] = {}
-        self._users: WeakValueDictionary[bytes, Pipeline] = WeakValueDictionary()
+        self._users: WeakValueDictionary[object, Pipeline] = WeakValueDictionary()
 
     def shipped(self, name: str, constants: tuple[Any, ...]) -> Pipeline:
+        """`constants` are the specialization constants, in the order of their ids."""
         key = (name, constants)
         if key not in self._shipped:
-            self._shipped[key] = Pipeline(self._device, shipped(name), constants)
+            self._shipped[key] = self._built_in(shipped(name), constants)
         return self._shipped[key]
 
     def for_rule(self, rule: Rule, constants: tuple[Any, ...]) -> Pipeline:
@@ -149,13 +215,33 @@ class Pipelines:
             return self.shipped(rule.shader, constants)
         key = (rule.source, constants)
         if key not in self._shipped:
-            self._shipped[key] = Pipeline(
-                self._device, compiled_rule(rule.shader, rule.source), constants
-            )
+            self._shipped[key] = self._built_in(compiled_rule(rule.shader, rule.source), constants)
         return self._shipped[key]
 
-    def user(self, shader: Shader) -> Pipeline:
-        pipeline = self._users.get(shader.code)
+    def user(self, shader: Shader, constants: Mapping[int, bytes]) -> Pipeline:
+        key = (shader, *constants.items())
+        pipeline = self._users.get(key)
         if pipeline is None:
-            pipeline = self._users[shader.code] = Pipeline(self._device, shader, ())
+            pipeline = self._users[key] = self._create(shader, shader.code, constants)
         return pipeline
+
+    def save(self) -> None:
+        if self._cache is not None:
+            self._cache.save()
+
+    def _built_in(self, shader: Shader, constants: tuple[Any, ...]) -> Pipeline:
+        # MoltenVK makes each `precise` operation a call that is not optimized. With its fast maths
+        # off, Metal keeps the order of operations anyway.
+        code = without_precise(shader.code) if self._device.description.is_moltenvk else shader.code
+        return self._create(
+            shader, code, {i: struct.pack("=I", c) for i, c in enumerate(constants)}
+        )
+
+    def _create(self, shader: Shader, code: bytes, constants: Mapping[int, bytes]) -> Pipeline:
+        _check_features(shader, self._device.description)
+        _check_limits(shader, self._device.description)
+        self._cache = self._cache or _DriverCache(self._device)
+        program = self._programs.get(code)
+        if program is None:
+            program = self._programs[code] = _Program(self._device, shader, code)
+        return Pipeline(program, shader, constants, self._cache.handle)

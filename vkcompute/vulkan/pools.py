@@ -6,13 +6,13 @@ larger than a block is split over several.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from math import prod
+from math import inf, prod
 
 from .._backend import SCALED_BLOCK, Shape
 from .._dtypes import DType
 from .._errors import OutOfMemoryError
 from .blocks import ALIGNMENT, Block, Heaps, Span, readable
-from .description import Limits, MemoryFlags, MemoryType
+from .description import Limits, MemoryType
 from .device import Device
 
 # Offsets past 2 GiB overflow the signed arithmetic of some shader compilers.
@@ -20,6 +20,8 @@ _LARGEST_BLOCK = 2**31
 # Tensors allocated together share a block up to this size, which a fragmented heap can still give.
 _LARGEST_RUN = 2**30
 _MEBIBYTE = 2**20
+# A pool may hold this many times the most that was ever in use, before it gives blocks back.
+_SLACK = 1.5
 
 
 def padded(size: int) -> int:
@@ -78,7 +80,7 @@ class Storage:
         device = self.pool.device
         # After the shutdown at exit, this module's names may be gone.
         if device.refusal is None and self.base is None:
-            device.discard(partial(self.pool.free, self.spans), self.nbytes >= _MEBIBYTE)
+            device.discard(partial(self.pool.free, self.spans))
 
     @property
     def owner(self) -> "Storage":
@@ -110,7 +112,7 @@ class Storage:
 
 
 class Pool:
-    """Hands out spans, first fit.
+    """Hands out spans, first fit, and keeps its blocks, so that a steady loop needs no new ones.
 
     A freed span can be handed out at once, even if queued work still uses it: all work runs in
     order on one queue. Whoever writes to a span from the host must first see that it is idle.
@@ -121,26 +123,38 @@ class Pool:
         device: Device,
         heaps: Heaps,
         types: list[MemoryType],
+        home: set[int],
         block_size: int,
         is_idle: Callable[[Block], bool],
     ) -> None:
+        """`types` are in order of preference. To use a heap outside `home` is to spill."""
         self.device = device
         self.bytes_in_use = 0
+        self._peak_bytes = 0
         self._heaps = heaps
         self._types = types
-        self._best_heap = types[0].heap
-        self.capacity = sum(device.description.heap_sizes[h] for h in {t.heap for t in types})
+        self._home = home
+        sizes = device.description.heap_sizes
+        self.capacity = sum(sizes[heap] for heap in {type_.heap for type_ in types})
         self._is_idle = is_idle
         self._largest = largest_block(device.limits)
-        heap_share = device.description.heap_sizes[types[0].heap] // 16
-        self._block_size = min(block_size, padded(heap_share), self._largest)
+        self._block_size = min(block_size, padded(sizes[types[0].heap] // 16), self._largest)
         self._blocks: list[Block] = []
-        self._empty: list[Block] = []
+        self._spilled: list[Block] = []
+
+    @property
+    def has_spilled(self) -> bool:
+        return bool(self._spilled)
+
+    @property
+    def spare_bytes(self) -> int:
+        """Those of the empty blocks at home."""
+        return sum(block.size for block in self._blocks if not block.bytes_in_use)
 
     def allocate(self, tensors: Sequence[tuple[Shape, DType]], spill: bool) -> list[Storage] | None:
         """Place the tensors side by side, as far as the size of a block allows.
 
-        Only with `spill` may a new block come from a heap other than the best.
+        Only with `spill` may they lie outside the home heaps.
         """
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in tensors]
         splits = [split(size, self._largest) for size in sizes]
@@ -165,18 +179,12 @@ class Pool:
             block.free.add(offset, offset + size)
             block.bytes_in_use -= size
             self.bytes_in_use -= size
-            if block.bytes_in_use == 0:
-                self._empty.append(block)
-        self.trim()
 
-    def trim(self, keep_spare: bool = True) -> None:
-        """Give idle, empty blocks back to the driver. A spare one saves asking for it again."""
-        for block in list(self._empty):
-            if keep_spare and block.size == self._block_size:
-                keep_spare = False
-            elif self._is_idle(block):
-                self._empty.remove(block)
-                self._blocks.remove(block)
+    def release_spare(self, spilled_too: bool = False) -> None:
+        """Give idle, empty blocks back to the driver."""
+        for blocks in (self._blocks, self._spilled) if spilled_too else (self._blocks,):
+            for block in [b for b in blocks if not b.bytes_in_use and self._is_idle(b)]:
+                blocks.remove(block)
                 self._heaps.destroy_block(block)
 
     def _runs(self, sizes: list[int]) -> Iterator[list[int]]:
@@ -192,39 +200,38 @@ class Pool:
             yield run
 
     def _take(self, size: int, spill: bool) -> tuple[Block, int] | None:
-        place = (
-            self._first_fit(size, best=True)
-            or self._grow(size, best=True)
-            or self._first_fit(size, best=False)
-            or (self._grow(size, best=False) if spill else None)
-        )
+        # While there is room, a small tensor does not pin a block that was made for a large one.
+        place = _first_fit(self._blocks, size, max(self._block_size, 4 * size))
+        place = place or self._make_room(size)
+        if place is None and spill:
+            place = _first_fit(self._spilled, size) or self._grow(size, self._spilled)
         if place is None:
             return None
         block, offset = place
-        if block in self._empty:
-            self._empty.remove(block)
         block.free.remove(offset, offset + size)
         block.bytes_in_use += size
         self.bytes_in_use += size
+        self._peak_bytes = max(self._peak_bytes, self.bytes_in_use)
         return place
 
-    def _first_fit(self, size: int, best: bool) -> tuple[Block, int] | None:
-        for block in self._blocks:
-            # A small tensor must not pin a block that was made for a large one.
-            fitting = block.size <= max(self._block_size, 2 * size)
-            if fitting and (block.type.heap == self._best_heap) == best:
-                for start, end in block.free:
-                    if end - start >= size:
-                        return block, start
-        return None
+    def _make_room(self, size: int) -> tuple[Block, int] | None:
+        """Blocks are given back only to make way for a larger one, so that a loop settles."""
+        allowed = _SLACK * max(self._peak_bytes, self.bytes_in_use + size) + self._block_size
+        if sum(block.size for block in self._blocks) + size <= allowed:
+            return self._grow(size, self._blocks) or _first_fit(self._blocks, size)
+        if (place := _first_fit(self._blocks, size)) is not None:
+            return place
+        self.release_spare()
+        return self._grow(size, self._blocks)
 
-    def _grow(self, size: int, best: bool) -> tuple[Block, int] | None:
-        for type_ in (t for t in self._types if (t.heap == self._best_heap) == best):
+    def _grow(self, size: int, blocks: list[Block]) -> tuple[Block, int] | None:
+        spills = blocks is self._spilled
+        for type_ in (t for t in self._types if (t.heap not in self._home) == spills):
             for wish in self._block_sizes(size):
                 if (block := self._heaps.create_block(wish, type_)) is not None:
-                    if MemoryFlags.DEVICE_LOCAL in self._types[0].flags & ~type_.flags:
+                    if spills:
                         self._heaps.note_spill()
-                    self._blocks.append(block)
+                    blocks.append(block)
                     return block, 0
         return None
 
@@ -243,3 +250,12 @@ class Pool:
             f"cannot allocate {readable(size)} on {self.device.description.info.name}; "
             f"in use: {self._heaps.usage(self._types)}"
         )
+
+
+def _first_fit(blocks: list[Block], size: int, largest: float = inf) -> tuple[Block, int] | None:
+    for block in blocks:
+        if size <= block.size - block.bytes_in_use and block.size <= largest:
+            for start, end in block.free:
+                if end - start >= size:
+                    return block, start
+    return None

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from time import perf_counter
 
 from .._errors import DeviceLostError, Error, OutOfMemoryError
 from .._interrupts import deliver, held_firmly
 from .blocks import Block
 from .commands import Command, Dispatch
 from .device import Device
-from .recordings import Recorder, Recording, Replay
+from .recordings import Part, Recorder, Recording, Replay, timed_parts
 from .timestamps import Profiler
+from .watchdog import Speeds, Work
 
 # How far the host may run ahead of the device. An exit has to wait for all of it.
 _SUBMISSIONS_IN_FLIGHT = 64
@@ -22,6 +24,8 @@ _FULL_COMMANDS = 4096
 _FULL_BYTES = 16 * 2**20
 # Python answers Ctrl-C only between two waits.
 _WAIT_NANOSECONDS = 50_000_000
+# Waiting commands share a submit with a replay if they add at most this share to its limit.
+_SHARE_BEFORE_A_REPLAY = 0.2
 
 
 def insist(action: Callable[[], None]) -> None:
@@ -48,13 +52,15 @@ class _Slot:
         buffers = [self.recording.handle, vk.NULL, vk.NULL]
         self.info = vk.struct("VkSubmitInfo", pCommandBuffers=buffers)
         self.held: list[object] = []
-        self.seconds = 0.0
+        self.work: Work = {}
+        self.seconds = 0.0  # estimated
+        self.sent_at = 0.0
 
 
 class Queue:
-    def __init__(self, device: Device, on_progress: Callable[[], None]) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._on_progress = on_progress
+        self.speeds = Speeds(device.description)
         self._handle = device.vk.get(
             "vkGetDeviceQueue", device.handle, device.description.queue_family, 0
         )
@@ -63,6 +69,9 @@ class Queue:
         self._waiting: list[Command] = []
         self._waiting_bytes = 0
         self._waiting_seconds = 0.0
+        self._waiting_work: Work = {}
+        self._last_finished_at = 0.0
+        self._oldest_has_run = 0.0  # for at least this many seconds
         self._seconds_in_flight = 0.0
         self._sets_in_flight = 0
         self._held: list[object] = []
@@ -73,14 +82,15 @@ class Queue:
 
     def add(self, commands: Sequence[Command], hold: object = None) -> None:
         """Queue commands for the next submission, and keep `hold` alive until they are done."""
-        for command in commands:
-            seconds = command.seconds()
-            if self._waiting_seconds + seconds > self._device.submit_seconds:
+        for command, seconds in timed_parts(commands, self.speeds):
+            if self._waiting_seconds + seconds > self.speeds.submit_seconds:
                 self.submit()
             for span in (*command.reads, *command.writes):
                 span.block.last_use = self.submitted + 1
             self._waiting.append(command)
             self._waiting_seconds += seconds
+            work, cost = self._waiting_work, command.cost
+            work[cost.kind] = work.get(cost.kind, 0.0) + cost.seconds
             self.dispatches += isinstance(command, Dispatch)
         if hold is not None:
             self._held.append(hold)
@@ -96,23 +106,30 @@ class Queue:
         if self._waiting:
             self._submit(None, (), None, ())
 
+    def record(self, commands: Sequence[Command]) -> Replay:
+        return Replay(self.recorder, commands, self.speeds)
+
     def replay(self, replay: Replay, hold: object, sequel: Sequence[Command] = ()) -> None:
         """Send the waiting commands, the replay and its sequel; or else none of the last two."""
-        for recording in replay.recordings:
-            last = sequel if recording is replay.recordings[-1] else ()
-            if recording is replay.recordings[0]:
-                self._submit(recording, replay.blocks, (replay, hold), last)
+        if self._waiting_seconds > _SHARE_BEFORE_A_REPLAY * self.speeds.submit_seconds:
+            self.submit()
+        parts = replay.parts()
+        for part in parts:
+            last = sequel if part is parts[-1] else ()
+            if part is parts[0]:
+                self._submit(part, replay.blocks, hold, last)
             else:
-                insist(partial(self._submit, recording, replay.blocks, (replay, hold), last))
+                insist(partial(self._submit, part, replay.blocks, hold, last))
 
     def _submit(
         self,
-        recording: Recording | None,
+        part: Part | None,
         blocks: Iterable[Block],
         hold: object,
         sequel: Sequence[Command],
     ) -> None:
         vk, number = self._device.vk, self.submitted + 1
+        recording = None if part is None else part.recording
         self.poll()
         self.wait(number - len(self._slots))
         while self._seconds_in_flight > _SECONDS_IN_FLIGHT and self.completed < number - 3:
@@ -134,17 +151,23 @@ class Queue:
                 slot.info.commandBufferCount, slot.info.pCommandBuffers[2] = 3, slot.sequel.handle
         slot.recording.record(commands)
         vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
+        slot.sent_at = perf_counter()
         vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
         for block in blocks:
             block.last_use = number
         for command in sequel:
             for span in (*command.reads, *command.writes):
                 span.block.last_use = number
-        slot.held = [self._held, hold]
-        slot.seconds = self._waiting_seconds + (0 if recording is None else recording.seconds)
+        slot.held = [self._held, part, hold]
+        slot.work, slot.seconds = self._waiting_work, self._waiting_seconds
+        if part is not None:
+            slot.seconds += part.seconds
+            for kind, seconds in part.work.items():
+                slot.work[kind] = slot.work.get(kind, 0.0) + seconds
         self._seconds_in_flight += slot.seconds
         self._sets_in_flight += slot.recording.dispatch_count
         self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
+        self._waiting_work = {}
         self.submitted = number
         self.dispatches += 0 if recording is None else recording.dispatch_count
 
@@ -171,12 +194,15 @@ class Queue:
             self.submit()
         vk, device = self._device.vk, self._device.handle
         while self.completed < min(number, self.submitted):
-            fences = self._slot(self.completed + 1).fences
-            result = vk.vkWaitForFences(device, 1, fences, True, _WAIT_NANOSECONDS)
+            slot, asked_at = self._slot(self.completed + 1), perf_counter()
+            result = vk.vkWaitForFences(device, 1, slot.fences, True, _WAIT_NANOSECONDS)
             if result == vk.VK_SUCCESS:
                 self._retire()
             else:
                 vk.check(result, "vkWaitForFences")
+                # Not the time now: the process may have been stopped since the wait ran out.
+                running_at = asked_at + _WAIT_NANOSECONDS / 1e9
+                self._oldest_has_run = running_at - max(slot.sent_at, self._last_finished_at)
             deliver()
 
     def finish(self) -> None:
@@ -188,8 +214,10 @@ class Queue:
     def _retire(self) -> None:
         self.completed += 1
         slot = self._slot(self.completed)
+        self._last_finished_at = now = perf_counter()
+        self.speeds.learn(slot.work, slot.seconds, self._oldest_has_run, now - slot.sent_at)
+        self._oldest_has_run = 0.0
         self._seconds_in_flight -= slot.seconds
         self._sets_in_flight -= slot.recording.dispatch_count
         slot.recording.release()
         slot.held = []
-        self._on_progress()

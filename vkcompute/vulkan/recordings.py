@@ -1,11 +1,13 @@
 """Commands encoded into a command buffer, with their descriptor sets and barriers."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 
 from .api import Handle
 from .commands import Command, Dispatch, barriers_before
 from .device import Device
 from .pipelines import descriptor_type
+from .watchdog import Speeds, Work
 
 
 class Recorder:
@@ -63,7 +65,6 @@ class Recording:
         self._descriptor_pool: Handle | None = None
         self._descriptor_capacity = 0
         self._left_open = False
-        self.seconds = 0.0  # estimated, for a replay
         self.handle = device.vk.get(
             "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
         )
@@ -160,33 +161,70 @@ class Recording:
         self._descriptor_pool, self._descriptor_capacity = None, 0
 
 
-class Replay:
-    """Commands recorded once, to be submitted many times. It goes with its last reference.
+class Part:
+    """As much of a replay as one submit may take. It goes with its last reference."""
 
-    It has several recordings only if one would take too long for a submit.
+    def __init__(self, recorder: Recorder, commands: Sequence[Command], speeds: Speeds) -> None:
+        self.work = _work_of(commands)
+        self.seconds = sum(speeds.estimate(command.cost) for command in commands)
+        self.recording = Recording(recorder)
+        weakref.finalize(self, recorder.device.discard, self.recording.destroy).atexit = False
+        self.recording.record(commands, reusable=True)
+
+
+class Replay:
+    """Commands recorded once, to be submitted many times.
+
+    It has several parts only if one would take too long for a submit. They are cut anew when the
+    device turns out faster or slower than was thought.
     """
 
-    def __init__(self, recorder: Recorder, commands: Sequence[Command]) -> None:
-        self._device = recorder.device
-        self.recordings: list[Recording] = []
+    def __init__(self, recorder: Recorder, commands: Sequence[Command], speeds: Speeds) -> None:
+        self._recorder, self._speeds = recorder, speeds
+        self.commands = commands
         self.blocks = {span.block for c in commands for span in (*c.reads, *c.writes)}
-        for part in _short_runs(commands, self._device.submit_seconds):
-            self.recordings.append(Recording(recorder))
-            self.recordings[-1].record(part, reusable=True)
-            self.recordings[-1].seconds = sum(command.seconds() for command in part)
+        self._work = _work_of(commands)
+        self._parts: list[Part] = []
+        self._estimate = -1.0
+        self.parts()
 
-    def __del__(self) -> None:
-        for recording in self.recordings:
-            self._device.discard(recording.destroy)
+    def parts(self) -> list[Part]:
+        speeds = self._speeds
+        if (estimate := speeds.estimate_sum(self._work)) != self._estimate:
+            runs = list(_short_runs(self.commands, speeds))
+            if len(runs) == len(self._parts) == 1:
+                self._parts[0].seconds = sum(speeds.estimate(c.cost) for c in runs[0])
+            else:
+                self._parts = [Part(self._recorder, run, speeds) for run in runs]
+            self._estimate = estimate
+        return self._parts
 
 
-def _short_runs(commands: Sequence[Command], allowed: float) -> Iterator[list[Command]]:
-    run: list[Command] = []
-    seconds = 0.0
+def _work_of(commands: Sequence[Command]) -> Work:
+    work: Work = {}
+    for kind, seconds, _ in (command.cost for command in commands):
+        work[kind] = work.get(kind, 0.0) + seconds
+    return work
+
+
+def timed_parts(commands: Sequence[Command], speeds: Speeds) -> Iterator[tuple[Command, float]]:
+    """The commands with their estimated times, each divided if it is too long for a submit."""
     for command in commands:
-        seconds += command.seconds()
-        if run and seconds > allowed:
+        seconds = speeds.estimate(command.cost)
+        if seconds <= speeds.submit_seconds:
+            yield command, seconds
+        else:
+            for part in command.parts(speeds.submit_seconds / seconds):
+                yield part, speeds.estimate(part.cost)
+
+
+def _short_runs(commands: Sequence[Command], speeds: Speeds) -> Iterator[list[Command]]:
+    run: list[Command] = []
+    total = 0.0
+    for command, seconds in timed_parts(commands, speeds):
+        total += seconds
+        if run and total > speeds.submit_seconds:
             yield run
-            run, seconds = [], command.seconds()
+            run, total = [], seconds
         run.append(command)
     yield run

@@ -64,7 +64,7 @@ class Runtime:
         with self._lock:
             self._absence = "No Vulkan device: Vulkan has been shut down."
             while self._backends:
-                self._backends.popitem()[1].device.close()
+                self._backends.popitem()[1].shut_down()
             if self._instance is not None:
                 self._instance.destroy()
                 self._instance = None

@@ -9,6 +9,9 @@ from .api import Api, Handle
 from .commands import Command, Dispatch
 from .recordings import Recorder
 
+# Metal's sample buffers hold 4,096 timestamps, and past that MoltenVK reports times of 0.
+_DISPATCHES_IN_A_POOL = 2048
+
 
 class _Stamp(Command):
     __slots__ = ("_barrier", "_index", "_pool")
@@ -35,20 +38,23 @@ class Profiler:
 
     def stamped(self, commands: Sequence[Command], submission: int) -> list[Command]:
         device, vk = self._device, self._device.vk
-        if self._unread and self._unread[-1][0] == submission:  # That attempt failed.
+        while self._unread and self._unread[-1][0] == submission:  # That attempt failed.
             device.destroy("QueryPool", self._unread.pop()[1])
-        names = [c.pipeline.shader.name for c in commands if isinstance(c, Dispatch)]
-        if not names:
-            return list(commands)
-        info = vk.struct(
-            "VkQueryPoolCreateInfo", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * len(names)
-        )
-        pool = device.create("QueryPool", info)
-        self._unread.append((submission, pool, names))
-        stamps = (_Stamp(pool, index, self._barrier) for index in range(2 * len(names)))
+        all_names = [c.pipeline.shader.name for c in commands if isinstance(c, Dispatch)]
+        stamps: deque[_Stamp] = deque()
+        for first in range(0, len(all_names), _DISPATCHES_IN_A_POOL):
+            names = all_names[first : first + _DISPATCHES_IN_A_POOL]
+            info = vk.struct(
+                "VkQueryPoolCreateInfo",
+                queryType=vk.VK_QUERY_TYPE_TIMESTAMP,
+                queryCount=2 * len(names),
+            )
+            pool = device.create("QueryPool", info)
+            self._unread.append((submission, pool, names))
+            stamps += (_Stamp(pool, index, self._barrier) for index in range(2 * len(names)))
         result: list[Command] = []
         for c in commands:
-            result += [next(stamps), c, next(stamps)] if isinstance(c, Dispatch) else [c]
+            result += [stamps.popleft(), c, stamps.popleft()] if isinstance(c, Dispatch) else [c]
         return result
 
     def collect(self, completed: int) -> None:

@@ -89,11 +89,8 @@ class Transfers:
         if not storage.spans:
             return np.empty(0, storage.dtype)
         span, *rest = storage.spans
-        if (
-            rest
-            or MemoryFlags.HOST_COHERENT not in span.block.type.flags
-            or span.block.mapped is None
-        ):
+        # The host reads uncached memory, such as a card's, far more slowly than it gets a copy.
+        if rest or MemoryFlags.HOST_COHERENT | MemoryFlags.HOST_CACHED not in span.block.type.flags:
             return None
         self._queue.wait(span.block.last_use)
         return np.asarray(_Lent(storage)).view(storage.dtype)

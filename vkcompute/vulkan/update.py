@@ -75,7 +75,7 @@ class VulkanUpdate:
         self._readout = _NormReadout(backend) if guards.need_norms and leader is None else None
         if leader is not None:
             passes.follow(cast(VulkanUpdate, leader.update)._passes, leader.first)
-        record = partial(Replay, backend.queue.recorder)
+        record = backend.queue.record
 
         # With several waves, all the gradients have to pass through once before any update.
         self._measuring: list[_Stage] = []
@@ -124,7 +124,7 @@ class VulkanUpdate:
     def commands(self) -> list[Command]:
         """All its work, if no operand is on the host."""
         (stage,) = self._updating
-        return [command for part in stage.replay.recordings for command in part.commands]
+        return list(stage.replay.commands)
 
     def _finish_waves(self, operands: Operands) -> None:
         stages, slots = self._updating, len(self._slots)

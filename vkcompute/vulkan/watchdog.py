@@ -1,34 +1,113 @@
 """Keeps submits short. Windows and amdgpu reset a GPU that is busy with one for 2 seconds.
 
-Time is estimated from bytes and operations, at rates below those of the slowest hardware in use.
+Each command has a cost: its time on hardware slower than any in use. From the times of finished
+submits, `Speeds` learns how many times faster this device does each kind of work.
 """
 
+import json
+from collections.abc import Hashable
 from math import inf
+from typing import NamedTuple
 
-from .description import Description, MemoryFlags, MemoryType
+from .description import Description, MemoryType
 
-_SUBMIT_SECONDS = 0.4
+_SUBMIT_SECONDS = 0.5
 _VIDEO_MEMORY_RATE = 16e9
 _SHARED_MEMORY_RATE = 8e9
 _BUS_RATE = 3e9  # PCIe 3.0 with four lanes
 SECONDS_PER_FLOP = 1 / 50e9
+_COMMAND_SECONDS = 1e-5  # for a launch and a barrier, which no device does much faster
+_USER_DISPATCHES_IN_A_SUBMIT = 200
+_USER_INVOCATIONS_IN_A_SUBMIT = 2**15
+
+# Smaller changes are taken for noise, so that a steady loop is not recorded again and again.
+_FASTER, _SLOWER = 1.25, 1.5
+_LEAST_SPEEDUP = 1 / 64
+_MOST_KINDS = 4096
+# Raise this when a kernel or its cost changes, to discard what was learnt about the old one.
+_COSTS_VERSION = b"1"
 
 
-def submit_seconds(description: Description) -> float:
-    """A software driver has no watchdog."""
-    return inf if description.info.kind == "software" else _SUBMIT_SECONDS
+class Cost(NamedTuple):
+    """`kind` is a str for built-in work, whose speed is remembered on disk."""
+
+    kind: Hashable
+    seconds: float
+    least_seconds: float = _COMMAND_SECONDS  # however fast the device is
+
+
+# The seconds that some commands cost, summed by kind.
+Work = dict[Hashable, float]
+
+
+def is_across_the_bus(description: Description, type_: MemoryType) -> bool:
+    return type_.heap not in description.own_heaps | description.small_heaps
 
 
 def seconds_per_byte(description: Description, type_: MemoryType) -> float:
-    kind = description.info.kind
-    if kind == "integrated":
-        return 1 / _SHARED_MEMORY_RATE
-    local = kind != "software" and MemoryFlags.DEVICE_LOCAL in type_.flags
-    return 1 / (_VIDEO_MEMORY_RATE if local else _BUS_RATE)
+    if description.info.kind == "software" or is_across_the_bus(description, type_):
+        return 1 / _BUS_RATE
+    return 1 / (_SHARED_MEMORY_RATE if description.shares_memory else _VIDEO_MEMORY_RATE)
 
 
-def user_kernel_seconds(description: Description, invocations: int) -> float:
-    """Its work is unknown, so only small dispatches share a submit, and at most 200 of them."""
-    if description.info.kind == "software":
-        return 0.0
-    return _SUBMIT_SECONDS * min(1, 1 / 200 + invocations / 2**15)
+def cost_of(kind: str, seconds: float, across_the_bus: bool, groups: float = inf) -> Cost:
+    """A fast device has more cores, not faster ones, so few workgroups gain little from it."""
+    return Cost(
+        f"{kind}, across the bus" if across_the_bus else kind,
+        seconds,
+        max(_COMMAND_SECONDS, seconds / groups),
+    )
+
+
+def cost_of_user_kernel(call: Hashable, invocations: int, traffic_seconds: float) -> Cost:
+    """Its work is unknown, so only small dispatches share a submit until this call was timed."""
+    least = _SUBMIT_SECONDS / _USER_DISPATCHES_IN_A_SUBMIT
+    guess = least + _SUBMIT_SECONDS * min(1, invocations / _USER_INVOCATIONS_IN_A_SUBMIT)
+    return Cost(hash(call), guess + traffic_seconds, least)
+
+
+class Speeds:
+    """What one device has shown. A kind of work that it has not yet done gets the full cost."""
+
+    def __init__(self, description: Description) -> None:
+        # A software driver has no watchdog.
+        self.submit_seconds = inf if description.info.kind == "software" else _SUBMIT_SECONDS
+        self._entry = description.cache_entry("speeds", _COSTS_VERSION)
+        self._saved: Work = json.loads(self._entry.load() or "{}")
+        self._speedups = dict(self._saved)
+
+    def estimate(self, cost: Cost) -> float:
+        return max(cost.seconds / self._speedups.get(cost.kind, 1.0), cost.least_seconds)
+
+    def estimate_sum(self, work: Work) -> float:
+        return sum([seconds / self._speedups.get(kind, 1.0) for kind, seconds in work.items()])
+
+    def learn(self, work: Work, expected: float, at_least: float, at_most: float) -> None:
+        """Take the bounds on a submit's time that the host's clock gave.
+
+        No kind of work in it took longer than the whole, so each speedup is a proven one.
+        """
+        speedups = self._speedups
+        if at_least > _SLOWER * expected:
+            # The submits before it may have taught the same lesson since it was sent.
+            share = min(1, max(expected, self.estimate_sum(work)) / at_least)
+            for kind in work:
+                speedups[kind] = max(_LEAST_SPEEDUP, speedups.get(kind, 1.0) * share)
+        for kind, seconds in work.items():
+            if seconds > _FASTER * speedups.get(kind, 1.0) * at_most > 0:
+                speedups[kind] = seconds / at_most
+        if len(speedups) > _MOST_KINDS:
+            self._speedups = self._built_in()
+
+    def _built_in(self) -> Work:
+        return {kind: value for kind, value in self._speedups.items() if isinstance(kind, str)}
+
+    def save(self) -> None:
+        if (learnt := self._built_in()) != self._saved:
+            self._entry.store(json.dumps(learnt).encode())
+            self._saved = learnt
+
+    def forget(self) -> None:
+        """After the loss of the device, since too long a submit may have caused it."""
+        self._speedups = {}
+        self.save()

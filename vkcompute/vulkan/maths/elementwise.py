@@ -137,5 +137,6 @@ def _run(
                 box,
                 -(-quads // (size * per_invocation)),
                 words,
-                16 * quads * steps * len(box.storages) * box.seconds_per_byte,
+                32 * quads * steps * box.seconds_per_byte,  # one to four operands move whole
+                "elementwise, strided" if max(axes[-1].strides) > 1 else None,
             )

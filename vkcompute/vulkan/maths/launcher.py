@@ -12,8 +12,9 @@ from ..._backend import Shape
 from ..._dtypes import BYTE
 from ..._maths import reach
 from ..blocks import ALIGNMENT, Span
-from ..commands import Command, Copy, Dispatch
+from ..commands import Command, Copy, DivisibleDispatch
 from ..pools import Storage, padded
+from ..watchdog import cost_of
 from .boxes import Axis, boxes
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Box(NamedTuple):
 
     @property
     def seconds_per_byte(self) -> float:
-        return max(span.block.seconds_per_byte for span in self.bindings if span is not None)
+        return max([span.block.seconds_per_byte for span in self.bindings if span is not None])
 
 
 class Launcher:
@@ -101,21 +102,21 @@ class Launcher:
         groups: int,
         words: Sequence[int],
         seconds: float,
+        kind: str | None = None,
     ) -> None:
-        """The push constants are the number of the first workgroup, and then `words`."""
-        backend, device = self.backend, self.backend.device
+        """The push constants are the number of the first workgroup, and then `words`.
+
+        `kind` sets apart work that runs at another speed than the shader's usual one.
+        """
+        backend = self.backend
         pipeline = backend.pipelines.shipped(shader, constants)
         spans = [*box.bindings, None, None, None][: len(pipeline.shader.buffers)]
-        bindings = [span or spans[0] for span in spans]  # A binding needs a buffer, even unused.
-        most = device.limits.workgroup_count[0]
-        if seconds > device.submit_seconds:
-            most = min(most, max(1, int(groups * device.submit_seconds / seconds)))
-        commands = []
-        for first in range(0, groups, most):
-            count = min(most, groups - first)
-            push = struct.pack(f"={1 + len(words)}I", first, *words)
-            share = seconds * count / groups
-            commands.append(
-                Dispatch(pipeline, cast("list[Span]", bindings), (count, 1, 1), push, share)
-            )
+        # A binding needs a buffer, even unused.
+        bindings = cast("list[Span]", [span or spans[0] for span in spans])
+        across_the_bus = any(span.block.across_the_bus for span in bindings)
+        cost = cost_of(kind or shader, seconds, across_the_bus, groups)
+        push = struct.pack(f"={1 + len(words)}I", 0, *words)
+        whole = DivisibleDispatch(pipeline, bindings, (groups, 1, 1), push, cost)
+        most = backend.device.limits.workgroup_count[0]
+        commands = [whole] if groups <= most else list(whole.parts_of(most))
         backend.enqueue(commands, box.storages, box.storages[:1])

@@ -1,0 +1,74 @@
+"""The shipped shaders as MoltenVK translates them. Nothing here compiles Metal."""
+
+import os
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_close, run
+from shapes import intel_mac
+
+from vkcompute import optim
+from vkcompute._shaders import SHIPPED_DIRECTORY, shipped
+from vkcompute._shaders.reflection import without_precise
+from vkcompute.vulkan import loader
+
+SHADERS = sorted(path.stem for path in SHIPPED_DIRECTORY.glob("*.spv"))
+PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)|optnone")
+
+
+@pytest.fixture
+def to_metal(tmp_path):
+    program = shutil.which("spirv-cross")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("spirv-cross is not installed")
+
+    def translate(code, *flags):
+        (tmp_path / "shader.spv").write_bytes(code)
+        return run(
+            program, "--msl", "--msl-version", "20300", *flags, tmp_path / "shader.spv"
+        ).stdout
+
+    return translate
+
+
+@pytest.mark.parametrize("name", SHADERS)
+@pytest.mark.parametrize("argument_buffers", [True, False])
+def test_shaders_translate_to_metal(to_metal, name, argument_buffers):
+    shader = shipped(name)
+    metal = to_metal(without_precise(shader.code), *["--msl-argument-buffers"] * argument_buffers)
+    assert "kernel void main0" in metal
+    assert not re.search(r"\b(isnan|isinf|double)\b", metal)
+    # Such a macro stands for a specialization constant, and older MoltenVKs never set it.
+    assert "SPIRV_CROSS_CONSTANT_ID" not in metal
+    assert not PRECISE_CALL.search(metal)
+    slots = set(re.findall(r"\[\[(?:buffer|id)\(\d+\)\]\]", metal))
+    assert len(slots) == len(shader.buffers) + bool(shader.push_bytes) + argument_buffers
+
+
+def test_moltenvk_gets_the_shaders_without_precise(
+    narrowed, description, vk, monkeypatch, to_metal
+):
+    real, modules = vk.vkCreateShaderModule, []
+
+    def create(device, info, *rest):
+        modules.append(vk.ffi.buffer(info.pCode, info.codeSize)[:])
+        return real(device, info, *rest)
+
+    monkeypatch.setattr(vk, "vkCreateShaderModule", create)
+    for moltenvk in (False, True):
+        modules.clear()
+        gpu = narrowed(**intel_mac(description) | dict(is_moltenvk=moltenvk))
+        w = gpu.zeros(2)
+        optim.SGD([w], lr=1, max_grad_norm=1).step(gradients=[np.float32([3, 4])])
+        assert_close(w, [-0.6, -0.8])
+        assert any(PRECISE_CALL.search(to_metal(code)) for code in modules) != moltenvk
+
+
+def test_fast_maths_is_off_before_moltenvk_loads(vk, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setenv("MVK_CONFIG_FAST_MATH_ENABLED", "1")
+    loader.load()
+    assert os.environ["MVK_CONFIG_FAST_MATH_ENABLED"] == "0"
