@@ -16,11 +16,13 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 
 import contenders as c
 import numpy as np
 import torch
+from torch_devices import is_software, same_card
 
 import vkcompute as vkc
 from vkcompute._bench import GPT2_SMALL, RECIPE
@@ -34,29 +36,38 @@ def random_tensors(sizes):
     return [[rng.standard_normal(n, np.float32) for n in sizes] for _ in range(2)]
 
 
-def race(contenders, sizes, rounds):
+def race(contenders, sizes, rounds, on_a_gpu=False, time_limit=inf):
     """The median seconds of each. One whose name starts with "~" computes something else."""
-    tensors = random_tensors(sizes)
-    running = {name: make(*tensors) for name, make in contenders.items()}
+    weights, gradients = random_tensors(sizes)
+    running = {name: make(weights, gradients) for name, make in contenders.items()}
     # Short steps come in bursts, so that one contender's idling threads do not slow the next.
-    burst = int(np.clip(2**23 // (sum(sizes) + 1000 * len(sizes)), 1, 100))
-    seconds = {name: [] for name in running}
-    # The first steps of a turn are not timed: a system may unmap pages that lay idle for a while.
-    untimed = 1 if sum(sizes) <= 2**25 else 2
-    for _ in range(rounds):
+    burst = int(np.clip(2 ** (29 if on_a_gpu else 23) // (sum(sizes) + 1000 * len(sizes)), 1, 100))
+    seconds, steps, deadline = {name: [] for name in running}, 0, time.monotonic() + time_limit
+    for round_ in range(rounds):
+        # The first steps of a turn are not timed: a system may unmap pages that lay idle for a
+        # while, and some contenders record their work in their second step.
+        untimed = 1 if round_ and sum(sizes) <= 2**25 else 2
         for name, contender in running.items():
+            contender.load()
             time.sleep(0.02)
             for turn in range(untimed + burst):
-                contender.refill()
+                if turn and contender.clears_gradients:
+                    contender.load()
                 start = time.perf_counter()
                 contender.step()
                 seconds[name] += [time.perf_counter() - start] * (turn >= untimed)
+        steps += untimed + burst
+        if round_ and time.monotonic() > deadline:
+            break
+        # With a constant gradient, Adam moves alike whatever its moments hold.
+        for gradient in gradients:
+            np.multiply(np.roll(gradient, 1), 4 if round_ % 2 else 0.25, out=gradient)
     compared = [name for name in running if not name.startswith("~")]
     expected = np.concatenate([*running[compared[0]].weights()])
     for name in compared[1:]:
         error = np.abs(np.concatenate([*running[name].weights()]) - expected).max()
         # Peers that round the betas to float32 drift a little with every step.
-        assert error < 1e-5 + 3e-7 * (untimed + burst) * rounds, f"{name} is off by {error}"
+        assert error < 1e-5 + 3e-7 * steps, f"{name} is off by {error}"
     return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
@@ -73,16 +84,8 @@ def races(gpu):
         ("torchvulkan", "torchvulkan", partial(c.torch_optimizer, "vulkan", foreach=True)),
     ]:
         peers |= {name: make} if find_spec(package) else {}
-    cuda = torch.cuda.is_available()
-    if cuda:
-        peers["torch, fused CUDA"] = partial(c.torch_optimizer, "cuda", fused=True)
-
-    def torch_recipes(device):
-        make = partial(c.torch_recipe, device)
-        return {
-            f"torch {device}": make,
-            f"torch {device}, clip folded": partial(make, fold_clip=True),
-        }
+    card = same_card(gpu)
+    peers |= c.torch_adams(card) if card else {}
 
     for workload, sizes in WORKLOADS.items():
         title, ours = f"Vulkan, Adam, {workload}", {"vkcompute": vulkan}
@@ -94,17 +97,20 @@ def races(gpu):
                 ours | peers | ({"torch, fused CPU": fused} if sizes is MANY else {}),
                 sizes,
             )
-        forms = {"torch, fused": fused, "torch, foreach": partial(on_cpu, foreach=True)}
-        yield f"CPU, Adam, {workload}", {"vkcompute": cpu, **forms}, sizes
+        yield f"CPU, Adam, {workload}", {"vkcompute": cpu, **c.torch_adams("cpu")}, sizes
     for workload, sizes in WORKLOADS.items():
-        if sizes is LARGE or (cuda and sizes is GPT2_SMALL):
+        if sizes is LARGE or (card and sizes is GPT2_SMALL):
             contenders = {"vkcompute": partial(vulkan, **recipe), "~plain Adam": vulkan}
             yield (
                 f"Vulkan, recipe, {workload}",
-                contenders | (torch_recipes("cuda") if cuda else {}),
+                contenders | (c.torch_recipes(card) if card else {}),
                 sizes,
             )
-    yield "CPU, recipe, 2^24", {"vkcompute": partial(cpu, **recipe), **torch_recipes("cpu")}, LARGE
+    yield (
+        "CPU, recipe, 2^24",
+        {"vkcompute": partial(cpu, **recipe), **c.torch_recipes("cpu")},
+        LARGE,
+    )
     for name in ("NAdam", "RAdam", "RMSprop"):
         forms = {
             f"torch, foreach={f}": partial(on_cpu, name=name, foreach=f) for f in (True, False)
@@ -141,8 +147,10 @@ def races(gpu):
 
 
 def run_race(device, title, rounds):
-    contenders, sizes = next(rest for name, *rest in races(vkc.Compute(device)) if name == title)
-    return race(contenders, sizes, rounds if sum(sizes) <= 2**25 else -(-rounds // 3))
+    gpu = vkc.Compute(device)
+    contenders, sizes = next(rest for name, *rest in races(gpu) if name == title)
+    rounds = rounds if sum(sizes) <= 2**25 else max(2, -(-rounds // 3))
+    return race(contenders, sizes, rounds, title.startswith("Vulkan") and not is_software(gpu))
 
 
 START_UP = """
@@ -208,7 +216,7 @@ def main():
         print(f"\n{title}")
         for name, value in seconds.items():
             ratio = value / next(iter(seconds.values()))
-            print(f"  {name.lstrip('~'):28}{1000 * value:10.3f} ms{ratio:8.2f}x", flush=True)
+            print(f"  {name.lstrip('~'):34}{1000 * value:10.3f} ms{ratio:8.2f}x", flush=True)
 
     for title, *_ in races(gpu):
         if arguments.only in title:

@@ -1,7 +1,11 @@
-"""Each contender takes weights and gradients, and gives a Running. Its step includes the wait."""
+"""Each contender takes weights and gradients, and gives a Running. Its step includes the wait.
+
+The race changes the gradients in place from time to time, and then calls `load`.
+"""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from math import sqrt
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch_devices import graphed, has_graphs, waiter
 
 import vkcompute as vkc
 from vkcompute._bench import RECIPE
@@ -19,7 +24,20 @@ HERE = Path(__file__).parent
 class Running(NamedTuple):
     step: Callable
     weights: Callable  # reads them, as a list of flat arrays
-    refill: Callable = lambda: None  # restores cleared gradients, outside the timing
+    load: Callable = lambda: None  # takes the gradients anew, outside the timing
+    clears_gradients: bool = False
+
+
+def loader(compute, targets, gradients):
+    def load():
+        for target, values in zip(targets, gradients, strict=True):
+            if isinstance(target, np.ndarray):
+                target[...] = values
+            else:
+                target.write(values)
+        compute.synchronize()
+
+    return load
 
 
 def ours(device, weights, gradients, name="Adam", resident=True, numba=True, **options):
@@ -36,14 +54,35 @@ def ours(device, weights, gradients, name="Adam", resident=True, numba=True, **o
         with mock.patch.dict(os.environ, VKCOMPUTE_NUMBA="0"):
             step()
 
-    def refill():
-        for target, values in (
-            zip(placed, gradients, strict=True) if "clear_grad" in options else ()
-        ):
-            target.write(values)
-        compute.synchronize()
+    return Running(
+        step if numba else step_on_numpy,
+        lambda: map(np.asarray, params),
+        loader(compute, placed, gradients),
+        "clear_grad" in options,
+    )
 
-    return Running(step if numba else step_on_numpy, lambda: map(np.asarray, params), refill)
+
+def direct_calls(device, weights, gradients):
+    gpu, t = vkc.Compute(device), 0
+    tensors = on_device(gpu, weights, gradients)
+
+    def step():
+        nonlocal t
+        t += 1
+        for arrays in tensors:
+            gpu.learning.adam_update(*arrays, learning_rate=1e-3, step=t)
+        gpu.synchronize()
+
+    load = loader(gpu, [arrays[1] for arrays in tensors], gradients)
+    return Running(step, lambda: [arrays[0].numpy() for arrays in tensors], load)
+
+
+def on_device(gpu, weights, gradients):
+    """Each tensor's weights, gradient and two moments."""
+    return [
+        (gpu.array(w), gpu.array(g), gpu.zeros(w.shape), gpu.zeros(w.shape))
+        for w, g in zip(weights, gradients, strict=True)
+    ]
 
 
 def pieces(arrays):
@@ -64,10 +103,7 @@ def grid(invocations):
 def plain_shader(device, weights, gradients):
     gpu, t = vkc.Compute(device), 0
     kernel = gpu.kernel(HERE / "plain_adam.comp")
-    tensors = [
-        (gpu.array(w), gpu.array(g), gpu.zeros(w.shape), gpu.zeros(w.shape))
-        for w, g in zip(pieces(weights), pieces(gradients), strict=True)
-    ]
+    tensors = on_device(gpu, pieces(weights), pieces(gradients))
 
     def step():
         nonlocal t
@@ -76,7 +112,8 @@ def plain_shader(device, weights, gradients):
             kernel(*arrays, groups=grid(arrays[0].size), n=arrays[0].size, **scalars)
         gpu.synchronize()
 
-    return Running(step, lambda: [arrays[0].numpy() for arrays in tensors])
+    load = loader(gpu, [arrays[1] for arrays in tensors], pieces(gradients))
+    return Running(step, lambda: [arrays[0].numpy() for arrays in tensors], load)
 
 
 def wgpu_shader(device_name, weights, gradients):
@@ -89,14 +126,15 @@ def wgpu_shader(device_name, weights, gradients):
     module = device.create_shader_module(code=(HERE / "adam.wgsl").read_text())
     pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
     scalars, t, tensors = device.create_buffer(size=16, usage="UNIFORM|COPY_DST"), 0, []
+    usage = "STORAGE|COPY_SRC|COPY_DST"
     for w, g in zip(pieces(weights), pieces(gradients), strict=True):
         data = (w, g, np.zeros_like(w), np.zeros_like(w))
-        buffers = [device.create_buffer_with_data(data=a, usage="STORAGE|COPY_SRC") for a in data]
+        buffers = [device.create_buffer_with_data(data=a, usage=usage) for a in data]
         entries = [
             {"binding": i, "resource": {"buffer": b}} for i, b in enumerate([*buffers, scalars])
         ]
         group = device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
-        tensors.append((buffers[0], group, grid(w.size // 4)))
+        tensors.append((buffers, group, grid(w.size // 4)))
 
     def step():
         nonlocal t
@@ -113,9 +151,16 @@ def wgpu_shader(device_name, weights, gradients):
         device.queue.submit([encoder.finish()])
         device._poll_wait()
 
-    return Running(
-        step, lambda: [np.frombuffer(device.queue.read_buffer(w), "f4") for w, *_ in tensors]
-    )
+    def load():
+        for (buffers, *_), values in zip(tensors, pieces(gradients), strict=True):
+            device.queue.write_buffer(buffers[1], 0, values)
+        device.queue.submit([])
+        device._poll_wait()
+
+    def read():
+        return [np.frombuffer(device.queue.read_buffer(b[0]), "f4") for b, *_ in tensors]
+
+    return Running(step, read, load)
 
 
 def computeml(weights, gradients, captured=False):
@@ -123,38 +168,53 @@ def computeml(weights, gradients, captured=False):
 
     context = cml.Context()
     params = [context.asarray(w).requires_grad_() for w in pieces(weights)]
-    for p, g in zip(params, pieces(gradients), strict=True):
-        cml.ops.sum(p * context.asarray(g)).backward()  # It has no other way to set a gradient.
+    held = [np.zeros_like(g) for g in pieces(gradients)]
+
+    def load():
+        """Its only way to set a gradient is to add to it in a backward pass."""
+        for p, old, new in zip(params, held, pieces(gradients), strict=True):
+            cml.ops.sum(p * context.asarray(new - old)).backward()
+            old += new - old
+        context.flush()
+
+    load()
     optimizer = cml.optim.AdamW(params, weight_decay=0)
     update = context.capture(optimizer.step) if captured else optimizer.step
-    return Running(lambda: (update(), context.flush()), lambda: [p.numpy() for p in params])
+    return Running(lambda: (update(), context.flush()), lambda: [p.numpy() for p in params], load)
 
 
 def torch_tensors(device, weights, gradients):
     params = [torch.tensor(w).to(device) for w in weights]
     for p, g in zip(params, gradients, strict=True):
         p.grad = torch.tensor(g).to(device)
-    wait = (lambda: None) if device == "cpu" else getattr(torch, device).synchronize
-    return params, wait, lambda: (p.cpu().numpy() for p in params)
+    wait = waiter(device)
+
+    def load():
+        for p, values in zip(params, gradients, strict=True):
+            p.grad.copy_(torch.from_numpy(values))
+        wait()
+
+    return params, wait, lambda: (p.cpu().numpy() for p in params), load
 
 
-def torch_optimizer(device, weights, gradients, name="Adam", **form):
+def torch_optimizer(device, weights, gradients, name="Adam", graph=False, **form):
     if device == "vulkan":
         import torchvulkan  # noqa: F401
 
         weights, gradients = pieces(weights), pieces(gradients)
-    params, wait, read = torch_tensors(device, weights, gradients)
-    optimizer = getattr(torch.optim, name)(params, **form)
-    return Running(lambda: (optimizer.step(), wait()), read)
+    params, wait, read, load = torch_tensors(device, weights, gradients)
+    optimizer = getattr(torch.optim, name)(params, capturable=graph, **form)
+    step = graphed(optimizer.step) if graph else optimizer.step
+    return Running(lambda: (step(), wait()), read, load)
 
 
-def torch_recipe(device, weights, gradients, fold_clip=False):
+def torch_recipe(device, weights, gradients, fold_clip=False, graph=False):
     """With `fold_clip`, the fused kernel applies the clip, as it does a GradScaler's scale."""
-    params, wait, read = torch_tensors(device, weights, gradients)
+    params, wait, read, load = torch_tensors(device, weights, gradients)
     grads, averages = [p.grad for p in params], [p.clone() for p in params]
-    optimizer = torch.optim.AdamW(params, fused=True)
+    optimizer = torch.optim.AdamW(params, fused=True, capturable=graph)
 
-    def step():
+    def recipe():
         if fold_clip:
             norm = torch.nn.utils.get_total_norm(grads, foreach=True)
             optimizer.grad_scale = ((norm + 1e-6) / RECIPE["max_grad_norm"]).clamp(min=1)
@@ -163,14 +223,24 @@ def torch_recipe(device, weights, gradients, fold_clip=False):
         optimizer.step()
         torch._foreach_lerp_(averages, params, 1 - RECIPE["ema_decay"])
         torch._foreach_zero_(grads)
-        wait()
 
-    def refill():
-        for target, values in zip(grads, gradients, strict=True):
-            target.copy_(torch.from_numpy(values))
-        wait()
+    step = graphed(recipe) if graph else recipe
+    return Running(lambda: (step(), wait()), read, load, clears_gradients=True)
 
-    return Running(step, read, refill)
+
+def torch_adams(device):
+    """Each of the forms that can be the fastest there, by name."""
+    forms = {"fused": dict(fused=True), "foreach": dict(foreach=True)}
+    if has_graphs(device):
+        forms["fused, graph"] = dict(fused=True, graph=True)
+    return {f"torch {device}, {n}": partial(torch_optimizer, device, **f) for n, f in forms.items()}
+
+
+def torch_recipes(device):
+    forms = {"fused": {}, "clip folded": dict(fold_clip=True)}
+    if has_graphs(device):
+        forms["clip folded, graph"] = dict(fold_clip=True, graph=True)
+    return {f"torch {device}, {n}": partial(torch_recipe, device, **f) for n, f in forms.items()}
 
 
 def whole_array_numpy(weights, gradients):

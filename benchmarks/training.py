@@ -6,13 +6,18 @@ includes sending its batch and reading its loss.
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
+from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import transformer
+from torch_devices import graphed, has_graphs, is_software, same_card, waiter
 
 import vkcompute as vkc
 from vkcompute import nn, optim
@@ -21,6 +26,8 @@ MLPS = {
     "64-128-10, batch 64": ([64, 128, 10], 64),
     "784-512-256-10, batch 128": ([784, 512, 256, 10], 128),
 }
+TRANSFORMER = transformer.Size(layers=6, width=384, heads=6, batch=64, length=256, vocabulary=65)
+SMALL_TRANSFORMER = TRANSFORMER._replace(layers=2, width=96, batch=4, length=64)
 
 
 def finishing(work, wait):
@@ -51,8 +58,7 @@ def plain_product(device, a, b):
 
 def torch_product(device, a, b):
     a, b = torch.tensor(a).to(device), torch.tensor(b).to(device)
-    wait = (lambda: None) if device == "cpu" else getattr(torch, device).synchronize
-    return finishing(lambda: a @ b, wait)
+    return finishing(lambda: a @ b, waiter(device))
 
 
 def computeml_product(a, b):
@@ -63,12 +69,39 @@ def computeml_product(a, b):
     return finishing(lambda: cml.ops.matmul(a, b), context.flush)
 
 
-def mlp(m, weights):
-    layers = [(m.Linear(*w.shape[::-1]), m.ReLU()) for w, _ in weights]
-    model = m.Sequential(*[layer for pair in layers for layer in pair][:-1])
-    arrays = (torch.tensor(array) for pair in weights for array in pair)
-    model.load_state_dict(dict(zip(model.state_dict(), arrays, strict=True)))
-    return model
+def mlp(m, widths):
+    layers = [(m.Linear(*pair), m.ReLU()) for pair in pairwise(widths)]
+    return m.Sequential(*[layer for pair in layers for layer in pair][:-1])
+
+
+class Task(NamedTuple):
+    """A model, as a function of either library's `nn`, with its first weights and its batch."""
+
+    build: Callable
+    weights: dict
+    x: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, build, x, labels):
+        torch.manual_seed(0)
+        return cls(build, build(torch.nn).state_dict(), x, labels)
+
+    def model(self, m):
+        model = self.build(m)
+        model.load_state_dict(self.weights)
+        return model
+
+
+def mlp_task(widths, batch):
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((batch, widths[0]), np.float32), rng.integers(10, size=batch)
+    return Task.of(partial(mlp, widths=widths), x, labels)
+
+
+def transformer_task(size):
+    text = np.random.default_rng(0).integers(size.vocabulary, size=(size.batch, size.length + 1))
+    return Task.of(partial(transformer.model, size=size), text[:, :-1].copy(), text[:, 1:].ravel())
 
 
 def stepping(model, optimizer, cross_entropy):
@@ -86,55 +119,116 @@ def known(loss):
     return lambda: loss
 
 
-def our_step(device, weights, x, labels, captured=True):
+def our_step(device, task, captured=True):
     gpu = vkc.Compute(device)
-    model = mlp(nn, weights).to(gpu)
+    model = task.model(nn).to(gpu)
     step = stepping(model, optim.AdamW(model.parameters()), nn.cross_entropy)
     step = gpu.capture(step) if captured else step
-    return lambda: known(float(step(x, labels)))
+    return lambda: known(float(step(task.x, task.labels)))
 
 
-def torch_step(device, weights, x, labels):
-    model = mlp(torch.nn, weights).to(device)
-    form = dict(foreach=True) if device == "vulkan" else dict(fused=True)
+def torch_step(device, task, graph=False):
+    model = task.model(torch.nn).to(device)
+    form = dict(foreach=True) if device == "vulkan" else dict(fused=True, capturable=graph)
     optimizer = torch.optim.AdamW(model.parameters(), **form)
     step = stepping(model, optimizer, torch.nn.functional.cross_entropy)
-    return lambda: known(step(*(torch.from_numpy(a).to(device) for a in (x, labels))).item())
+    batch = [torch.from_numpy(a) for a in (task.x, task.labels)]
+    if not graph:
+        return lambda: known(step(*(a.to(device) for a in batch)).item())
+    inputs = [a.to(device) for a in batch]
+    replay = graphed(lambda: step(*inputs).detach())
+
+    def send_and_replay():
+        for target, values in zip(inputs, batch, strict=True):
+            target.copy_(values)
+        return known(replay().item())
+
+    return send_and_replay
 
 
-def computeml_step(weights, x, labels):
+def with_tf32(make, *data):
+    """NVIDIA's matrix units round float32 operands to 10 bits of fraction, if torch is asked."""
+    run = make(*data)
+
+    def rounding():
+        torch.set_float32_matmul_precision("high")
+        try:
+            return run()
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    return rounding
+
+
+def computeml_step(task):
     import computeml as cml
 
-    context = cml.Context()
-    layers = [(cml.nn.Linear.from_numpy(context, *pair), cml.ops.relu) for pair in weights]
+    context, arrays = cml.Context(), [tensor.numpy() for tensor in task.weights.values()]
+    pairs = zip(arrays[::2], arrays[1::2], strict=True)
+    layers = [(cml.nn.Linear.from_numpy(context, *pair), cml.ops.relu) for pair in pairs]
     model = cml.nn.Sequential(*[layer for pair in layers for layer in pair][:-1]).requires_grad_()
     optimizer = cml.optim.AdamW(model.parameters(), weight_decay=0.01)
     step = context.capture(stepping(model, optimizer, cml.ops.cross_entropy))
-    labels = labels.astype(np.float32)
-    return lambda: known(step(x, labels).numpy().item())
+    labels = task.labels.astype(np.float32)
+    return lambda: known(step(task.x, labels).numpy().item())
 
 
-def race(title, contenders, data, rounds, flop=None):
+def our_steps(device):
+    ours = partial(our_step, device)
+    return {"vkcompute": ours, "vkcompute, eager": partial(ours, captured=False)}
+
+
+def torch_products(device):
+    forms = {f"torch {device}": partial(torch_product, device)}
+    return forms | rounded(device, forms)
+
+
+def torch_steps(device):
+    forms = {f"torch {device}": partial(torch_step, device)}
+    if has_graphs(device):
+        forms[f"torch {device}, graph"] = partial(torch_step, device, graph=True)
+    return forms | rounded(device, forms)
+
+
+def rounded(device, forms):
+    """The last form again with TF32, where there is such a thing."""
+    name, make = list(forms.items())[-1]
+    has_tf32 = device.startswith("cuda") and torch.version.hip is None
+    return {f"~{name}, TF32": partial(with_tf32, make)} if has_tf32 else {}
+
+
+def race(contenders, data, rounds, time_limit=inf):
+    """The median seconds of each. One whose name starts with "~" may give another result."""
     running = {name: make(*data) for name, make in contenders.items()}
-    seconds, results = {name: [] for name in running}, {}
-    for _ in range(rounds):
+    seconds, results, deadline = {name: [] for name in running}, {}, time.monotonic() + time_limit
+    for round_ in range(rounds):
         for name, run in running.items():
             time.sleep(0.02)
             for turn in range(4):
                 start = time.perf_counter()
                 read = run()
-                seconds[name] += [time.perf_counter() - start] * (turn > 0)
-            results.setdefault(name, read())
+                seconds[name] += [time.perf_counter() - start] * (turn > (round_ == 0))
+            if round_ == 0:
+                results[name] = read()
+        if time.monotonic() > deadline:
+            break
+    expected = results["vkcompute"]
+    for name in (name for name in results if not name.startswith("~")):
+        error = np.abs(results[name] - expected).max()
+        assert error < 1e-3 * max(1, np.abs(expected).max() / 100), f"{name} is off by {error}"
+    return {name: float(np.median(times)) for name, times in seconds.items()}
+
+
+def matrices(n):
+    return np.random.default_rng(0).standard_normal((2, n, n), np.float32)
+
+
+def show(title, seconds, flop=None):
     print(f"\n{title}")
-    for name, times in seconds.items():
-        error = np.abs(results[name] - results["vkcompute"]).max()
-        # On lavapipe, computeml's loss differs from torch's. It is timed all the same.
-        assert error < 1e-3 or "computeml" in name, f"{name} is off by {error}"
-        median = np.median(times)
+    for name, median in seconds.items():
         rate = f"{flop / median / 1e9:9.1f} GFLOP/s" if flop else ""
-        remark = f"  (off by {error:.2g})" if error >= 1e-3 else ""
-        ratio = median / np.median(seconds["vkcompute"])
-        print(f"  {name:24}{1000 * median:10.3f} ms{ratio:8.2f}x{rate}{remark}")
+        ratio = median / seconds["vkcompute"]
+        print(f"  {name.lstrip('~'):28}{1000 * median:10.3f} ms{ratio:8.2f}x{rate}", flush=True)
 
 
 def main():
@@ -143,39 +237,31 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--size", type=int, default=512, help="of the matrices; a multiple of 16")
     arguments = parser.parse_args()
-    gpu, rng, n = vkc.Compute(arguments.device), np.random.default_rng(0), arguments.size
+    gpu, n, rounds = vkc.Compute(arguments.device), arguments.size, arguments.rounds
     print(gpu.name)
     products = {
         "vkcompute": partial(our_product, gpu.device),
         "plain shader": partial(plain_product, gpu.device),
     }
-    steps = {
-        "vkcompute": partial(our_step, gpu.device),
-        "vkcompute, eager": partial(our_step, gpu.device, captured=False),
-        "vkcompute, CPU": partial(our_step, "cpu"),
-    }
+    steps = our_steps(gpu.device) | {"vkcompute, CPU": partial(our_step, "cpu")}
     if find_spec("computeml"):
-        products["computeml"], steps["computeml, captured"] = computeml_product, computeml_step
-    devices = {"torch, CPU": "cpu"} | ({"torch, CUDA": "cuda"} if torch.cuda.is_available() else {})
+        # On lavapipe, computeml's loss differs from torch's. It is timed all the same.
+        products["computeml"], steps["~computeml, captured"] = computeml_product, computeml_step
+    card = same_card(gpu)
+    devices = ["cpu", *[card] * bool(card)]
     if find_spec("torchvulkan"):
         import torchvulkan  # noqa: F401
 
-        devices["torchvulkan"] = "vulkan"
-    for name, device in devices.items():
-        products[name], steps[name] = partial(torch_product, device), partial(torch_step, device)
+        devices.append("vulkan")
+    for device in devices:
+        products, steps = products | torch_products(device), steps | torch_steps(device)
 
-    matrices = rng.standard_normal((2, n, n), np.float32)
-    race(f"matmul, {n}^3", products, matrices, arguments.rounds, flop=2 * n**3)
-    for title, (widths, batch) in MLPS.items():
-        weights = [
-            (rng.standard_normal((out, n), np.float32) / n**0.5, np.zeros(out, np.float32))
-            for n, out in pairwise(widths)
-        ]
-        x, labels = (
-            rng.standard_normal((batch, widths[0]), np.float32),
-            rng.integers(10, size=batch),
-        )
-        race(f"MLP step, {title}", steps, (weights, x, labels), arguments.rounds)
+    show(f"matmul, {n}^3", race(products, matrices(n), rounds), flop=2 * n**3)
+    for title, shape in MLPS.items():
+        show(f"MLP step, {title}", race(steps, [mlp_task(*shape)], rounds))
+    size = SMALL_TRANSFORMER if is_software(gpu) else TRANSFORMER
+    contenders = our_steps(gpu.device) | torch_steps(card or "cpu")
+    show(f"Transformer step, {size}", race(contenders, [transformer_task(size)], rounds))
 
 
 if __name__ == "__main__":
