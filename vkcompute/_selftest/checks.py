@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from .. import nn, ops
 from .._compute import Compute
 from .._dtypes import HostArray
 from .._parameter import Parameter
-from ..optim import SGD, Optimizer
+from ..optim import SGD, Adafactor, Optimizer
 from ..optim._registry import classes
 
 # A check does the same work on any device, and returns the numbers that came of it.
@@ -39,7 +40,11 @@ def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
         )
         for n in _SHAPES
     ]
-    switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
+    switches: dict[str, Any] = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
+    if "eps" in signature(cls).parameters and cls is not Adafactor:
+        # Where weight decay all but cancels a gradient, a smaller one would magnify the last bit,
+        # in which GPUs that fuse a multiplication and an addition differ from the CPU.
+        switches["eps"] = 1e-4
     optimizer: Optimizer = cls(
         params, 0.01, device=compute, **(_RECIPE | switches) if recipe else {}
     )
