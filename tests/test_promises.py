@@ -9,6 +9,8 @@ import torch
 from helpers import ROOT, assert_close, run_python
 from interface import arguments, public_objects
 
+from vkcompute import optim
+
 FIXTURES = ROOT / "tests/fixtures"
 
 
@@ -40,6 +42,66 @@ def test_pickled_optimizers_of_the_first_release_go_on():
     weights = np.zeros(2, np.float32)
     saved["thinc"]((1, "W"), weights, -np.ones(2, np.float32))
     assert_close(weights, [0.5 * 0.01 / 0.19] * 2)
+
+
+@pytest.fixture
+def released():
+    return pickle.loads((FIXTURES / "objects-2083aea.pickle").read_bytes())
+
+
+def test_a_loss_scale_pickled_right_after_a_step_goes_on(released):
+    """It names the clocks of that step, and the values drawn from the optimizer's iterator."""
+    # It began at 8 and saw an overflow and a good step. The last step's outcome was still unknown.
+    scale, weights = released["loss_scale"], np.zeros(2, np.float32)
+    optimizer = optim.SGD(
+        [weights], released["rates"], grad_scale=scale, skip_nonfinite=True, device="cpu"
+    )
+    scales = []
+    for _ in range(3):
+        scales.append(scale.scale(1))
+        optimizer.step(gradients=[np.full(2, scales[-1])])
+    assert scales == [4, 4, 8]
+    assert weights.tolist() == [-(0.25 + 0.125 + 0.0625)] * 2
+
+
+def test_every_pickled_schedule_gives_its_rates(released):
+    at_step_2 = dict(
+        constant=0.5,
+        linear=0.5,
+        warmup=0.5,
+        cosine=0.5,
+        cosine_restarts=1,
+        step=0.5,
+        exponential=0.25,
+        one_cycle=1,
+        one_cycle_beta=0.85,
+        warmup_stable_decay=0.75,
+        noam=(4 * 3) ** -0.5,
+        join=3,
+    )
+    weights = {name: np.zeros(1) for name in released["schedules"]}
+    groups = [{"params": weights[name], "lr": lr} for name, lr in released["schedules"].items()]
+    optimizer = optim.SGD(groups)
+    for gradient in (0, 0, -1):
+        optimizer.step(gradients=[[gradient]] * len(groups))
+    assert {name: w[0] for name, w in weights.items()} == pytest.approx(at_step_2)
+
+
+def test_pickled_parameters_settings_and_records_open(released):
+    optim.SGD([released["parameter"]], lr=0.25, device="cpu").step()
+    assert released["parameter"].data.tolist() == [0.75, 1]
+    muon = optim.Muon([np.ones((2, 2))], **released["settings"])
+    assert muon.settings()["ns_coefficients"] == (3.4445, -4.775, 2.0315)
+    device, stats, time = released["records"]
+    assert (device.memory, stats.bytes_allocated, time.seconds) == (2**33, 5, 0.5)
+
+
+def test_a_pickled_model_with_numpy_weights_goes_on(released):
+    model, t = released["model"].to("cpu").eval(), torch.nn
+    layers = t.GELU(), t.Tanh(), t.ReLU(), t.Sigmoid(), t.Softmax(-1)
+    twin = t.Sequential(t.Embedding(3, 2), t.Linear(2, 4), t.LayerNorm(4), *layers)
+    twin.load_state_dict({name: torch.tensor(w) for name, w in model.state_dict().items()})
+    assert_close(model([2, 0]), twin(torch.tensor([2, 0])).detach())
 
 
 def test_a_finalizer_can_take_the_state_when_nothing_can_be_imported_any_more():
