@@ -10,7 +10,7 @@ from references import NAMES, richest
 
 from vkcompute import optim
 from vkcompute.cpu.blockwise import Blockwise
-from vkcompute.cpu.threads import _pool
+from vkcompute.cpu.threads import _pool, shares
 
 
 def train(name, sizes, **options):
@@ -107,3 +107,25 @@ def test_a_step_is_whole_when_no_thread_can_be_started(monkeypatch):
         optimizer.step(gradients=[np.ones_like(p)])
     optimizer.step(gradients=[np.ones_like(p)])
     assert (p == -2).all()
+
+
+class NumpyOfWindows:
+    """Before NumPy 2, its default integer has 32 bits."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def arange(self, *bounds, dtype=np.int32):
+        return np.arange(*bounds, dtype=dtype)
+
+    def cumsum(self, values, dtype=None):
+        return np.cumsum(values, dtype=dtype or getattr(values, "dtype", np.int32))
+
+
+def test_every_weight_is_stepped_once_where_integers_have_32_bits(monkeypatch):
+    monkeypatch.setattr("vkcompute.cpu.threads.np", NumpyOfWindows())
+    monkeypatch.setenv("VKCOMPUTE_THREADS", "128")  # times the elements is above 2³¹
+    weights, gradient = np.zeros((18, 10**6), np.float32), np.ones(10**6, np.float32)
+    optim.SGD(list(weights), lr=1, device="cpu").step(gradients=[gradient] * 18)
+    assert (weights == -1).all()
+    assert shares([2**30] * 8, most=4) == [(0, 2), (2, 4), (4, 6), (6, 8)]

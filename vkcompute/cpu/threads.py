@@ -28,10 +28,11 @@ def thread_count() -> int:
 
 def shares(sizes: ArrayLike, most: int = _MOST_THREADS) -> list[tuple[int, int]]:
     """Divide items of these sizes among the threads, as ranges of about equal work."""
-    done = np.cumsum(sizes)
+    done = np.cumsum(sizes, dtype=np.int64)  # On Windows, NumPy 1 would count in 32 bits.
     total = int(done[-1]) if len(done) else 0
     count = max(1, min(thread_count(), most, total // _SHARE_ELEMENTS))
-    cuts = np.searchsorted(done, np.arange(1, count) * total // count, "right").tolist()
+    goals = np.arange(1, count, dtype=np.int64) * total // count
+    cuts = np.searchsorted(done, goals, "right").tolist()
     return list(pairwise([0, *cuts, len(done)]))
 
 

@@ -1,6 +1,7 @@
 """Thinc's dicts of NumPy arrays, over state that stays on the device."""
 
 from collections.abc import Iterator, MutableMapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class StateByKey(MutableMapping[Any, HostArray]):
         if array is None:
             array = self._arrays[key] = self._compute.zeros(shape)
         elif array.shape != shape:
-            if array.size != np.prod(shape):
+            if array.size != prod(shape):
                 raise ValueError(f"{key} has weights of shape {shape}, and state of {array.shape}")
             array = self._arrays[key] = array.reshape(shape)
         return array._memory
