@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis.extra import numpy as hnp
 from shapes import discrete
 
 import vkcompute as vkc
+from vkcompute import _array
 
 DTYPES = st.sampled_from(["f2", "f4", "f8", "i1", "u1", "i4", "u4", "i8", "?"])
 
@@ -126,3 +128,25 @@ def test_dlpack_of_a_cards_memory_needs_a_copy(narrowed, description):
     with pytest.raises(BufferError, match="cannot see"):
         np.from_dlpack(x)
     assert np.from_dlpack(x, copy=True).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_dlpack_takes_todays_keywords_under_an_old_numpy(backend, monkeypatch, copy):
+    class Old(np.ndarray):
+        def __dlpack__(self, *, stream=None):
+            return super().__dlpack__(stream=stream)
+
+    x = backend.array(np.arange(3, dtype=np.float32))
+    if not copy and backend._backend.host_view(x._memory) is None:
+        pytest.skip("this device shares no memory")
+    read, view = vkc.Array.numpy, _array.strided_view
+    monkeypatch.setattr(vkc.Array, "numpy", lambda self: read(self).view(Old))
+    monkeypatch.setattr(_array, "strided_view", lambda *given: view(*given).view(Old))
+    capsule = x.__dlpack__(stream=None, max_version=(1, 0), dl_device=(1, 0), copy=copy)
+    values = np.from_dlpack(
+        SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=x.__dlpack_device__)
+    )
+    x.write(7)
+    assert values.tolist() == ([0, 1, 2] if copy else [7, 7, 7])
+    with pytest.raises(BufferError, match="only to the host"):
+        x.__dlpack__(dl_device=(2, 0), copy=copy)

@@ -145,7 +145,7 @@ class Array(Operators):
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the memory if the host can see it. `copy=True` works on any device."""
         if options.get("copy"):
-            return self.numpy().__dlpack__(**options)
+            return _exported(self.numpy(), options)
         refuse_reading("an array")
         place = self._strided
         flat = self._compute._backend.host_view(place.memory)
@@ -154,7 +154,7 @@ class Array(Operators):
                 f"the host cannot see the memory of {self}; use .numpy() or copy=True"
             )
         self._contents.extremes = None
-        return strided_view(place._replace(memory=flat), self.shape).__dlpack__(**options)
+        return _exported(strided_view(place._replace(memory=flat), self.shape), options)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -190,6 +190,20 @@ class Array(Operators):
 
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self._compute.device!r})"
+
+
+def _exported(values: HostArray, options: dict[str, Any]) -> Any:
+    """A DLPack capsule that shares these values. Any copy has been made already."""
+    if options.get("dl_device") not in (None, (_DLPACK_HOST, 0)):
+        raise BufferError(f"DLPack can give an array only to the host, not {options['dl_device']}")
+    options = {name: value for name, value in options.items() if name not in ("copy", "dl_device")}
+    try:
+        return values.__dlpack__(**options)
+    except (
+        TypeError
+    ):  # Before 2.1, NumPy makes only unversioned capsules, which all consumers take.
+        options.pop("max_version", None)
+        return values.__dlpack__(**options)
 
 
 def prepare_move(values: Iterable[Any], compute: Compute) -> Callable[[], None]:
