@@ -120,6 +120,35 @@ def test_a_programs_own_handler_runs_after_the_step_and_may_save(compute, number
     assert (seen, left) == ([1], signal.SIG_IGN)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no faulthandler.register")
+def test_faulthandler_stays_registered_and_chains(gpu):
+    result = run_python(f"""
+        import signal, numpy as np, vkcompute as vkc
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        optimizer = vkc.optim.SGD([np.ones(1, np.float32)], device={gpu.device!r})
+        optimizer.step(gradients=[[1]])
+
+        import faulthandler
+        for number in (signal.SIGUSR1, signal.SIGINT):
+            faulthandler.register(number, chain=True)
+        record = optimizer._timeline.record
+        def record_with_a_signal(*given):
+            signal.raise_signal(signal.SIGUSR1)
+            print("held")
+            record(*given)
+        optimizer._timeline.record = record_with_a_signal
+        optimizer.step(gradients=[[1]])
+        signal.raise_signal(signal.SIGUSR1)
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert result.stdout.split() == ["held", "handled", "handled", "interrupted"]
+    assert result.stderr.count("most recent call first") == 3
+
+
 def test_ctrl_c_in_a_finalizer_is_kept_for_the_next_call(narrowed, vk, monkeypatch):
     gpu = narrowed()
     x, real = gpu.zeros(2**25 - 64), vk.vkFreeMemory

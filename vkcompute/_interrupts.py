@@ -3,8 +3,10 @@
 Python runs a signal's handler between any two bytecodes, and only in the main thread.
 """
 
+import ctypes
 import os
 import signal
+import sys
 from threading import get_ident, main_thread
 from types import FrameType
 from typing import Any
@@ -20,14 +22,36 @@ _handlers: dict[int, Any] = {}  # the program's own, while ours stands in for th
 _pending: dict[int, tuple[Any, FrameType | None]] = {}
 
 
+# faulthandler.register() puts its C handler before Python's, and signal.signal() evicts that. Only
+# sigaction() can see it and put it back. Windows has neither.
+_libc: Any = ctypes.PyDLL(None) if os.name == "posix" else None
+_action = (ctypes.c_size_t * 64)()  # room for any struct sigaction; the handler comes first
+_pythons_own = 0  # the address of Python's C handler, once it has been seen
+_native: dict[int, bytes] = {}  # the struct sigaction of any other, during a hold
+
+
 def _note(number: int, frame: FrameType | None) -> None:
     _pending[number] = _handlers[number], frame
+
+
+def _stand_in_behind_native(number: int) -> None:
+    global _pythons_own
+    _libc.sigaction(number, None, _action)
+    _raw.signal(number, _note)
+    if _action[0] != _pythons_own:
+        _native[number] = bytes(_action)
+        _libc.sigaction(number, _native[number], _action)
+        _pythons_own = _action[0]
 
 
 def _restore() -> None:
     for number, handler in _handlers.items():
         if _raw.getsignal(number) is _note:
             _raw.signal(number, handler)
+            if number in _native:
+                _libc.sigaction(number, _native[number], None)
+    if _native:
+        _native.clear()
 
 
 def deliver() -> None:
@@ -55,7 +79,11 @@ class _Hold:
             for number in _SIGNALS:
                 if callable(handler := _raw.getsignal(number)) and handler is not _note:
                     _handlers[number] = handler
-                    _raw.signal(number, _note)
+                    # Looking takes a system call, which other programs are spared.
+                    if "faulthandler" in sys.modules and _libc:
+                        _stand_in_behind_native(number)
+                    else:
+                        _raw.signal(number, _note)
         _depth += 1
         _firm_depth += self._firm
 
