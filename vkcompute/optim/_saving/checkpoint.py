@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -37,9 +35,8 @@ def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         group["extras"] = json_only(group["extras"])
     tensors |= _lists_as_tensors(document)
     text = json.dumps(document, allow_nan=False)
-    with replacing(path) as draft:
-        _lay_out(draft, tensors, {"format": FORMAT, "format_version": str(VERSION), "state": text})
-        _fill_in(draft, tensors, text)
+    with replacing(path) as draft, draft.open("wb") as file:
+        _write(file, tensors, text)
 
 
 def _settings_in(document: Document) -> Iterator[tuple[Any, Any]]:
@@ -66,30 +63,19 @@ def _tensors_as_lists(document: Document, file: Any) -> None:
             container[key] = read(value["tensor"])
 
 
-def _lay_out(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
-    """Write the file with zeros for data.
-
-    safetensors wants all tensors in host memory at once. Pages that are only read take none.
-    """
-    size = max([4, *(array.nbytes for array in tensors.values())])
-    private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
-    zeros = mmap.mmap(-1, size, **private)
-    blanks = {name: np.ndarray(a.shape, a.dtype, zeros) for name, a in tensors.items()}
-    _safetensors.write(path, {**blanks, _CHECKSUM: np.zeros(1, np.uint32)}, metadata)
-
-
-def _fill_in(path: Path, tensors: Mapping[str, Array], text: str) -> None:
-    with path.open("r+b") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-        checksum = zlib.crc32(text.encode())
-        for name in sorted(tensors):
-            file.seek(data_start + header[name]["data_offsets"][0])
-            for _, values in tensors[name]._parts():
-                checksum = zlib.crc32(values.data, checksum)
-                file.write(values.data)
-        file.seek(data_start + header[_CHECKSUM]["data_offsets"][0])
-        file.write(checksum.to_bytes(4, "little"))
+def _write(file: BinaryIO, tensors: Mapping[str, Array], text: str) -> None:
+    forms = {name: (array.shape, array.dtype) for name, array in tensors.items()}
+    forms[_CHECKSUM] = (1,), np.dtype(np.uint32)
+    metadata = {"format": FORMAT, "format_version": str(VERSION), "state": text}
+    positions = _safetensors.write_header(file, forms, metadata)
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        file.seek(positions[name])
+        for _, values in tensors[name]._parts():
+            checksum = zlib.crc32(values.data, checksum)
+            file.write(values.data)
+    file.seek(positions[_CHECKSUM])
+    file.write(checksum.to_bytes(4, "little"))
 
 
 def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
