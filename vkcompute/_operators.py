@@ -10,7 +10,16 @@ from ._tape import local
 
 if TYPE_CHECKING:
     from ._array import Array
-    from .ops import _autograd, _elementwise, _in_place, _indexing, _matmul, _reductions, _shapes
+    from .ops import (
+        _autograd,
+        _elementwise,
+        _host_operators,
+        _in_place,
+        _indexing,
+        _matmul,
+        _reductions,
+        _shapes,
+    )
 else:
     _autograd = LazyModule("ops._autograd")
     _elementwise = LazyModule("ops._elementwise")
@@ -19,6 +28,7 @@ else:
     _matmul = LazyModule("ops._matmul")
     _reductions = LazyModule("ops._reductions")
     _shapes = LazyModule("ops._shapes")
+    _host_operators = LazyModule("ops._host_operators")
 
 Axes = int | Sequence[int] | None
 
@@ -29,7 +39,6 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
 
 class Operators:
     __slots__ = ("_grad",)
-    __array_priority__ = 100  # NumPy's operators give way to these.
 
     @property
     def grad(self) -> Any:
@@ -43,6 +52,15 @@ class Operators:
         if local.tape is not None:
             local.tape.will_assign(self, "_grad")
         self._grad = value
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return _host_operators.call_ufunc(ufunc, method, inputs, options)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _host_operators.call_torch(function, args, kwargs or {})
 
     def __add__(self, other: Any) -> Array:
         return _elementwise.add(self, other)
@@ -108,6 +126,12 @@ class Operators:
 
     def __itruediv__(self, other: Any) -> Any:
         return _in_place.update(self, "truediv", other)
+
+    def __ipow__(self, other: Any) -> Any:
+        return _in_place.update_if_it_fits(self, self**other)
+
+    def __imatmul__(self, other: Any) -> Any:
+        return _in_place.update_if_it_fits(self, self @ other)
 
     def __neg__(self) -> Array:
         return _elementwise.negative(self)

@@ -72,6 +72,15 @@ def update(x: Any, operation: str, other: Any) -> Any:
     return x
 
 
+def update_if_it_fits(x: Any, result: Array) -> Any:
+    """`x **= y` and `x @= y`. A result with a gradient, or another shape or type, is new."""
+    data = x.data if isinstance(x, Parameter) else x
+    if wants_gradient(result) or (result.shape, result.dtype) != (data.shape, data.dtype):
+        return result
+    assign(x, ..., result)
+    return x
+
+
 def _outlives_replays(x: Array) -> bool:
     """Such as a running total. A new array in its place would not add up from call to call."""
     tape = local.tape
