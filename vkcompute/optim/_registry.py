@@ -5,7 +5,7 @@ from typing import Any
 
 from ._optimizer import Optimizer
 from ._parameters import Params
-from ._saving.config import arguments
+from ._saving.config import arguments, report_unused_settings
 
 
 def _descendants(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -23,7 +23,7 @@ _defined: dict[str, type[Optimizer]] = {}
 
 
 def _plain(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+    return name.strip().lower().replace("_", "").replace("-", "")
 
 
 def register(cls: type[Optimizer]) -> None:
@@ -35,7 +35,7 @@ def register(cls: type[Optimizer]) -> None:
 
 def _find(name: str) -> Any:
     if not isinstance(name, str):
-        raise TypeError(f"an optimizer's name is a string, not {name!r}")
+        raise TypeError(f"the name of the optimizer must be a string, not {name!r}")
     known = classes() | _defined
     for own_name, cls in known.items():
         if _plain(own_name) == _plain(name):
@@ -57,9 +57,11 @@ def from_config(config: Mapping[str, Any], params: Params, **overrides: Any) -> 
     if not isinstance(config, Mapping) or "optimizer" not in config:
         raise ValueError("a config is a dict with the key 'optimizer', as get_config() gives")
     if unknown := config.keys() - {"optimizer", "settings", "groups"}:
-        raise ValueError(f"the config has the keys {sorted(unknown)}; put them under 'settings'")
+        keys = sorted(map(str, unknown))
+        raise ValueError(f"the config has the keys {keys}; put them under 'settings'")
     cls = _find(config["optimizer"])
     groups, settings = arguments(config, params)
     settings = {name: value for name, value in settings.items() if name not in cls._fixed}
     optimizer: Optimizer = cls(groups, **settings | overrides)
+    report_unused_settings(config, optimizer)
     return optimizer
