@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import tracemalloc
 
 import ml_dtypes
@@ -178,6 +179,29 @@ def test_a_group_added_after_loading_has_the_saved_defaults(transfer):
     transfer(stepped("SGD", {"a": 1}, lr=0.5, skip_nonfinite=True), target)
     target.add_param_group({"params": f32([0])})
     assert target.settings(1) == target.settings(0)
+
+
+@pytest.mark.parametrize("used_at_first", [False, True])
+def test_saving_starts_no_iterator(transfer, used_at_first):
+    def make():
+        group = {"params": f32([0])} | ({} if used_at_first else {"lr": 0.5})
+        return optim.SGD([group], lr=iter([1, 2, 3, 4, 5]), device="cpu")
+
+    source, target = make(), make()
+    transfer(source, target)
+    for optimizer in (source, target):
+        optimizer.param_groups[0]["lr"] = 0.5
+        for _ in range(3):
+            optimizer.step(gradients=[f32([1])])
+        optimizer.add_param_group({"params": f32([0])})
+        assert optimizer.settings(1)["lr"] == 1
+
+
+def test_a_loss_scale_pickled_right_after_an_overflow_knows_of_it(compute):
+    scale = schedules.LossScale(8)
+    optimizer = optim.SGD([f32([0])], grad_scale=scale, skip_nonfinite=True, device=compute)
+    optimizer.step(gradients=[f32([np.inf])])
+    assert pickle.loads(pickle.dumps(scale)).value == 4
 
 
 def test_a_long_list_is_saved_once_and_outside_the_header(tmp_path):

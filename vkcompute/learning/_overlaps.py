@@ -1,5 +1,6 @@
 """Operands that share memory. One pass over all of them would race on it."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -88,3 +89,36 @@ class Overlaps:
                     endangered.update(readers)
             self._question, self._answer = (places, cleared), sorted(endangered)
         return self._answer
+
+
+def _extent(memory: Memory) -> tuple[int, int]:
+    """Device memory overlaps only where it is the same, so a hash can stand for its address."""
+    place = _place(memory)
+    return _bounds(place) if len(place) > 1 else (hash(place), hash(place) + 1)
+
+
+class Extents:
+    """Where a growing list of tensors lies, to find the few that a new one may overlap."""
+
+    def __init__(self) -> None:
+        # Ranges that are apart and in order, each with the indices of the tensors in it.
+        self._lows: list[int] = []
+        self._highs: list[int] = []
+        self._members: list[list[int]] = []
+        self.count = 0
+
+    def _touched(self, low: int, high: int) -> slice:
+        return slice(bisect_right(self._highs, low), bisect_left(self._lows, high))
+
+    def near(self, memory: Memory) -> list[int]:
+        touched = self._members[self._touched(*_extent(memory))] if memory.size else []
+        return [index for members in touched for index in members]
+
+    def append(self, memory: Memory) -> None:
+        if memory.size:
+            low, high = _extent(memory)
+            touched = self._touched(low, high)
+            self._members[touched] = [[*self.near(memory), self.count]]
+            self._lows[touched] = [min([low, *self._lows[touched]])]
+            self._highs[touched] = [max([high, *self._highs[touched]])]
+        self.count += 1

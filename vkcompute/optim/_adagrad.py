@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from ..learning import _rules
 from ._optimizer import Optimizer
@@ -24,6 +24,7 @@ class Adagrad(Optimizer):
 
     _rule = _rules.ADAGRAD
     _states = (("sum", None),)
+    _if_unsaved: ClassVar[Settings] = {"initial_accumulator_value": 0.0}
 
     def __init__(
         self,

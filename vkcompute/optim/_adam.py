@@ -28,6 +28,7 @@ class Adam(Optimizer):
 
     _rule = _rules.ADAM
     _states = (("exp_avg", None), ("exp_avg_sq", None), ("max_exp_avg_sq", "amsgrad"))
+    _if_unsaved: ClassVar[Settings] = {"amsgrad": False}
 
     def __init__(
         self,

@@ -73,6 +73,8 @@ class Optimizer:
     _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
     # Weight decay is as the settings say, always decoupled, or left to the rule.
     _decay_kind: ClassVar[Literal["as set", "decoupled", "own"]] = "as set"
+    # What torch's class assumes where a saved group lacks a setting.
+    _if_unsaved: ClassVar[Settings] = {}
     _checks: ClassVar[Checks] = CHECKS
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
@@ -93,7 +95,9 @@ class Optimizer:
         self._timeline = Timeline()
         self._stepper = Stepper()
         self._averaging = 0
-        self._add_groups(as_groups(params), partial(self._choose_device_and_accept, device))
+        groups = self._checked_groups(as_groups(params))
+        self._parameters.adopt(groups, partial(self._choose_device_and_accept, device))
+        self.param_groups.extend(groups)
         self._join_loss_scales()
         optimizers.add(self)
 
@@ -155,7 +159,10 @@ class Optimizer:
 
     def settings(self, group: int = 0) -> Settings:
         """A group's settings for the next step, as numbers, with `lr_scale` applied to `lr`."""
-        return dict(self._current_settings()[group])
+        self._timeline.settle()
+        index = range(len(self.param_groups))[group]
+        reader = self._readers[index] if index < len(self._readers) else self._new_reader()
+        return dict(reader.current(self.param_groups[index], self._timeline, {}))
 
     def step(
         self, closure: Callable[[], Any] | None = None, gradients: Gradients | None = None
@@ -206,7 +213,8 @@ class Optimizer:
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters. Settings that the dict lacks come from the optimizer's defaults."""
-        self._add_groups([param_group], self._accept)
+        (group,) = self._checked_groups([param_group])
+        self._parameters.append(group, self._accept)
 
     def set_mask(self, parameter: Any, mask: Any) -> None:
         """Freeze the entries where `mask` is 0. The mask is copied; None removes it."""
@@ -315,16 +323,13 @@ class Optimizer:
         if self._parameters.were_edited():
             self._parameters.adopt(self.param_groups, self._accept)
 
-    def _add_groups(
-        self, given: Sequence[Mapping[str, Any]], accept: Callable[[Sequence[Entry]], None]
-    ) -> None:
+    def _checked_groups(self, given: Sequence[Mapping[str, Any]]) -> list[Settings]:
         groups = [
             group | plain(self._new_reader().checked(group)) for group in map(normalized, given)
         ]
-        together = [*self.param_groups, *groups]
+        together = [*self.param_groups[:1], *groups]
         refuse_disagreement(bool(group.get("skip_nonfinite")) for group in together)
-        self._parameters.adopt(together, accept)
-        self.param_groups.extend(groups)
+        return groups
 
     def _join_loss_scales(self) -> None:
         for group in self.param_groups:

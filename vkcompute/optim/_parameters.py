@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._array import Array
+from ..learning._overlaps import Extents
 from ._settings import Settings
 from ._state import Entry
+from ._tensors import weights_of
 
 Params = Iterable[Any] | Mapping[str, Any]
 Gradients = Iterable[Any] | Mapping[Any, Any]
@@ -67,6 +69,8 @@ class Parameters:
         self.groups: list[Settings] = []
         self.entries: list[Entry] = []
         self.by_id: dict[int, Entry] = {}
+        self._by_name: dict[str, Entry] = {}
+        self._extents = Extents()  # of the first entries; it catches up when it is needed
         self.version = 0  # Changes whenever a prepared step would be out of date.
         self._ids: list[int] = []
         self._lengths: list[int] = []
@@ -78,7 +82,7 @@ class Parameters:
 
     def find(self, key: Any) -> Entry | None:
         if isinstance(key, str):
-            return next((entry for entry in self.entries if entry.name == key), None)
+            return self._by_name.get(key)
         return self.by_id.get(key if isinstance(key, int) else id(key))
 
     def were_edited(self) -> bool:
@@ -97,18 +101,57 @@ class Parameters:
         self._lengths = [len(group["params"]) for group in groups]
         self.version += 1
         for group in groups:
-            if "param_names" in group:
-                group["param_names"] = [self.by_id[id(p)].name for p in group["params"]]
+            self._update_names(group)
+
+    def append(self, group: Settings, check: Callable[[list[Entry]], None]) -> None:
+        """Add a group, or raise and change nothing. The cost follows that group's size alone."""
+        all_new = len(self._lengths) == len(self.groups) and not self._has_any_of(group)
+        entries = self._describe([group], len(self.groups), len(self.entries)) if all_new else []
+        neighbours = self._neighbours(entries)
+        # A clash with a known parameter is none if the caller has since taken that off its list.
+        if not all_new or (neighbours and self.were_edited()):
+            self.adopt([*self.groups, group], check)
+        else:
+            check(neighbours + entries)
+            self._extend(entries)
+            self._lengths.append(len(entries))
+            self.version += 1
+            self._update_names(group)
+        self.groups.append(group)
+
+    def _has_any_of(self, group: Settings) -> bool:
+        return any(id(p) in self.by_id for p in group["params"]) or any(
+            name in self._by_name for name in group.get("param_names", ())
+        )
+
+    def _neighbours(self, entries: list[Entry]) -> list[Entry]:
+        """The known entries whose memory may overlap that of these."""
+        for memory in weights_of(self.entries[self._extents.count :]):
+            self._extents.append(memory)
+        near = {index for memory in weights_of(entries) for index in self._extents.near(memory)}
+        return [self.entries[index] for index in sorted(near)]
+
+    def _update_names(self, group: Settings) -> None:
+        if "param_names" in group:
+            group["param_names"] = [self.by_id[id(p)].name for p in group["params"]]
 
     def _index(self, entries: list[Entry]) -> None:
-        self.entries = entries
-        self.by_id = {id(entry.parameter): entry for entry in entries}
-        self._ids = list(self.by_id)
+        self.entries, self.by_id, self._by_name, self._ids = [], {}, {}, []
+        self._extents = Extents()
+        self._extend(entries)
 
-    def _describe(self, groups: Sequence[Settings]) -> list[Entry]:
+    def _extend(self, entries: list[Entry]) -> None:
+        self.entries += entries
+        self.by_id |= {id(entry.parameter): entry for entry in entries}
+        self._by_name |= {entry.name: entry for entry in entries if entry.name is not None}
+        self._ids += [id(entry.parameter) for entry in entries]
+
+    def _describe(
+        self, groups: Sequence[Settings], first_group: int = 0, first_entry: int = 0
+    ) -> list[Entry]:
         entries: list[Entry] = []
         seen: dict[int | str, Entry] = {}
-        for index, group in enumerate(groups):
+        for index, group in enumerate(groups, first_group):
             # Once a group is in use, edits to its list leave its names out of step.
             in_use = any(group is known for known in self.groups[index : index + 1])
             names = () if in_use else group.get("param_names", ())
@@ -119,7 +162,8 @@ class Parameters:
                     entry.name = self.by_id[id(parameter)].name
                 elif len(names) == len(group["params"]):
                     entry.name = names[position]
-                entry.label = f"parameter {len(entries) if entry.name is None else entry.name!r}"
+                number = first_entry + len(entries)
+                entry.label = f"parameter {number if entry.name is None else entry.name!r}"
                 if not is_parameter(parameter):
                     raise TypeError(
                         f"{entry.label} is of type {type(parameter).__name__}; a parameter is a "
@@ -140,7 +184,7 @@ class Parameters:
         gradients = self._gradients(given)
         present = [gradient is not None for gradient in gradients]
         if all(present):
-            return self.entries, gradients
+            return self.entries[:], gradients  # A plan keeps the list, and this one may grow.
         return list(compress(self.entries, present)), list(compress(gradients, present))
 
     def _gradients(self, given: Gradients | None) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from ..learning import _rules
 from ._optimizer import Optimizer
@@ -27,6 +27,7 @@ class RMSprop(Optimizer):
 
     _rule = _rules.RMSPROP
     _states = (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered"))
+    _if_unsaved: ClassVar[Settings] = {"momentum": 0.0, "centered": False}
 
     def __init__(
         self,

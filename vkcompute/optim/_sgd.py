@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from ..learning import _rules
 from ._optimizer import Optimizer
@@ -26,6 +26,7 @@ class SGD(Optimizer):
 
     _rule = _rules.SGD
     _states = (("momentum_buffer", "momentum"),)
+    _if_unsaved: ClassVar[Settings] = {"nesterov": False}
 
     def __init__(
         self,

@@ -47,3 +47,10 @@ def refuse_misspelt_keys(group: Settings, known: tuple[str, ...]) -> None:
             raise ValueError(f"{key} belongs to the optimizer, not to a parameter group")
         if isinstance(key, str) and (guess := _intended(key, known)):
             raise ValueError(f"a parameter group has the key {key!r}; did you mean {guess!r}?")
+
+
+def is_refused(key: object, known: tuple[str, ...]) -> bool:
+    """Whether `refuse_misspelt_keys` would refuse it."""
+    if not isinstance(key, str) or key in known:
+        return False
+    return key in NOT_FOR_GROUPS or _intended(key, known) is not None

@@ -1,6 +1,7 @@
 """An optimizer's place in time: the steps taken and skipped, and its schedules' values there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
@@ -15,13 +16,13 @@ Advances = Sequence[tuple[Clock, Progress]]
 class Drawn:
     """The values of an iterator so far. A skipped step or a checkpoint may need one again."""
 
-    def __init__(self, iterator: Iterator[Any], start: int) -> None:
+    def __init__(self, iterator: Iterator[Any], values: Sequence[Any] = ()) -> None:
         self.iterator = iterator
-        self.start = start  # the step that gets the first value
-        self._values: list[Any] = []
+        self.start: int | None = None  # the step that gets the first value, once one has asked
+        self._values = list(values)
 
-    def up_to(self, step: int) -> list[Any]:
-        while len(self._values) <= step - self.start:
+    def up_to(self, index: int) -> list[Any]:
+        while len(self._values) <= index:
             try:
                 self._values.append(next(self.iterator))
             except StopIteration:
@@ -40,11 +41,12 @@ class Timeline:
         self._drawn: dict[int, Drawn] = {}
 
     def __getstate__(self) -> dict[str, Any]:
+        self.settle()  # A copy could no longer ask the device.
         return vars(self) | {"read_norm": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._drawn = {id(drawn.iterator): drawn for drawn in self._drawn.values()}
+        self.continue_from(self._drawn.values())
 
     def record(self, advances: Advances, read_norm: NormReader | None, may_skip: bool) -> None:
         self.read_norm = read_norm
@@ -69,8 +71,25 @@ class Timeline:
 
     def drawn(self, iterator: Iterator[Any]) -> Drawn:
         if id(iterator) not in self._drawn:
-            self._drawn[id(iterator)] = Drawn(iterator, self.steps_taken)
+            self._drawn[id(iterator)] = Drawn(iterator)
         return self._drawn[id(iterator)]
+
+    def all_drawn(self) -> list[Drawn]:
+        return list(self._drawn.values())
+
+    def continue_from(self, copies: Iterable[Drawn]) -> None:
+        """For a copy of an optimizer, whose iterators are other objects and are partly used."""
+        self._drawn = {id(drawn.iterator): drawn for drawn in copies}
+
+    @contextmanager
+    def peeking(self) -> Iterator[None]:
+        """An iterator that is first asked within this block has still not started after it."""
+        started = {key for key, drawn in self._drawn.items() if drawn.start is not None}
+        try:
+            yield
+        finally:
+            for key in self._drawn.keys() - started:
+                self._drawn[key].start = None
 
     def value(self, name: str, schedule: Any) -> Any:
         step = self.steps_taken
@@ -80,8 +99,10 @@ class Timeline:
             return schedule(step)
         if isinstance(schedule, Iterator):
             drawn = self.drawn(schedule)
-            step = max(step, drawn.start)
-            schedule, step = drawn.up_to(step), step - drawn.start
+            if drawn.start is None:
+                drawn.start = step
+            step = max(0, step - drawn.start)
+            schedule = drawn.up_to(step)
         if not len(schedule):
             raise ValueError(f"the schedule for {name} is empty")
         return schedule[min(step, len(schedule) - 1)]

@@ -105,7 +105,10 @@ class Decoder:
                 "one like it, unused, before loading"
             )
         if isinstance(current, Iterator):
-            drawn, start = self._timeline.drawn, int(data["start"])
+            drawn, start = (
+                self._timeline.drawn,
+                None if data["start"] is None else int(data["start"]),
+            )
             self.changes.append(lambda: setattr(drawn(current), "start", start))
         for stateful, position in zip(_statefuls(current), data["positions"], strict=True):
             self._resume(stateful, FACTORIES[stateful._name](**stateful._arguments), position)
@@ -123,7 +126,7 @@ class Decoder:
         arguments = dict(data)
         name, position = arguments.pop("schedule", None), arguments.pop("position", None)
         shared = arguments.pop("id", None)
-        if name not in FACTORIES:
+        if not isinstance(name, str) or name not in FACTORIES:
             raise ValueError(f"there is no schedule {name!r}; there are {sorted(FACTORIES)}")
         schedule = FACTORIES[name](**{k: self._value(v, in_use) for k, v in arguments.items()})
         if not isinstance(schedule, Stateful):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,14 +32,18 @@ _LARGEST_COUNT = 2**53
 
 
 @contextmanager
-def as_checkpoint_error(what: str) -> Iterator[None]:
+def as_checkpoint_error(what: str, details: Callable[[], str] = str) -> Iterator[None]:
     """For code that reads saved data, in which any part may be missing or of the wrong type."""
+
+    def refusal(reason: object) -> CheckpointError:
+        return CheckpointError(f"cannot load {what}: {reason}. {details()}".removesuffix(". "))
+
     try:
         yield
     except (LookupError, AttributeError, RecursionError, OverflowError) as error:
-        raise CheckpointError(f"cannot load {what}: it is malformed ({error!r})") from error
+        raise refusal(f"it is malformed ({error!r})") from error
     except (TypeError, ValueError) as error:
-        raise CheckpointError(f"cannot load {what}: {error}") from error
+        raise refusal(error) from error
 
 
 class _Saved(NamedTuple):
@@ -87,6 +92,9 @@ class Restoration:
         """In the order of the optimizer's entries."""
         names, by_name = [entry.name for entry in self._entries], {s.name: s for s in saved}
         if None not in names and None not in by_name:
+            bare = {_unwrapped(s.name): s for s in saved}
+            if len(bare) == len(saved) == len(names) and bare.keys() == {*map(_unwrapped, names)}:
+                return [bare[_unwrapped(name)] for name in names]
             if missing := [name for name in names if name not in by_name]:
                 raise ValueError(f"it has no parameter {missing[0]!r}")
             if len(saved) != len(names):
@@ -105,7 +113,7 @@ class Restoration:
         found = dict(pairs)
         if saved_count != own_count or not len(pairs) == len(found) == len(set(found.values())):
             raise ValueError("its parameters are grouped differently")
-        empty = (index for index in range(saved_count) if index not in found.values())
+        empty = iter(sorted(set(range(saved_count)) - set(found.values())))
         return [found[index] if index in found else next(empty) for index in range(own_count)]
 
     def _group(self, current: Settings, saved: Document) -> Settings:
@@ -129,7 +137,9 @@ class Restoration:
         numbers = [name for name, _ in saved.progress.numbers]
         wanted = list(self._optimizer._numbers)
         if numbers != wanted and (numbers or saved.sources.keys() & states):
-            raise ValueError(f"{entry.label} has the numbers {numbers}, and {owner} needs {wanted}")
+            raise ValueError(
+                f"{owner} keeps {wanted} beside the step of {entry.label}, not {numbers}"
+            )
         for name, source in saved.sources.items():
             if name not in forms:
                 raise ValueError(f"{owner} has no state {name!r} for {entry.label}")
@@ -176,6 +186,11 @@ class Restoration:
                 else:
                     missing[index, name] = forms[name]
         return targets, missing
+
+
+def _unwrapped(name: str | None) -> str:
+    """Without the prefixes that DistributedDataParallel and torch.compile give a model's names."""
+    return re.sub(r"^(module\.|_orig_mod\.)+", "", str(name))
 
 
 def _drop_what_is_kept(saved: Settings, current: Settings) -> None:

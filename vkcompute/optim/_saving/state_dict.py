@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..._checks import count, number, saved_array
 from ..._numerics.blocks import PART_ELEMENTS, blocks
 from .._settings import Settings, plain
+from . import foreign
 from .restoration import Restoration, as_checkpoint_error
 from .snapshot import MASK, Document, take
 from .sources import Source
@@ -22,16 +23,9 @@ if TYPE_CHECKING:
 OURS = "vkcompute"
 # Under ZeroRedundancyOptimizer the groups are saved as they stand, so they carry the counts.
 COUNTS = "vkcompute_counts"
-_NOT_SETTINGS = {
-    "params",
-    "param_names",
-    OURS,
-    COUNTS,
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-}
+# How torch's classes run a step, which has no bearing on its result.
+TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+_NOT_SETTINGS = {"params", "param_names", OURS, COUNTS, *TORCH_SWITCHES}
 # torch names no class. These settings tell apart those whose others are the same.
 _TELLTALES = ("amsgrad", "decoupled_weight_decay", "momentum_decay")
 
@@ -39,7 +33,9 @@ _TELLTALES = ("amsgrad", "decoupled_weight_decay", "momentum_decay")
 def export(optimizer: Optimizer) -> dict[str, Any]:
     document, tensors = take(optimizer)
     state, groups, index = {}, [], 0
-    for saved, numbers in zip(document["groups"], optimizer._current_settings(), strict=True):
+    with optimizer._timeline.peeking():
+        current = optimizer._current_settings()
+    for saved, numbers in zip(document["groups"], current, strict=True):
         numbers = plain(numbers)
         ours = {key: value for key, value in document.items() if key != "groups"}
         # torch needs numbers. The setting behind one is noted with it, to tell if it is edited.
@@ -68,9 +64,14 @@ def _plain(value: Any) -> Any:
 
 
 def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
-    with as_checkpoint_error("the state dict"):
+    ours, given, left_out = False, state_dict, set[str]()
+    with as_checkpoint_error("the state dict", lambda: "" if ours else foreign.layout(given)):
+        ours = any(OURS in group for group in state_dict["param_groups"])
+        if not ours:
+            state_dict, left_out = foreign.translated(state_dict, optimizer)
         restoration = Restoration(optimizer, *_as_snapshot(state_dict, optimizer))
     restoration.apply()
+    foreign.report(left_out)
 
 
 def _source(value: Any, name: str) -> Source:
@@ -104,8 +105,12 @@ def _as_snapshot(
         ours = group.get(OURS, {})
         parameters = []
         names = group.get("param_names") or [None] * len(group["params"])
+        if set(names) == set(group["params"]):  # torch.distributed.checkpoint reorders only these.
+            names = group["params"]
+        # That tool also puts names in the place of the indices, and makes strings of the masks'.
+        masks = {int(key): mask for key, mask in ours.get("masks", {}).items()}
         for key, name in zip(group["params"], names, strict=True):
-            state = {**states.pop(key, {}), MASK: ours.get("masks", {}).get(key)}
+            state = {MASK: masks.get(key if isinstance(key, int) else index), **states.pop(key, {})}
             state = {field: value for field, value in state.items() if value is not None}
             step = count("step", state.pop("step", 0))  # torch's SGD does not count.
             numbers = {field: state.pop(field) for field in optimizer._numbers if field in state}
@@ -116,7 +121,8 @@ def _as_snapshot(
         known = {*optimizer.defaults, *(() if ours else _TELLTALES)}
         settings = {key: given.pop(key) for key in list(given) if key in known}
         if ours or "state_dtype" not in group:  # Otherwise they are our own groups, as they stood.
-            _undo_numbers(settings, ours.get("behind", {}), optimizer.param_groups[len(groups) :])
+            current = optimizer.param_groups[len(groups) : len(groups) + 1]
+            _undo_numbers(settings, ours.get("behind", {}), current)
         if COUNTS in group:
             counts = dict(group[COUNTS])
         groups.append(dict(settings=settings, extras=copy.deepcopy(given), parameters=parameters))
