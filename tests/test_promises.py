@@ -52,7 +52,7 @@ def released():
 def test_a_loss_scale_pickled_right_after_a_step_goes_on(released):
     """It names the clocks of that step, and the values drawn from the optimizer's iterator."""
     # It began at 8 and saw an overflow and a good step. The last step's outcome was still unknown.
-    scale, weights = released["loss_scale"], np.zeros(2, np.float32)
+    scale, weights = released["loss_scale"], np.zeros(2)
     optimizer = optim.SGD(
         [weights], released["rates"], grad_scale=scale, skip_nonfinite=True, device="cpu"
     )
@@ -62,6 +62,14 @@ def test_a_loss_scale_pickled_right_after_a_step_goes_on(released):
         optimizer.step(gradients=[np.full(2, scales[-1])])
     assert scales == [4, 4, 8]
     assert weights.tolist() == [-(0.25 + 0.125 + 0.0625)] * 2
+
+
+def test_a_pickled_optimizer_goes_on_where_its_iterator_was(released):
+    optimizer = released["torch"]  # It has taken the first two of the rates 1, 2, 4, 8 and 16.
+    (p,) = optimizer.param_groups[0]["params"]
+    p.grad = torch.ones(2)
+    optimizer.step(), optimizer.step()
+    assert p.tolist() == [-15, -15]
 
 
 def test_every_pickled_schedule_gives_its_rates(released):

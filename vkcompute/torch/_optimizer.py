@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -11,6 +11,9 @@ import torch
 from .. import optim
 from .._errors import Error
 from ..optim._options import NOT_FOR_GROUPS
+from . import _distributed_checkpoint
+from ._compiling import untraced
+from ._copies import continue_iterators
 from ._ranks import device_of_this_rank
 from ._shards import enclosing_shards
 from ._state import State
@@ -34,6 +37,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _core_class: ClassVar[Any]
 
+    @untraced
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         if options.pop("differentiable", False):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
@@ -53,19 +57,31 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults, self.param_groups = self._core.defaults, self._core.param_groups
         self.state = self._state = State(self._core)  # type: ignore[assignment]
 
+    @untraced
     def __getattr__(self, name: str) -> Any:
         if name not in _FORWARDED:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._core, name)
+        value = getattr(self._core, name)
+        return untraced(value) if callable(value) else value
 
+    @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if "_core" not in vars(self):
-            return super().add_param_group(param_group)
-        self._catch_up()
-        super().add_param_group(param_group)
-        group = self.param_groups.pop()
+            return self.param_groups.append(self._checked_by_torch(param_group))
+        self._share_groups()
+        group = self._checked_by_torch(param_group)
         self._core.add_param_group({k: v for k, v in group.items() if k not in NOT_FOR_GROUPS})
         self._keep_callers_objects(-1, group)
+
+    def _checked_by_torch(self, group: dict[str, Any]) -> dict[str, Any]:
+        """torch would go through all the parameters for repeats, which the core finds sooner."""
+        groups = self.param_groups
+        self.param_groups = [{**first, "params": []} for first in groups[:1]]
+        try:
+            super().add_param_group(group)
+            return self.param_groups[-1]
+        finally:
+            self.param_groups = groups
 
     def _keep_callers_objects(self, index: int, group: dict[str, Any]) -> None:
         """As in torch, the caller may go on editing their own dict, or a rate that is a tensor."""
@@ -78,6 +94,11 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    @untraced
+    def _update(self) -> None:
         self._catch_up()
         self._core.step()
         if self._shards is not None:
@@ -86,15 +107,25 @@ class Optimizer(torch.optim.Optimizer):
             changed = [p for p in group["params"] if p.grad is not None]
             changed += [p.grad for p in changed] if group.get("clear_grad") else []
             torch.autograd.graph.increment_version(changed)
-        return loss
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Within this block the parameters hold their averages."""
-        self._catch_up()
-        with self._changing_weights(), self._core.averaged():
+        stack = self._enter_averaged()
+        try:
             yield
+        finally:
+            untraced(stack.close)()
 
+    @untraced
+    def _enter_averaged(self) -> ExitStack:
+        self._catch_up()
+        with ExitStack() as stack:
+            stack.enter_context(self._changing_weights())
+            stack.enter_context(self._core.averaged())
+            return stack.pop_all()
+
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
@@ -105,22 +136,26 @@ class Optimizer(torch.optim.Optimizer):
             group["vkcompute"]["masks"] = as_tensors(group["vkcompute"]["masks"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             snapshot = post_hook(self, snapshot) or snapshot
-        return snapshot
+        if self._shards is not None:  # The wrapper asks, and makes a state dict of its own.
+            return snapshot
+        return _distributed_checkpoint.for_the_caller(snapshot, self._core)
 
+    @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         self._catch_up()
-        self._core.load_state_dict(state_dict)
+        self._core.load_state_dict(_distributed_checkpoint.unpacked(state_dict, self._core))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Device memory cannot be pickled, so the state goes as a state dict."""
         self._catch_up()
-        own = {"groups": self.param_groups, "defaults": self.defaults}
-        return own | {"saved": self._core.state_dict(), "device": self._core.compute.device}
+        own: dict[str, Any] = {"groups": self.param_groups, "defaults": self.defaults}
+        own |= {"saved": self._core.state_dict(), "device": self._core.compute.device}
+        return own | {"drawn": self._core._timeline.all_drawn()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" not in state:  # The idiom for replacing the state or the groups.
@@ -129,12 +164,16 @@ class Optimizer(torch.optim.Optimizer):
         defaults = {name: value for name, value in state["defaults"].items() if name not in fixed}
         Optimizer.__init__(self, state["groups"], device=state["device"], **defaults)
         self.load_state_dict(state["saved"])
+        continue_iterators(self._core, state)
 
-    def _catch_up(self) -> None:
-        """With what torch's tools may have done to the attributes."""
+    def _share_groups(self) -> None:
         if self.param_groups is not self._core.param_groups:
             self._core.param_groups[:] = self.param_groups
             self.param_groups = self._core.param_groups
+
+    def _catch_up(self) -> None:
+        """With what torch's tools may have done to the attributes."""
+        self._share_groups()
         self._drop_device_keys()
         if self.state is not self._state:
             self._state.clear()
@@ -173,6 +212,7 @@ class _WithModes(Optimizer):
         """Put the average in the parameters, to evaluate or to keep."""
         self._switch(False)
 
+    @untraced
     def _switch(self, training: bool) -> None:
         # Trainers call train() between the forward and backward passes of every step.
         if any(group["train_mode"] != training for group in self.param_groups):

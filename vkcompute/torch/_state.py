@@ -7,6 +7,7 @@ import torch
 
 from .. import optim
 from ..optim._storage import AVERAGE
+from ._compiling import untraced
 from ._tensors import as_tensors
 
 
@@ -28,20 +29,24 @@ class State(MutableMapping[torch.Tensor, Any]):
     def _copies(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         return as_tensors(dict(self._core.state[parameter]))
 
+    @untraced
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
         if parameter not in self._lent:
             self._lent[parameter] = self._copies(parameter) | self._foreign.get(parameter, {})
         return self._lent[parameter]
 
+    @untraced
     def __setitem__(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
         self._core.state[parameter]  # It raises for a stranger.
         self._lent[parameter] = state
 
+    @untraced
     def __delitem__(self, parameter: torch.Tensor) -> None:
         self._lent.pop(parameter, None)
         self._foreign.pop(parameter, None)
         del self._core.state[parameter]
 
+    @untraced
     def __contains__(self, parameter: Any) -> bool:
         held = self._lent.get(parameter) or self._foreign.get(parameter)
         return parameter in self._core.state or bool(held)
@@ -55,6 +60,7 @@ class State(MutableMapping[torch.Tensor, Any]):
     def get(self, parameter: Any, default: Any = None) -> Any:
         return self[parameter] if parameter in self else default  # noqa: SIM401
 
+    @untraced
     def clear(self) -> None:
         self._lent.clear()
         self._foreign.clear()
