@@ -1,33 +1,29 @@
-# Every target first sets up what it needs: see scripts/setup.sh.
-PY := .venv/bin/python
-# Packages are installed uncompiled, which is quicker. Python compiles what gets imported, once.
-unexport PYTHONDONTWRITEBYTECODE
+# Every target first sets up what it needs, then runs the Python in .venv: see scripts/bootstrap.py.
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+WITH := $(PYTHON) scripts/bootstrap.py
 
-.PHONY: demo test test-drivers lint shaders bench
+.PHONY: demo test test-drivers hardware lint shaders bench
 
 demo:
-	@scripts/setup.sh demo
-	@$(PY) examples/digits.py
+	@$(WITH) demo examples/digits.py
 
 test:
-	@scripts/setup.sh dev
-	$(PY) -m pytest -q -n auto --maxprocesses 4
+	$(WITH) dev -m pytest -q -n auto --maxprocesses 4
 
 test-drivers:
-	@scripts/setup.sh dev
-	$(PY) scripts/drivers.py -q -n auto --maxprocesses 4 $(ARGS)
+	$(WITH) dev scripts/drivers.py -q -n auto --maxprocesses 4 $(ARGS)
+
+hardware:
+	$(WITH) dev benchmarks/hardware.py $(ARGS)
 
 lint:
-	@scripts/setup.sh dev
-	$(PY) -m ruff check
-	$(PY) -m ruff format --check
-	$(PY) -m mypy
-	$(PY) build_shaders.py --check
+	$(WITH) dev -m ruff check
+	$(WITH) dev -m ruff format --check
+	$(WITH) dev -m mypy
+	$(WITH) dev build_shaders.py --check
 
 shaders:
-	@scripts/setup.sh dev
-	$(PY) build_shaders.py
+	$(WITH) dev build_shaders.py
 
 bench:
-	@scripts/setup.sh bench
-	$(PY) benchmarks/$(or $(NAME),compare).py $(ARGS)
+	$(WITH) bench benchmarks/$(or $(NAME),compare).py $(ARGS)
