@@ -1,21 +1,28 @@
-"""Every test runs under the validation layer, and fails on any of its messages."""
+"""Every test runs under the validation layer, and fails on any of its messages.
+
+prerequisites.py decides what happens on a machine without that layer, or without torch.
+"""
 
 import logging
 import os
 from dataclasses import replace
 
+import prerequisites
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 import vkcompute as vkc
 from vkcompute.vulkan.backend import VulkanBackend
 from vkcompute.vulkan.runtime import runtime
 
-torch.set_num_threads(1)  # Its idle threads spin, and would slow the other workers.
-os.environ["VKCOMPUTE_VALIDATE"] = "1"
+if prerequisites.installed("torch"):
+    import torch
+
+    torch.set_num_threads(1)  # Its idle threads spin, and would slow the other workers.
 os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
 DEVICE = os.environ.pop("VKCOMPUTE_DEVICE", "vulkan")
+# `make test-drivers` sets up what this file needs.
+collect_ignore = [] if "MESA_SYSROOT" in os.environ else ["test_other_compilers.py"]
 
 settings.register_profile(
     "seeded",
@@ -31,6 +38,10 @@ messages = []
 collector = logging.Handler()
 collector.emit = lambda record: messages.append(record.getMessage())
 logging.getLogger("vkcompute.validation").addHandler(collector)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(prerequisites)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -62,9 +73,7 @@ def gpu():
     try:
         compute = vkc.Compute(DEVICE)
     except vkc.Error as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+        prerequisites.no_device(error)
     with compute:
         yield compute
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import torch
+import prerequisites
+import pytest
 
 from vkcompute import Parameter, optim
 
@@ -67,6 +68,8 @@ def snapshot(optimizer):
 
 def check_adam_against_torch(compute, shapes, place, steps=3, **settings):
     """Trains on a Vulkan device, and returns the optimizer."""
+    import torch
+
     starts = [normal(shape, seed) for seed, shape in enumerate(shapes)]
     ours, theirs = [place(start.copy()) for start in starts], [torch.tensor(s) for s in starts]
     optimizer = optim.Adam(ours, lr=0.1, device=compute, **settings)
@@ -86,6 +89,8 @@ def check_adam_against_torch(compute, shapes, place, steps=3, **settings):
 
 def run(*command, cwd=ROOT, check=True, **environment):
     """A value of None removes a variable."""
+    if prerequisites.UNDER_WINE and "VK_DRIVER_FILES" in environment:
+        pytest.skip("under Wine, a child process cannot be given another Vulkan driver")
     merged = os.environ | {"PYTHONPATH": str(ROOT)} | environment
     result = subprocess.run(
         [str(part) for part in command],
@@ -95,6 +100,8 @@ def run(*command, cwd=ROOT, check=True, **environment):
         text=True,
         timeout=300,
     )
+    if check and result.returncode != 0:
+        prerequisites.skip_if_explained(result.stderr)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     assert "Validation" not in result.stdout + result.stderr, result.stdout + result.stderr
     return result

@@ -125,4 +125,5 @@ def test_dlpack_of_a_cards_memory_needs_a_copy(narrowed, description):
     x = narrowed(**discrete(description)).array([1.0, 2.0])
     with pytest.raises(BufferError, match="cannot see"):
         np.from_dlpack(x)
-    assert np.from_dlpack(x, copy=True).tolist() == [1, 2]
+    if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # Older ones cannot ask for a copy.
+        assert np.from_dlpack(x, copy=True).tolist() == [1, 2]

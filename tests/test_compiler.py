@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import INCREMENT, ROOT, run
+from prerequisites import require
 
 from vkcompute import ShaderError
 from vkcompute._backend import Rule, Shared
@@ -92,6 +93,7 @@ def test_an_error_shows_file_line_and_message(including):
         compile_cached(including)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a symbolic link")
 def test_either_name_of_the_compiler_serves(tmp_path, monkeypatch):
     real = compiler.find_compiler()
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -118,6 +120,7 @@ def test_check_notices_stale_spirv_without_a_compiler(tmp_path):
     assert result.returncode == 1
     named = set(re.findall(r"([\w-]+)\.spv", result.stderr))
     assert named == {"adam-update", "affect-adam", "sgd", "old"}
+    require(shutil.which("spirv-val"), "spirv-val")
     run(sys.executable, script)
     assert check().returncode == 0
 

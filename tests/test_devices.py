@@ -88,6 +88,7 @@ def test_a_driver_without_its_hardware(gpu):
     assert result.stdout.count("found no device") == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the loader as Linux has it")
 def test_the_loader_is_found_in_the_sdk(gpu, tmp_path):
     shutil.copytree(Path(sys.modules["vulkan"].__file__).parent, tmp_path / "vulkan")
     module = tmp_path / "vulkan/_vulkan.py"
@@ -102,7 +103,7 @@ def test_the_loader_is_found_in_the_sdk(gpu, tmp_path):
 
 def test_where_macos_and_windows_keep_the_loader(tmp_path, monkeypatch):
     monkeypatch.setenv("VULKAN_SDK", "/sdk")
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path))
     (tmp_path / "VulkanSDK/1.4.0/macOS").mkdir(parents=True)
     prefixes = ["/sdk", "/opt/homebrew", "/usr/local", tmp_path / "VulkanSDK/1.4.0/macOS"]
     assert {Path(p, "lib/libvulkan.1.dylib") for p in prefixes} <= set(candidates("darwin"))
@@ -191,6 +192,7 @@ def test_portability_is_asked_for_only_where_it_is_offered(vk, monkeypatch, offe
     assert seen == [(1, [name]) if offered else (0, [])]
 
 
+@pytest.mark.validated
 def test_the_validation_layer_is_heard(gpu, vk, validation_messages):
     device = gpu._backend.device
     device.destroy("Fence", device.create("Fence", vk.struct("VkFenceCreateInfo", flags=0x80)))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from helpers import ROOT, run
+from prerequisites import installed, require
 
 JOB = """
 import shutil, sys
@@ -22,6 +23,7 @@ print(p.round(4).tolist(), optimizer.compute.stats().dispatches)
 @pytest.mark.any_driver
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
+    require(installed("hatchling"), "hatchling")
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("vkcompute", "shaders"):
         shutil.copytree(ROOT / name, source / name)
@@ -31,7 +33,13 @@ def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
         run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
         (package,) = source.glob("dist/*.whl")
     else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        git = [
+            require(shutil.which("git"), "git"),
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+        ]
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
             run(*git, *command, cwd=source)
         package = f"git+{source.as_uri()}"

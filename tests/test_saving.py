@@ -311,6 +311,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch, failing)
     assert optimizer.steps_taken == 1
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs links and POSIX permissions")
 def test_saving_keeps_links_and_permissions(tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     real.touch(0o640)
