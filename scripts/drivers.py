@@ -1,17 +1,18 @@
-"""Run the tests on each software Vulkan driver that can be set up here, under .drivers/.
+"""Run the tests on each driver that needs no GPU and can be set up here, under .drivers/.
 
-The system's driver gets the whole suite. With CI set, a driver that is missing is a failure.
+The system's lavapipe gets the whole suite. With CI set, a driver that is missing is a failure.
 """
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-HOME = ROOT / ".drivers"
+import trixie
+from folders import ROOT, UnavailableError, conda_create, filled, run
+from wine import windows_python
 
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
 # For --quick: what a driver can get wrong. Every shader and option, transfers, barriers and limits.
@@ -21,81 +22,81 @@ MOST = """arrays barriers capture device_shapes direct_calls fused_options host_
 FEW = """arrays barriers direct_calls kernels matmul.py::test_the_large_tiles
     low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_gathering_rows
     ops.py::test_special_values"""
+# Parts of names, for what Windows can get wrong: integers, files, signals and threads.
+WINDOWS = """test_selftest test_arrays test_capture test_promises test_saving 32_bits own_handler
+    four_threads number_of_threads concurrent_writers"""
 
 
 def tests(names):
     return [f"tests/test_{name}{'' if '::' in name else '.py'}" for name in names.split()]
 
 
-class UnavailableError(Exception):
-    pass
-
-
-def run(*command, cwd=None):
-    try:
-        subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise UnavailableError(error) from error
-
-
 def only(manifest):
     return {"VK_ICD_FILENAMES": str(manifest), "VK_DRIVER_FILES": str(manifest)}
 
 
-def system_lavapipe():
+def only_system_lavapipe():
     manifests = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
     if not manifests:
         raise UnavailableError("mesa-vulkan-drivers is not installed")
     return only(os.pathsep.join(map(str, manifests)))
 
 
+@contextmanager
+def system_lavapipe():
+    yield [sys.executable], only_system_lavapipe()
+
+
+@contextmanager
 def current_lavapipe():
     """With conda-forge's loader and validation layer, which sees more hazards than Debian's."""
-    prefix = HOME / "lavapipe"
-    if not (prefix / "share/vulkan/explicit_layer.d").exists():
-        conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-        if conda is None:
-            raise UnavailableError("it needs micromamba, mamba or conda")
-        print("Installing lavapipe from conda-forge", flush=True)
-        packages = ["mesa-lavapipe", "libvulkan-loader", "vulkan-validation-layers"]
-        run(
-            conda,
-            "create",
-            "-qy",
-            "-p",
-            prefix,
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            *packages,
-        )
-    return only(next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json"))) | {
+    packages = ["mesa-lavapipe", "libvulkan-loader", "vulkan-validation-layers"]
+    prefix = filled("lavapipe", conda_create, packages)
+    environment = only(next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json"))) | {
         "VK_LAYER_PATH": str(prefix / "share/vulkan/explicit_layer.d"),
         "LD_LIBRARY_PATH": str(prefix / "lib"),
     }
+    yield [sys.executable], environment
 
 
+def unpack_from_system_suite(folder, package):
+    folder.mkdir()
+    try:
+        run("apt-get", "download", "-qq", package, cwd=folder)
+    except UnavailableError:  # Old package lists name a version that is gone.
+        run(*["sudo"] * (os.geteuid() != 0), "apt-get", "update", "-qq")
+        run("apt-get", "download", "-qq", package, cwd=folder)
+    run("dpkg", "-x", next(folder.glob("*.deb")), folder)
+
+
+@contextmanager
 def swiftshader():
     """Debian ships it inside Chromium, which is unpacked here and not installed."""
-    folder = HOME / "swiftshader"
-    manifest = folder / "usr/lib/chromium/vk_swiftshader_icd.json"
-    if not manifest.exists():
-        print("Unpacking SwiftShader from Debian's chromium-common", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        try:
-            run("apt-get", "download", "-qq", "chromium-common", cwd=folder)
-        except UnavailableError:  # Old package lists name a version that is gone.
-            run(*["sudo"] * (os.geteuid() != 0), "apt-get", "update", "-qq")
-            run("apt-get", "download", "-qq", "chromium-common", cwd=folder)
-        run("dpkg", "-x", next(folder.glob("*.deb")), folder)
-    return only(manifest)
+    folder = filled("swiftshader", unpack_from_system_suite, "chromium-common")
+    yield [sys.executable], only(folder / "usr/lib/chromium/vk_swiftshader_icd.json")
 
 
+@contextmanager
+def gpu_compilers():
+    """Mesa's drivers for GPUs, and the shims that stand in for their kernel drivers."""
+    folder = filled("mesa", trixie.unpack, ["mesa-vulkan-drivers", "mesa-drm-shim"])
+    yield [sys.executable], {"MESA_SYSROOT": str(folder)}
+
+
+@contextmanager
+def wine():
+    driver = only_system_lavapipe()
+    with windows_python() as (python, environment):
+        yield python, driver | environment
+
+
+# For each: what yields the Python and its environment, pytest's arguments, and more for --quick.
 DRIVERS = {
     "lavapipe": (system_lavapipe, [], []),
     "current-lavapipe": (current_lavapipe, ON_THE_DEVICE, tests(MOST)),
     "swiftshader": (swiftshader, ON_THE_DEVICE, tests(FEW)),
+    "gpu-compilers": (gpu_compilers, ["-rfP", *tests("other_compilers")], ["-m", "not slow"]),
+    "wine": (wine, [], ["-k", " or ".join(WINDOWS.split())]),
 }
 
 
@@ -103,11 +104,14 @@ def outcome(name, quick, pytest_arguments):
     set_up, selection, subset = DRIVERS[name]
     print(f"\n== {name}", flush=True)
     try:
-        environment = os.environ | set_up() | {"CI": "true"}
+        with set_up() as (python, environment):
+            command = [*python, "-m", "pytest", *selection, *subset * quick, *pytest_arguments]
+            status = subprocess.call(
+                command, cwd=ROOT, env=os.environ | environment | {"CI": "true"}
+            )
     except UnavailableError as error:
         return f"{'FAILED' if os.environ.get('CI') else 'skipped'}: {error}"
-    command = [sys.executable, "-m", "pytest", *selection, *subset * quick, *pytest_arguments]
-    return "FAILED" if subprocess.run(command, cwd=ROOT, env=environment).returncode else "passed"
+    return "FAILED" if status else "passed"
 
 
 def main():

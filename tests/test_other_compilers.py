@@ -1,88 +1,99 @@
-"""Every shipped shader through the compilers of hardware that is not here."""
+"""Every shipped kernel through Mesa's compilers for GPUs that are not here. Nothing runs on them.
 
-import os
-import re
-import shutil
-from pathlib import Path
-
-import pytest
-from helpers import run, run_python
-
-from vkcompute._shaders import SHIPPED_DIRECTORY, shipped
-
-SHADERS = sorted(path.stem for path in SHIPPED_DIRECTORY.glob("*.spv"))
-
-# The driver prints each pipeline's machine code and statistics as it is made.
-COMPILE = """
-    import sys
-    from vkcompute.vulkan.chunks import geometry
-    from vkcompute.vulkan.device import Device
-    from vkcompute.vulkan.passes import _Variant
-    from vkcompute.vulkan.pipelines import Pipelines
-    from vkcompute.vulkan.runtime import runtime
-
-    (description,) = runtime.descriptions()
-    pipelines = Pipelines(Device(runtime._instance.vk, description))
-    size = geometry(description).workgroup_size
-    plain = _Variant(size, row_floats=16, has_state0=True, has_state1=True)
-    everything = plain._replace(**{{k: True for k, v in plain._asdict().items() if v is False}})
-    narrow = everything._replace(weight_format=1, gradient_format=2)
-    packed = narrow._replace(state_formats=0x243)
-    updates = dict(plain=plain, everything=everything, narrow=narrow, packed=packed)
-    # A shader that is not listed here is compiled with the constants of an update.
-    others = {{
-        "elementwise": [(size, f, 0, 0, 1, 4, 0x0100, 0x0101) for f in (16, 30, 31, 32)],
-        "matmul-gpu": [(size, 2, 2, 1, 2, 1, 0, 1), (size, 2, 2, 0, 0, 0, 1, 1), (128, 1, 1)],
-        "matmul-software": [(size,)],
-        "rows": [(size, mode, 1) for mode in range(3)],
-        "cross-entropy": [(size, 0, 0), (size, 1, 1)],
-    }}
-    for name in {names}:
-        for label, variant in enumerate(others[name]) if name in others else updates.items():
-            print("=====", name, label, file=sys.stderr, flush=True)
-            pipelines.shipped(name, variant)
+`make test-drivers` unpacks that Mesa, and names its folder in MESA_SYSROOT.
 """
 
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
 
-def require(found, what):
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
-    return found
+import pytest
+from helpers import ROOT, run
+from pipeline_statistics import SHADERS
+
+from vkcompute._shaders import shipped
+
+FOR_GPUS = {name for name in SHADERS.values() if not name.endswith("-software")}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("chip", ["polaris10", "navi21", "gfx1100"])
-def test_amd_chips_spill_nothing_and_load_16_bytes(chip):
-    manifests = sorted(Path("/usr/share/vulkan/icd.d").glob("radeon_icd*.json"))
-    driver = os.pathsep.join(map(str, require(manifests, "RADV")))
-    output = run_python(
-        COMPILE.format(names=SHADERS),
-        VK_ICD_FILENAMES=driver,
-        VK_DRIVER_FILES=driver,
+class Driver(NamedTuple):
+    manifest: str
+    shim: str
+    chip_variable: str | None
+    spills: tuple[str, ...]  # the statistics that count them, and arrays left in memory
+    registers: str
+
+
+RADV = Driver(
+    "radeon", "amdgpu", "AMDGPU_GPU_ID", ("Spilled SGPRs", "Spilled VGPRs", "Scratch size"), "VGPRs"
+)
+NVK = Driver(
+    "nouveau", "nouveau", "NOUVEAU_CHIPSET", ("Spills to memory", "SLM size"), "Number of GPRs"
+)
+HONEYKRISP = Driver("asahi", "asahi", None, ("Spills", "Scratch"), "GPRs")
+TURNIP = Driver("freedreno", "freedreno", "FD_GPU_ID", ("STP Count", "LDP Count"), "Registers used")
+
+GPUS = [
+    pytest.param(RADV, "polaris10", id="amd-gcn4", marks=pytest.mark.slow),
+    pytest.param(RADV, "navi21", id="amd-rdna2", marks=pytest.mark.slow),
+    pytest.param(RADV, "navi31", id="amd-rdna3", marks=pytest.mark.slow),
+    pytest.param(RADV, "gfx1201", id="amd-rdna4"),
+    pytest.param(NVK, "162", id="nvidia-turing", marks=pytest.mark.slow),
+    pytest.param(NVK, "172", id="nvidia-ampere"),
+    pytest.param(HONEYKRISP, None, id="apple-m1"),
+    pytest.param(TURNIP, "630", id="adreno-630"),
+]
+
+
+def compile_everything(driver, chip):
+    sysroot = Path(os.environ["MESA_SYSROOT"])
+    libraries = sysroot / "usr/lib/x86_64-linux-gnu"
+    manifest = sysroot / f"usr/share/vulkan/icd.d/{driver.manifest}_icd.json"
+    result = run(
+        libraries / "ld-linux-x86-64.so.2",  # This Mesa needs a newer C library than the system's.
+        *("--library-path", libraries),
+        *("--preload", libraries / f"lib{driver.shim}_noop_drm_shim.so"),
+        *(sys.executable, ROOT / "tests/pipeline_statistics.py"),
+        VK_DRIVER_FILES=manifest,
+        VK_ICD_FILENAMES=manifest,
         VKCOMPUTE_VALIDATE=None,
-        RADV_FORCE_FAMILY=chip,
-        RADV_DEBUG="shaders,shaderstats,nocache",
-    ).stderr
-    listings = output.split("===== ")[1:]
-    assert {listing.split()[0] for listing in listings} == set(SHADERS)
-    for listing in listings:
-        name, variant = listing.split()[:2]
-        spills = re.findall(r"(?:Spilled [SV]GPRs|Scratch size): (\d+)", listing)
-        assert spills == ["0"] * 3, (name, variant)
-        if variant == "plain" and "Weights" in [buffer.name for buffer in shipped(name).buffers]:
-            code = listing.partition("disasm:")[2]
-            widths = re.findall(r"^\s*buffer_(?:load|store)_(\w+)", code, re.MULTILINE)
-            assert len(widths) >= 5, name
-            assert set(widths) <= {"dwordx4", "b128"}, name
+        MESA_SHADER_CACHE_DISABLE="true",
+        **{driver.chip_variable: chip} if chip else {},
+    )
+    return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("name", SHADERS)
-def test_shaders_translate_to_metal(name):
-    program = require(shutil.which("spirv-cross"), "spirv-cross")
-    metal = run(
-        program, "--msl", "--msl-version", "20100", SHIPPED_DIRECTORY / f"{name}.spv"
-    ).stdout
-    buffers = len(shipped(name).buffers) + bool(shipped(name).push_bytes)
-    assert "kernel void main0" in metal
-    assert not re.search(r"\b(isnan|isinf|double)\b", metal)
-    assert len(set(re.findall(r"\[\[buffer\((\d+)\)\]\]", metal))) == buffers
+def assert_updates_move_16_bytes_at_a_time(pipelines):
+    updates = {s for s in FOR_GPUS if "Weights" in [buffer.name for buffer in shipped(s).buffers]}
+    plain = [p for p in pipelines if p["work"] == "plain_updates" and p["shader"] in updates]
+    assert {pipeline["shader"] for pipeline in plain} == updates
+    for pipeline in plain:
+        code = pipeline["listings"]["Assembly"]
+        widths = re.findall(r"^\s*(?:buffer|global)_(?:load|store)_(\w+)", code, re.MULTILINE)
+        assert set(widths) in ({"dwordx4"}, {"b128"}), (pipeline["shader"], pipeline["constants"])
+
+
+@pytest.mark.parametrize(("driver", "chip"), GPUS)
+def test_every_kernel_compiles_without_spills(driver, chip, tmp_path, monkeypatch):
+    def spills(pipeline):
+        return {key: count for key in driver.spills if (count := pipeline["statistics"][key])}
+
+    monkeypatch.setenv("VKCOMPUTE_CACHE_DIR", str(tmp_path))
+    report = compile_everything(driver, chip)
+    *pipelines, control = report["pipelines"]
+    assert control["work"] == "control"
+    assert spills(control), "the driver's statistics no longer show a spill"
+    assert {pipeline["shader"] for pipeline in pipelines} == FOR_GPUS
+    spilling = [f"{p['shader']} {p['constants']}: {spills(p)}" for p in pipelines if spills(p)]
+    assert not spilling, "\n".join(spilling)
+    if driver is RADV:
+        assert_updates_move_16_bytes_at_a_time(pipelines)
+
+    largest = max(pipelines, key=lambda pipeline: pipeline["statistics"][driver.registers])
+    print(
+        f"{report['name']}, {report['driver']}: {len(pipelines)} pipelines. {largest['shader']} "
+        f"takes the most registers, {largest['statistics'][driver.registers]}."
+    )

@@ -1,0 +1,167 @@
+"""Does real work on the only device, and prints as JSON what its driver made of each pipeline.
+
+It is meant for Mesa's DRM shims, under which a GPU's driver compiles but nothing runs, so the
+results of the work are ignored. Pipelines are observed at the Vulkan calls, which spares this file
+a list of shaders and specialization constants.
+"""
+
+import json
+from itertools import product
+
+import numpy as np
+from helpers import EVERYTHING
+from ml_dtypes import bfloat16
+
+import vkcompute as vkc
+from vkcompute import ops
+from vkcompute._selftest.checks import all_checks
+from vkcompute._shaders import SHIPPED_DIRECTORY
+from vkcompute.optim._registry import classes
+from vkcompute.vulkan import loader
+
+# By code, since that is what Vulkan sees. Shaders that compile to the same code count as one.
+SHADERS = {path.read_bytes(): path.stem for path in sorted(SHIPPED_DIRECTORY.glob("*.spv"))[::-1]}
+EXTENSION = b"VK_KHR_pipeline_executable_properties"
+STATISTIC_FIELDS = ("b32", "i64", "u64", "f64")  # by VkPipelineExecutableStatisticFormatKHR
+
+# 320 numbers that are all needed at once. It shows that a spill would be noticed.
+CONTROL = """
+#version 450
+#extension GL_EXT_control_flow_attributes : require
+layout(local_size_x = 64) in;
+layout(binding = 0) buffer X { float x[]; };
+void main() {
+    float v[320];
+    [[unroll]] for (uint i = 0; i < 320; i++) v[i] = x[gl_LocalInvocationIndex + 8 * i];
+    while (v[0] < v[319]) {
+        [[unroll]] for (uint i = 0; i < 320; i++) v[i] *= v[(i + 1) % 320];
+    }
+    [[unroll]] for (uint i = 0; i < 320; i++) x[gl_LocalInvocationIndex + 8 * i] = v[i];
+}
+"""
+
+
+class Observer:
+    """Wraps the functions of an Api that create devices, shader modules and pipelines."""
+
+    def __init__(self, vk):
+        self.vk, self.work, self.pipelines, self._modules = vk, None, [], {}
+        self._create_device, vk.vkCreateDevice = vk.vkCreateDevice, self.create_device
+        self._create_module, vk.vkCreateShaderModule = vk.vkCreateShaderModule, self.create_module
+        self._create_pipelines = vk.vkCreateComputePipelines
+        vk.vkCreateComputePipelines = self.create_pipelines
+
+    def create_device(self, physical_device, info, *others):
+        vk = self.vk
+        feature = vk.struct(
+            "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR",
+            pNext=info.pNext,
+            pipelineExecutableInfo=True,
+        )
+        name = vk.ffi.new("char[]", EXTENSION)
+        names = [info.ppEnabledExtensionNames[i] for i in range(info.enabledExtensionCount)]
+        extensions = vk.ffi.new("char *[]", [*names, name])
+        info.pNext, info.ppEnabledExtensionNames = feature, extensions
+        info.enabledExtensionCount += 1
+        return self._create_device(physical_device, info, *others)
+
+    def create_module(self, device, info, allocator, module):
+        result = self._create_module(device, info, allocator, module)
+        code = self.vk.ffi.buffer(info.pCode, info.codeSize)[:]
+        self._modules[module[0]] = SHADERS.get(code)  # None, for the control
+        return result
+
+    def create_pipelines(self, device, cache, count, info, allocator, pipeline):
+        vk, constants = self.vk, info.stage.pSpecializationInfo
+        assert count == 1
+        info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
+        listed = self.work == "plain_updates"  # Listings take long to make.
+        if listed:
+            info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
+        result = self._create_pipelines(device, vk.NULL, count, info, allocator, pipeline)
+        vk.check(result, "vkCreateComputePipelines")
+        executable = vk.struct("VkPipelineExecutableInfoKHR", pipeline=pipeline[0])
+        data = vk.ffi.buffer(constants.pData, constants.dataSize) if constants else b""
+        self.pipelines.append(
+            {
+                "shader": self._modules[info.stage.module],
+                "constants": np.frombuffer(data, np.uint32).tolist(),
+                "work": self.work,
+                "statistics": self._statistics(device, executable),
+                "listings": self._listings(device, executable) if listed else {},
+            }
+        )
+        return result
+
+    def _query(self, device, executable, what):
+        """Returns an array of a kind of the executable's properties, and a call that fills it."""
+        vk, name = self.vk, f"vkGetPipelineExecutable{what}sKHR"
+        function = vk.ffi.cast(f"PFN_{name}", vk.vkGetDeviceProcAddr(device, name.encode()))
+        count, kind = vk.ffi.new("uint32_t *"), f"VkPipelineExecutable{what}KHR"
+        vk.check(function(device, executable, count, vk.NULL), name)
+        items = vk.ffi.new(f"{kind}[]", [vk.struct(kind)[0]] * count[0])
+        return items, lambda: vk.check(function(device, executable, count, items), name)
+
+    def _statistics(self, device, executable):
+        items, fill = self._query(device, executable, "Statistic")
+        fill()
+        return {self.vk.text(s.name): getattr(s.value, STATISTIC_FIELDS[s.format]) for s in items}
+
+    def _listings(self, device, executable):
+        items, fill = self._query(device, executable, "InternalRepresentation")
+        fill()  # Without room for the texts, it gives their sizes.
+        texts = [self.vk.ffi.new("char[]", item.dataSize + 1) for item in items]
+        for item, text in zip(items, texts, strict=True):
+            item.pData = text
+        fill()
+        return {self.vk.text(i.name): self.vk.text(t) for i, t in zip(items, texts, strict=True)}
+
+
+def step(compute, cls, weights=np.float32, gradients=np.float32, **options):
+    shape = (128, 128)  # Smaller tensors keep their state in float32.
+    optimizer = cls([compute.zeros(shape, weights)], 0.01, **options)
+    optimizer.step(gradients=[compute.zeros(shape, gradients)])
+
+
+def plain_updates(compute):
+    for cls in classes().values():
+        step(compute, cls)
+
+
+def low_precision_updates(compute):
+    """With every state and option as well, these need the most registers."""
+    for cls, state_dtype in product(classes().values(), ("float32", "bfloat16", "int8")):
+        switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
+        step(compute, cls, np.float16, bfloat16, state_dtype=state_dtype, **EVERYTHING | switches)
+
+
+def products(compute):
+    """Large, small and thin, with and without ragged edges and a bias, in every layout."""
+    shapes = (2048, 512, 2048), (256, 256, 256), (16, 8192, 768), (768, 1024, 16), (1, 768, 4096)
+    for shape, ragged, turn_a, turn_b in product(shapes, *[(False, True)] * 3):
+        m, k, n = (length + ragged for length in shape)
+        a = compute.zeros((k, m)).T if turn_a else compute.zeros((m, k))
+        b = compute.zeros((n, k)).T if turn_b else compute.zeros((k, n))
+        ops.matmul(a, b)
+        ops.matmul(a, b, compute.zeros(n))
+        compute.synchronize()
+
+
+def main():
+    observer = Observer(loader.load())
+    loader.load = lambda: observer.vk
+    gpu = vkc.Compute("vulkan")
+    np.seterr(all="ignore")  # What is read back is whatever the memory held.
+    own = {work.__name__: work for work in (plain_updates, low_precision_updates, products)}
+    for observer.work, work in [*own.items(), *all_checks()]:
+        work(gpu)
+        gpu.synchronize()
+    observer.work = "control"
+    gpu.kernel(CONTROL)(gpu.zeros(4096), groups=1)
+    gpu.synchronize()
+    (device,) = vkc.devices()
+    print(json.dumps({"driver": device.driver, "name": gpu.name, "pipelines": observer.pipelines}))
+
+
+if __name__ == "__main__":
+    main()
