@@ -71,7 +71,7 @@ def install_system_packages(extra):
         for package in SYSTEM_PACKAGES[extra]
         if "installed" not in output("dpkg-query", "-Wf", "${db:Status-Status} ", package).split()
     ]
-    if importlib.util.find_spec("ensurepip") is None and not PYTHON.exists():
+    if importlib.util.find_spec("ensurepip") is None:
         missing.append("python3-venv")
     if not missing:
         return

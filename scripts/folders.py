@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-HOME = ROOT / ".drivers"
+HOME = (ROOT / ".drivers").resolve()  # Clones can share one through a link.
 
 
 class UnavailableError(Exception):
@@ -28,7 +28,7 @@ def filled(name, fill, *contents):
     folder = HOME / name
     stamp, recipe = folder / ".complete", repr((str(folder), contents))
     if not stamp.exists() or stamp.read_text() != recipe:
-        print(f"Setting up {folder.relative_to(ROOT)}", flush=True)
+        print(f"Setting up .drivers/{name}", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         HOME.mkdir(exist_ok=True)
         fill(folder, *contents)

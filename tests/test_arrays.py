@@ -121,9 +121,9 @@ def test_dlpack_shares_memory_that_the_host_can_see(backend):
     assert (float(others[-1].sum()), tensor.tolist()) == (6, [[100, 8], [4, 10]])
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs from_dlpack(copy)")
 def test_dlpack_of_a_cards_memory_needs_a_copy(narrowed, description):
     x = narrowed(**discrete(description)).array([1.0, 2.0])
     with pytest.raises(BufferError, match="cannot see"):
         np.from_dlpack(x)
-    if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # Older ones cannot ask for a copy.
-        assert np.from_dlpack(x, copy=True).tolist() == [1, 2]
+    assert np.from_dlpack(x, copy=True).tolist() == [1, 2]
