@@ -53,7 +53,9 @@ HIDE_TORCH = """
 from importlib.machinery import PathFinder
 
 find = PathFinder.find_spec
-PathFinder.find_spec = staticmethod(lambda name, *a: None if name == "torch" else find(name, *a))
+PathFinder.find_spec = classmethod(
+    lambda cls, name, *others: None if name == "torch" else find(name, *others)
+)
 """
 
 
