@@ -67,6 +67,19 @@ def test_an_inner_size_past_the_old_loop_cap(multiplier):
     assert_near(result, a.astype(float) @ b + [1e5, 0, 0])
 
 
+@pytest.mark.parametrize("shape", ["discrete", "tiny and discrete"])
+@pytest.mark.parametrize(("inner", "dispatches"), [(1024, 2), (1501, 3)])
+def test_a_gpu_splits_a_long_inner_axis(narrowed, description, shape, inner, dispatches):
+    compute = narrowed(**SHAPES[shape](description))
+    a, b = normal((inner, 13)), normal((inner, 20), 1)
+    left, right, results = compute.array(a).T[1:], compute.array(b), []
+    work = counted(compute, lambda: results.append(left @ right))
+    assert_near(results[0], a.T[1:].astype(float) @ b)
+    assert work.dispatches == dispatches or shape != "discrete"
+    weight, _ = compute.learning.dense_gradients(a, b)
+    assert_near(weight, a.T.astype(float) @ b / inner)
+
+
 def test_a_nan_spoils_only_its_own_row(multiplier):
     a = np.ones((5, 6), np.float32)
     a[1] = np.nan

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import assert_close, run
+from prerequisites import require
 from shapes import intel_mac
 
 from vkcompute import optim
@@ -21,9 +22,7 @@ PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)|optnone")
 
 @pytest.fixture
 def to_metal(tmp_path):
-    program = shutil.which("spirv-cross")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("spirv-cross is not installed")
+    program = require(shutil.which("spirv-cross"), "spirv-cross")
 
     def translate(code, *flags):
         (tmp_path / "shader.spv").write_bytes(code)

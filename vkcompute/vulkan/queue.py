@@ -19,9 +19,10 @@ _SUBMISSIONS_IN_FLIGHT = 64
 _SECONDS_IN_FLIGHT = 1.0
 # Lavapipe maps memory for each descriptor set, and crashes at Linux's limit of 65,530 mappings.
 _DESCRIPTOR_SETS_IN_FLIGHT = 8192
-# Waiting commands are submitted once there are this many, or once they touch this much memory.
+# Waiting commands are submitted once there are this many, or once they touch this much memory and
+# would also keep the device busy for much longer than a submit takes the host.
 _FULL_COMMANDS = 4096
-_FULL_BYTES = 16 * 2**20
+_FULL_BYTES, _FULL_SECONDS = 16 * 2**20, 2e-3
 # Python answers Ctrl-C only between two waits.
 _WAIT_NANOSECONDS = 50_000_000
 # Waiting commands share a submit with a replay if they add at most this share to its limit.
@@ -98,7 +99,10 @@ class Queue:
     def submit_if_full(self, more_bytes: int = 0) -> None:
         """Small pieces of work share a submission; a large one starts at once."""
         self._waiting_bytes += more_bytes
-        if len(self._waiting) >= _FULL_COMMANDS or self._waiting_bytes >= _FULL_BYTES:
+        if len(self._waiting) >= _FULL_COMMANDS or (
+            self._waiting_bytes >= _FULL_BYTES
+            and self.speeds.estimate_sum(self._waiting_work) >= _FULL_SECONDS
+        ):
             self.submit()
 
     def submit(self) -> None:

@@ -116,7 +116,10 @@ class Transfers:
 
     def _send(self, copy: Command, staging: Storage) -> None:
         self._queue.add([copy], hold=staging)
-        self._queue.submit_if_full(staging.nbytes)
+        if staging.nbytes == _STAGING_PIECE:  # The device copies it while the host fills the next.
+            self._queue.submit()
+        else:
+            self._queue.submit_if_full(staging.nbytes)
 
     def _stage(self, size: int) -> Storage:
         queue, pool = self._queue, self._pools.staging

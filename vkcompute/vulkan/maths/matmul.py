@@ -6,8 +6,10 @@ from math import inf, prod
 from typing import NamedTuple
 
 from ..._backend import Shape
-from ..._maths import Strided
+from ..._dtypes import FLOAT32
+from ..._maths import Formula, Function, Strided, row_major
 from ..watchdog import SECONDS_PER_FLOP
+from . import elementwise
 from .boxes import at_rank, axes_of, merged
 from .launcher import Launcher, float_bits
 
@@ -16,6 +18,10 @@ _ROWS, _COLUMNS, _INNER = 2, 3, 4
 # Older lavapipes end an invocation's loops after 65,535 turns. Shorter sums also round less.
 _LONGEST_INNER = 4096
 _ENOUGH_TILES = 64
+# A product with few results, such as a weight's gradient, is split along its inner axis until it
+# has about this many large tiles. One pass of the elementwise shader can add up to 32 parts.
+_TILES_AFTER_A_SPLIT = 256
+_SHORTEST_PART, _MOST_PARTS = 256, 32
 
 
 class _Tiling(NamedTuple):
@@ -54,6 +60,38 @@ def _quads(shape: Shape, offset: int, strides: Shape, outer: int) -> int:
 
 
 def multiply(launcher: Launcher, shape: Shape, scale: float, given: Sequence[Strided]) -> None:
+    """`given` has the target, the two operands and perhaps a bias."""
+    *batch, rows, columns, inner = shape
+    tiles = -(-rows // 128) * -(-columns // 128)
+    parts = min(_TILES_AFTER_A_SPLIT // tiles, inner // _SHORTEST_PART, _MOST_PARTS)
+    if parts < 2 or launcher.software or prod(batch) > 1 or len(given) > 3:
+        _multiply(launcher, shape, scale, given)
+    else:
+        target, a, b = (x._replace(strides=x.strides[-3:]) for x in given)
+        _multiply_in_parts(launcher, shape[-3:], parts, scale, target, a, b)
+
+
+def _multiply_in_parts(
+    launcher: Launcher, shape: Shape, parts: int, scale: float, target: Strided, *factors: Strided
+) -> None:
+    """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
+    rows, columns, inner = shape
+    length = -(-inner // (32 * parts)) * 32  # Whole strips keep the loads aligned.
+    whole, rest = divmod(inner, length)
+    stack = (whole + (rest > 0), rows, columns)
+    (memory,) = launcher.backend.allocate([(stack, FLOAT32)])
+    partials = Strided(memory, 0, row_major(stack))
+    operands = [partials._replace(strides=(*partials.strides, 0))]
+    operands += [x._replace(strides=(length * x.strides[-1], *x.strides)) for x in factors]
+    _multiply(launcher, (whole, rows, columns, length), 1.0, operands)
+    if rest:
+        last = [x._replace(offset=x.offset + whole * x.strides[0]) for x in operands]
+        _multiply(launcher, (1, rows, columns, rest), 1.0, last)
+    target = target._replace(strides=(0, *target.strides[:2]))
+    elementwise.apply(launcher, Formula(Function.COPY, scale=scale), stack, (target, partials))
+
+
+def _multiply(launcher: Launcher, shape: Shape, scale: float, given: Sequence[Strided]) -> None:
     operands = (*given, Strided(None, 0, (0,) * len(shape)))[:4]
     memories, all_axes = [operand.memory for operand in operands], axes_of(shape, operands)
     for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
