@@ -27,13 +27,14 @@ def test_each_operator_in_place_changes_the_numpy_array(backend, name, wrap):
     assert_close(host, getattr(operator, name)(HOST, OURS))
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow"])
-def test_each_operator_in_place_changes_a_torch_tensor(backend, name):
+@pytest.mark.parametrize("sign", ["+", "-", "*", "/", "**"])
+def test_each_operator_in_place_changes_a_torch_tensor(backend, sign):
     torch = pytest.importorskip("torch")
     host, x = torch.tensor(HOST), backend.array(OURS)
     assert isinstance(host - x, vkc.Array)
-    assert getattr(operator, f"i{name}")(host, x) is host
-    assert_close(host, getattr(operator, name)(HOST, OURS))
+    exec(f"name {sign}= x", dict(name=host, x=x))
+    assert_close(host, eval(f"HOST {sign} OURS"))
+    assert_close(torch.Tensor(x), OURS)
 
 
 @pytest.mark.parametrize("name", ["pow", "matmul"])
@@ -74,6 +75,14 @@ def test_a_capture_refuses_to_update_a_numpy_array(gpu):
     with pytest.raises(vkc.Error, match="captur"):
         gpu.capture(lambda x: operator.isub(host, x))(gpu.array(OURS))
     assert_close(host, HOST)
+
+
+def test_an_operators_ufunc_is_numpys_when_it_is_called_by_name(backend):
+    x = backend.array(OURS)
+    for ufunc in (np.add, np.multiply, np.matmul, np.equal):
+        assert isinstance(HOST + x, vkc.Array)
+        result = ufunc(HOST.astype(float), x)
+        assert (type(result), result.tolist()) == (np.ndarray, ufunc(HOST, OURS).tolist())
 
 
 def test_ufuncs_read_the_array_and_cannot_write_it(backend):

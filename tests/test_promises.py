@@ -125,3 +125,20 @@ def test_a_finalizer_can_take_the_state_when_nothing_can_be_imported_any_more():
         trainer = Trainer()
     """).stdout
     assert output == "0.5\n"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_released_distributed_checkpoint_resumes_as_the_manual_says(tmp_path):
+    """SGD at a rate and a momentum of 0.5, clipped at 1, after a gradient of [4, -0.5]."""
+    from torch.distributed.checkpoint import format_utils
+
+    import vkcompute.torch
+
+    format_utils.dcp_to_torch_save(FIXTURES / "distributed-2083aea", tmp_path / "saved")
+    model = torch.nn.Linear(2, 1, bias=False)
+    optimizer = vkcompute.torch.SGD(model.parameters(), device="cpu")
+    optimizer.load_state_dict(torch.load(tmp_path / "saved")["optimizer"])
+    model.weight.data.zero_()
+    model.weight.grad = torch.tensor([[4.0, 0]])
+    optimizer.step()
+    assert model.weight.tolist() == [[-0.5 * (0.5 * 1 + 1), -0.5 * (0.5 * -0.5)]]

@@ -199,9 +199,8 @@ def _exported(values: HostArray, options: dict[str, Any]) -> Any:
     options = {name: value for name, value in options.items() if name not in ("copy", "dl_device")}
     try:
         return values.__dlpack__(**options)
-    except (
-        TypeError
-    ):  # Before 2.1, NumPy makes only unversioned capsules, which all consumers take.
+    except TypeError:
+        # Before 2.1, NumPy makes only unversioned capsules, which all consumers take.
         options.pop("max_version", None)
         return values.__dlpack__(**options)
 

@@ -67,9 +67,8 @@ def deliver() -> None:
 
 
 class _Hold:
-    def __init__(self, firm: bool, delivers: bool = True) -> None:
+    def __init__(self, firm: bool) -> None:
         self._firm = firm
-        self._delivers = delivers
 
     def __enter__(self) -> None:
         global _depth, _firm_depth
@@ -95,15 +94,13 @@ class _Hold:
         _depth -= 1
         if not _depth:
             _restore()
-            while _pending and self._delivers:
+            while _pending:
                 number, (handler, frame) = _pending.popitem()
                 handler(number, frame)
 
 
 held = _Hold(firm=False)  # until the block ends, or waits
 held_firmly = _Hold(firm=True)  # until the block ends
-# Until the next hold ends, because Python drops an exception that a finalizer raises.
-held_in_finalizer = _Hold(firm=True, delivers=False)
 
 
 def _after_fork() -> None:

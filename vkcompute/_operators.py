@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from opcode import opname
 from typing import TYPE_CHECKING, Any
 
 from ._lazy import LazyModule
@@ -37,6 +41,42 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+class _UfuncHook:
+    """An `__array_ufunc__` that can tell `np.add(host, x)`, which is NumPy's, from `host + x`.
+
+    Both make the same call. But for an operator, NumPy has looked this attribute up once before.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        self._thread.lookups = getattr(self._thread, "lookups", 0) + 1
+        return self._call if instance is None else partial(self._call, instance)
+
+    def _call(self, _: object, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        lookups, self._thread.lookups = self._thread.lookups, 0
+        return _host_operators.call_ufunc(ufunc, method, inputs, options, by_name=lookups == 1)
+
+
+class _TorchHook:
+    """A `__torch_function__` for `tensor -= x`, which would otherwise only rebind the name.
+
+    Calls do not see it, since `torch.Tensor(x)` refuses any object that has one.
+    """
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        frame = sys._getframe(1)
+        in_torch = frame.f_globals.get("__package__") == "torch"  # which wraps `**=` in Python
+        if "CALL" in opname[frame.f_code.co_code[frame.f_lasti]] and not in_torch:
+            raise AttributeError("__torch_function__")
+        return self._call
+
+    @staticmethod
+    def _call(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _host_operators.call_torch(function, args, kwargs or {})
+
+
 class Operators:
     __slots__ = ("_grad",)
 
@@ -53,14 +93,9 @@ class Operators:
             local.tape.will_assign(self, "_grad")
         self._grad = value
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return _host_operators.call_ufunc(ufunc, method, inputs, options)
+    __array_ufunc__ = _UfuncHook()
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return _host_operators.call_torch(function, args, kwargs or {})
+    __torch_function__ = _TorchHook()
 
     def __add__(self, other: Any) -> Array:
         return _elementwise.add(self, other)

@@ -40,7 +40,7 @@ def _on_host(value: Any) -> Any:
 
 
 def call_ufunc(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any], by_name: bool
 ) -> Any:
     """`host + ours` runs on the device. All else, such as `host += ours`, is NumPy's, on a copy."""
     targets = inputs[:1] if method == "at" else options.get("out", ())
@@ -51,7 +51,7 @@ def call_ufunc(
         keywords = {name: _on_host(value) for name, value in options.items()}
         return getattr(ufunc, method)(*map(_on_host, inputs), **keywords)
 
-    is_operator = method == "__call__" and ufunc in _REFLECTED
+    is_operator = method == "__call__" and ufunc in _REFLECTED and not by_name
     if not (is_operator and isinstance(inputs[0], np.ndarray | np.generic)):
         return with_numpy()
     host, ours = inputs
