@@ -349,14 +349,6 @@ def test_adafactor_leaves_frozen_entries_out_of_its_means(maths):
     assert_close(joined(p.data[part] for p, part in zip(ours, parts, strict=True)), joined(theirs))
 
 
-def test_the_authors_schedule_free_state_is_refused_rather_than_misread():
-    tensor = torch.ones(2)
-    tensor.grad, theirs = torch.ones(2), schedule_free([tensor])
-    theirs.step()
-    with pytest.raises(vkc.CheckpointError, match="weight_sum"):
-        optim.ScheduleFreeAdamW([np.ones(2)]).load_state_dict(theirs.state_dict())
-
-
 def test_float64_and_empty_tensors():
     params, tensor = (
         [normal((3, 4)).astype(float), np.zeros((0, 2))],

@@ -149,15 +149,12 @@ def test_faulthandler_stays_registered_and_chains(gpu):
     assert result.stderr.count("most recent call first") == 3
 
 
-def test_ctrl_c_in_a_finalizer_is_kept_for_the_next_call(narrowed, vk, monkeypatch):
+def test_a_finalizer_makes_no_call_in_which_ctrl_c_could_be_lost(narrowed, spy):
     gpu = narrowed()
-    x, real = gpu.zeros(2**25 - 64), vk.vkFreeMemory
+    x, calls = gpu.zeros(2**25 - 64), spy("vkFreeMemory")
     gpu.synchronize()
-    monkeypatch.setattr(vk, "vkFreeMemory", lambda *arguments: (ctrl_c(), real(*arguments)))
     del x
-    monkeypatch.undo()
-    with pytest.raises(KeyboardInterrupt):
-        gpu.synchronize()
+    assert (calls, gpu.stats().bytes_allocated) == ([], 0)
 
 
 def test_four_threads_get_the_serial_results(compute, place):

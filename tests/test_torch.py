@@ -272,6 +272,14 @@ def test_ranks_take_the_best_devices_in_turn(monkeypatch):
         assert _ranks.device_of_this_rank().index == index
 
 
+def test_one_gpu_under_two_drivers_counts_once(monkeypatch):
+    found = [vkc.DeviceInfo(i, "", "discrete", 0, "", uuid) for i, uuid in enumerate("aabb")]
+    monkeypatch.setattr(_ranks, "devices", lambda: found)
+    for rank, index in enumerate([0, 2, 0]):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert _ranks.device_of_this_rank().index == index
+
+
 @pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
