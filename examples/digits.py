@@ -1,6 +1,6 @@
 """Train a small network to read handwritten digits, all on the device.
 
-Each step is one submit: a batch goes up, and its loss comes down. The data is the UCI set of
+Each step is one replay: a batch goes up, and its loss comes down. The data is the UCI set of
 E. Alpaydin and C. Kaynak, as shipped with scikit-learn.
 """
 

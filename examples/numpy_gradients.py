@@ -1,7 +1,8 @@
 """Train a small network to read handwritten digits.
 
-NumPy computes the gradients, and vkcompute's Adam updates all the tensors in one submit. The data
-is the UCI set of E. Alpaydin and C. Kaynak, as shipped with scikit-learn.
+NumPy computes the gradients, and vkcompute's Adam updates the weights: as an optimizer, or with
+--direct through `adam_update`. The data is the UCI set of E. Alpaydin and C. Kaynak, as shipped
+with scikit-learn.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from vkcompute import Parameter, optim
 
 HIDDEN = 128
 BATCH = 64
+RATE = 5e-3
 
 
 class Network:
@@ -48,14 +50,28 @@ class Network:
         return (self.forward(images)[1].argmax(axis=1) == labels).mean()
 
 
-def train(device, epochs):
+class DirectAdam:
+    """The caller of `adam_update` keeps the moments and counts the steps."""
+
+    def __init__(self, parameters, lr, device):
+        self.compute = vkc.Compute(device)
+        self.moments = [(p, *(self.compute.zeros(p.data.shape) for _ in "mv")) for p in parameters]
+        self.lr, self.steps = lr, 0
+
+    def step(self):
+        self.steps += 1
+        for p, m, v in self.moments:
+            self.compute.learning.adam_update(p.data, p.grad, m, v, self.lr, step=self.steps)
+
+
+def train(device, epochs, direct):
     images, labels = load_digits(return_X_y=True)
     train_x, test_x, train_y, test_y = train_test_split(
         (images / 16).astype(np.float32), labels, test_size=0.2, stratify=labels, random_state=0
     )
     rng = np.random.default_rng(0)
     network = Network(rng)
-    optimizer = optim.Adam(network.parameters, lr=5e-3, device=device)
+    optimizer = (DirectAdam if direct else optim.Adam)(network.parameters, lr=RATE, device=device)
 
     seconds = []
     for epoch in range(1, epochs + 1):
@@ -80,10 +96,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="auto, cpu, vulkan, vulkan:1 or part of a device's name")
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--direct", action="store_true", help="call adam_update for each tensor")
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
     try:
-        train(arguments.device, arguments.epochs)
+        train(arguments.device, arguments.epochs, arguments.direct)
     except vkc.Error as error:
         raise SystemExit(error) from None

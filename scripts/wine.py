@@ -12,7 +12,15 @@ from folders import conda_create, filled, run
 
 PYTHON_VERSION = "3.11"
 # Before NumPy 2, the default integer has 32 bits on Windows.
-WHEELS = ["numpy==1.26.*", "numba", "ml_dtypes", "platformdirs", "safetensors", "vulkan"]
+WHEELS = [
+    "numpy==1.26.*",
+    "numba",
+    "ml_dtypes",
+    "platformdirs",
+    "safetensors",
+    "scikit-learn",
+    "vulkan",
+]
 # pip takes the markers of the platform that it runs on, so it would leave out pytest's colorama.
 WHEELS += ["hypothesis", "pytest", "pytest-xdist", "pyyaml", "colorama"]
 

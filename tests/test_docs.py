@@ -35,8 +35,8 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def digits(script, least, **environment):
-    result = run(sys.executable, f"examples/{script}.py", **environment)
+def digits(script, least, *arguments, **environment):
+    result = run(sys.executable, f"examples/{script}.py", *arguments, **environment)
     assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= least
     assert "Time per step" in result.stdout
     return result
@@ -61,10 +61,10 @@ def test_the_demo_learns_without_a_driver_and_says_how_to_get_one():
 
 
 @pytest.mark.slow
-@pytest.mark.any_driver
-def test_numpy_gradients_learn_on_vulkan(gpu):
-    output = digits("numpy_gradients", 95, VKCOMPUTE_DEVICE=gpu.device).stdout
-    assert f"({gpu.device}), 440 dispatches" in output
+@pytest.mark.parametrize(("flags", "dispatches"), [([], 440), (["--direct"], 4 * 440)])
+def test_both_core_calls_learn_the_digits_on_vulkan(gpu, flags, dispatches):
+    output = digits("numpy_gradients", 95, *flags, VKCOMPUTE_DEVICE=gpu.device).stdout
+    assert f"({gpu.device}), {dispatches} dispatches" in output
 
 
 @pytest.mark.slow

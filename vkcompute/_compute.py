@@ -106,7 +106,7 @@ class Compute:
         return Kernel(self._vulkan_backend("a GLSL kernel"), source, defines, constants)
 
     def capture(self, function: _Function) -> _Function:
-        """Decorates a function, so that its work is recorded once and then replayed as one submit.
+        """Decorates a function, so that its work is recorded once and then replayed.
 
         Its array arguments, NumPy or device, may hold new values at each call. Other shapes, or
         other values of its other arguments, make a new recording. Its Python code runs only then.
