@@ -1,7 +1,6 @@
 import copy
 import gc
 import pickle
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -145,9 +144,14 @@ def test_dlpack_takes_todays_keywords_under_an_old_numpy(backend, monkeypatch, c
     monkeypatch.setattr(vkc.Array, "numpy", lambda self: read(self).view(Old))
     monkeypatch.setattr(_array, "strided_view", lambda *given: view(*given).view(Old))
     capsule = x.__dlpack__(stream=None, max_version=(1, 0), dl_device=(1, 0), copy=copy)
-    values = np.from_dlpack(
-        SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=x.__dlpack_device__)
-    )
+
+    class Producer:
+        __dlpack_device__ = x.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return capsule
+
+    values = np.from_dlpack(Producer())
     x.write(7)
     assert values.tolist() == ([0, 1, 2] if copy else [7, 7, 7])
     with pytest.raises(BufferError, match="only to the host"):

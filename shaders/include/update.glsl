@@ -167,15 +167,20 @@ void update_block(uint block, uint team) {
     }
     top = top_of_team(top, team);
 
+    // With a loop inside it, NVK would not unroll the loop over k, and `chunk` would go to memory.
+    ivec3 new_scales = ivec3(0);
     [[unroll]] for (uint k = 0; k < STATES; k++) {
         if (!has_codes(k)) continue;
-        int scale = scale_for(k, top[k]);
-        for (uint i = start + member; i < end; i += team_size()) {
-            ivec2 pairs = waiting_levels[k][room + i - start];
-            store_codes(k, chunk.states[k] + i, ivec4(pairs << 16, pairs) >> 16, scale);
-        }
+        new_scales[k] = scale_for(k, top[k]);
         if (member == 0 && start < end) {
-            STORE(scales, k, chunk.scales[k] + block, scale);
+            STORE(scales, k, chunk.scales[k] + block, new_scales[k]);
+        }
+    }
+    for (uint i = start + member; i < end; i += team_size()) {
+        [[unroll]] for (uint k = 0; k < STATES; k++) {
+            if (!has_codes(k)) continue;
+            ivec2 pairs = waiting_levels[k][room + i - start];
+            store_codes(k, chunk.states[k] + i, ivec4(pairs << 16, pairs) >> 16, new_scales[k]);
         }
     }
 }
