@@ -46,6 +46,12 @@ def apu(description):
     )
 
 
+def linux_apu(description):
+    """As RADV shows one: two thirds of the memory count as the GPU's, and are uncached."""
+    types = (LOCAL, 1), (LOCAL | VISIBLE | COHERENT, 1), (VISIBLE | COHERENT | CACHED, 0)
+    return memory(description, "integrated", [4 * GIB, 8 * GIB], *types)
+
+
 def partial_bar(description, unit=GIB):
     """A card of 24 units, 16 of which the host can see."""
     return memory(
@@ -89,6 +95,7 @@ SHAPES = {
     "real": lambda d: {},
     "discrete": discrete,
     "apu": apu,
+    "linux apu": linux_apu,
     "partial bar": partial_bar,
     "resizable bar": resizable_bar,
     "intel mac": intel_mac,

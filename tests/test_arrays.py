@@ -126,7 +126,7 @@ def test_dlpack_shares_memory_that_the_host_can_see(backend):
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs from_dlpack(copy)")
 def test_dlpack_of_a_cards_memory_needs_a_copy(narrowed, description):
     x = narrowed(**discrete(description)).array([1.0, 2.0])
-    with pytest.raises(BufferError, match="cannot see"):
+    with pytest.raises(BufferError, match="cannot share"):
         np.from_dlpack(x)
     assert np.from_dlpack(x, copy=True).tolist() == [1, 2]
 

@@ -70,7 +70,7 @@ def test_concurrent_writers_leave_one_whole_entry(compilations):
         results = set(pool.map(compile_cached, [source] * 8))
     compilations.clear()
     assert results == {compile_cached(source)}
-    assert (len(compilations), len([*_disk_cache.directory().glob("shaders/*")])) == (0, 1)
+    assert (len(compilations), len([*_disk_cache.directory().glob("shaders/[!.]*")])) == (0, 1)
 
 
 def test_an_unwritable_cache_is_reported_and_survived(compilations, tmp_path, caplog):

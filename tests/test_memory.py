@@ -19,6 +19,7 @@ from shapes import (
     apu,
     discrete,
     intel_mac,
+    linux_apu,
     memory,
     partial_bar,
     resizable_bar,
@@ -110,14 +111,15 @@ def test_any_repeated_pattern_of_sizes_settles(planning, small_card, spy, collec
     assert requests_once_settled(step, spy, collections, warm_up=4) == []
 
 
-def test_growing_arrays_do_not_pile_up_spare_blocks(planning, small_card):
-    gpu = small_card(8192)
+@pytest.mark.parametrize("spills", [False, True])
+def test_growing_arrays_do_not_pile_up_spare_blocks(planning, small_card, spills):
+    gpu = small_card(64 if spills else 8192, 8192, limits=dict(storage_range=2**31))
     for size in range(300, 400, 10):
         gpu.zeros(size * MIB, "u1")
-        gpu.synchronize()
-    assert gpu._backend.pools.heaps._used[0] <= 1.5 * 390 * MIB + 256 * MIB
+    used = gpu._backend.pools.heaps._used
+    assert 390 * MIB <= used[spills] <= 1.5 * 390 * MIB + 256 * MIB
     gpu.close()
-    assert gpu._backend.pools.heaps._used[0] == 0
+    assert used == [0, 0]
 
 
 def test_arrays_avoid_the_window_and_reads_use_cached_memory(description):
@@ -197,21 +199,47 @@ def test_a_driver_that_has_said_no_is_not_asked_at_every_step(small_card, vk, sp
     assert (heap_of(gpu.zeros(20 * MIB, "u1")), calls) == (1, [])
 
 
-def test_the_budget_decides_when_to_spill_but_fails_nothing(
-    small_card, description, vk, monkeypatch
-):
+@pytest.fixture
+def budgeted(narrowed, description, vk, monkeypatch):
+    """Opens a device whose heaps have these budgets. The list may change later."""
     if not description.has("memoryBudget"):
         pytest.skip("this driver has no memory budget")
 
-    def report(handle, chain):
-        budget = vk.ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT *", chain.pNext)
-        budget.heapBudget[0:2], budget.heapUsage[0:2] = [24 * MIB] * 2, used
+    def open_device(kind, mebibytes):
+        def report(handle, chain):
+            budget = vk.ffi.cast("VkPhysicalDeviceMemoryBudgetPropertiesEXT *", chain.pNext)
+            budget.heapBudget[0:2] = [size * MIB for size in mebibytes]
+            budget.heapUsage[0:2] = gpu._backend.pools.heaps._used
 
-    monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties2", report)
-    gpu = small_card(64, info=replace(description.info, kind="discrete"))
-    used = gpu._backend.pools.heaps._used
-    held = [gpu.zeros(16 * MIB, "u1") for _ in range(3)]
-    assert [*map(heap_of, held)] == [0, 1, 0]
+        monkeypatch.setattr(vk, "vkGetPhysicalDeviceMemoryProperties2", report)
+        shape = memory(description, kind, [64 * MIB] * 2, (LOCAL, 0), (HOST, 1))
+        gpu = narrowed(**shape | dict(info=replace(description.info, kind=kind)))
+        return gpu
+
+    return open_device
+
+
+def heaps_of_three(gpu):
+    return [*map(heap_of, [gpu.zeros(16 * MIB, "u1") for _ in range(3)])]
+
+
+def test_the_budget_decides_when_to_spill_but_fails_nothing(budgeted):
+    assert heaps_of_three(budgeted("discrete", [24, 24])) == [0, 1, 0]
+
+
+def test_arrays_return_to_the_card_when_its_budget_recovers(budgeted):
+    budgets = [24, 64]
+    gpu = budgeted("discrete", budgets)
+    assert heaps_of_three(gpu) == [0, 1, 1]
+    budgets[0] = 64
+    assert heaps_of_three(gpu) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["integrated", "discrete"])
+@pytest.mark.parametrize("budgets", [[24, 8], [24, 64]])
+def test_a_loop_beyond_the_budget_settles_too(budgeted, spy, collections, kind, budgets):
+    gpu = budgeted(kind, budgets)
+    assert requests_once_settled(lambda: heaps_of_three(gpu), spy, collections) == []
 
 
 @pytest.mark.parametrize("shape", ["only mappable", "resizable bar", "intel mac"])
@@ -221,6 +249,7 @@ def test_dlpack_does_not_share_a_cards_memory(narrowed, description, shape):
         np.from_dlpack(x)
 
 
-def test_dlpack_shares_an_apus_memory(narrowed, description):
-    x = narrowed(**apu(description)).array(normal(3))
+@pytest.mark.parametrize("shape", [apu, linux_apu])
+def test_dlpack_shares_an_apus_memory(narrowed, description, shape):
+    x = narrowed(**shape(description)).array(normal(3))
     assert np.shares_memory(np.from_dlpack(x), np.from_dlpack(x))

@@ -34,7 +34,11 @@ def test_each_operator_in_place_changes_a_torch_tensor(backend, sign):
     assert isinstance(host - x, vkc.Array)
     exec(f"name {sign}= x", dict(name=host, x=x))
     assert_close(host, eval(f"HOST {sign} OURS"))
-    assert_close(torch.Tensor(x), OURS)
+
+
+def test_torchs_oldest_constructor_takes_an_array():
+    torch = pytest.importorskip("torch")
+    assert_close(torch.Tensor(vkc.Compute("cpu").array(OURS)), OURS)
 
 
 @pytest.mark.parametrize("name", ["pow", "matmul"])
@@ -81,6 +85,7 @@ def test_an_operators_ufunc_is_numpys_when_it_is_called_by_name(backend):
     x = backend.array(OURS)
     for ufunc in (np.add, np.multiply, np.matmul, np.equal):
         assert isinstance(HOST + x, vkc.Array)
+        assert hasattr(x, "__array_ufunc__")
         result = ufunc(HOST.astype(float), x)
         assert (type(result), result.tolist()) == (np.ndarray, ufunc(HOST, OURS).tolist())
 

@@ -150,6 +150,21 @@ def test_another_count_of_turns_makes_a_users_kernel_unknown_again(card, timelin
     assert float(x) == 190 * 1002
 
 
+def test_a_kernel_that_takes_its_turns_from_a_uniform_keeps_a_submit_to_itself(card, timeline):
+    source = SPIN.replace("push_constant) uniform", "binding = 1) uniform")
+    kernel, x, settings = card.kernel(source), card.zeros(1), card.zeros(2)
+    for _ in range(2):
+        submits = timeline.of(card, lambda: [kernel(x, settings, groups=512) for _ in range(5)])
+        assert len(submits) == 5
+
+
+def test_spilled_work_is_never_taken_to_be_fast(planning, narrowed, description, timeline):
+    """With only its result in system memory a product is quick, but not with its factors there."""
+    gpu = narrowed(**discrete(description, 80 * 2**20))
+    product = large_product(gpu)
+    assert [len(timeline.of(gpu, product)) >= 6 for _ in range(2)] == [True, True]
+
+
 @pytest.mark.parametrize("resident", [False, True])
 def test_work_that_is_divided_gives_the_same_results(
     narrowed, description, timeline, monkeypatch, resident

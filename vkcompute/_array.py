@@ -151,7 +151,7 @@ class Array(Operators):
         flat = self._compute._backend.host_view(place.memory)
         if flat is None:
             raise BufferError(
-                f"the host cannot see the memory of {self}; use .numpy() or copy=True"
+                f"the host cannot share the memory of {self}; use .numpy() or copy=True"
             )
         self._contents.extremes = None
         return _exported(strided_view(place._replace(memory=flat), self.shape), options)

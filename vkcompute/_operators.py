@@ -44,19 +44,22 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
 class _UfuncHook:
     """An `__array_ufunc__` that can tell `np.add(host, x)`, which is NumPy's, from `host + x`.
 
-    Both make the same call. But for an operator, NumPy has looked this attribute up once before.
+    Both make the same call. But for an operator, NumPy looks this attribute up more than once.
     """
 
     def __init__(self) -> None:
         self._thread = threading.local()
 
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        self._thread.lookups = getattr(self._thread, "lookups", 0) + 1
+        frame = sys._getframe(1)
+        instruction = id(frame), frame.f_lasti
+        self._thread.again = instruction == getattr(self._thread, "instruction", None)
+        self._thread.instruction = instruction
         return self._call if instance is None else partial(self._call, instance)
 
     def _call(self, _: object, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        lookups, self._thread.lookups = self._thread.lookups, 0
-        return _host_operators.call_ufunc(ufunc, method, inputs, options, by_name=lookups == 1)
+        by_name, self._thread.instruction = not getattr(self._thread, "again", False), None
+        return _host_operators.call_ufunc(ufunc, method, inputs, options, by_name)
 
 
 class _TorchHook:

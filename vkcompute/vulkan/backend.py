@@ -4,7 +4,6 @@ import struct
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress
-from math import prod
 from typing import Literal, cast
 
 from .._backend import (
@@ -29,6 +28,7 @@ from .chunks import geometry
 from .commands import Command, Dispatch
 from .description import Description
 from .device import Device, exclusive
+from .features import MEMORY_BUDGET
 from .imports import ImportingUpdate, worth_importing
 from .maths import VulkanMaths
 from .memory import Pools
@@ -174,8 +174,7 @@ class VulkanBackend:
         for reference, span in zip(shader.references, by_address, strict=True):
             struct.pack_into("=Q", push, reference.binding, span.block.address + span.offset)
         traffic = sum([span.size * span.block.seconds_per_byte for span in spans])
-        invocations = prod(groups) * prod(shader.local_size)
-        cost = cost_of_user_kernel((workload, groups, traffic), invocations, traffic)
+        cost = cost_of_user_kernel(shader, workload, groups, traffic)
         command = Dispatch(pipeline, bindings, groups, bytes(push), cost, by_address)
         written = compress(storages, (b.written for b in shader.buffers + shader.references))
         self.enqueue([command], storages, [*written])
@@ -211,6 +210,7 @@ class VulkanBackend:
     @exclusive
     def _release_spare_memory(self) -> None:
         self.pools.release_spare()
+        self.pools.heaps.heeds_budget = self.device.description.has(MEMORY_BUDGET)
         self._save_caches()
 
     def _save_caches(self) -> None:

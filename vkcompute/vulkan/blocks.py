@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -100,7 +100,7 @@ class Heaps:
         self._sizes = device.description.heap_sizes
         self._used = [0] * len(self._sizes)
         self._ceilings = list(self._sizes)  # lower, once the driver has had no more to give
-        self._heeds_budget = device.description.has(MEMORY_BUDGET)
+        self.heeds_budget = device.description.has(MEMORY_BUDGET)
         self.imports_refused = False
         self._blocks: dict[Block, int] = {}
         self._warned_of_spill = False
@@ -116,7 +116,7 @@ class Heaps:
     def create_block(self, size: int, type_: MemoryType) -> Block | None:
         """None if this type of memory cannot hold it."""
         heap, vk = type_.heap, self._device.vk
-        if self._heeds_budget and size <= self._room(heap) and size > (left := self._budget(heap)):
+        if self.heeds_budget and size <= self._room(heap) and size > (left := self._budget(heap)):
             self._ceilings[heap] = self._used[heap] + left
         if size > self._room(heap) or len(self._blocks) >= self._device.limits.allocation_count:
             return None
@@ -150,16 +150,6 @@ class Heaps:
     def forget_refusals(self) -> None:
         """Other programs may have given memory back since."""
         self._ceilings = list(self._sizes)
-
-    @contextmanager
-    def past_the_budget(self) -> Iterator[None]:
-        """For when the other choice is to fail. Paging is slow, but the work gets done."""
-        before, self._heeds_budget = self._heeds_budget, False
-        self.forget_refusals()
-        try:
-            yield
-        finally:
-            self._heeds_budget = before
 
     def import_block(self, address: int, size: int) -> Block | None:
         """A block over these pages of the host's. After one refusal, the driver is left alone."""

@@ -126,7 +126,8 @@ class DivisibleDispatch(Dispatch):
         for first in range(0, groups, most_groups):
             count = min(most_groups, groups - first)
             push = struct.pack("=I", start + first) + self.push[4:]
-            cost = self.cost._replace(seconds=self.cost.seconds * count / groups)
+            seconds = self.cost.seconds * count / groups
+            cost = Cost(self.cost.kind, seconds, min(seconds, self.cost.least_seconds))
             yield DivisibleDispatch(self.pipeline, self.bindings, (count, 1, 1), push, cost)
 
 

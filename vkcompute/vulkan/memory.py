@@ -25,7 +25,7 @@ class Pools:
         self.heaps = Heaps(device)
 
         def pool(types: list[MemoryType], home: set[int], block_size: int) -> Pool:
-            return Pool(device, self.heaps, types, home, block_size, queue.is_idle)
+            return Pool(device, self.heaps, types, home, block_size, queue.wait)
 
         self.arrays = pool(types_for_arrays(description), description.own_heaps, _ARRAY_BLOCK)
         # The host writes to these two, so their tensors are held until the device is done.
@@ -41,16 +41,17 @@ class Pools:
         # Garbage is collected before the first spill only, or else every step would collect.
         storages = pool.allocate(tensors, spill=pool.has_spilled and pool.spare_bytes < size)
         if storages is None and pool.spare_bytes:
-            self._queue.finish()
             pool.release_spare()
             storages = pool.allocate(tensors, spill=pool.has_spilled)
         if storages is None:
             gc.collect()
             self.release_spare()
             storages = pool.allocate(tensors, spill=True)
-        if storages is None:
-            with self.heaps.past_the_budget():
-                storages = pool.allocate(tensors, spill=True)
+        if storages is None and self.heaps.heeds_budget:
+            # Paging is slow, but the work gets done. This lasts, or every step would come here.
+            self.heaps.heeds_budget = False
+            self.heaps.forget_refusals()
+            storages = pool.allocate(tensors, spill=True)
         if storages is None:
             raise pool.out_of_memory(size)
         return storages

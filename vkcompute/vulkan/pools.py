@@ -125,7 +125,7 @@ class Pool:
         types: list[MemoryType],
         home: set[int],
         block_size: int,
-        is_idle: Callable[[Block], bool],
+        wait: Callable[[int], None],
     ) -> None:
         """`types` are in order of preference. To use a heap outside `home` is to spill."""
         self.device = device
@@ -136,7 +136,7 @@ class Pool:
         self._home = home
         sizes = device.description.heap_sizes
         self.capacity = sum(sizes[heap] for heap in {type_.heap for type_ in types})
-        self._is_idle = is_idle
+        self._wait = wait  # for a submission
         self._largest = largest_block(device.limits)
         self._block_size = min(block_size, padded(sizes[types[0].heap] // 16), self._largest)
         self._blocks: list[Block] = []
@@ -159,15 +159,18 @@ class Pool:
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in tensors]
         splits = [split(size, self._largest) for size in sizes]
         spans: list[Span] = []
-        for run in self._runs([size for pieces in splits for size in pieces]):
-            place = self._take(sum(run), spill)
-            if place is None:
+        pieces_in_order = [size for pieces in splits for size in pieces]
+        try:
+            for run in self._runs(pieces_in_order):
+                if (place := self._take(sum(run), spill)) is None:
+                    return None
+                block, offset = place
+                for size in run:
+                    spans.append(Span(block, offset, size))
+                    offset += size
+        finally:
+            if len(spans) < len(pieces_in_order):
                 self.free(spans)
-                return None
-            block, offset = place
-            for size in run:
-                spans.append(Span(block, offset, size))
-                offset += size
         remaining = iter(spans)
         return [
             Storage(self, tuple(next(remaining) for _ in pieces), shape, dtype)
@@ -181,11 +184,16 @@ class Pool:
             self.bytes_in_use -= size
 
     def release_spare(self, spilled_too: bool = False) -> None:
-        """Give idle, empty blocks back to the driver."""
-        for blocks in (self._blocks, self._spilled) if spilled_too else (self._blocks,):
-            for block in [b for b in blocks if not b.bytes_in_use and self._is_idle(b)]:
-                blocks.remove(block)
-                self._heaps.destroy_block(block)
+        """Give empty blocks back to the driver, once the device is done with them."""
+        self._release_empty(self._blocks)
+        if spilled_too:
+            self._release_empty(self._spilled)
+
+    def _release_empty(self, blocks: list[Block]) -> None:
+        for block in [block for block in blocks if not block.bytes_in_use]:
+            self._wait(block.last_use)
+            blocks.remove(block)
+            self._heaps.destroy_block(block)
 
     def _runs(self, sizes: list[int]) -> Iterator[list[int]]:
         run: list[int] = []
@@ -204,7 +212,7 @@ class Pool:
         place = _first_fit(self._blocks, size, max(self._block_size, 4 * size))
         place = place or self._make_room(size)
         if place is None and spill:
-            place = _first_fit(self._spilled, size) or self._grow(size, self._spilled)
+            place = self._spill(size)
         if place is None:
             return None
         block, offset = place
@@ -223,6 +231,18 @@ class Pool:
             return place
         self.release_spare()
         return self._grow(size, self._blocks)
+
+    def _spill(self, size: int) -> tuple[Block, int] | None:
+        place = _first_fit(self._spilled, size)
+        starts_anew = not any(block.bytes_in_use for block in self._spilled)
+        # Other programs may have given memory back. A budget says so without a failed allocation.
+        if self._spilled and (place is None or (starts_anew and self._heaps.heeds_budget)):
+            self._heaps.forget_refusals()
+            place = self._grow(size, self._blocks) or place
+        if place is None:
+            self._release_empty(self._spilled)
+            place = self._grow(size, self._spilled)
+        return place
 
     def _grow(self, size: int, blocks: list[Block]) -> tuple[Block, int] | None:
         spills = blocks is self._spilled

@@ -89,8 +89,10 @@ class Transfers:
         if not storage.spans:
             return np.empty(0, storage.dtype)
         span, *rest = storage.spans
-        # The host reads uncached memory, such as a card's, far more slowly than it gets a copy.
-        if rest or MemoryFlags.HOST_COHERENT | MemoryFlags.HOST_CACHED not in span.block.type.flags:
+        if rest or MemoryFlags.HOST_COHERENT not in span.block.type.flags:
+            return None
+        # The host reads a card's uncached memory far more slowly than it gets a copy.
+        if not (span.block.fast_to_read or self._device.description.shares_memory):
             return None
         self._queue.wait(span.block.last_use)
         return np.asarray(_Lent(storage)).view(storage.dtype)

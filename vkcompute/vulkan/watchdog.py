@@ -5,10 +5,11 @@ submits, `Speeds` learns how many times faster this device does each kind of wor
 """
 
 import json
-from collections.abc import Hashable
-from math import inf
+from collections.abc import Hashable, Sequence
+from math import inf, prod
 from typing import NamedTuple
 
+from .._shaders.reflection import Shader
 from .description import Description, MemoryType
 
 _SUBMIT_SECONDS = 0.5
@@ -19,6 +20,7 @@ SECONDS_PER_FLOP = 1 / 50e9
 _COMMAND_SECONDS = 1e-5  # for a launch and a barrier, which no device does much faster
 _USER_DISPATCHES_IN_A_SUBMIT = 200
 _USER_INVOCATIONS_IN_A_SUBMIT = 2**15
+_MOST_SPEEDUP_OF_LOOPS = 32
 
 # Smaller changes are taken for noise, so that a steady loop is not recorded again and again.
 _FASTER, _SLOWER = 1.25, 1.5
@@ -51,19 +53,28 @@ def seconds_per_byte(description: Description, type_: MemoryType) -> float:
 
 
 def cost_of(kind: str, seconds: float, across_the_bus: bool, groups: float = inf) -> Cost:
-    """A fast device has more cores, not faster ones, so few workgroups gain little from it."""
+    """A fast device has more cores, not faster ones, so few workgroups gain little from it.
+
+    Work across the bus is not taken to gain at all: its speed depends on which operands lie there.
+    """
+    least = seconds if across_the_bus else seconds / groups
     return Cost(
-        f"{kind}, across the bus" if across_the_bus else kind,
-        seconds,
-        max(_COMMAND_SECONDS, seconds / groups),
+        f"{kind}, across the bus" if across_the_bus else kind, seconds, max(_COMMAND_SECONDS, least)
     )
 
 
-def cost_of_user_kernel(call: Hashable, invocations: int, traffic_seconds: float) -> Cost:
+def cost_of_user_kernel(
+    shader: Shader, workload: Hashable, groups: Sequence[int], traffic_seconds: float
+) -> Cost:
     """Its work is unknown, so only small dispatches share a submit until this call was timed."""
     least = _SUBMIT_SECONDS / _USER_DISPATCHES_IN_A_SUBMIT
-    guess = least + _SUBMIT_SECONDS * min(1, invocations / _USER_INVOCATIONS_IN_A_SUBMIT)
-    return Cost(hash(call), guess + traffic_seconds, least)
+    size = min(1, prod(groups) * prod(shader.local_size) / _USER_INVOCATIONS_IN_A_SUBMIT)
+    seconds = least + _SUBMIT_SECONDS * size + traffic_seconds
+    if shader.has_loops:
+        # The data may decide how long they run, and a uniform buffer often does.
+        has_uniforms = any(buffer.uniform for buffer in shader.buffers)
+        least = seconds if has_uniforms else max(least, seconds / _MOST_SPEEDUP_OF_LOOPS)
+    return Cost(hash((workload, *groups, traffic_seconds)), seconds, least)
 
 
 class Speeds:
@@ -92,7 +103,9 @@ class Speeds:
             # The submits before it may have taught the same lesson since it was sent.
             share = min(1, max(expected, self.estimate_sum(work)) / at_least)
             for kind in work:
-                speedups[kind] = max(_LEAST_SPEEDUP, speedups.get(kind, 1.0) * share)
+                # Built-in work that seems slower than this has been waiting for another program.
+                least = _LEAST_SPEEDUP if isinstance(kind, str) else 0.0
+                speedups[kind] = max(least, speedups.get(kind, 1.0) * share)
         for kind, seconds in work.items():
             if seconds > _FASTER * speedups.get(kind, 1.0) * at_most > 0:
                 speedups[kind] = seconds / at_most
@@ -103,7 +116,7 @@ class Speeds:
         return {kind: value for kind, value in self._speedups.items() if isinstance(kind, str)}
 
     def save(self) -> None:
-        if (learnt := self._built_in()) != self._saved:
+        if self.submit_seconds < inf and (learnt := self._built_in()) != self._saved:
             self._entry.store(json.dumps(learnt).encode())
             self._saved = learnt
 
