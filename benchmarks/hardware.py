@@ -112,6 +112,8 @@ def benchmarks(device, seconds, only):
     if not lines:
         return Part(False, "They did not start.", block(trouble))
     header, *races = lines
+    if not header["titles"]:
+        return Part(False, f"No title contains {only!r}.")
     timed = [race for race in races if "seconds" in race]
     notes = [f"{r['title']}: {r.get('error') or r['skipped']}" for r in races if r not in timed]
     notes += [f"{title}: not run" for title in header["titles"][len(races) :]]
@@ -162,7 +164,8 @@ def main():
     arguments, pytest_arguments = parser.parse_known_args()
     if not arguments.minutes >= 4:
         parser.error("--minutes must be at least 4")
-    if arguments.out.is_dir() or not os.access(arguments.out.parent, os.W_OK):
+    folder = arguments.out.parent
+    if arguments.out.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         parser.error(f"--out must be a file in a folder that can be written, not {arguments.out}")
     try:
         gpu = vkc.Compute(arguments.device)

@@ -75,7 +75,7 @@ def main():
     arguments = parser.parse_args()
     deadline, gpu = time.monotonic() + arguments.seconds, vkc.Compute(arguments.device)
     peer = same_card(gpu) or "cpu"
-    races = [race for race in workloads(gpu, peer) if arguments.only in race[0]]
+    races = [race for race in workloads(gpu, peer) if arguments.only.lower() in race[0].lower()]
     peer_name = f"torch {torch.__version__} on {name_of(peer)}"
     print(json.dumps(dict(peer=peer_name, titles=[title for title, *_ in races])), flush=True)
     for title, run, work in races:

@@ -60,6 +60,25 @@ def test_a_kernel_can_use_what_the_device_offers(gpu, narrowed, description, cas
     assert x.numpy().tolist() == expected
 
 
+@pytest.mark.parametrize("case", ["float16", "8-bit storage"])
+def test_the_length_of_a_narrow_array_leaves_out_its_padding(gpu, description, case):
+    features, type_, dtype, *_ = CASES[case]
+    require(description, *features)
+    x = gpu.zeros(5, dtype)
+    gpu.kernel(HEAD, defines=dict(TYPE=type_, RESULT="x.length()"))(x, groups=1)
+    assert x.numpy().tolist() == [5, 5, 5, 5, 0]
+
+
+def test_the_scalar_layout(gpu, description):
+    require(description, "scalarBlockLayout")
+    x = gpu.zeros(6)
+    gpu.kernel("""#version 450
+        #extension GL_EXT_scalar_block_layout : require
+        layout(binding = 0, scalar) buffer X { vec3 x[]; };
+        void main() { x[1] = vec3(1, 2, 3); }""")(x, groups=1)
+    assert x.numpy().tolist() == [0, 0, 0, 1, 2, 3]
+
+
 def test_a_buffer_reference_takes_an_array(gpu, description, spy):
     require(description, "bufferDeviceAddress")
     axpy, x, y, z = gpu.kernel(BY_ADDRESS), gpu.array(normal(4)), gpu.zeros(4), gpu.zeros(4)
@@ -95,6 +114,8 @@ def test_cooperative_matrices(gpu, description):
     assert_close(c, a.astype(float) @ b.astype(float), 1e-3)
     with pytest.raises(vkc.ShaderError, match="multiple of the subgroup size"):
         gpu.kernel(path, constants={0: info.subgroup_size + 1} | sizes)
+    with pytest.raises(vkc.ShaderError, match=rf"of 12x{k} float16; .* {m}x{n}x{k} float16 to"):
+        gpu.kernel(path, constants={0: info.subgroup_size} | sizes | dict(M=12))
 
 
 @pytest.mark.parametrize(

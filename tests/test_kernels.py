@@ -150,9 +150,17 @@ def test_defines_and_constants_by_id_or_by_name(gpu, constants, expected, caplog
     assert not caplog.text
 
 
+def test_macros_with_arguments_without_a_value_and_from_booleans(gpu):
+    x, defines = gpu.zeros(1), {"TWICE(v)": "(2 * (v))", "BARE": None, "OFF": False}
+    source = INCREMENT.replace("void", "#if !defined(BARE) || OFF\n#error\n#endif\nvoid")
+    gpu.kernel(source.replace("1.0", "TWICE(3.0)"), defines=defines)(x, groups=1)
+    assert float(x) == 6
+
+
 def test_a_workgroup_size_that_was_never_given_is_pointed_out(gpu, caplog):
     out = gpu.zeros(128)
-    gpu.kernel(FOREIGN, defines=DEFINES | {"N": 1})(out, groups=4)
+    source = FOREIGN.replace("local_size_x_id = 0", "local_size_x_id = 0, local_size_y = 2")
+    gpu.kernel(source, defines=DEFINES | {"N": 1})(out, groups=4)
     assert out.numpy().sum() == 4
     assert "constants={0: size}" in caplog.text
 
@@ -160,7 +168,7 @@ def test_a_workgroup_size_that_was_never_given_is_pointed_out(gpu, caplog):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        (dict(constants={"GAN": 1}), ValueError, r"no specialization constant 'GAN'.*7 \(GAIN\)"),
+        (dict(constants={"GAN": 1}), ValueError, r"no specialization constant 'GAN'.*7 \('GAIN'\)"),
         (dict(constants={7: 1, "GAIN": 2}), ValueError, "by its id and by its name"),
         (dict(constants={0: 1.5}), TypeError, "constant 0 is of type uint32"),
         (dict(constants={0: -1}), ValueError, "range of uint32"),

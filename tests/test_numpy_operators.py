@@ -61,24 +61,36 @@ def test_other_operators_still_run_on_the_device(maths):
 
 
 @pytest.mark.parametrize("captured", [False, True])
-def test_a_numpy_total_takes_a_term_and_its_gradient(maths, captured):
-    w, start = vkc.Parameter(maths.array(f32([1, 2]))), np.ones((), np.float32)
+def test_a_numpy_total_takes_terms_and_their_gradient(maths, captured):
+    w = vkc.Parameter(maths.array(f32([1, 2])))
 
-    def loss():
-        total = start
+    def loss(x):
+        total = np.ones((), np.float32)
+        total += x.sum()
         total += (w * w).sum()
         total.backward()
         return total
 
-    assert float((maths.capture(loss) if captured else loss)()) == 6
-    assert (w.grad.numpy().tolist(), start) == ([2, 4], 1 if captured else 6)
+    assert float((maths.capture(loss) if captured else loss)(maths.array(f32([3, 4])))) == 13
+    assert w.grad.numpy().tolist() == [2, 4]
 
 
-def test_a_capture_refuses_to_update_a_numpy_array(gpu):
-    host = HOST.copy()
-    with pytest.raises(vkc.Error, match="captur"):
-        gpu.capture(lambda x: operator.isub(host, x))(gpu.array(OURS))
-    assert_close(host, HOST)
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_capture_updates_a_lasting_numpy_array_or_refuses(backend, with_gradient):
+    host, x = HOST.copy(), backend.array(OURS[0], requires_grad=with_gradient)
+
+    @backend.capture
+    def update(x):
+        for row in host:
+            row -= x
+
+    if backend.backend == "cpu":
+        update(x)
+        assert_close(host, HOST - OURS[0])
+    else:
+        with pytest.raises(vkc.Error, match="cannot change a host array in place"):
+            update(x)
+        assert_close(host, HOST)
 
 
 def test_an_operators_ufunc_is_numpys_when_it_is_called_by_name(backend):

@@ -36,6 +36,9 @@ class MatrixShape(NamedTuple):
     operands: str
     sums: str
 
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.operands} to {self.sums}"
+
 
 @dataclass(frozen=True)
 class DeviceInfo:

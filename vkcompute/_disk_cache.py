@@ -19,7 +19,7 @@ def directory() -> Path:
     import platformdirs
 
     chosen = os.environ.get("VKCOMPUTE_CACHE_DIR")
-    return Path(chosen or platformdirs.user_cache_dir("vkcompute", appauthor=False))
+    return Path(chosen or platformdirs.user_cache_dir("vkcompute", appauthor=False)).expanduser()
 
 
 class Entry:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from math import prod
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +49,10 @@ def _load(source: KernelSource, defines: Mapping[str, object]) -> tuple[bytes, s
 
 
 def _macro(name: object, value: object) -> str:
-    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*(\([\w, ]*\))?", name, re.ASCII)):
         raise ValueError(f"defines has the key {name!r}, which is not a name in GLSL")
+    if value is None:
+        return name
     if isinstance(value, bool | np.bool_):
         value = int(value)  # `#if true` is false.
     if not isinstance(value, str | Real):
@@ -66,7 +68,7 @@ def _specialization(shader: Shader, given: Mapping[int | str, object]) -> dict[i
     values: dict[int, bytes] = {}
     for key, value in given.items():
         if key not in known:
-            names = (f"{c.id} ({c.name})" if c.name else str(c.id) for c in shader.spec_constants)
+            names = (f"{c.id} ({c.name!r})" if c.name else str(c.id) for c in shader.spec_constants)
             raise ValueError(
                 f"{shader.name} has no specialization constant {key!r}; it has "
                 + (", ".join(dict.fromkeys(names)) or "none")
@@ -110,10 +112,11 @@ class Kernel:
         shader = reflect(code, name)
         if values := _specialization(shader, constants):
             shader = reflect(code, name, values)
-        if prod(shader.local_size) == 1 and (unset := {*shader.local_size_ids} - {None, *values}):
+        # Shaders often leave y and z open too, and mean them to be 1.
+        if shader.local_size[0] == 1 and (id_ := shader.width_id) not in (None, *values):
             warn_once(
-                f"{name} has a workgroup of one invocation, since its size is a specialization "
-                f"constant that was not given. Pass constants={{{min(map(str, unset))}: size}}."
+                f"{name} has workgroups that are one invocation wide, since local_size_x is a "
+                f"specialization constant that was not given. Pass constants={{{id_}: size}}."
             )
         self._backend, self._shader = backend, shader
         self._constant_names = [reference.name for reference in shader.references]

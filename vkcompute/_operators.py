@@ -65,13 +65,14 @@ class _UfuncHook:
 class _TorchHook:
     """A `__torch_function__` for `tensor -= x`, which would otherwise only rebind the name.
 
-    Calls do not see it, since `torch.Tensor(x)` refuses any object that has one.
+    Only operators see it, since `torch.Tensor(x)` refuses any object that has one.
     """
 
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
         frame = sys._getframe(1)
         in_torch = frame.f_globals.get("__package__") == "torch"  # which wraps `**=` in Python
-        if "CALL" in opname[frame.f_code.co_code[frame.f_lasti]] and not in_torch:
+        instruction = opname[frame.f_code.co_code[frame.f_lasti]]
+        if not (in_torch or instruction.startswith(("BINARY_OP", "INPLACE_"))):
             raise AttributeError("__torch_function__")
         return self._call
 

@@ -69,7 +69,7 @@ def report(gpu: Compute) -> dict[str, Any]:
 
 def offer(features: Sequence[str], matrix_shapes: Sequence[MatrixShape]) -> list[str]:
     """Lines that list a device's optional features."""
-    shapes = ", ".join(f"{s.m}x{s.n}x{s.k} {s.operands} to {s.sums}" for s in matrix_shapes)
+    shapes = ", ".join(map(str, matrix_shapes))
     texts = [f"features: {', '.join(features) or 'none'}", shapes and f"matrices: {shapes}"]
     return [line for text in texts for line in textwrap.wrap(text, 90, subsequent_indent="  ")]
 

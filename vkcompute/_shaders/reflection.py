@@ -52,6 +52,14 @@ class SpecConstant:
 
 
 @dataclass(frozen=True)
+class CooperativeMatrix:
+    use: int  # 0 for the left operand, 1 for the right, 2 for the sums
+    rows: int
+    columns: int
+    scalar: str
+
+
+@dataclass(frozen=True)
 class Shader:
     name: str
     code: bytes = field(repr=False)
@@ -63,8 +71,9 @@ class Shader:
     push_bytes: int
     spec_constants: tuple[SpecConstant, ...]
     local_size: tuple[int, ...]
-    local_size_ids: tuple[int | None, ...]  # of the specialization constants that give it
+    width_id: int | None  # of the specialization constant that gives local_size_x, if one does
     shared_bytes: int
+    matrices: tuple[CooperativeMatrix, ...]  # those whose sizes are plain enough to work out
     has_loops: bool
     capabilities: frozenset[int]
     extensions: frozenset[str]
@@ -147,6 +156,7 @@ class _Module:
         self.entry_points: dict[int, str] = {}
         self.local_sizes: dict[int, tuple[int, ...]] = {}
         self.size_constants: tuple[int, ...] = ()  # They take the place of the local size.
+        self.matrices: list[CooperativeMatrix] = []
         self.has_loops = False
         self.capabilities: set[int] = set()
         self.extensions: set[str] = set()
@@ -200,6 +210,10 @@ class _Module:
                 if words[1] == StorageClass.PHYSICAL_STORAGE_BUFFER:
                     self.addresses.add(words[0])
                     self.types[words[0]] = _Type(8)
+            case Op.TYPE_COOPERATIVE_MATRIX if self.constants.keys() >= set(words[3:6]):
+                rows, columns, use = (self.constants[word] for word in words[3:6])
+                scalar = self.types[words[1]].scalar or ""
+                self.matrices += [CooperativeMatrix(use, rows, columns, scalar)] * bool(scalar)
             case Op.LOOP_MERGE:
                 self.has_loops = True
             case Op.VARIABLE:
@@ -285,7 +299,7 @@ class _Module:
             elif storage == StorageClass.UNIFORM_CONSTANT:
                 raise _UnsupportedError("images and samplers are not supported; use buffers")
         members = [] if push_block is None else list(self._push_constants(push_block))
-        size_constants = [self.spec_constants.get(result) for result in self.size_constants]
+        width = self.spec_constants.get(self.size_constants[0]) if self.size_constants else None
         return Shader(
             name=name,
             code=self.code,
@@ -298,8 +312,9 @@ class _Module:
             spec_constants=tuple(self.spec_constants.values()),
             local_size=tuple(self.constants[result] for result in self.size_constants)
             or self.local_sizes[entry_id],
-            local_size_ids=tuple(None if c is None else c.id for c in size_constants),
+            width_id=None if width is None else width.id,
             shared_bytes=shared_bytes,
+            matrices=tuple(self.matrices),
             has_loops=self.has_loops,
             capabilities=frozenset(self.capabilities),
             extensions=frozenset(self.extensions),

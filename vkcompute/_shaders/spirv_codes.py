@@ -45,6 +45,7 @@ class Op:
     SHIFT_LEFT_LOGICAL = 196
     LOOP_MERGE = 246
     EXECUTION_MODE_ID = 331
+    TYPE_COOPERATIVE_MATRIX = 4456
 
 
 class Decoration:

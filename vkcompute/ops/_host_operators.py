@@ -1,13 +1,16 @@
 """What the operators of NumPy's arrays and torch's tensors, and ufuncs, do with our arrays."""
 
 import sys
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from .._errors import Error
 from .._operators import Operators
-from .._tape import local
+from .._tape import local, setting
 
 # The method that serves `host + ours` and its kin.
 _REFLECTED: dict[np.ufunc, str] = {
@@ -76,10 +79,26 @@ def _as_tensor(like: Any, ours: Any) -> Any:
 
 
 def _updated(ufunc: np.ufunc, host: Any, ours: Any, update: Callable[[], Any]) -> Any:
-    if not (local.tracks_gradients and getattr(ours, "requires_grad", False)):
+    if not (local.capturing or (local.tracks_gradients and getattr(ours, "requires_grad", False))):
         return update()
-    # The host cannot carry a gradient, so after `total += loss` the name holds an array that does.
+    # The host can carry neither a gradient nor a recording, so the name gets an array that can.
     result = getattr(ours, _REFLECTED[ufunc])(host)
-    if not local.capturing:
-        update()
+    if local.tape is not None:
+        local.tape.before.append(partial(_refuse_if_alive, weakref.ref(_owner(host))))
+    else:
+        with setting(capturing=False):  # On the CPU a captured function simply runs.
+            update()
     return result
+
+
+def _owner(host: Any) -> Any:
+    return host.base if isinstance(getattr(host, "base", None), np.ndarray) else host
+
+
+def _refuse_if_alive(host: Callable[[], Any]) -> None:
+    """If it was the function's own, such as a total that starts at zero, nobody can miss it."""
+    if host() is not None:
+        raise Error(
+            "a captured function cannot change a host array in place, as with `+=`, since a replay "
+            "would not. Keep that array on the device, or write `a = a + b`."
+        )

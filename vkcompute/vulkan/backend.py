@@ -20,9 +20,10 @@ from .._backend import (
 )
 from .._dtypes import DType, HostArray
 from .._errors import DeviceLostError, Error
-from .._shaders.reflection import Shader
+from .._shaders.reflection import Buffer, Shader
 from .._tape import tape_for
 from .api import Api
+from .blocks import Span
 from .capture import VulkanCapture
 from .chunks import geometry
 from .commands import Command, Dispatch
@@ -39,6 +40,12 @@ from .timestamps import Profiler
 from .transfers import Transfers, copies, fills
 from .update import VulkanUpdate
 from .watchdog import cost_of_user_kernel
+
+
+def _bound_span(storage: Storage, buffer: Buffer) -> Span:
+    """Whole elements of the buffer's type, which may be words that hold narrower ones."""
+    unit = 4 if buffer.scalar is None else min(4, int(buffer.scalar[1:]))
+    return storage.spans[0].part(0, -(-storage.nbytes // unit) * unit)
 
 
 class VulkanBackend:
@@ -169,14 +176,15 @@ class VulkanBackend:
         with an equal `workload` are expected to take equally long.
         """
         shader = pipeline.shader
-        spans = [s.spans[0].part(0, -(-s.nbytes // 4) * 4) for s in storages]
+        buffers = shader.buffers + shader.references
+        spans = [_bound_span(*pair) for pair in zip(storages, buffers, strict=True)]
         bindings, by_address = spans[: len(shader.buffers)], spans[len(shader.buffers) :]
         for reference, span in zip(shader.references, by_address, strict=True):
             struct.pack_into("=Q", push, reference.binding, span.block.address + span.offset)
         traffic = sum([span.size * span.block.seconds_per_byte for span in spans])
         cost = cost_of_user_kernel(shader, workload, groups, traffic)
         command = Dispatch(pipeline, bindings, groups, bytes(push), cost, by_address)
-        written = compress(storages, (b.written for b in shader.buffers + shader.references))
+        written = compress(storages, (buffer.written for buffer in buffers))
         self.enqueue([command], storages, [*written])
 
     def begin_capture(self) -> VulkanCapture:

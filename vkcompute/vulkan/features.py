@@ -65,6 +65,12 @@ _GROUPS = [
         "VK_KHR_shader_subgroup_extended_types",
     ),
     _Group(
+        "VkPhysicalDeviceScalarBlockLayoutFeatures",
+        {"scalarBlockLayout": None},
+        VERSION_1_2,
+        "VK_EXT_scalar_block_layout",
+    ),
+    _Group(
         "VkPhysicalDeviceBufferDeviceAddressFeatures",
         {DEVICE_ADDRESS: Capability.PHYSICAL_STORAGE_BUFFER_ADDRESSES},
         VERSION_1_2,

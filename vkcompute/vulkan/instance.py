@@ -14,7 +14,7 @@ _validation_log = logging.getLogger("vkcompute.validation")
 
 
 def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 class Instance:

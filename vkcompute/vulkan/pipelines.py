@@ -8,7 +8,9 @@ from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .._backend import Rule
+import numpy as np
+
+from .._backend import DeviceInfo, Rule
 from .._errors import Error, ShaderError
 from .._shaders import compiled_rule, shipped
 from .._shaders.reflection import Buffer, Shader, without_precise
@@ -50,11 +52,27 @@ def _check_limits(shader: Shader, description: Description) -> None:
             raise ShaderError(f"{shader.name} needs {needed} {what}; {info.name} allows {allowed}")
     if 0 in shader.local_size:
         raise ShaderError(f"{shader.name} has an empty workgroup of size {shader.local_size}")
-    if _needs_full_subgroups(shader) and shader.local_size[0] % info.subgroup_size:
+
+
+def _check_matrices(shader: Shader, info: DeviceInfo) -> None:
+    """Drivers do not check these, and crash or give wrong products."""
+    if shader.local_size[0] % info.subgroup_size:
         raise ShaderError(
             f"{shader.name} uses cooperative matrices, so its local_size_x must be a multiple of "
             f"the subgroup size, {info.subgroup_size} on {info.name}, not {shader.local_size[0]}"
         )
+    offered = {
+        (use, *matrix)
+        for m, n, k, operands, sums in info.matrix_shapes
+        for use, matrix in enumerate([(m, k, operands), (k, n, operands), (m, n, sums)])
+    }
+    for matrix in shader.matrices:
+        name = np.dtype(matrix.scalar).name
+        if (matrix.use, matrix.rows, matrix.columns, name) not in offered:
+            raise ShaderError(
+                f"{shader.name} has a cooperative matrix of {matrix.rows}x{matrix.columns} {name}; "
+                f"{info.name} multiplies only {', '.join(map(str, info.matrix_shapes))}"
+            )
 
 
 def _check_features(shader: Shader, description: Description) -> None:
@@ -69,7 +87,7 @@ def _check_features(shader: Shader, description: Description) -> None:
     missing = [
         f"the feature {features.FEATURE_FOR[code]} (SPIR-V capability {Capability(code).name})"
         if code in features.FEATURE_FOR
-        else f"SPIR-V capability {code}"
+        else f"an extension of Vulkan (SPIR-V capability {code})"
         for code in sorted(shader.capabilities - features.capabilities(info.features))
     ] or sorted(shader.extensions - features.spirv_extensions(info.features, version))
     if missing:
@@ -79,7 +97,7 @@ def _check_features(shader: Shader, description: Description) -> None:
         )
 
 
-def _needs_full_subgroups(shader: Shader) -> bool:
+def _uses_matrices(shader: Shader) -> bool:
     return Capability.COOPERATIVE_MATRIX in shader.capabilities
 
 
@@ -143,7 +161,7 @@ class Pipeline:
         full_subgroups = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         stage = vk.struct(
             "VkPipelineShaderStageCreateInfo",
-            flags=full_subgroups if _needs_full_subgroups(shader) else 0,
+            flags=full_subgroups if _uses_matrices(shader) else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=program.module,
             pName=shader.entry_point,
@@ -240,6 +258,8 @@ class Pipelines:
     def _create(self, shader: Shader, code: bytes, constants: Mapping[int, bytes]) -> Pipeline:
         _check_features(shader, self._device.description)
         _check_limits(shader, self._device.description)
+        if _uses_matrices(shader):
+            _check_matrices(shader, self._device.description.info)
         self._cache = self._cache or _DriverCache(self._device)
         program = self._programs.get(code)
         if program is None:
