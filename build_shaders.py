@@ -13,11 +13,11 @@ import sys
 from pathlib import Path
 
 from vkcompute import ShaderError
-from vkcompute._shaders.compiler import TARGET, Source, compile_glsl
+from vkcompute._vulkan.shaders.compiler import TARGET, Source, compile_glsl
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "shaders"
-OUTPUT = ROOT / "vkcompute" / "_shaders" / "spirv"
+OUTPUT = ROOT / "vkcompute" / "_vulkan" / "shaders" / "spirv"
 MANIFEST = OUTPUT / "manifest.json"
 
 

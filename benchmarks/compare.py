@@ -25,7 +25,7 @@ import torch
 from torch_devices import is_software, same_card
 
 import vkcompute as vkc
-from vkcompute._bench import GPT2_SMALL, RECIPE
+from vkcompute._cli.bench import GPT2_SMALL, RECIPE
 
 LARGE, MANY = [2**24], [256] * 1000
 WORKLOADS = {"2^24": LARGE, "1,000 x 256": MANY, "GPT-2": GPT2_SMALL}

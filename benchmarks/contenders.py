@@ -16,7 +16,7 @@ import torch
 from torch_devices import graphed, has_graphs, waiter
 
 import vkcompute as vkc
-from vkcompute._bench import RECIPE
+from vkcompute._cli.bench import RECIPE
 
 HERE = Path(__file__).parent
 
@@ -260,11 +260,11 @@ def whole_array_numpy(weights, gradients):
 
 def bare_submit(device, weights, gradients):
     """An empty command buffer, submitted and awaited through raw calls."""
-    from vkcompute.vulkan.recordings import Recording
+    from vkcompute._vulkan.command_buffers import CommandBuffer
 
     backend = vkc.Compute(device)._backend
     vk, handle, queue = backend.device.vk, backend.device.handle, backend.queue._handle
-    recording = Recording(backend.queue.recorder)
+    recording = CommandBuffer(backend.queue.recorder)
     recording.record([], reusable=True)
     info = vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=[recording.handle])
     fence = backend.device.create("Fence", vk.struct("VkFenceCreateInfo"))

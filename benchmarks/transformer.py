@@ -62,7 +62,7 @@ def model(m, size):
             self.head = m.Sequential(m.LayerNorm(width), m.Linear(width, size.vocabulary))
 
         def forward(self, tokens):
-            x = self.blocks(self.tokens(tokens) + self.positions.weight)
+            x = self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]])
             return self.head(x).reshape(-1, size.vocabulary)
 
     return Transformer()

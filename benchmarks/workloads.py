@@ -17,7 +17,7 @@ import training
 from torch_devices import is_software, name_of, same_card
 
 import vkcompute as vkc
-from vkcompute._bench import GPT2_SMALL, RECIPE
+from vkcompute._cli.bench import GPT2_SMALL, RECIPE
 
 ROUNDS = 7
 SECONDS_A_RACE = 6  # after which it starts no further round

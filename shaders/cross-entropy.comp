@@ -7,12 +7,13 @@
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const bool GRADIENT = true;
 layout(constant_id = 2) const bool WORKGROUP_PER_ROW = true;  // or else one invocation
+layout(constant_id = 3) const uint LOGITS_TYPE = 0;
 
 #include "include/formats.glsl"
 #include "include/floats.glsl"
 
 layout(binding = 0, std430) writeonly buffer Target { float target[]; };
-layout(binding = 1, std430) readonly buffer Logits { float logits[]; };
+layout(binding = 1, std430) readonly buffer Logits { uint logit_words[]; };
 layout(binding = 2, std430) readonly buffer Labels { uint labels[]; };
 layout(binding = 3, std430) readonly buffer Factors { float factors[]; };
 
@@ -38,8 +39,13 @@ float over_row(float own, bool sum) {
     return own;
 }
 
-float weight(float logit, float peak) {
-    return exponential(difference(vec4(logit), vec4(peak))).x;
+float logit(uint at) {
+    if (LOGITS_TYPE == FLOAT32) return uintBitsToFloat(logit_words[at]);
+    return widen_one(logit_words[at / 2], at, LOGITS_TYPE);
+}
+
+float weight(float x, float largest) {
+    return exponential(difference(vec4(x), vec4(largest))).x;
 }
 
 void main() {
@@ -54,20 +60,20 @@ void main() {
     uint start = logits_offset + row * classes, label = labels[labels_offset + row];
     bool counts = label < classes;
 
-    float peak = logits[start], total = 0.0;
-    for (uint i = first; i < classes; i += stride) peak = max(peak, logits[start + i]);
-    peak = over_row(peak, false);
-    for (uint i = first; i < classes; i += stride) total += weight(logits[start + i], peak);
+    float largest = logit(start), total = 0.0;
+    for (uint i = first; i < classes; i += stride) largest = max(largest, logit(start + i));
+    largest = over_row(largest, false);
+    for (uint i = first; i < classes; i += stride) total += weight(logit(start + i), largest);
     total = over_row(total, true);
 
     if (GRADIENT) {
         float factor = factors[factors_offset + row];
         for (uint i = first; i < classes; i += stride) {
-            float slope = weight(logits[start + i], peak) / total - float(i == label);
+            float slope = weight(logit(start + i), largest) / total - float(i == label);
             target[target_offset + row * classes + i] = counts ? factor * slope : 0.0;
         }
     } else if (first == 0) {
-        vec4 margin = difference(vec4(peak), vec4(logits[start + (counts ? label : 0)]));
+        vec4 margin = difference(vec4(largest), vec4(logit(start + (counts ? label : 0))));
         target[target_offset + row] = counts ? (logarithm(vec4(total)) + margin).x : 0.0;
     }
 }

@@ -22,7 +22,7 @@ const uint SUM = 0, MAX = 1, MIN = 2;
 // A vector has one entry for each operand.
 layout(push_constant) uniform Constants {
     uint first_group;
-    uint quads, quads_per_invocation;
+    uint vec4s, vec4s_per_invocation;
     uint length1, length2, length3;  // of the axes after the first
     uint loop_length;
     float scale;
@@ -31,15 +31,11 @@ layout(push_constant) uniform Constants {
     uint a_loop_stride, b_loop_stride, c_loop_stride;
 };
 
-uint field(uint fields, uint operand) {
-    return fields >> 4 * operand & 15u;
-}
-
 uvec4 load_operand(uint operand, uvec4 starts, uvec4 columns) {
-    uint type = field(TYPES, operand);
-    if (type == NUMBER) return uvec4(offsets[operand]);
+    uint type = nibble(TYPES, operand);
+    if (type == NUMBER) return uvec4(offsets[operand]);  // Its bits travel as its offset.
     uvec4 at = starts[operand] + columns * strides3[operand];
-    return load(operand, type, field(ACCESSES, operand), at, INTEGERS);
+    return load(operand, type, nibble(ACCESSES, operand), at, INTEGERS);
 }
 
 uvec4 evaluate(uvec4 starts, uvec4 columns) {
@@ -62,7 +58,7 @@ uvec4 combine(uvec4 total, uvec4 term) {
 }
 
 uvec4 converted(uvec4 bits) {
-    if (field(TYPES, 0) == INT32) return INTEGERS ? bits : uvec4(ivec4(uintBitsToFloat(bits)));
+    if (nibble(TYPES, 0) >= INT32) return INTEGERS ? bits : uvec4(ivec4(uintBitsToFloat(bits)));
     return floatBitsToUint(scale * (INTEGERS ? vec4(ivec4(bits)) : uintBitsToFloat(bits)));
 }
 
@@ -70,8 +66,8 @@ void work_on(uint index) {
     uvec4 starts = offsets;
     uint column = 4 * index;
     if (RANK > 1) {
-        uint row_quads = (length3 + 3) / 4, row = index / row_quads;
-        column = 4 * (index - row * row_quads);
+        uint row_vec4s = (length3 + 3) / 4, row = index / row_vec4s;
+        column = 4 * (index - row * row_vec4s);
         if (RANK > 2) {
             uint plane = row / length2, volume = plane / length1;
             starts += volume * strides0 + (plane - volume * length1) * strides1;
@@ -92,11 +88,12 @@ void work_on(uint index) {
     if (LOOPS) {
         if (resumes != 0) result = combine(load_operand(0, starts, columns), result);
     }
-    store(field(ACCESSES, 0), starts.x + columns * strides3.x, length3 - column, result);
+    uvec4 at = starts.x + columns * strides3.x;
+    store(nibble(TYPES, 0), nibble(ACCESSES, 0), at, length3 - column, result);
 }
 
 void main() {
-    uint size = gl_WorkGroupSize.x, share = size * quads_per_invocation;
-    uint first = (first_group + gl_WorkGroupID.x) * share, end = min(first + share, quads);
+    uint size = gl_WorkGroupSize.x, share = size * vec4s_per_invocation;
+    uint first = (first_group + gl_WorkGroupID.x) * share, end = min(first + share, vec4s);
     for (uint index = first + gl_LocalInvocationID.x; index < end; index += size) work_on(index);
 }

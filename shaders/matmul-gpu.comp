@@ -9,15 +9,15 @@
 
 const uint ACROSS = 16;  // invocations in a row of the workgroup
 const uint DEPTH = 16;  // of a strip, along the inner axis
-const uint WIDEST = 32;  // strip, in quads. Two of them fill the 16 KiB that every device has.
+const uint WIDEST = 32;  // strip, in vec4s. Two of them fill the 16 KiB that every device has.
 
 shared vec4 strips[2][DEPTH][WIDEST];
 
 // Neighbouring invocations take neighbouring memory.
-void load_strip(uint operand, uint start, uint outer, uint k, uint quads, uint block_index) {
-    bool inner_first = (operand == A ? A_QUADS : B_QUADS) == ALONG_INNER;
-    uint depth = 4 * (inner_first ? block_index % (DEPTH / 4) : block_index / quads);
-    uint place = inner_first ? block_index / (DEPTH / 4) : block_index % quads;
+void load_strip(uint operand, uint start, uint outer, uint k, uint vec4s, uint block_index) {
+    bool inner_first = (operand == A ? A_VEC4_AXIS : B_VEC4_AXIS) == ALONG_INNER;
+    uint depth = 4 * (inner_first ? block_index % (DEPTH / 4) : block_index / vec4s);
+    uint place = inner_first ? block_index / (DEPTH / 4) : block_index % vec4s;
     mat4 block = load_block(operand, start, outer + 4 * place, k + depth);
     [[unroll]] for (uint i = 0; i < 4; i++) strips[operand - A][depth + i][place] = block[i];
 }
@@ -25,17 +25,17 @@ void load_strip(uint operand, uint start, uint outer, uint k, uint quads, uint b
 void main() {
     uint id = gl_LocalInvocationID.x, x = id % ACROSS, y = id / ACROSS;
     uint down = gl_WorkGroupSize.x / ACROSS;
-    uint a_quads = down * ROW_BLOCKS, b_quads = ACROSS * COLUMN_BLOCKS;
-    uint a_blocks = a_quads * DEPTH / 4, b_blocks = b_quads * DEPTH / 4;
-    Tile tile = find_tile(4 * a_quads, 4 * b_quads);
+    uint a_vec4s = down * ROW_BLOCKS, b_vec4s = ACROSS * COLUMN_BLOCKS;
+    uint a_blocks = a_vec4s * DEPTH / 4, b_blocks = b_vec4s * DEPTH / 4;
+    Tile tile = find_tile(4 * a_vec4s, 4 * b_vec4s);
 
     mat4 sums[MOST_BLOCKS];
     [[unroll]] for (uint i = 0; i < MOST_BLOCKS; i++) sums[i] = mat4(0);
 
     for (uint k = 0; k < inner; k += DEPTH) {
         for (uint i = id; i < a_blocks + b_blocks; i += gl_WorkGroupSize.x) {
-            if (i < a_blocks) load_strip(A, tile.starts[A], tile.row, k, a_quads, i);
-            else load_strip(B, tile.starts[B], tile.column, k, b_quads, i - a_blocks);
+            if (i < a_blocks) load_strip(A, tile.starts[A], tile.row, k, a_vec4s, i);
+            else load_strip(B, tile.starts[B], tile.column, k, b_vec4s, i - a_blocks);
         }
         barrier();
         for (uint depth = 0; depth < DEPTH; depth++) {

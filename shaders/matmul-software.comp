@@ -8,9 +8,9 @@
 
 #include "include/matmul.glsl"
 
-const uint STRIP_QUADS = 1024;  // the 16 KiB that every device has
-const uint DEPTH = STRIP_QUADS / ROW_BLOCKS;
-shared vec4 strip[STRIP_QUADS];
+const uint STRIP_VEC4S = 1024;  // the 16 KiB that every device has
+const uint DEPTH = STRIP_VEC4S / ROW_BLOCKS;
+shared vec4 strip[STRIP_VEC4S];
 
 void sweep(Tile tile, uint column, uint first, uint depth) {
     mat4 sums[MOST_BLOCKS];

@@ -2,7 +2,7 @@
 #extension GL_GOOGLE_include_directive : require
 
 // Turns runs of partial sums into norms: one run over everything, and perhaps one for each tensor.
-// Here a chunk is a run: `elements` partial sums, starting at `gradient`.
+// Here a chunk is a run: `elements` partial sums, starting at `row`.
 
 #include "include/variant.glsl"
 #include "include/table.glsl"
@@ -41,7 +41,7 @@ void main() {
     vec3 sums = vec3(0), error = vec3(0);
     uint largest = 0;
     for (uint i = gl_LocalInvocationID.x; i < run.elements; i += gl_WorkGroupSize.x) {
-        Squares partial = partials[run.gradient + i];
+        Squares partial = partials[run.row + i];
         accumulate(sums, error, partial.sums);
         largest = max(largest, partial.largest);
     }

@@ -24,7 +24,7 @@ void main() {
     vec3 sums = vec3(0), error = vec3(0);
     uvec4 largest = uvec4(0);
 
-    for (uint i = gl_LocalInvocationID.x; i < quads_in(chunk); i += gl_WorkGroupSize.x) {
+    for (uint i = gl_LocalInvocationID.x; i < vec4s_in(chunk); i += gl_WorkGroupSize.x) {
         uvec4 bits = load_gradient_bits(chunk.gradient + i) & MAGNITUDE;
         bits = mix(uvec4(0), bits, lessThan(4 * i + uvec4(0, 1, 2, 3), uvec4(chunk.elements)));
         bits = mix(uvec4(0), bits, load_trained(chunk.mask + i));
@@ -41,5 +41,5 @@ void main() {
 
     uvec2 pair = max(largest.xy, largest.zw);
     Squares total = sum_over_workgroup(Squares(sums, max(pair.x, pair.y)));
-    if (gl_LocalInvocationID.x == 0) partials[chunk.slot] = total;
+    if (gl_LocalInvocationID.x == 0) partials[chunk.slot + chunk.position] = total;
 }

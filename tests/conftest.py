@@ -14,8 +14,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vkcompute as vkc
-from vkcompute.vulkan.backend import VulkanBackend
-from vkcompute.vulkan.runtime import runtime
+from vkcompute._array.compute import compute_on
+from vkcompute._engine.cpu import CPU
+from vkcompute._engine.runtime import runtime
+from vkcompute._engine.vulkan import VulkanBackend
 
 if prerequisites.installed("torch"):
     import torch
@@ -95,6 +97,7 @@ def either(request, monkeypatch):
     """Each backend, for tests that run no shader."""
     if request.param == "numpy":
         monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
+    CPU.cache.discard(lambda _: True)  # A prepared call has already chosen its loops.
     return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
 
 
@@ -148,7 +151,7 @@ def narrowed(vk, description):
             limits = replace(description.limits, **(limits or {}))
         fields.setdefault("driver_id", next(unknown_drivers))  # so that it remembers no speeds
         backends.append(VulkanBackend(vk, replace(description, limits=limits, **fields)))
-        return vkc.Compute._on(backends[-1])
+        return compute_on(backends[-1])
 
     yield open_device
     for backend in backends:

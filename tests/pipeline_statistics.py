@@ -14,10 +14,10 @@ from ml_dtypes import bfloat16
 
 import vkcompute as vkc
 from vkcompute import ops
-from vkcompute._selftest.checks import all_checks
-from vkcompute._shaders import SHIPPED_DIRECTORY
+from vkcompute._cli.checks import all_checks
+from vkcompute._vulkan import loader
+from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY
 from vkcompute.optim._registry import classes
-from vkcompute.vulkan import loader
 
 # By code, since that is what Vulkan sees. Shaders that compile to the same code count as one.
 SHADERS = {path.read_bytes(): path.stem for path in sorted(SHIPPED_DIRECTORY.glob("*.spv"))[::-1]}

@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 
 import vkcompute as vkc
-from vkcompute._shaders import compiler
-from vkcompute.vulkan import loader
+from vkcompute._vulkan import loader
+from vkcompute._vulkan.shaders import compiler
 
 CI = bool(os.environ.get("CI"))
 UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")

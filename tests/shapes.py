@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from vkcompute.vulkan.api import VERSION_1_1
-from vkcompute.vulkan.description import Limits, MemoryFlags, MemoryType
+from vkcompute._vulkan.api import VERSION_1_1
+from vkcompute._vulkan.description import Limits, MemoryFlags, MemoryType
 
 LOCAL, VISIBLE, COHERENT, CACHED = MemoryFlags
 MIB, GIB = 2**20, 2**30

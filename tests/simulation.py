@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks import transformer
 from vkcompute import nn, optim
-from vkcompute.vulkan import queue, watchdog
-from vkcompute.vulkan.pipelines import Pipelines
-from vkcompute.vulkan.recordings import Recording
+from vkcompute._vulkan import queue, watchdog
+from vkcompute._vulkan.command_buffers import CommandBuffer
+from vkcompute._vulkan.pipelines import Pipelines
 
 LARGE_MODEL = transformer.Size(layers=6, width=384, heads=6, batch=64, length=256, vocabulary=68)
 
@@ -22,7 +22,7 @@ class Timeline:
         self.submits = []
         self._vk, self._commands, self._finish_times = vk, {}, {}
         self._real_submit, self._real_wait = vk.vkQueueSubmit, vk.vkWaitForFences
-        record = Recording.record
+        record = CommandBuffer.record
 
         def noting(recording, commands, **options):
             self._commands[recording.handle] = (
@@ -31,7 +31,7 @@ class Timeline:
             )
             record(recording, commands, **options)
 
-        monkeypatch.setattr(Recording, "record", noting)
+        monkeypatch.setattr(CommandBuffer, "record", noting)
         monkeypatch.setattr(queue, "perf_counter", lambda: self.now)
         monkeypatch.setattr(vk, "vkQueueSubmit", self._submit)
         monkeypatch.setattr(vk, "vkWaitForFences", self._wait)
@@ -81,7 +81,7 @@ def plan_only(vk, description, monkeypatch):
     for name in ("vkCmdDispatch", "vkCmdFillBuffer"):
         monkeypatch.setattr(vk, name, lambda *arguments: None)
     real = Pipelines.shipped  # One variant of each shader saves compiling the rest.
-    monkeypatch.setattr(Pipelines, "shipped", lambda self, name, c: real(self, name, c[:1]))
+    monkeypatch.setattr(Pipelines, "shipped", lambda s, name, c, *_: real(s, name, c[:1]))
 
 
 def training_step(gpu, size, captured):

@@ -13,7 +13,6 @@ from hypothesis.extra import numpy as hnp
 from shapes import discrete
 
 import vkcompute as vkc
-from vkcompute import _array
 
 DTYPES = st.sampled_from(["f2", "f4", "f8", "i1", "u1", "i4", "u4", "i8", "?"])
 
@@ -138,11 +137,11 @@ def test_dlpack_takes_todays_keywords_under_an_old_numpy(backend, monkeypatch, c
             return super().__dlpack__(stream=stream)
 
     x = backend.array(np.arange(3, dtype=np.float32))
-    if not copy and backend._backend.host_view(x._memory) is None:
+    if not copy and backend._backend.share(x._tensor) is None:
         pytest.skip("this device shares no memory")
-    read, view = vkc.Array.numpy, _array.strided_view
+    read, view = vkc.Array.numpy, backend._backend.share
     monkeypatch.setattr(vkc.Array, "numpy", lambda self: read(self).view(Old))
-    monkeypatch.setattr(_array, "strided_view", lambda *given: view(*given).view(Old))
+    monkeypatch.setattr(backend._backend, "share", lambda *given: view(*given).view(Old))
     capsule = x.__dlpack__(stream=None, max_version=(1, 0), dl_device=(1, 0), copy=copy)
 
     class Producer:

@@ -68,11 +68,15 @@ def test_transfers_are_ordered_with_dispatches(narrowed, description, recorded):
     assert recorded(gpu, work) == "F|C|D|C|S"
 
 
-def test_a_step_is_fenced_off_from_its_scalars_and_from_what_follows(narrowed, recorded):
-    gpu = narrowed()
+def test_a_step_is_fenced_off_from_its_scalars_and_from_what_follows(
+    narrowed, description, recorded
+):
+    gpu = narrowed(**discrete(description))
     optimizer = optim.SGD([parameter(gpu.zeros(3), gpu.zeros(3))])
-    # The step's own recording comes first, then the one that precedes it in each submit.
-    assert recorded(gpu, lambda: [optimizer.step() for _ in range(2)]) == "D|" + "P|S" * 2
+    gpu.synchronize()
+    # The step's own commands come first. What precedes them in a submit writes its scalars, and the
+    # first time its table.
+    assert recorded(gpu, lambda: [optimizer.step() for _ in range(2)]) == "D|" + "PP|S" + "P|S"
 
 
 def test_the_last_barrier_reaches_later_submits_and_the_host(gpu, vk, spy):

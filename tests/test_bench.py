@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from vkcompute import _bench
-from vkcompute._cli import main
+from vkcompute._cli import bench as _bench
+from vkcompute._cli.main import main
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,9 @@ def test_a_replay_is_one_submit_and_moves_only_the_batch_and_the_loss(gpu, resid
     float(t.step(*given))
     work = counted(gpu, lambda: float(t.step(*given)))
     # A card's memory is read through a copy.
-    assert work.submits == 1 + (not t.model[0].bias.data._memory.spans[0].block.fast_to_read)
+    assert work.submits == 1 + (
+        not t.model[0].bias.data._tensor.storage.memory.spans[0].block.fast_to_read
+    )
     assert (work.bytes_downloaded, work.bytes_allocated) == (4, 0)
     assert work.bytes_uploaded == 4 + (0 if resident else x.nbytes + 4 * 400)  # with dropout's key
 

@@ -10,12 +10,14 @@ import pytest
 from helpers import INCREMENT, ROOT, run
 from prerequisites import require
 
-from vkcompute import ShaderError, _disk_cache
-from vkcompute._backend import Rule, Shared
-from vkcompute._shaders import SHIPPED_DIRECTORY, compiler
-from vkcompute._shaders.compiler import Source, compile_cached
-from vkcompute._shaders.reflection import _instructions, reflect
-from vkcompute.learning import _rules
+from vkcompute import ShaderError
+from vkcompute._base import disk_cache
+from vkcompute._kernels.update.rule import CommonScalars, Rule
+from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY, compiler
+from vkcompute._vulkan.shaders.compiler import Source, compile_cached
+from vkcompute._vulkan.shaders.reflection import _instructions, reflect
+from vkcompute.learning._whole_tensor import MUON_MOMENTUM
+from vkcompute.optim._registry import classes
 
 INCLUDING = """#version 450
 #extension GL_GOOGLE_include_directive : require
@@ -58,7 +60,7 @@ def test_the_key_covers_content_includes_and_compiler(compilations, including, m
 def test_a_damaged_entry_is_replaced(compilations, damage):
     source = Source(INCREMENT.encode())
     code = compile_cached(source)
-    (entry,) = _disk_cache.directory().glob("shaders/*")
+    (entry,) = disk_cache.directory().glob("shaders/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert compile_cached(source) == compile_cached(source) == code
     assert len(compilations) == 2
@@ -70,7 +72,7 @@ def test_concurrent_writers_leave_one_whole_entry(compilations):
         results = set(pool.map(compile_cached, [source] * 8))
     compilations.clear()
     assert results == {compile_cached(source)}
-    assert (len(compilations), len([*_disk_cache.directory().glob("shaders/[!.]*")])) == (0, 1)
+    assert (len(compilations), len([*disk_cache.directory().glob("shaders/[!.]*")])) == (0, 1)
 
 
 def test_an_unwritable_cache_is_reported_and_survived(compilations, tmp_path, caplog):
@@ -111,8 +113,8 @@ def test_check_notices_stale_spirv_without_a_compiler(tmp_path):
     assert check().returncode == 0
     with (tmp_path / "shaders/include/adam.glsl").open("a") as file:
         file.write("// edited\n")
-    (tmp_path / "vkcompute/_shaders/spirv/sgd.spv").write_bytes(b"damaged")
-    (tmp_path / "vkcompute/_shaders/spirv/old.spv").write_bytes(b"")
+    (tmp_path / "vkcompute/_vulkan/shaders/spirv/sgd.spv").write_bytes(b"damaged")
+    (tmp_path / "vkcompute/_vulkan/shaders/spirv/old.spv").write_bytes(b"")
     result = check()
     assert result.returncode == 1
     named = set(re.findall(r"([\w-]+)\.spv", result.stderr))
@@ -131,11 +133,18 @@ def member_names(code, struct_name):
     return tuple(text(w[2:]) for op, w in instructions if op == 6 and w[0] == target)
 
 
-@pytest.mark.parametrize("rule", [r for r in vars(_rules).values() if isinstance(r, Rule)])
+RULES = {
+    r.shader: r
+    for r in (MUON_MOMENTUM, *(c._rule for c in classes().values()))
+    if isinstance(r, Rule)
+}
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_python_and_glsl_agree_on_the_scalars(rule):
     code = (SHIPPED_DIRECTORY / f"{rule.shader}.spv").read_bytes()
     assert member_names(code, "Scalars") == rule.scalars._fields
-    assert member_names(code, "Shared") == Shared._fields
+    assert member_names(code, "CommonScalars") == CommonScalars._fields
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED_DIRECTORY.glob("*.spv")), ids=lambda p: p.stem)

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from shapes import MIB, SHAPES, discrete
 
 import vkcompute as vkc
-from vkcompute.vulkan.blocks import Span
-from vkcompute.vulkan.chunks import chunk_table, cut, pieces
-from vkcompute.vulkan.description import Limits
-from vkcompute.vulkan.intervals import Intervals
-from vkcompute.vulkan.pools import Storage, largest_block, split
+from vkcompute._base.dtypes import FLOAT32
+from vkcompute._base.tensor import dense
+from vkcompute._kernels.update import tables
+from vkcompute._vulkan.description import Limits
+from vkcompute._vulkan.intervals import FreeList, Intervals
+from vkcompute._vulkan.pools import largest_block, split
 
 ACTIONS = ["new", "write", "add", "read", "drop"]
 
@@ -100,19 +101,25 @@ def test_too_few_storage_buffers_are_named(narrowed):
 @pytest.mark.parametrize("binding_range", [2**27, 2**32 - 1])
 def test_huge_tensors_are_planned_without_overflow(n, binding_range):
     largest = largest_block(Limits(storage_range=binding_range, allocation_size=2**40))
-    blocks = [SimpleNamespace(size=size) for size in split(4 * n, largest)]
-    spans = [Span(block, 0, block.size) for block in blocks]
-    closed_pool = SimpleNamespace(device=SimpleNamespace(refusal="never opened"))
-    tensor = Storage(closed_pool, spans, (n,), np.dtype("f4"))
-    covered = 0
-    for piece, span in zip(pieces([tensor], 0, n), spans, strict=True):
-        table = cut(chunk_table([(piece.elements, 0, 0, *piece.quads)]), 16384).astype(np.int64)
-        lengths, starts = table[:, 0], 4 * table[:, 3]
-        assert piece.blocks[0] is span.block
-        assert (starts == lengths.cumsum() - lengths).all()
-        assert 4 * lengths.sum() <= span.size <= binding_range
-        covered += lengths.sum()
-    assert covered == n
+    gpu = SimpleNamespace(largest_binding=largest)
+    starts, lengths = np.array([*tables._stretches(gpu, [dense((n,), FLOAT32)])]).T
+    assert (starts == lengths.cumsum() - lengths).all()
+    assert (4 * lengths).tolist()[:-1] == split(4 * n, largest)[:-1]
+    assert (lengths.sum(), 4 * lengths.max() <= min(binding_range, 2**31)) == (n, True)
+
+
+@given(st.lists(st.integers(1, 9), max_size=30), st.randoms())
+def test_a_free_list_gives_each_byte_once_and_merges_what_comes_back(sizes, random):
+    free, taken = FreeList(), []
+    free.add(0, 300)
+    for size in sizes:
+        taken.append((start := free.take(size), start + size))
+        if random.random() < 0.4:
+            free.add(*taken.pop(random.randrange(len(taken))))
+        assert len({i for pair in taken for i in range(*pair)}) == sum(b - a for a, b in taken)
+    for pair in taken:
+        free.add(*pair)
+    assert (free.take(300), free.take(1)) == (0, None)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(1, 10))))

@@ -11,12 +11,12 @@ from helpers import NO_DRIVER, f32, run, run_python
 from shapes import bare
 
 import vkcompute as vkc
-from vkcompute._devices import choose
-from vkcompute.vulkan.description import Limits
-from vkcompute.vulkan.device import Device
-from vkcompute.vulkan.instance import Instance
-from vkcompute.vulkan.loader import candidates
-from vkcompute.vulkan.runtime import runtime
+from vkcompute._engine.devices import choose
+from vkcompute._engine.runtime import runtime
+from vkcompute._vulkan.description import Limits
+from vkcompute._vulkan.device import Device
+from vkcompute._vulkan.instance import Instance
+from vkcompute._vulkan.loader import candidates
 
 PRESENT = [
     vkc.DeviceInfo(index, name, kind, 2**30, "")
@@ -167,7 +167,7 @@ def test_info(gpu):
 )
 def test_info_says_what_to_install(platform, advice):
     code = f"""
-        import sys, vulkan, vkcompute._cli as cli
+        import sys, vulkan, vkcompute._cli.main as cli
         sys.platform = {platform!r}
         cli.main(["info"])
     """

@@ -50,7 +50,7 @@ def test_the_demo_learns_on_vulkan_and_moves_only_batches_and_losses(gpu):
     assert f"({gpu.device})" in output
     assert (steps, down) == (460, 4 * steps)
     assert steps <= submits <= 2 * steps  # A card's memory is read through a copy.
-    assert up == 20 * 1437 * (64 + 1) * 4 + 4 * (steps + 2)  # with dropout's keys
+    assert up == 20 * 1437 * (64 + 1) * 4 + 4 * steps  # with dropout's keys
 
 
 @pytest.mark.slow

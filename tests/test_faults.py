@@ -11,9 +11,10 @@ from shapes import CACHED, LOCAL, MIB, VISIBLE, memory
 
 import vkcompute as vkc
 from vkcompute import optim
-from vkcompute.vulkan import mirrors, queue, watchdog
-from vkcompute.vulkan.backend import VulkanBackend
-from vkcompute.vulkan.runtime import Runtime
+from vkcompute._engine import streaming
+from vkcompute._engine.runtime import Runtime
+from vkcompute._engine.vulkan import VulkanBackend
+from vkcompute._vulkan import queue, watchdog
 
 OUT_OF_MEMORY, DEVICE_LOST = -2, -4
 
@@ -90,7 +91,7 @@ def open_card(narrowed, description):
 
 def test_while_finding_devices(vk, saboteur, monkeypatch):
     monkeypatch.delenv("VKCOMPUTE_VALIDATE")
-    monkeypatch.setattr("vkcompute.vulkan.loader.load", lambda: vk)
+    monkeypatch.setattr("vkcompute._vulkan.loader.load", lambda: vk)
     for attempt in saboteur.at_each_call():
         runtime = Runtime()
         error = attempt(runtime.descriptions)
@@ -150,8 +151,8 @@ def test_a_step_is_taken_whole_or_not_at_all(
 ):
     if split:
         monkeypatch.setattr(watchdog, "_VIDEO_MEMORY_RATE", 5e5)
-        monkeypatch.setattr(mirrors, "_ONE_WAVE_BYTES", 0)
-        monkeypatch.setattr(mirrors, "_WAVE_BYTES", 20_480)
+        monkeypatch.setattr(streaming, "_ONE_WAVE_BYTES", 0)
+        monkeypatch.setattr(streaming, "_WAVE_BYTES", 20_480)
     gpu = open_card()
 
     def make(compute, place):

@@ -6,8 +6,8 @@ from helpers import INCREMENT, ROOT, assert_close, normal, run, run_python
 from shapes import bare
 
 import vkcompute as vkc
-from vkcompute._shaders.compiler import find_compiler
-from vkcompute.vulkan.api import VERSION_1_1, VERSION_1_2, VERSION_1_3
+from vkcompute._vulkan.api import VERSION_1_1, VERSION_1_2, VERSION_1_3
+from vkcompute._vulkan.shaders.compiler import find_compiler
 
 HEAD = """#version 450
 #extension GL_EXT_shader_explicit_arithmetic_types : enable
@@ -140,7 +140,7 @@ def test_newer_spirv_loads_where_the_device_takes_it(
 
 def test_features_come_through_extensions_on_vulkan_1_1(gpu):
     code = f"""
-        import vkcompute as vkc, vkcompute.vulkan.instance as instance
+        import vkcompute as vkc, vkcompute._vulkan.instance as instance
         instance.VERSION_1_3 = {VERSION_1_1}
         gpu = vkc.Compute()
         x, y = gpu.array([1.0, 2, 3, 4]), gpu.zeros(4)
@@ -156,7 +156,7 @@ def test_features_come_through_extensions_on_vulkan_1_1(gpu):
 
 def test_one_variable_forces_bare_vulkan_1_1(gpu):
     code = """
-        import vkcompute as vkc, vkcompute._cli as cli
+        import vkcompute as vkc, vkcompute._cli.main as cli
         gpu = vkc.Compute()
         w, device = gpu.array([1.0, 2]), gpu._backend.device
         vkc.optim.Adam([w], lr=0.5, max_grad_norm=1).step(gradients=[w * w])

@@ -17,8 +17,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from vkcompute import CheckpointError, Parameter, ShaderError, optim
-from vkcompute._shaders import shipped
-from vkcompute._shaders.reflection import reflect
+from vkcompute._vulkan.shaders import shipped
+from vkcompute._vulkan.shaders.reflection import reflect
 
 FIXTURE = ROOT / "tests/fixtures/format-1.safetensors"
 

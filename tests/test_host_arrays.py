@@ -9,7 +9,7 @@ from shapes import MIB, apu, discrete
 from test_fused_options import check_recipe
 
 from vkcompute import DeviceLostError, optim
-from vkcompute.vulkan import imports, mirrors
+from vkcompute._engine import streaming
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_gpu_pins_no_pages_for_a_step(narrowed, description, vk, monkeypatch, 
 
 
 def test_all_options_on_imported_arrays(importing, monkeypatch):
-    monkeypatch.setattr(imports, "_LEAST_BYTES", 16)
+    monkeypatch.setattr(streaming, "_LEAST_IMPORT", 16)
     monkeypatch.setattr("test_fused_options.SHAPES", [(), (3,), (0, 2), (32, 31), (17_000,)])
     check_recipe("Adam", importing, np.copy, EVERYTHING, masked=True, steps=6)
 
@@ -104,7 +104,7 @@ def test_the_host_fills_slots_while_the_device_works(narrowed, description, vk, 
     gpu = narrowed(**discrete(description))
     optimizer = optim.SGD([parameter(normal(5 * MIB), normal(5 * MIB))], device=gpu)
     monkeypatch.setattr(vk, "vkGetFenceStatus", lambda *arguments: vk.VK_NOT_READY)
-    monkeypatch.setattr("vkcompute.vulkan.queue._WAIT_NANOSECONDS", 10**11)
+    monkeypatch.setattr("vkcompute._vulkan.queue._WAIT_NANOSECONDS", 10**11)
     calls = spy("vkQueueSubmit", "vkWaitForFences")
     optimizer.step()
     assert "".join(name[2] for name, _ in calls) == "QQQWQWQWWW"
@@ -114,6 +114,6 @@ def test_the_host_fills_slots_while_the_device_works(narrowed, description, vk, 
 def test_views_cover_any_range_of_a_strided_array(shape, data):
     array = np.arange(np.prod(shape)).reshape(shape[::-1]).T
     start, stop = sorted(data.draw(st.integers(0, array.size)) for _ in range(2))
-    views = list(mirrors._views(array, start, stop))
+    views = list(streaming._views(array, start, stop))
     assert [x for view in views for x in view.ravel()] == array.ravel()[start:stop].tolist()
     assert all(view.size == 0 or np.shares_memory(view, array) for view in views)

@@ -7,7 +7,7 @@ import pytest
 from helpers import INCREMENT, assert_close, counted, f32, normal
 
 import vkcompute as vkc
-from vkcompute._shaders.compiler import Source, compile_glsl
+from vkcompute._vulkan.shaders.compiler import Source, compile_glsl
 
 AXPY = """
 #version 450

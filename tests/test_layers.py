@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import PurePath
 
@@ -10,106 +11,138 @@ import pytest
 from helpers import ROOT
 
 PACKAGE = ROOT / "vkcompute"
-BASE = """_backend _checks _disk_cache _dtypes _errors _extras _files _interrupts _lazy _maths
-    _numerics _safetensors _shaders _tape"""
-RUNTIME = "_array _capture _compute _contents _devices _kernel _operators _parameter"
-COMMAND_LINE = "__main__ _bench _cli _selftest"
-
-# The modules of each layer, and the others that they may import. All may import the base.
-LAYERS = {
-    BASE: "",
-    "vulkan": "",
-    "cpu": "",
-    RUNTIME: "vulkan cpu",
-    "ops": RUNTIME,
-    "learning": f"{RUNTIME} ops",
-    "nn": f"{RUNTIME} ops",
-    "optim": f"{RUNTIME} learning",
-    "torch": f"{RUNTIME} learning optim",
-    "thinc": f"{RUNTIME} learning",
-    "__init__": f"{RUNTIME} ops learning nn optim",
-    COMMAND_LINE: f"{RUNTIME} vulkan ops nn optim __version__",
+SOURCES = {p.relative_to(PACKAGE): p.read_text("utf-8") for p in PACKAGE.rglob("*.py")}
+CORE = ["_base", "_vulkan", "_kernels", "_engine", "_array"]
+# Each may import itself and these.
+LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
+    "ops": CORE,
+    "nn": CORE,
+    "learning": [*CORE, "ops"],
+    "optim": [*CORE, "learning"],
+    "torch": [*CORE, "learning", "optim"],
+    "thinc": [*CORE, "learning"],
+    "__init__": [*CORE, "ops", "nn", "learning", "optim"],
+    "_cli": [*CORE, "ops", "nn", "optim", "__version__"],
+    "__main__": ["_cli"],
 }
-ALLOWED = {
-    name: {*BASE.split(), *layer.split(), *others.split()}
-    for layer, others in LAYERS.items()
-    for name in layer.split()
-}
-# The interface puts these on Compute and Array. They must load on first use.
-UPWARD = {("_compute", "learning"), ("_array", "ops"), ("_operators", "ops")}
+THE_ONE_WAY_UP = "vkcompute._array.compute", "vkcompute.learning._calls"  # Compute.learning
 # What may be imported beside the standard library, and where. None is anywhere.
 LIBRARIES = {
     "numpy": None,
     "typing_extensions": None,
-    "vulkan": {"vulkan"},
-    "numba": {"cpu"},
-    "llvmlite": {"cpu"},
+    "vulkan": {"_vulkan"},
+    "numba": {"_kernels"},
+    "llvmlite": {"_kernels"},
     "torch": {"torch"},
     "thinc": {"thinc"},
-    "safetensors": {"_safetensors"},
-    "platformdirs": {"_disk_cache"},
-    "ml_dtypes": {"torch", "nn", "_selftest"},
+    "safetensors": {"_base"},
+    "platformdirs": {"_base"},
+    "ml_dtypes": {"_base", "torch", "_cli"},
 }
 # An import by a computed name would get past this test.
-MAY_COMPUTE_IMPORTS = {"_lazy", "_extras", "__init__"}
+MAY_COMPUTE_IMPORTS = {"vkcompute", "vkcompute._base.extras"}
 ASKS_FOR_THE_BACKEND = re.compile(
-    r"""[=!]= ["'](cpu|vulkan)|(cpu|vulkan)["'] [=!]=|backend\.(name|info)\b|\.backend [=!i]"""
+    r"""[=!]= ["'](cpu|vulkan)|(cpu|vulkan)["'] [=!]=|backend\.(name|info)\b|\.backend [=!]="""
 )
+# Only the file that defines one of these may use it on another object than `self`.
+OWNERS = {
+    "_tensor": "array.py",
+    "_backend": "compute.py cache.py",
+    "_open_backend": "compute.py",
+    "_compute": "",
+    "_gpu": "",
+    "_device": "",
+}
 
 
-def imported(tree, package):
-    """Each full name, and whether it loads with the file."""
-    for node in ast.walk(tree):
+def module_name(path):
+    return ".".join(["vkcompute", *path.with_suffix("").parts]).removesuffix(".__init__")
+
+
+def imported(path, source):
+    """Each full name, whether it is imported at the top, in a function or only for its type."""
+    package = ".".join(["vkcompute", *path.parts[:-1]])
+    for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Import(names):
-                yield from ((alias.name, node in tree.body) for alias in names)
+                yield from (alias.name for alias in names)
             case ast.ImportFrom(module, names, level):
                 start = resolve_name("." * level + (module or ""), package)
-                yield from ((f"{start}.{alias.name}", node in tree.body) for alias in names)
-            case ast.Call(ast.Name("LazyModule"), [ast.Constant(name)]):
-                yield f"vkcompute.{name}", False
+                if (module_name(path), start) != THE_ONE_WAY_UP:
+                    yield from (f"{start}.{alias.name}" for alias in names)
 
 
-def may_import(own, name, eagerly):
+def may_import(own, name):
     top, layer, *_ = *name.split("."), None
     if top == "vkcompute":
-        return layer in ALLOWED[own] or ((own, layer) in UPWARD and not eagerly)
+        return layer in (own, *LAYERS[own])
     if top in LIBRARIES:
         return LIBRARIES[top] is None or own in LIBRARIES[top]
     return top in sys.stdlib_module_names
 
 
 def offences(path, source):
-    *folders, _ = parts = path.with_suffix("").parts
-    names = imported(ast.parse(source), ".".join(["vkcompute", *folders]))
-    yield from (name for name, eagerly in names if not may_import(parts[0], name, eagerly))
-    if parts[0] not in MAY_COMPUTE_IMPORTS:
+    layer = path.with_suffix("").parts[0]
+    yield from (name for name in imported(path, source) if not may_import(layer, name))
+    if module_name(path) not in MAY_COMPUTE_IMPORTS:
         yield from re.findall(r"import_module\(|__import__", source)
-    if parts[0] in ("ops", "optim", "nn", "torch", "thinc"):
+    if layer in ("ops", "optim", "nn", "torch", "thinc"):
         yield from (match[0] for match in ASKS_FOR_THE_BACKEND.finditer(source))
+    for name, owners in OWNERS.items():
+        if path.name not in owners.split():
+            yield from re.findall(rf"(?<!\bself)\.{name}\b", source)
+
+
+def circle_among(sources):
+    modules = {module_name(path) for path in sources}
+    graph = {
+        module_name(path): {
+            name if name in modules else name.rpartition(".")[0] for name in imported(path, source)
+        }
+        for path, source in sources.items()
+    }
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
 
 
 def test_every_module_keeps_to_its_layer():
-    paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
-    found = {p: [*offences(p, (PACKAGE / p).read_text("utf-8"))] for p in paths}
-    assert {str(path): names for path, names in found.items() if names} == {}
-    assert {path.with_suffix("").parts[0] for path in paths} == ALLOWED.keys()
+    found = {str(path): [*offences(path, source)] for path, source in SOURCES.items()}
+    assert {path: names for path, names in found.items() if names} == {}
+    assert {path.with_suffix("").parts[0] for path in SOURCES} == LAYERS.keys()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert circle_among(SOURCES) is None
+
+
+@pytest.mark.parametrize(
+    "back",
+    [
+        "from .a import A",
+        "def f():\n    from . import a",
+        "if TYPE_CHECKING:\n    from .a import A",
+    ],
+)
+def test_the_check_finds_a_circle_within_a_layer(back):
+    sources = {PurePath("nn/a.py"): "from .b import B", PurePath("nn/b.py"): back}
+    assert set(circle_among(sources)) == {"vkcompute.nn.a", "vkcompute.nn.b"}
 
 
 @pytest.mark.parametrize(
     ("path", "source"),
     [
-        ("cpu/update.py", "from ..vulkan import runtime"),
-        ("optim/_saving/config.py", "from ...cpu.update import CpuUpdate"),
+        ("_kernels/matmul.py", "from .._engine import runtime"),
         ("optim/_adam.py", "def f():\n    from .. import nn"),
-        ("ops/_view.py", "import vkcompute.optim"),
-        ("_tape.py", "x = LazyModule('optim')"),
+        ("_array/array.py", "import vkcompute.optim"),
         ("nn/_module.py", "import torch.nn"),
         ("optim/_adam.py", "import transformers"),
-        ("_array.py", "from .ops import _backward"),
         ("optim/_adam.py", "importlib.import_module(name)"),
         ("optim/_plan.py", "on_gpu = backend.info is not None"),
         ("optim/_plan.py", "on_gpu = compute.device != 'cpu'"),
+        ("nn/_layers.py", "memory = x._tensor.storage"),
     ],
 )
 def test_the_check_finds_each_kind_of_offence(path, source):

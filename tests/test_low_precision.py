@@ -16,7 +16,7 @@ from shapes import SHAPES
 
 import vkcompute as vkc
 from vkcompute import Parameter, nn, optim
-from vkcompute._bench import GPT2_SMALL
+from vkcompute._cli.bench import GPT2_SMALL
 from vkcompute.optim.schedules import LossScale
 
 BF16 = ml_dtypes.bfloat16

@@ -12,7 +12,7 @@ from shapes import SHAPES, discrete, software
 
 import vkcompute as vkc
 from vkcompute import nn, ops
-from vkcompute.vulkan.maths import matmul
+from vkcompute._kernels import matmul
 
 
 @pytest.fixture(

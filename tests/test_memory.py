@@ -28,7 +28,7 @@ from simulation import LARGE_MODEL, plan_only, training_step
 
 import vkcompute as vkc
 from benchmarks.transformer import Size
-from vkcompute.vulkan.memory_types import types_for_arrays, types_for_host
+from vkcompute._vulkan.description import types_for_arrays, types_for_host
 
 HOST = VISIBLE | COHERENT | CACHED
 SMALL_MODEL = Size(layers=1, width=16, heads=2, batch=4, length=8, vocabulary=20)
@@ -56,7 +56,7 @@ def small_card(narrowed, description):
 
 
 def heap_of(array):
-    return array._memory.spans[0].block.type.heap
+    return array._tensor.storage.memory.spans[0].block.type.heap
 
 
 def requests_once_settled(step, spy, collections, warm_up=2):

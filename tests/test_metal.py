@@ -12,9 +12,9 @@ from prerequisites import require
 from shapes import intel_mac
 
 from vkcompute import optim
-from vkcompute._shaders import SHIPPED_DIRECTORY, shipped
-from vkcompute._shaders.reflection import without_precise
-from vkcompute.vulkan import loader
+from vkcompute._vulkan import loader
+from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY, shipped
+from vkcompute._vulkan.shaders.reflection import without_precise
 
 SHADERS = sorted(path.stem for path in SHIPPED_DIRECTORY.glob("*.spv"))
 PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)|optnone")

@@ -200,3 +200,74 @@ def test_a_model_moves_with_its_gradients_and_copies_apart(gpu):
 def test_wrong_arguments(action, message):
     with pytest.raises((TypeError, ValueError), match=message):
         action()
+
+
+def with_statistics(m):
+    model = m.Sequential(m.Linear(2, 3), m.Identity())
+    make = np.asarray if m is nn else torch.tensor
+    model[1].register_buffer("mean", make(np.zeros(3, np.float32)))
+    model[1].register_buffer("count", make(np.int64(0)))
+    model.register_buffer("mask", make(np.ones(2, np.float32)), persistent=False)
+    return model
+
+
+def test_buffers_move_save_and_load_with_torchs_names(maths, tmp_path):
+    ours, theirs = twins(with_statistics, maths)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert [name for name, _ in ours.named_modules()] == [
+        name for name, _ in theirs.named_modules()
+    ]
+    ours[1].mean = ours[1].mean + maths.array([1.0, 2, 3]) * ours.mask[0]
+    ours[1].count += 5
+    ours.save(tmp_path / "weights")
+    theirs.load_state_dict(load_file(tmp_path / "weights"))
+    assert (theirs[1].mean.tolist(), int(theirs[1].count), len(ours.parameters())) == (
+        [1, 2, 3],
+        5,
+        2,
+    )
+    twin = with_statistics(nn)
+    twin.load(tmp_path / "weights")
+    np.testing.assert_equal(twin.state_dict(), ours.state_dict())
+    with pytest.raises(vkc.CheckpointError, match=r"1\.count.*float"):
+        twin.load_state_dict({"0.bias": np.ones(3), "1.count": 0.5}, strict=False)
+    np.testing.assert_equal(twin.state_dict(), ours.state_dict())
+    with pytest.raises(ValueError, match="already has an attribute 'weight'"):
+        twin[0].register_buffer("weight", [1.0])
+
+
+def test_views_move_and_go_on_sharing_their_memory(gpu):
+    model, table = nn.Identity(), vkc.Compute("cpu").arange(6).reshape(2, 3)
+    model.register_buffer("column", table[:, 1])
+    model.table = table
+    model.to(gpu).table += gpu.full((), 10)
+    assert model.state_dict()["column"].tolist() == [11, 14]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_model_in_16_bits_trains_and_saves(maths, dtype, tmp_path):
+    ours, theirs = twins(with_statistics, maths)
+    ours.astype(dtype).save(tmp_path / "weights")
+    expected = theirs.to(getattr(torch, dtype)).state_dict()
+    torch.testing.assert_close(load_file(tmp_path / "weights"), dict(expected), rtol=0, atol=0)
+    x, optimizer = normal((4, 2)), optim.SGD(ours.parameters(), lr=0.125)
+    assert_near(result := ours(x), theirs.float()(torch.tensor(x)))
+    result.sum().backward()
+    optimizer.step()
+    assert_near(ours[0].bias.data.astype(np.float32), theirs[0].bias - 0.5, 1e-2)
+
+
+def test_loose_loading_returns_and_warns_of_what_did_not_match(caplog):
+    model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    state = model.state_dict()
+    assert (model.load_state_dict(state), caplog.text) == (([], []), "")
+    result = model.load_state_dict({f"model.{k}": v for k, v in state.items()}, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (
+        [*state],
+        [f"model.{k}" for k in state],
+    )
+    assert "Nothing was loaded" in caplog.text
+    model.load_state_dict(state | {"1.weight": np.eye(2)})
+    assert "0.weight and 1.weight are tied" in caplog.text
+    assert model[0].weight.tolist() == [[1, 0], [0, 1]]

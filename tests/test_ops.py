@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -16,15 +17,21 @@ from hypothesis.extra import numpy as hnp
 
 import vkcompute as vkc
 from vkcompute import nn, ops
-from vkcompute._maths import Function
+from vkcompute._array.array import backend_of
+from vkcompute._array.compute import compute_on
+from vkcompute._kernels.elementwise import Function
 
 few = settings(max_examples=8)
 shapes = hnp.array_shapes(min_dims=1, max_dims=4, max_side=9)
 
 
 def test_the_shader_numbers_its_functions_as_python_does():
-    glsl = (ROOT / "shaders/include/functions.glsl").read_text("utf-8").split(";")[0]
-    assert re.findall(r"(\w+) = (\d+)", glsl) == [(f.name, str(f.value)) for f in Function]
+    glsl = (ROOT / "shaders/include/functions.glsl").read_text("utf-8")
+    cases = {(name, int(n)) for n, name in re.findall(r"case (\d+):.*// (\w+)", glsl)}
+    modules = [module for name, module in sys.modules.items() if name.startswith("vkcompute.")]
+    found = {(k, f.code) for m in modules for k, f in vars(m).items() if isinstance(f, Function)}
+    assert cases | {("COPY", 0)} == found
+    assert len(found) == len({number for _, number in found})
 
 
 UNARY = {
@@ -272,6 +279,10 @@ def test_mse_loss(maths, reduction):
     agrees(maths, ours, theirs, normal((7, 50)), normal((7, 50), 1))
 
 
+def device_of(x):
+    return compute_on(backend_of(x))
+
+
 def test_numpy_operands_and_parameters(maths):
     p, host = vkc.Parameter(maths.array(f32([1, 2]))), vkc.Parameter(f32([3, 4]))
     (np.array([2.0, 3.0]) * p * host + np.float64(1) * p[0]).sum().backward()
@@ -297,13 +308,13 @@ def test_numpy_operands_and_parameters(maths):
         (lambda x: x[[0, 2]], IndexError, "row 2 is out of range"),
         (lambda x: x[[-1]], IndexError, "row -1 is out of range"),
         (lambda x: x[(x + 5).astype("i4")], IndexError, "row 5 is out of range"),
-        (lambda x: x[x._compute.array(np.int64([2**32]))], IndexError, "row 4294967296"),
+        (lambda x: x[device_of(x).array(np.int64([2**32]))], IndexError, "row 4294967296"),
         (lambda x: x[[0.5]], TypeError, "integer"),
         (lambda x: x[[True, False]], TypeError, "mask"),
         (lambda x: x[((x < 1) * (x > -1))[0]], TypeError, "mask"),
         (lambda x: x + "1", TypeError, "real numbers"),
         (lambda x: x.astype("i4") + 2**40, ValueError, "range of int32"),
-        (lambda x: x + x._compute.array(np.ones(3)), TypeError, "float64"),
+        (lambda x: x + device_of(x).array(np.ones(3)), TypeError, "float64"),
         (lambda x: nn.cross_entropy(x, [0, 3]), IndexError, "label 3 is out of range"),
         (lambda x: nn.cross_entropy(x, [-100, -1]), IndexError, "label -1 is out of range"),
         (lambda x: nn.cross_entropy(x, [0]), ValueError, "do not fit labels"),

@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, run
 from pipeline_statistics import SHADERS
 
-from vkcompute._shaders import shipped
+from vkcompute._vulkan.shaders import shipped
 
 FOR_GPUS = {name for name in SHADERS.values() if not name.endswith("-software")}
 

@@ -10,7 +10,7 @@ from prerequisites import installed, require
 JOB = """
 import shutil, sys
 sys.modules.update(dict.fromkeys(["typing_extensions", "ml_dtypes", "numba", "torch"]))
-import numpy as np, vkcompute as vkc, vkcompute.nn, vkcompute._selftest
+import numpy as np, vkcompute as vkc, vkcompute.nn, vkcompute._cli.main
 assert shutil.which("glslangValidator") is None and "site" in vkc.__file__
 p = np.ones(3, np.float32)
 optimizer = vkc.optim.Adam([p], lr=0.5, device="vulkan")
@@ -51,4 +51,4 @@ def test_an_installed_copy_trains_without_a_compiler(gpu, tmp_path, route):
     assert run(sys.executable, "-c", JOB, **outside).stdout == "[0.5, 0.5, 0.5] 1\n"
     assert "Chosen: vulkan" in run(site / "bin/vkcompute", "info", **outside).stdout
     assert (site / "vkcompute/py.typed").exists()
-    assert (site / "vkcompute/_shaders/include/update.glsl").exists()
+    assert (site / "vkcompute/_vulkan/shaders/include/update.glsl").exists()

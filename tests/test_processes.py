@@ -14,7 +14,7 @@ import pytest
 from helpers import EVERYTHING, INCREMENT, normal, parameter, run_python, snapshot
 
 import vkcompute as vkc
-from vkcompute import optim
+from vkcompute import nn, optim
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +36,6 @@ def interrupted_at_line(number, action):
     def trace(frame, event, argument):
         nonlocal lines
         if f"{os.sep}vkcompute{os.sep}" not in frame.f_code.co_filename:
-            return None
-        # Python drops an exception in a finalizer, whoever wrote it.
-        if "__del__" in (frame.f_code.co_name, frame.f_back.f_code.co_name):
             return None
         lines += event == "line"
         if event == "line" and lines == number:
@@ -81,6 +78,45 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(compute, place, steps_be
         assert snapshot(optimizer) == expected[taken + 1], line
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert outcomes == {0, 1}
+
+
+@pytest.mark.any_driver
+@pytest.mark.parametrize("captured", [False, True])
+def test_ctrl_c_anywhere_in_training_leaves_no_mode_behind(maths, captured, tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout()).to(maths)
+    optimizer, saves = optim.SGD(model.parameters()), []
+
+    def step(x):
+        optimizer.zero_grad()
+        nn.checkpoint(model, x).sum().backward()
+        optimizer.step()
+
+    def action():
+        (maths.capture(step) if captured else step)(np.ones((1, 2)))
+
+    line = 1
+    while interrupted_at_line(line, action):
+        assert model(np.ones((1, 2))).requires_grad, line
+        assert np.isfinite(float(model[0].bias.sum())), line
+        line += 1 + line // 60
+    assert line > 1000
+    signal.signal(signal.SIGINT, lambda *_: saves.append(optimizer.save(tmp_path / "state")))
+    (maths.capture if captured else lambda f: f)(lambda x: (ctrl_c(), step(x)))(np.ones((1, 2)))
+    assert len(saves) == 1
+
+
+def test_no_python_runs_when_things_are_freed_or_a_block_without_gradients_ends(maths):
+    """Python drops a Ctrl-C that arrives in a finalizer, and skips an `__exit__` that it stops."""
+    x, calls = maths.array([1.0], requires_grad=True), []
+    things = [x * x, maths.capture(lambda: x.detach() + 1), optim.Adam([x])]
+    things[1](), things[2].step(gradients=[x.detach() * 1])
+    try:
+        with vkc.no_grad():
+            sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+            things.clear()
+    finally:
+        sys.setprofile(None)
+    assert calls == []
 
 
 def test_ctrl_c_ends_a_long_wait_and_the_work_goes_on(gpu, vk, monkeypatch):

@@ -373,7 +373,7 @@ def test_saving_and_loading_make_no_second_copy(compute, tmp_path):
     before, allocated = snapshot(optimizer), compute.stats().bytes_allocated
     tracemalloc.start()
     optimizer.save(path)
-    compute._backend.fill([optimizer.state["a"]["exp_avg"]._memory], 0)
+    compute._backend.fill([optimizer.state["a"]["exp_avg"]._tensor])
     optimizer.load(path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

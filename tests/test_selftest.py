@@ -3,17 +3,19 @@ import json
 import pytest
 
 import vkcompute as vkc
-from vkcompute import _selftest
-from vkcompute._cli import main
-from vkcompute._shaders import SHIPPED_DIRECTORY
-from vkcompute.vulkan.backend import VulkanBackend
-from vkcompute.vulkan.pipelines import Pipelines
+from vkcompute._cli import selftest as _selftest
+from vkcompute._cli.main import main
+from vkcompute._engine.vulkan import VulkanBackend
+from vkcompute._vulkan.pipelines import Pipelines
+from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY
 
 
 @pytest.mark.slow
 def test_it_passes_and_runs_every_shipped_shader(gpu, capsys, monkeypatch):
     used, real = set(), Pipelines.shipped
-    monkeypatch.setattr(Pipelines, "shipped", lambda s, name, c: used.add(name) or real(s, name, c))
+    monkeypatch.setattr(
+        Pipelines, "shipped", lambda s, name, c, *_: used.add(name) or real(s, name, c)
+    )
     status = main(["selftest", "--device", gpu.device, "--json"])
     report = json.loads(capsys.readouterr().out)
     assert [check for check in report["checks"] if not check["passed"]] == []
@@ -33,7 +35,7 @@ def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):
     monkeypatch.setattr(VulkanBackend, "write", exhausted)
     real = Pipelines.shipped
     monkeypatch.setattr(  # as if the driver lost the stores to the state
-        Pipelines, "shipped", lambda s, name, c: real(s, name, c._replace(has_state0=False))
+        Pipelines, "shipped", lambda s, name, c, *_: real(s, name, c._replace(has_state0=False))
     )
     assert main(["selftest", "--device", gpu.device]) == 1
     lines = [" ".join(line.split()[:3]) for line in capsys.readouterr().out.splitlines()]

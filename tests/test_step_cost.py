@@ -76,3 +76,24 @@ def test_an_optimizer_keeps_no_gradient_alive_and_frees_its_state(compute):
     assert counted(compute, optimizer.zero_grad).bytes_allocated == -(2**20)
     del optimizer
     assert compute.stats().bytes_allocated == start
+
+
+def test_gradients_that_have_moved_need_no_new_commands(gpu, spy):
+    weights, kept = [gpu.zeros(n) for n in (3, 700, 70_000)], []
+    optimizer = optim.SGD(weights, lr=1, max_grad_norm=1e9)
+    for step in range(1, 5):
+        kept.append([gpu.full(w.shape, float(step)) for w in weights])
+        gpu.synchronize()
+        calls = spy("vkCmdDispatch", "vkAllocateCommandBuffers")
+        optimizer.step(gradients=kept[-1])
+        assert bool(calls) == (step == 1)
+    assert [(float(w.min()), float(w.max())) for w in weights] == [(-10, -10)] * 3
+
+
+def test_direct_calls_on_other_tensors_of_one_shape_share_their_commands(gpu, spy):
+    tensors = [(gpu.zeros(77), gpu.full(77, float(i))) for i in range(5)]
+    gpu.learning.sgd_update(*tensors[0], learning_rate=1)
+    calls = spy("vkCmdDispatch")
+    for pair in tensors:
+        gpu.learning.sgd_update(*pair, learning_rate=2)
+    assert (calls, [float(w[76]) for w, _ in tensors]) == ([], [0, -2, -4, -6, -8])

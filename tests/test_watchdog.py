@@ -10,7 +10,7 @@ from shapes import GIB, discrete
 from simulation import LARGE_MODEL, Timeline, plan_only, training_step
 
 import vkcompute as vkc
-from vkcompute.vulkan import watchdog
+from vkcompute._vulkan import watchdog
 
 WATCHDOG_SECONDS = 2
 

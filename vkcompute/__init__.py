@@ -1,14 +1,15 @@
 """A Vulkan compute runtime with fused optimizers."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from . import learning, optim
-from ._array import Array
-from ._backend import DeviceInfo, KernelTime, Stats
-from ._compute import Compute
-from ._devices import devices
-from ._errors import (
+from . import learning, ops, optim
+from ._array.array import Array, Parameter
+from ._array.compute import Compute
+from ._array.kernel import Kernel
+from ._array.modes import no_grad
+from ._base.errors import (
     CheckpointError,
     DeviceLostError,
     Error,
@@ -16,20 +17,23 @@ from ._errors import (
     OutOfMemoryError,
     ShaderError,
 )
-from ._kernel import Kernel
-from ._parameter import Parameter
-from ._tape import no_grad
+from ._base.records import DeviceInfo, KernelTime, Stats
+from ._engine.devices import devices
 
 if TYPE_CHECKING:
-    from . import nn, ops
+    from . import nn
 else:
 
     def __getattr__(name):
-        """These two load on first use, which keeps the import short."""
-        if name in ("nn", "ops"):
+        """It loads on first use, which keeps the import short."""
+        if name == "nn":
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+# Pickles of release 0.1.0 name the modules that these classes had then.
+for _old, _class in dict(_backend=Stats, _errors=Error, _parameter=Parameter).items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[_class.__module__]
 
 __version__ = "0.1.0"
 

@@ -1,9 +1,7 @@
 // 16-bit floats in integer arithmetic. It needs no device feature, and unlike packHalf2x16 it
 // rounds alike on every driver and keeps subnormal values.
 
-const uint FLOAT32 = 0;
-const uint FLOAT16 = 1;
-const uint BFLOAT16 = 2;
+#include "types.glsl"
 
 const uint MAGNITUDE = 0x7fffffffu;
 const uint INFINITE = 0x7f800000u;
@@ -47,6 +45,11 @@ uvec4 bits_to_bfloat16(uvec4 bits, bool stochastic, uvec4 noise) {
 uvec4 widen(uvec2 pairs, uint format) {
     uvec4 halves = pairs.xxyy >> uvec4(0, 16, 0, 16) & 0xffffu;
     return format == FLOAT16 ? float16_to_bits(halves) : halves << 16;
+}
+
+// Element `at` of an array of 16-bit floats, from the word that holds it.
+float widen_one(uint word, uint at, uint format) {
+    return uintBitsToFloat(widen(uvec2(word >> at % 2 * 16), format).x);
 }
 
 uvec2 narrow(uvec4 bits, uint format, bool stochastic, uvec4 noise) {

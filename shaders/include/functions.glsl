@@ -1,12 +1,4 @@
-// The functions of elementwise.comp. _maths.py numbers them, and cpu/functions.py has their twins.
-
-const uint COPY = 0, ADD = 1, SUBTRACT = 2, MULTIPLY = 3, NEGATIVE = 4, ABS = 5, MAXIMUM = 6,
-    MINIMUM = 7, EQUAL = 8, NOT_EQUAL = 9, LESS = 10, LESS_EQUAL = 11, WHERE = 12, IS_PEAK = 13,
-    RANDOM_BELOW = 14, DIVIDE = 15, POWER = 16, SIGN = 17, EXP = 18, LOG = 19, SQRT = 20, SIN = 21,
-    COS = 22, TANH = 23, SIGMOID = 24, RELU = 25, GELU = 26, GELU_TANH = 27, TANH_GRADIENT = 28,
-    SIGMOID_GRADIENT = 29, RELU_GRADIENT = 30, GELU_GRADIENT = 31, GELU_TANH_GRADIENT = 32,
-    MULTIPLY_ADD = 33, DIFFERENCE_TIMES = 34, SQUARED_DIFFERENCE = 35, EXP_OF_DIFFERENCE_OVER = 36,
-    DIFFERENCE_MINUS_LOG = 37, INVERSE_ROOT_OF_SUM = 38;
+// The functions of elementwise.comp. Each case has a `Function` in Python, of that number and name.
 
 #include "floats.glsl"
 #include "random.glsl"
@@ -49,8 +41,25 @@ vec4 normal_below(vec4 x) {
     return mix(1.0 - tail, tail, lessThan(x, vec4(0)));
 }
 
-const float NORMAL_PEAK = 0.39894228;
+// Near 0 the formula above has too few correct digits, and the series takes over.
+vec4 error_function(vec4 x) {
+    vec4 s = x * x;
+    vec4 tail = 0.11283792 - s * (0.02686617 - s * (0.00522398 - s * 0.00085483));
+    vec4 series = x * (1.12837917 - s * (0.37612639 - s * tail));
+    vec4 formula = sign(x) * (1.0 - 2.0 * normal_below(-1.41421356 * abs(x)));
+    return keeping_nans(mix(formula, series, lessThan(s, vec4(0.25))), x, x);
+}
+
+const float DENSITY_AT_0 = 0.39894228;
 const float GELU_LINEAR = 1.59576912, GELU_CUBIC = 0.07135482;
+
+vec4 gelu_slope(vec4 x) {
+    return normal_below(x) + x * DENSITY_AT_0 * exponential(-0.5 * x * x);
+}
+
+bvec4 random_below(uvec4 counter, uvec4 key, uvec4 limit) {
+    return lessThan(random_bits(counter, key) >> 8, limit);
+}
 
 vec4 gelu_gate(vec4 x) {
     return sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
@@ -69,62 +78,67 @@ vec4 if_ordered(bvec4 holds, vec4 a, vec4 b) {
 // In a gradient, `a` is the gradient of the result, and `b` the result or else the input.
 vec4 float_function(vec4 a, vec4 b, vec4 c) {
     switch (FUNCTION) {
-    case ADD: return a + b;
-    case SUBTRACT: return a - b;
-    case MULTIPLY: return a * b;
-    case NEGATIVE: return -a;
-    case ABS: return abs(a);
-    case MAXIMUM: return keeping_nans(max(a, b), a, b);
-    case MINIMUM: return keeping_nans(min(a, b), a, b);
-    case EQUAL: return if_ordered(equal(a, b), a, b);
-    case NOT_EQUAL: return 1.0 - if_ordered(equal(a, b), a, b);
-    case LESS: return if_ordered(lessThan(a, b), a, b);
-    case LESS_EQUAL: return if_ordered(lessThanEqual(a, b), a, b);
-    case WHERE: return mix(c, b, bvec4(floatBitsToUint(a) & MAGNITUDE));
-    case IS_PEAK: return mix(if_ordered(equal(a, b), a, b), vec4(1), is_nan(a));
-    case DIVIDE: return a / b;
-    case POWER: return power(a, b);
-    case SIGN: return sign(a);
-    case EXP: return exponential(a);
-    case LOG: return logarithm(a);
-    case SQRT: return mix(sqrt(a), NAN, lessThan(a, vec4(0)));
-    case SIN: return sin(a);
-    case COS: return cos(a);
-    case TANH: return hyperbolic_tangent(a);
-    case SIGMOID: return sigmoid(a);
-    case RELU: return keeping_nans(max(a, 0.0), a, a);
-    case GELU: return a * normal_below(a);
-    case GELU_TANH: return a * gelu_gate(a);
-    case TANH_GRADIENT: return a * (1.0 - b * b);
-    case SIGMOID_GRADIENT: return a * b * (1.0 - b);
-    case RELU_GRADIENT: return mix(vec4(0), a, bvec4(floatBitsToUint(b) & MAGNITUDE));
-    case GELU_GRADIENT: return a * (normal_below(b) + b * NORMAL_PEAK * exponential(-0.5 * b * b));
-    case GELU_TANH_GRADIENT: return a * gelu_tanh_slope(b);
-    case MULTIPLY_ADD: return a * b + c;
-    case DIFFERENCE_TIMES: return difference(a, b) * c;
-    case SQUARED_DIFFERENCE: return difference(a, b) * difference(a, b);
-    case EXP_OF_DIFFERENCE_OVER: return exponential(difference(a, b)) / c;
-    case DIFFERENCE_MINUS_LOG: return difference(a, b) - logarithm(c);
-    case INVERSE_ROOT_OF_SUM: return inversesqrt(a + b);
+    case 1: return a + b;  // ADD
+    case 2: return a - b;  // SUBTRACT
+    case 3: return a * b;  // MULTIPLY
+    case 4: return -a;  // NEGATIVE
+    case 5: return abs(a);  // ABS
+    case 6: return keeping_nans(max(a, b), a, b);  // MAXIMUM
+    case 7: return keeping_nans(min(a, b), a, b);  // MINIMUM
+    case 8: return if_ordered(equal(a, b), a, b);  // EQUAL
+    case 9: return 1.0 - if_ordered(equal(a, b), a, b);  // NOT_EQUAL
+    case 10: return if_ordered(lessThan(a, b), a, b);  // LESS
+    case 11: return if_ordered(lessThanEqual(a, b), a, b);  // LESS_EQUAL
+    case 12: return mix(c, b, bvec4(floatBitsToUint(a) & MAGNITUDE));  // WHERE
+    case 13: return mix(if_ordered(equal(a, b), a, b), vec4(1), is_nan(a));  // IS_EXTREME
+    case 15: return a / b;  // DIVIDE
+    case 16: return power(a, b);  // POWER
+    case 17: return sign(a);  // SIGN
+    case 18: return exponential(a);  // EXP
+    case 19: return logarithm(a);  // LOG
+    case 20: return mix(sqrt(a), NAN, lessThan(a, vec4(0)));  // SQRT
+    case 21: return sin(a);  // SIN
+    case 22: return cos(a);  // COS
+    case 23: return hyperbolic_tangent(a);  // TANH
+    case 24: return sigmoid(a);  // SIGMOID
+    case 25: return keeping_nans(max(a, 0.0), a, a);  // RELU
+    case 26: return a * normal_below(a);  // GELU
+    case 27: return a * gelu_gate(a);  // GELU_TANH
+    case 28: return a * (1.0 - b * b);  // TANH_GRADIENT
+    case 29: return a * b * (1.0 - b);  // SIGMOID_GRADIENT
+    case 30: return mix(vec4(0), a, bvec4(floatBitsToUint(b) & MAGNITUDE));  // RELU_GRADIENT
+    case 31: return a * gelu_slope(b);  // GELU_GRADIENT
+    case 32: return a * gelu_tanh_slope(b);  // GELU_TANH_GRADIENT
+    case 33: return a * b + c;  // MULTIPLY_ADD
+    case 34: return difference(a, b) * c;  // DIFFERENCE_TIMES
+    case 35: return difference(a, b) * difference(a, b);  // SQUARED_DIFFERENCE
+    case 36: return exponential(difference(a, b)) / c;  // EXP_OF_DIFFERENCE_OVER
+    case 37: return difference(a, b) - logarithm(c);  // DIFFERENCE_MINUS_LOG
+    case 38: return inversesqrt(a + b);  // INVERSE_ROOT_OF_SUM
+    case 39: return mix(1.0 / sqrt(a), NAN, lessThan(a, vec4(0)));  // RSQRT
+    case 40: return error_function(a);  // ERF
     default: return a;
     }
 }
 
 ivec4 integer_function(ivec4 a, ivec4 b, ivec4 c) {
     switch (FUNCTION) {
-    case ADD: return a + b;
-    case SUBTRACT: return a - b;
-    case MULTIPLY: return a * b;
-    case NEGATIVE: return -a;
-    case ABS: return abs(a);
-    case MAXIMUM: return max(a, b);
-    case MINIMUM: return min(a, b);
-    case EQUAL: case IS_PEAK: return ivec4(equal(a, b));
-    case NOT_EQUAL: return ivec4(notEqual(a, b));
-    case LESS: return ivec4(lessThan(a, b));
-    case LESS_EQUAL: return ivec4(lessThanEqual(a, b));
-    case WHERE: return mix(c, b, bvec4(a));
-    case RANDOM_BELOW: return ivec4(lessThan(random_bits(uvec4(a), uvec4(b)) >> 8, uvec4(c)));
+    case 1: return a + b;  // ADD
+    case 2: return a - b;  // SUBTRACT
+    case 3: return a * b;  // MULTIPLY
+    case 4: return -a;  // NEGATIVE
+    case 5: return abs(a);  // ABS
+    case 6: return max(a, b);  // MAXIMUM
+    case 7: return min(a, b);  // MINIMUM
+    case 8: return ivec4(equal(a, b));  // EQUAL
+    case 9: return ivec4(notEqual(a, b));  // NOT_EQUAL
+    case 10: return ivec4(lessThan(a, b));  // LESS
+    case 11: return ivec4(lessThanEqual(a, b));  // LESS_EQUAL
+    case 12: return mix(c, b, bvec4(a));  // WHERE
+    case 13: return ivec4(equal(a, b));  // IS_EXTREME
+    case 14: return ivec4(random_below(uvec4(a), uvec4(b), uvec4(c)));  // RANDOM_BELOW
+    case 41: return a & b;  // BITWISE_AND
+    case 42: return a | b;  // BITWISE_OR
     default: return a;
     }
 }

@@ -5,26 +5,31 @@ layout(local_size_x_id = 0) in;
 // An invocation's share of the result, in blocks.
 layout(constant_id = 1) const uint ROW_BLOCKS = 1;
 layout(constant_id = 2) const uint COLUMN_BLOCKS = 1;
-layout(constant_id = 3) const uint A_QUADS = 0;
-layout(constant_id = 4) const uint B_QUADS = 0;
-layout(constant_id = 5) const bool TARGET_QUADS = false;
+layout(constant_id = 3) const uint A_VEC4_AXIS = 0;
+layout(constant_id = 4) const uint B_VEC4_AXIS = 0;
+layout(constant_id = 5) const bool TARGET_VEC4S = false;
 layout(constant_id = 6) const bool RAGGED = true;  // whether the last step passes the inner end
 layout(constant_id = 7) const bool HAS_BIAS = true;
+layout(constant_id = 8) const uint TYPES = 0;  // four bits for each operand
+
+#include "formats.glsl"
 
 // That an invocation sums. Before 1.3.0, MoltenVK sized an array by a constant's default value.
 const uint MOST_BLOCKS = 4;
 
-// The axis along which an operand has whole, aligned quads. Outer means A's rows or B's columns.
+// The axis along which an operand has whole, aligned vec4s. Outer means A's rows or B's columns.
 const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
 const uint TARGET = 0, A = 1, B = 2, BIAS = 3;
 
 layout(binding = 0, std430) buffer Target { float target_words[]; };
-layout(binding = 0, std430) buffer TargetQuads { vec4 target_quads[]; };
-layout(binding = 1, std430) readonly buffer Left { float a_words[]; };
-layout(binding = 1, std430) readonly buffer LeftQuads { vec4 a_quads[]; };
-layout(binding = 2, std430) readonly buffer Right { float b_words[]; };
-layout(binding = 2, std430) readonly buffer RightQuads { vec4 b_quads[]; };
-layout(binding = 3, std430) readonly buffer Bias { float bias[]; };
+layout(binding = 0, std430) buffer TargetVec4s { vec4 target_vec4s[]; };
+layout(binding = 1, std430) readonly buffer Left { uint a_words[]; };
+layout(binding = 1, std430) readonly buffer LeftPairs { uvec2 a_pairs[]; };
+layout(binding = 1, std430) readonly buffer LeftVec4s { vec4 a_vec4s[]; };
+layout(binding = 2, std430) readonly buffer Right { uint b_words[]; };
+layout(binding = 2, std430) readonly buffer RightPairs { uvec2 b_pairs[]; };
+layout(binding = 2, std430) readonly buffer RightVec4s { vec4 b_vec4s[]; };
+layout(binding = 3, std430) readonly buffer Bias { uint bias_words[]; };
 
 // A vector has one entry for each operand.
 layout(push_constant) uniform Constants {
@@ -50,20 +55,30 @@ Tile find_tile(uint height, uint width) {
     return Tile(offsets + starts, index / across % down * height, index % across * width);
 }
 
-vec4 quad(uint operand, uint at) {
-    if (operand == A) return a_quads[at / 4];
-    return b_quads[at / 4];
+vec4 load_vec4(uint operand, uint at) {
+    uint type = nibble(TYPES, operand);
+    if (type == FLOAT32) return operand == A ? a_vec4s[at / 4] : b_vec4s[at / 4];
+    return uintBitsToFloat(widen(operand == A ? a_pairs[at / 4] : b_pairs[at / 4], type));
+}
+
+uint word(uint operand, uint at) {
+    return operand == A ? a_words[at] : operand == B ? b_words[at] : bias_words[at];
 }
 
 vec4 words(uint operand, uvec4 at) {
-    if (operand == A) return vec4(a_words[at.x], a_words[at.y], a_words[at.z], a_words[at.w]);
-    return vec4(b_words[at.x], b_words[at.y], b_words[at.z], b_words[at.w]);
+    uint type = nibble(TYPES, operand);
+    uvec4 own = type == FLOAT32 ? at : at / 2;
+    uvec4 bits = uvec4(
+        word(operand, own.x), word(operand, own.y), word(operand, own.z), word(operand, own.w));
+    if (type != FLOAT32) bits = bits >> at % 2 * 16 & 0xffffu;
+    if (type == FLOAT16) bits = float16_to_bits(bits);
+    return uintBitsToFloat(type == BFLOAT16 ? bits << 16 : bits);
 }
 
 // block[i][j] is the operand at inner index k + i and outer index `outer` + j. Past the inner end
 // it is 0. Past the outer end it repeats what is there, for results that are never stored.
 mat4 load_block(uint operand, uint start, uint outer, uint k) {
-    uint quads = operand == A ? A_QUADS : B_QUADS, length = operand == A ? rows : columns;
+    uint axis = operand == A ? A_VEC4_AXIS : B_VEC4_AXIS, length = operand == A ? rows : columns;
     uint outer_stride = operand == A ? row_strides[A] : column_strides[B];
     uvec4 ks = k + uvec4(0, 1, 2, 3);
     uvec4 along_inner = (RAGGED ? min(ks, inner - 1) : ks) * inner_strides[operand];
@@ -71,11 +86,11 @@ mat4 load_block(uint operand, uint start, uint outer, uint k) {
 
     mat4 block;
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        if (quads == ALONG_INNER) block[i] = quad(operand, along_outer[i] + along_inner.x);
-        else if (quads == ALONG_OUTER) block[i] = quad(operand, along_outer.x + along_inner[i]);
+        if (axis == ALONG_INNER) block[i] = load_vec4(operand, along_outer[i] + along_inner.x);
+        else if (axis == ALONG_OUTER) block[i] = load_vec4(operand, along_outer.x + along_inner[i]);
         else block[i] = words(operand, along_outer + along_inner[i]);
     }
-    if (quads == ALONG_INNER) block = transpose(block);
+    if (axis == ALONG_INNER) block = transpose(block);
     if (RAGGED) {
         [[unroll]] for (uint i = 0; i < 4; i++) block[i] = ks[i] < inner ? block[i] : vec4(0);
     }
@@ -93,14 +108,13 @@ void store_row(uvec4 starts, uint row, uint column, vec4 sums, bool adds) {
     uvec4 own = min(column + uvec4(0, 1, 2, 3), columns - 1), at = starts[TARGET] + own;
     vec4 result = scale * sums;
     if (adds) {
-        result += TARGET_QUADS ? target_quads[at.x / 4] : vec4(
+        result += TARGET_VEC4S ? target_vec4s[at.x / 4] : vec4(
             target_words[at.x], target_words[at.y], target_words[at.z], target_words[at.w]);
     } else if (HAS_BIAS) {
-        uvec4 from = starts[BIAS] + own * column_strides[BIAS];
-        result += vec4(bias[from.x], bias[from.y], bias[from.z], bias[from.w]);
+        result += words(BIAS, starts[BIAS] + own * column_strides[BIAS]);
     }
-    if (TARGET_QUADS) {
-        target_quads[at.x / 4] = result;
+    if (TARGET_VEC4S) {
+        target_vec4s[at.x / 4] = result;
     } else {
         // Past the end, the last column is stored again.
         [[unroll]] for (uint j = 0; j < 4; j++) target_words[at[j]] = result[j];

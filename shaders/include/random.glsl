@@ -1,4 +1,4 @@
-// Random numbers from a counter and a key, with no state. _numerics/random.py is the twin.
+// Random numbers from a counter and a key, with no state. _kernels/random.py is the twin.
 
 const uint NOISE_STEP = 0x9e3779b9u;
 

@@ -1,8 +1,7 @@
-// A rule's states in memory: float32, bfloat16 or 8-bit codes. _numerics/formats.py is the twin, and
-// explains the codes.
+// A rule's states in memory: float32, bfloat16 held as INT16, or 8-bit codes.
+// _kernels/update/formats.py is the twin, and explains the codes.
 
-const uint INT8 = 3, UINT8 = 4;  // after those of formats.glsl
-const uint BLOCK_QUADS = 64;
+const uint BLOCK_VEC4S = 64;
 const uint TOP_LEVEL = 0x7f7u;
 const int NOT_FINITE = 0x800;  // as a level
 
@@ -32,17 +31,17 @@ bool has_state(uint k) {
 }
 
 uint format_of(uint k) {
-    return STATE_FORMATS >> 4 * k & 15u;
+    return nibble(STATE_FORMATS, k);
 }
 
 bool has_codes(uint k) {
-    return format_of(k) >= INT8;
+    return format_of(k) == INT8 || format_of(k) == UINT8;
 }
 
 vec4 load_state(uint k, uint at, int scale) {
     if (!has_state(k)) return vec4(0);
     if (format_of(k) == FLOAT32) return uintBitsToFloat(LOAD(state, k, at));
-    if (format_of(k) == BFLOAT16) return uintBitsToFloat(widen(LOAD(halves, k, at), BFLOAT16));
+    if (format_of(k) == INT16) return uintBitsToFloat(widen(LOAD(halves, k, at), BFLOAT16));
     uvec4 bytes = uvec4(LOAD(codes, k, at)) << uvec4(24, 16, 8, 0);
     ivec4 code = format_of(k) == INT8 ? ivec4(bytes) >> 24 : ivec4(bytes >> 24);
     uvec4 bits = uvec4((format_of(k) == INT8 ? abs(code) : code) + scale) << 20;

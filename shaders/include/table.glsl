@@ -1,29 +1,40 @@
-// The table through which one dispatch covers many tensors. vulkan/chunks.py fills it in.
+// The table through which one dispatch covers many tensors. _kernels/update/tables.py fills it in.
 
-// One workgroup's share of one tensor. Offsets count quads: groups of four elements.
+// A stretch of a tensor, or one workgroup's share of that. Offsets count vec4s.
 struct Chunk {
     uint elements;
-    uint row;  // of scalars
+    uint row;  // of hyperparameters
     uint slot;  // among the partial sums or the norms
+    uint noise;  // where its random numbers start, in blocks of 256 elements
+    uint position;  // of a stretch, its first workgroup; of a chunk, its place in the stretch
     uint gradient;
     uint mask;
     uint weights;
     uint average;
     uint states[3];
-    // These count blocks of 256 elements.
-    uint noise;
-    uint scales[3];
+    uint scales[3];  // These count blocks.
 };
 
-layout(binding = 0, std430) restrict readonly buffer Chunks { Chunk chunks[]; };
+// The stretches come first, and then the index of each workgroup's stretch. So when a tensor moves,
+// only its own entry changes.
+layout(binding = 0, std430) restrict readonly buffer Stretches { Chunk stretches[]; };
+layout(binding = 0, std430) restrict readonly buffer Owners { uint owners[]; };
 // A dispatch that is too long for one submit runs in parts.
-layout(push_constant) uniform Constants { uint first_group; };
+layout(push_constant) uniform Constants { uint first_group, first_owner, chunk_elements; };
 
 Chunk own_chunk() {
-    return chunks[first_group + gl_WorkGroupID.x];
+    uint group = first_group + gl_WorkGroupID.x;
+    Chunk c = stretches[owners[first_owner + group]];
+    uint position = group - c.position, start = position * chunk_elements;
+    uint vec4s = start / 4, blocks = start / 256;
+    return Chunk(
+        min(c.elements - start, chunk_elements), c.row, c.slot, c.noise + blocks, position,
+        c.gradient + vec4s, c.mask + vec4s, c.weights + vec4s, c.average + vec4s,
+        uint[](c.states[0] + vec4s, c.states[1] + vec4s, c.states[2] + vec4s),
+        uint[](c.scales[0] + blocks, c.scales[1] + blocks, c.scales[2] + blocks));
 }
 
-// Every array is padded to whole quads, so the last one can be loaded and stored like the rest.
-uint quads_in(Chunk chunk) {
+// Every array is padded to whole vec4s, so the last one can be loaded and stored like the rest.
+uint vec4s_in(Chunk chunk) {
     return (chunk.elements + 3) / 4;
 }

@@ -1,4 +1,4 @@
-// The pass over memory around every elementwise rule; cpu/update.py is its twin.
+// The pass over memory around every elementwise rule; _kernels/update/blockwise.py is its twin.
 //
 // A shader includes variant.glsl, defines `struct Scalars`, the number of STATES, and
 //     void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 state0, ...)
@@ -13,8 +13,8 @@
 #include "random.glsl"
 #include "states.glsl"
 
-// The scalars of the code around the rule, as in _backend.py.
-struct Shared {
+// The scalars of the code around the rule, as in _kernels/update/rule.py.
+struct CommonScalars {
     float gradient_factor;
     float l2, shrink;
     float root_max_norm, root_max_tensor_norm, max_value;
@@ -22,12 +22,12 @@ struct Shared {
     float step;
 };
 
-struct Row {
-    Shared around;
+struct Hyperparameters {
+    CommonScalars around;
     Scalars scalars;
 };
 
-layout(binding = 1, std430) restrict readonly buffer Rows { Row rows[]; };
+layout(binding = 1, std430) restrict readonly buffer Rows { Hyperparameters rows[]; };
 layout(binding = 2, std430) restrict readonly buffer Norms { Norm norms[]; };
 layout(binding = 5, std430) restrict buffer Weights { uvec4 weights[]; };
 layout(binding = 5, std430) restrict buffer Weights16 { uvec2 weights16[]; };
@@ -65,22 +65,22 @@ vec4 clipped(vec4 g, float root, float max_value) {
 
 // What stays the same throughout a workgroup.
 Chunk chunk;
-Shared around;
+CommonScalars around;
 Scalars scalars;
 float root;
 uvec4 keys;
 
-// See _numerics/random.py. Stream 0 is for the weights, and the next ones for the states.
+// See _kernels/random.py. Stream 0 is for the weights, and the next ones for the states.
 uvec4 streams_of(uint block) {
     return scrambled(chunk.noise + block + keys);
 }
 
 uvec4 noise(uint stream, uint i) {
-    return stream + 4 * NOISE_STEP * (i % BLOCK_QUADS) + NOISE_STEP * uvec4(0, 1, 2, 3);
+    return stream + 4 * NOISE_STEP * (i % BLOCK_VEC4S) + NOISE_STEP * uvec4(0, 1, 2, 3);
 }
 
-// Does all for quad i but store its 8-bit states. Returns the new states.
-mat3x4 update_quad(uint i, ivec3 old_scales, uvec4 streams) {
+// Does all for vec4 i but store its 8-bit states. Returns the new states.
+mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
     vec4 old_w = load_weights(chunk.weights + i);
     vec4 g = uintBitsToFloat(load_gradient_bits(chunk.gradient + i)) * around.gradient_factor;
     vec4 average = HAS_AVERAGE ? averages[chunk.average + i] : vec4(0);
@@ -128,7 +128,7 @@ shared ivec2 waiting_levels[3][LARGEST_WORKGROUP];  // Four of 16 bits, until th
 shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
 
 uint team_size() {
-    return min(gl_WorkGroupSize.x, BLOCK_QUADS);
+    return min(gl_WorkGroupSize.x, BLOCK_VEC4S);
 }
 
 ivec4 top_of_team(ivec4 top, uint team) {
@@ -145,8 +145,8 @@ ivec4 top_of_team(ivec4 top, uint team) {
 }
 
 void update_block(uint block, uint team) {
-    uint member = gl_LocalInvocationID.x % team_size(), start = block * BLOCK_QUADS;
-    uint end = min(start + BLOCK_QUADS, quads_in(chunk)), room = team * BLOCK_QUADS;
+    uint member = gl_LocalInvocationID.x % team_size(), start = block * BLOCK_VEC4S;
+    uint end = min(start + BLOCK_VEC4S, vec4s_in(chunk)), first_level = team * BLOCK_VEC4S;
     uvec4 streams = streams_of(block);
     ivec3 old_scales = ivec3(0);
     [[unroll]] for (uint k = 0; k < STATES; k++) {
@@ -155,12 +155,12 @@ void update_block(uint block, uint team) {
 
     ivec4 top = ivec4(0);
     for (uint i = start + member; i < end; i += team_size()) {
-        mat3x4 states = update_quad(i, old_scales, streams);
+        mat3x4 states = update_vec4(i, old_scales, streams);
         bvec4 inside = lessThan(4 * i + uvec4(0, 1, 2, 3), uvec4(chunk.elements));
         [[unroll]] for (uint k = 0; k < STATES; k++) {
             if (!has_codes(k)) continue;
             ivec4 level = levels_of(k, mix(vec4(0), states[k], inside), noise(streams[1 + k], i));
-            waiting_levels[k][room + i - start] = level.xy & 0xffff | level.zw << 16;
+            waiting_levels[k][first_level + i - start] = level.xy & 0xffff | level.zw << 16;
             ivec4 size = (format_of(k) == INT8 ? abs(level) : level) & ~NOT_FINITE;
             top[k] = max(top[k], max(max(size.x, size.y), max(size.z, size.w)));
         }
@@ -179,7 +179,7 @@ void update_block(uint block, uint team) {
     for (uint i = start + member; i < end; i += team_size()) {
         [[unroll]] for (uint k = 0; k < STATES; k++) {
             if (!has_codes(k)) continue;
-            ivec2 pairs = waiting_levels[k][room + i - start];
+            ivec2 pairs = waiting_levels[k][first_level + i - start];
             store_codes(k, chunk.states[k] + i, ivec4(pairs << 16, pairs) >> 16, new_scales[k]);
         }
     }
@@ -187,7 +187,7 @@ void update_block(uint block, uint team) {
 
 void main() {
     chunk = own_chunk();
-    uint id = gl_LocalInvocationID.x, end = quads_in(chunk), size = gl_WorkGroupSize.x;
+    uint id = gl_LocalInvocationID.x, end = vec4s_in(chunk), size = gl_WorkGroupSize.x;
 
     if (SKIP_NONFINITE) {
         if (norms[0].largest >= INFINITE) {
@@ -208,12 +208,12 @@ void main() {
 
     if (has_codes(0) || has_codes(1) || has_codes(2)) {
         uint teams = size / team_size(), team = teams > 1 ? id / team_size() : 0;
-        for (uint first = 0; first * BLOCK_QUADS < end; first += teams) {
+        for (uint first = 0; first * BLOCK_VEC4S < end; first += teams) {
             update_block(first + team, team);
         }
     } else {
         for (uint i = id; i < end; i += size) {
-            update_quad(i, ivec3(0), streams_of(i / BLOCK_QUADS));
+            update_vec4(i, ivec3(0), streams_of(i / BLOCK_VEC4S));
         }
     }
 }

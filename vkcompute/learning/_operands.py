@@ -1,19 +1,30 @@
-"""From what callers pass as weights and gradients to checked memory.
+"""From what callers pass as weights and gradients to the checked operands of an update.
 
 A label says what a value is in an error, such as "parameter 3".
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from .._array import Array
-from .._backend import Backend, Memory, Shape
-from .._dtypes import DType, HostArray, is_real, is_trainable, shader_format
+from .._array.array import Array, backend_of, describe, tensor_of, whole_tensor
+from .._array.compute import Compute, backend_behind, compute_of, named_compute
+from .._base.dtypes import DType, HostArray, is_real, is_trainable
+from .._base.errors import Error, warn_once
+from .._base.tensor import Shape, Tensor
+from .._engine.backend import Backend
+from .._engine.cpu import CPU, host_array
+from .._engine.devices import device_name
 
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
+
+_ARRAY, _LAYOUT, _WHOLE, _ADDRESSES = map(
+    attrgetter, ("array", "layout", "whole", "storage.memory.addresses")
+)
 
 
 def _address(array: HostArray) -> int:
@@ -57,49 +68,70 @@ def _as_gradient(value: Any, label: str) -> HostArray:
     return array
 
 
-def _memories(
+def operand_of(array: Array) -> Any:
+    """An update takes a Vulkan array as its tensor, and one on the CPU as its NumPy array."""
+    tensor = whole_tensor(array)
+    return host_array(tensor) if tensor.storage.backend is CPU else tensor
+
+
+def _operands(
     values: Sequence[Any], labels: Sequence[str], convert: Callable[[Any, str], HostArray]
-) -> list[Memory]:
+) -> list[Any]:
     ndarray = np.ndarray
+    if values and type(values[0]) is Array and backend_of(values[0]) is CPU:
+        with suppress(AttributeError):
+            return [*map(_ARRAY, map(tensor_of, values))]
     return [
-        v if type(v) is ndarray else v._memory if isinstance(v, Array) else convert(v, label)
+        v if type(v) is ndarray else operand_of(v) if isinstance(v, Array) else convert(v, label)
         for v, label in zip(values, labels, strict=True)
     ]
 
 
-def weight_memories(values: Sequence[Any], labels: Sequence[str]) -> list[Memory]:
-    return _memories(values, labels, _as_weights)
+def weight_operands(values: Sequence[Any], labels: Sequence[str]) -> list[Any]:
+    return _operands(values, labels, _as_weights)
 
 
-def gradient_memories(values: Sequence[Any], labels: Sequence[str]) -> list[Memory]:
-    return _memories(values, labels, _as_gradient)
+def gradient_operands(values: Sequence[Any], labels: Sequence[str]) -> list[Any]:
+    return _operands(values, labels, _as_gradient)
 
 
-def layouts(memories: Sequence[Memory]) -> list[object]:
+def resident(values: Sequence[Any]) -> tuple[list[Tensor], list[object], list[Any]] | None:
+    """Their tensors, layouts and addresses, if all are whole arrays on Vulkan. It is quick."""
+    try:
+        tensors = [*map(tensor_of, values)]
+        addresses = [*map(_ADDRESSES, tensors)]
+    except (AttributeError, Error):
+        return None
+    return (tensors, [*map(_LAYOUT, tensors)], addresses) if all(map(_WHOLE, tensors)) else None
+
+
+def layouts(backend: Backend, operands: Sequence[Any]) -> list[object]:
     """All that the checks below and a prepared update depend on."""
     ndarray = np.ndarray
     return [
-        (m.shape, m.dtype, m.strides, m.flags.num) if type(m) is ndarray else m.layout
-        for m in memories
+        (x.shape, x.dtype, x.strides, x.flags.num)
+        if type(x) is ndarray
+        else x and x.storage.backend is backend and x.layout
+        for x in operands
     ]
 
 
-def _check_device(backend: Backend, memory: Memory, label: str) -> None:
-    if not (isinstance(memory, np.ndarray) or backend.owns(memory)):
+def _check_device(backend: Backend, operand: Any, label: str) -> None:
+    if not (isinstance(operand, np.ndarray) or operand.storage.backend is backend):
         device = "the CPU" if backend.info is None else backend.info.name
         raise ValueError(f"{label} is on another device; this update runs on {device}")
 
 
-def check_writable(memory: Memory, label: str) -> None:
-    if isinstance(memory, np.ndarray):
-        if not memory.flags.writeable:
+def check_writable(operand: Any, label: str) -> None:
+    if isinstance(operand, np.ndarray):
+        if not operand.flags.writeable:
             raise ValueError(f"{label} is read-only")
-        axes = zip(memory.shape, memory.strides, strict=True)
-        if memory.size and any(length > 1 and stride == 0 for length, stride in axes):
+        axes = zip(operand.shape, operand.strides, strict=True)
+        if operand.size and any(length > 1 and stride == 0 for length, stride in axes):
             raise ValueError(f"{label} is a broadcast view, whose elements share memory")
 
 
-def check_type(backend: Backend, weights: Memory, label: str) -> None:
+def check_type(backend: Backend, weights: Any, label: str) -> None:
     if not is_trainable(weights.dtype):
         raise TypeError(
             f"{label} is {weights.dtype}; it must be float32, float16, bfloat16 or float64"
@@ -111,26 +143,26 @@ def check_type(backend: Backend, weights: Memory, label: str) -> None:
         )
 
 
-def check_weights(backend: Backend, weights: Memory, label: str) -> None:
+def check_weights(backend: Backend, weights: Any, label: str) -> None:
     check_type(backend, weights, label)
     _check_device(backend, weights, label)
     check_writable(weights, label)
 
 
-def check_shape(memory: Memory, weights: Memory, label: str) -> None:
-    if memory.shape != weights.shape:
-        raise ValueError(f"{label} has shape {memory.shape}, and the weights have {weights.shape}")
+def check_shape(operand: Any, weights: Any, label: str) -> None:
+    if operand.shape != weights.shape:
+        raise ValueError(f"{label} has shape {operand.shape}, and the weights have {weights.shape}")
 
 
 def check_gradient(
-    backend: Backend, gradient: Memory, weights: Memory, label: str, cleared: bool
+    backend: Backend, gradient: Any, weights: Any, label: str, cleared: bool
 ) -> None:
     label = f"the gradient of {label}"
     if not is_real(gradient.dtype):
         raise TypeError(f"{label} must be a dense array of real numbers, not of {gradient.dtype}")
     _check_device(backend, gradient, label)
     check_shape(gradient, weights, label)
-    if not isinstance(gradient, np.ndarray) and shader_format(gradient.dtype) is None:
+    if not isinstance(gradient, np.ndarray) and not gradient.layout.type.is_shader_float:
         raise TypeError(
             f"{label} is {gradient.dtype}; on the device it must be float32, float16 or bfloat16"
         )
@@ -138,7 +170,7 @@ def check_gradient(
         check_writable(gradient, f"clear_grad is on, but {label}")
 
 
-def check_state(backend: Backend, state: Memory, shape: Shape, dtype: DType, label: str) -> None:
+def check_state(backend: Backend, state: Any, shape: Shape, dtype: DType, label: str) -> None:
     _check_device(backend, state, label)
     if state.shape != shape:
         raise ValueError(f"{label} has shape {state.shape}; for these weights it must be {shape}")
@@ -147,8 +179,8 @@ def check_state(backend: Backend, state: Memory, shape: Shape, dtype: DType, lab
     check_writable(state, label)
 
 
-def check_capturable(memories: Sequence[Memory]) -> None:
-    if any(isinstance(memory, np.ndarray) for memory in memories):
+def check_capturable(operands: Sequence[Any]) -> None:
+    if any(isinstance(operand, np.ndarray) for operand in operands):
         raise TypeError(
             "an update in a captured function needs device arrays, not NumPy arrays; move the "
             "model to the device"
@@ -157,20 +189,45 @@ def check_capturable(memories: Sequence[Memory]) -> None:
 
 def note_changes(values: Sequence[Any]) -> None:
     for value in values:
-        if isinstance(value, Array):
-            value._contents.changed()
+        if type(value) is Array:
+            tensor_of(value).storage.version += 1  # Floats have no bounds to forget.
 
 
-def set_aside(backend: Backend, gradient: Memory) -> Memory:
-    if isinstance(gradient, np.ndarray):
-        return gradient.copy()
-    spare = backend.empty(gradient.shape, gradient.dtype)
-    backend.copy(gradient, spare)
-    return spare
+def set_aside(backend: Backend, gradient: Any) -> Any:
+    return gradient.copy() if isinstance(gradient, np.ndarray) else backend.copy(gradient)
 
 
-def clear(backend: Backend, gradient: Memory) -> None:
+def clear(gradient: Any) -> None:
     if isinstance(gradient, np.ndarray):
         gradient[...] = 0
     else:
-        backend.fill([gradient], 0)
+        gradient.storage.backend.fill([gradient])
+
+
+def compute_for(values: Sequence[Any], dtypes: Sequence[Any], device: Any) -> Compute:
+    """Device arrays among the values decide. `dtypes` are those of the weights."""
+    first = next((value for value in values if isinstance(value, Array)), None)
+    if first is not None:
+        return _unless_elsewhere(first, device)
+    if (
+        not isinstance(device, Compute)
+        and device_name(device, default="auto") == "auto"
+        and any(dtype.name == "float64" for dtype in set(dtypes))
+    ):
+        warn_once("vkcompute updates float64 weights on the CPU. Use float32 to run on Vulkan.")
+        return Compute("cpu")
+    return named_compute(device)
+
+
+def _unless_elsewhere(array: Array, device: Any) -> Compute:
+    own = backend_of(array)
+    if isinstance(device, Compute) or (
+        device is not None and device_name(device, default="") not in ("auto", own.name)
+    ):
+        wanted = named_compute(device)
+        if backend_behind(wanted) is not own:
+            raise ValueError(
+                f"device {wanted.device!r} was asked for, but {describe(array)} is elsewhere"
+            )
+        return wanted
+    return compute_of(array)

@@ -7,36 +7,41 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Memory
+from .._base.dtypes import HostArray
+from .._base.tensor import Tensor
 
 _FOREIGN = 0  # The owner of memory that NumPy did not allocate, which could be anyone's.
 
 
-def _owner(memory: Memory) -> int:
-    while isinstance(memory.base, np.ndarray | type(memory)):
-        memory = memory.base
-    return id(memory) if memory.base is None else _FOREIGN
+def _owner(array: HostArray) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array) if array.base is None else _FOREIGN
 
 
-def _plainly_apart(memories: Sequence[Memory]) -> bool:
-    owners = {id(m) if m.base is None else _owner(m) for m in memories}
-    return len(owners) == len(memories) and _FOREIGN not in owners
+def plainly_apart(operands: Sequence[Any]) -> bool:
+    owners = {
+        id(x.storage) if type(x) is Tensor else id(x) if x.base is None else _owner(x)
+        for x in operands
+    }
+    return len(owners) == len(operands) and _FOREIGN not in owners
 
 
-def _place(memory: Memory) -> tuple[Any, ...]:
+def _place(memory: Any) -> tuple[Any, ...]:
+    """A device tensor is whole here, so it overlaps only another of the same storage."""
     if not isinstance(memory, np.ndarray):
-        return (memory.spans,)
+        return (id(memory.storage),)
     return memory.__array_interface__["data"][0], memory.shape, memory.strides, memory.itemsize
 
 
 def _bounds(place: tuple[Any, ...]) -> tuple[int, int]:
     address, shape, strides, itemsize = place
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    low = address + sum(reach for reach in reaches if reach < 0)
-    return low, low + sum(map(abs, reaches)) + itemsize
+    extents = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low = address + sum(extent for extent in extents if extent < 0)
+    return low, low + sum(map(abs, extents)) + itemsize
 
 
-def _overlaps(memories: Sequence[Memory], places: Sequence[tuple[Any, ...]]) -> Iterator[list[int]]:
+def _overlaps(memories: Sequence[Any], places: Sequence[tuple[Any, ...]]) -> Iterator[list[int]]:
     """Sets of indices, in ascending order, whose memory overlaps."""
     alike = defaultdict(list)
     for index, place in enumerate(places):
@@ -60,11 +65,11 @@ class Overlaps:
         self._question: object = None
         self._answer: list[int] = []
 
-    def endangered_gradients(
+    def aliased_gradients(
         self,
-        targets: Sequence[Memory],
+        targets: Sequence[Any],
         labels: Sequence[str],
-        gradients: Sequence[Memory] = (),
+        gradients: Sequence[Any] = (),
         cleared: Sequence[bool] = (),
     ) -> list[int]:
         """The gradients that the update would overwrite while it still needs them.
@@ -72,11 +77,11 @@ class Overlaps:
         `targets` are the arrays that it updates; any overlap among them is an error.
         """
         memories = [*targets, *gradients]
-        if _plainly_apart(memories):
+        if plainly_apart(memories):
             return []
         places = [_place(memory) for memory in memories]
         if self._question != (places, cleared):
-            endangered: set[int] = set()
+            aliased: set[int] = set()
             for indices in _overlaps(memories, places):
                 shared = [labels[i] for i in indices if i < len(targets)]
                 readers = [i - len(targets) for i in indices[len(shared) :]]
@@ -86,15 +91,14 @@ class Overlaps:
                 if shared and clearing:
                     raise ValueError(f"clear_grad is on, but a gradient is part of {shared[0]}")
                 if shared or clearing:
-                    endangered.update(readers)
-            self._question, self._answer = (places, cleared), sorted(endangered)
+                    aliased.update(readers)
+            self._question, self._answer = (places, cleared), sorted(aliased)
         return self._answer
 
 
-def _extent(memory: Memory) -> tuple[int, int]:
-    """Device memory overlaps only where it is the same, so a hash can stand for its address."""
+def _extent(memory: Any) -> tuple[int, int]:
     place = _place(memory)
-    return _bounds(place) if len(place) > 1 else (hash(place), hash(place) + 1)
+    return _bounds(place) if len(place) > 1 else (place[0], place[0] + 1)
 
 
 class Extents:
@@ -110,11 +114,11 @@ class Extents:
     def _touched(self, low: int, high: int) -> slice:
         return slice(bisect_right(self._highs, low), bisect_left(self._lows, high))
 
-    def near(self, memory: Memory) -> list[int]:
+    def near(self, memory: Any) -> list[int]:
         touched = self._members[self._touched(*_extent(memory))] if memory.size else []
         return [index for members in touched for index in members]
 
-    def append(self, memory: Memory) -> None:
+    def append(self, memory: Any) -> None:
         if memory.size:
             low, high = _extent(memory)
             touched = self._touched(low, high)

@@ -1,4 +1,4 @@
-"""State in low precision. _numerics/formats.py explains the codes."""
+"""State in low precision. _kernels/update/formats.py explains the codes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._array import Array
-from .._backend import SCALED_BLOCK, Shape, StateKind
-from .._checks import values_to_write
-from .._compute import Compute
-from .._dtypes import FLOAT32, INT32, DType, HostArray
-from .._numerics.blocks import PART_ELEMENTS, in_whole_blocks
-from .._numerics.formats import HALFWAY
-from .._numerics.storage import pack, unpacked
+from .._array.array import Array, read_parts, wrap, write_parts
+from .._base.checks import values_to_write
+from .._base.dtypes import FLOAT32, INT32, DType, HostArray, element_type
+from .._base.slices import PART_ELEMENTS, in_whole_blocks
+from .._base.tensor import Shape
+from .._engine.backend import Backend
+from .._kernels.update.formats import HALFWAY
+from .._kernels.update.rule import SCALED_BLOCK, StateKind
+from .._kernels.update.storage import pack, unpacked
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
 # The types that hold each format's codes. NumPy has no bfloat16 of its own.
@@ -43,7 +44,7 @@ def scales_shape(shape: Shape) -> Shape:
 class Packed:
     """An optimizer's state in bfloat16 or 8 bits. It reads and writes as float32."""
 
-    dtype = FLOAT32
+    dtype = FLOAT32.dtype
 
     def __init__(self, codes: Array, scales: Array | None) -> None:
         self._codes, self._scales = codes, scales
@@ -57,8 +58,8 @@ class Packed:
         return sum(array.nbytes for array in stored_arrays(self).values())
 
     def numpy(self) -> HostArray:
-        values = np.empty(prod(self.shape), FLOAT32)
-        for start, part in self._parts():
+        values = np.empty(prod(self.shape), np.float32)
+        for start, part in state_parts(self):
             values[start : start + len(part)] = part
         return values.reshape(self.shape)
 
@@ -66,27 +67,12 @@ class Packed:
         """Replace the contents with the nearest that can be stored."""
         array = values_to_write(values, self.shape)
         flat, size = np.broadcast_to(array, self.shape).flat, prod(self.shape)
-        self._write_parts(flat[i : i + PART_ELEMENTS] for i in range(0, size, PART_ELEMENTS))
-
-    def _parts(self) -> Iterator[tuple[int, HostArray]]:
-        scales = None if self._scales is None else self._scales.numpy()
-        return ((start, unpacked(codes, scales, start)) for start, codes in self._codes._parts())
-
-    def _write_parts(self, parts: Iterable[HostArray]) -> None:
-        scales = None if self._scales is None else np.zeros(self._scales.shape, INT32)
-
-        def packed() -> Iterator[HostArray]:
-            for start, values in in_whole_blocks(parts, FLOAT32):
-                codes = np.empty(len(values), self._codes.dtype)
-                pack(values, codes, scales, start, HALFWAY)
-                yield codes
-
-        self._codes._write_parts(packed())
-        if self._scales is not None and scales is not None:
-            self._scales.write(scales)
+        write_state_parts(
+            self, (flat[i : i + PART_ELEMENTS] for i in range(0, size, PART_ELEMENTS))
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        return self.numpy().astype(dtype or FLOAT32, copy=False)
+        return self.numpy().astype(dtype or np.float32, copy=False)
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, format={next(iter(stored_arrays(self)))[1:]!r})"
@@ -108,11 +94,38 @@ def stored_arrays(state: StateArray) -> dict[str, Array]:
     return {f".{name}": state._codes, **scales}
 
 
-def zeroed_states(compute: Compute, forms: Sequence[tuple[Shape, DType]]) -> list[StateArray]:
+def state_parts(state: StateArray) -> Iterator[tuple[int, HostArray]]:
+    """Its values in flat pieces of bounded size, each with its position."""
+    if not isinstance(state, Packed):
+        return read_parts(state)
+    scales = None if state._scales is None else state._scales.numpy()
+    return ((start, unpacked(codes, scales, start)) for start, codes in read_parts(state._codes))
+
+
+def write_state_parts(state: StateArray, parts: Iterable[HostArray]) -> None:
+    """Replaces its values, in order, with those of pieces of any size."""
+    if not isinstance(state, Packed):
+        return write_parts(state, parts)
+    scales = None if state._scales is None else np.zeros(state._scales.shape, np.int32)
+
+    def packed() -> Iterator[HostArray]:
+        for start, values in in_whole_blocks(parts, FLOAT32.dtype):
+            codes = np.empty(len(values), state._codes.dtype)
+            pack(values, codes, scales, start, HALFWAY)
+            yield codes
+
+    write_parts(state._codes, packed())
+    if state._scales is not None and scales is not None:
+        state._scales.write(scales)
+
+
+def zeroed_states(backend: Backend, forms: Sequence[tuple[Shape, DType]]) -> list[StateArray]:
     """Allocated together, so that they share blocks and one dispatch reaches them all."""
     scaled = [shape for shape, dtype in forms if dtype.kind in "iu" and dtype.itemsize == 1]
-    memories = compute._backend.zeros([*forms, *((scales_shape(s), INT32) for s in scaled)])
-    arrays = [Array(compute, memory) for memory in memories]
+    wanted = [(shape, element_type(dtype)) for shape, dtype in forms]
+    tensors = backend.allocate([*wanted, *((scales_shape(shape), INT32) for shape in scaled)])
+    backend.fill(tensors)
+    arrays = [*map(wrap, tensors)]
     scales = iter(arrays[len(forms) :])
     return [
         Packed(array, next(scales) if dtype.itemsize == 1 else None)

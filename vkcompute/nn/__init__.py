@@ -1,11 +1,15 @@
 """Layers, activations and losses, for training a whole model on the device."""
 
-from .._tape import no_grad
-from ..ops._elementwise import gelu, relu, sigmoid, tanh
+from .._array.array import Parameter
+from .._array.functions import gelu, relu, sigmoid, tanh
+from .._array.modes import no_grad
+from ._checkpoint import checkpoint
 from ._layers import (
     GELU,
     Dropout,
     Embedding,
+    Flatten,
+    Identity,
     LayerNorm,
     Linear,
     ReLU,
@@ -23,14 +27,18 @@ __all__ = [
     "GELU",
     "Dropout",
     "Embedding",
+    "Flatten",
+    "Identity",
     "LayerNorm",
     "Linear",
     "Module",
+    "Parameter",
     "ReLU",
     "Sequential",
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "checkpoint",
     "cross_entropy",
     "gelu",
     "log_softmax",

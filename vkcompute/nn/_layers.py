@@ -1,19 +1,21 @@
 """Layers, with torch's arguments, names and starting distributions. They start on the CPU."""
 
 from collections.abc import Iterator, Sequence
-from math import sqrt
+from math import prod, sqrt
 from typing import Any
 
 import numpy as np
 
-from .._array import Array
-from .._checks import count, flag, integers, non_negative, real_array, up_to_one
-from .._compute import Compute
-from .._dtypes import HostArray
-from .._parameter import Parameter
-from ..ops import matmul, take
-from ..ops._elementwise import gelu, relu, sigmoid, tanh
-from ..ops._launch import arrays
+from .._array.array import Array, Parameter, backend_of, wrap
+from .._array.compute import Compute
+from .._array.functions import gelu, relu, sigmoid, tanh
+from .._array.guards import attributes_of, guarded
+from .._array.indexing import take
+from .._array.matmul import matmul
+from .._array.operands import arrays
+from .._array.shapes import axes_of_array
+from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
+from .._base.dtypes import HostArray
 from ._module import Module
 from ._normalizing import scaled_and_shifted, softmax, standardized
 from ._random import dropout_factors, generator, seeded
@@ -27,9 +29,41 @@ def _with_parameter(x: Any, parameter: Parameter) -> list[Array]:
     try:
         return arrays(x, parameter)
     except ValueError as error:
-        if isinstance(x, Array) and x._compute._backend is not parameter.data._compute._backend:
+        if isinstance(x, Array) and backend_of(x) is not backend_of(parameter.data):
             raise ValueError(f"{error}; move the model with model.to(device)") from None
         raise
+
+
+def _numbered(module: Module) -> tuple[Any, ...]:
+    return tuple([item for name, item in attributes_of(module).items() if name.isdigit()])
+
+
+class Identity(Module):
+    """Returns its input. As in torch, it ignores any arguments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim` into one."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = integers("start_dim and end_dim", (start_dim, end_dim))
+
+    def forward(self, x: Any) -> Array:
+        (array,) = arrays(x)
+        (start,), (end,) = axes_of_array(array, self.start_dim), axes_of_array(array, self.end_dim)
+        if start > end:
+            raise ValueError(f"{self} starts after its end, for an input of shape {array.shape}")
+        shape = array.shape
+        return array.reshape(*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :])
+
+    def _arguments(self) -> str:
+        return f"{self.start_dim}, {self.end_dim}"
 
 
 class Sequential(Module):
@@ -42,7 +76,7 @@ class Sequential(Module):
             setattr(self, str(index), module)
 
     def __iter__(self) -> Iterator[Any]:
-        return (module for name, module in vars(self).items() if name.isdigit())
+        return iter(guarded(self, _numbered))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -89,8 +123,8 @@ class Linear(Module):
             raise ValueError(f"{self} got an input of shape {x.shape}")
         if self._connected is not None:
             # Optimizer.to moves only the parameters.
-            if self._connected._compute._backend is not weight._compute._backend:
-                self._connected = arrays(weight, self.weight.mask)[1]
+            if backend_of(self._connected) is not backend_of(weight):
+                self._connected = wrap(backend_of(weight).upload(self.weight.mask))
             weight = weight * self._connected
         return matmul(x, weight.T, self.bias)
 

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from .._array import Array
-from .._checks import choice, integers
-from .._dtypes import FLOAT32
-from .._maths import Function as F
-from ..ops._autograd import record
-from ..ops._launch import apply, arrays, as_row_major, empty
-from ..ops._ranges import checked_indices
-from ..ops._reductions import one_over
+from .._array.array import Array, backend_of, tensor_of, wrap
+from .._array.autograd import record
+from .._array.elementwise import DIFFERENCE_TIMES, NOT_EQUAL, SQUARED_DIFFERENCE, WHERE
+from .._array.operands import apply, arrays, as_row_major, is_integer, type_of
+from .._array.ranges import check_indices
+from .._array.reductions import one_over
+from .._base.checks import choice, integers
+from .._base.dtypes import FLOAT32, INT32
+from .._base.tensor import Shape, empty
+from .._kernels.cross_entropy import CrossEntropy
 
 
 def _check_reduction(reduction: str) -> None:
@@ -17,19 +19,17 @@ def _check_reduction(reduction: str) -> None:
 
 
 def _row_losses(logits: Array, labels: Array) -> Array:
-    def run(target: Array, logits: Array, labels: Array, factors: Array | None) -> Array:
+    def run(shape: Shape, *inputs: Array) -> Array:
+        target = empty(backend_of(inputs[0]), shape)
         if target.size:
-            memories = target._memory, logits._memory, labels._memory
-            maths = target._compute._backend.maths
-            maths.cross_entropy(*memories, None if factors is None else factors._memory)
-        return target
+            backend_of(inputs[0]).launch(CrossEntropy(), [target], [*map(tensor_of, inputs)])
+        return wrap(target)
 
     def pull_back(g: Array, logits: Array, labels: Array) -> Array:
-        return run(empty(g._compute, logits.shape), logits, labels, as_row_major(g, FLOAT32))
+        return run(logits.shape, logits, labels, as_row_major(g, FLOAT32))
 
-    rows = as_row_major(logits, FLOAT32)
-    losses = run(empty(logits._compute, labels.shape), rows, labels, None)
-    return record(losses, (logits, pull_back, rows, labels))
+    rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
+    return record(run(labels.shape, rows, labels), (logits, pull_back, rows, labels))
 
 
 def cross_entropy(
@@ -47,15 +47,16 @@ def cross_entropy(
             "the labels' shape and then an axis of classes"
         )
     classes = logits.shape[-1]
-    flat = checked_indices(labels, classes, "label", ignored).reshape(labels.size)
+    check_indices(tensor_of(labels), classes, "label", ignored)
+    flat = as_row_major(labels, INT32).reshape(labels.size)
     if 0 <= ignored < classes:  # The kernel skips what is out of range.
-        flat, ignored = apply(F.WHERE, flat == ignored, -1, flat, integers=True), -1
+        flat, ignored = apply(WHERE, flat == ignored, -1, flat, integers=True), -1
     losses = _row_losses(logits.reshape(labels.size, classes), flat)
     if reduction == "none":
         return losses.reshape(labels.shape)
     if reduction == "sum":
         return losses.sum()
-    return losses.sum() / apply(F.NOT_EQUAL, flat, ignored, over=[0], integers=True).reshape(())
+    return losses.sum() / apply(NOT_EQUAL, flat, ignored, over=[0], integers=True).reshape(())
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Array:
@@ -67,9 +68,9 @@ def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Array:
     scale = one_over(a.size) if reduction == "mean" else 1.0
 
     def pull_back(g: Array, own: Array, other: Array) -> Array:
-        return apply(F.DIFFERENCE_TIMES, own, other, g, scale=2 * scale)
+        return apply(DIFFERENCE_TIMES, own, other, g, scale=2 * scale)
 
     axes = range(0 if reduction == "none" else a.ndim)
-    loss = apply(F.SQUARED_DIFFERENCE, a, b, over=axes, scale=scale)
+    loss = apply(SQUARED_DIFFERENCE, a, b, over=axes, scale=scale)
     record(loss, (a, pull_back, a, b), (b, pull_back, b, a))
     return loss if reduction == "none" else loss.reshape(())

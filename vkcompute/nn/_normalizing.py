@@ -3,55 +3,63 @@
 from math import prod
 from typing import Any
 
-from .._array import Array
-from .._backend import Shape
-from .._maths import Function as F
-from ..ops._autograd import record, unchanged
-from ..ops._launch import apply, arrays
-from ..ops._reductions import one_over, peak
-from ..ops._shapes import axes_of
+import numpy as np
+
+from .._array.array import Array
+from .._array.autograd import record, unchanged
+from .._array.elementwise import DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARED_DIFFERENCE
+from .._array.functions import EXP
+from .._array.operands import apply, arrays
+from .._array.reductions import centre, extreme, one_over
+from .._array.shapes import axes_of_array
+from .._base.tensor import Shape
+from .._kernels.elementwise import COPY, Function
+
+EXP_OF_DIFFERENCE_OVER = Function(36, lambda a, b, c: np.exp(a - b) / c)
+DIFFERENCE_MINUS_LOG = Function(37, lambda a, b, c: a - b - np.log(c))
+INVERSE_ROOT_OF_SUM = Function(38, lambda a, b: 1 / np.sqrt(a + b))
 
 
-def _peak_and_total(x: Array, axes: Shape) -> tuple[Array, Array]:
-    largest = peak(x, axes)
-    return largest, apply(F.EXP_OF_DIFFERENCE_OVER, x, largest, 1.0, over=axes)
+def _max_and_sum(x: Array, axes: Shape) -> tuple[Array, Array]:
+    largest = extreme(x, axes)
+    return largest, apply(EXP_OF_DIFFERENCE_OVER, x, largest, 1.0, over=axes)
 
 
 def softmax(x: Any, axis: int = -1) -> Array:
     """exp(x) / Σ exp(x) along the axis. It does not overflow, and −inf gives exactly 0."""
     (x,) = arrays(x)
-    axes = axes_of(x, [axis])
+    axes = axes_of_array(x, [axis])
 
     def pull_back(g: Array, y: Array) -> Array:
-        return apply(F.DIFFERENCE_TIMES, g, apply(F.MULTIPLY, g, y, over=axes), y)
+        return apply(DIFFERENCE_TIMES, g, apply(MULTIPLY, g, y, over=axes), y)
 
-    y = apply(F.EXP_OF_DIFFERENCE_OVER, x, *_peak_and_total(x, axes))
+    y = apply(EXP_OF_DIFFERENCE_OVER, x, *_max_and_sum(x, axes))
     return record(y, (x, pull_back, y))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Array:
     (x,) = arrays(x)
-    axes = axes_of(x, [axis])
+    axes = axes_of_array(x, [axis])
 
     def pull_back(g: Array, y: Array) -> Array:
-        return apply(F.MULTIPLY_ADD, apply(F.EXP, y), apply(F.COPY, g, over=axes, scale=-1), g)
+        return apply(MULTIPLY_ADD, apply(EXP, y), apply(COPY, g, over=axes, scale=-1), g)
 
-    y = apply(F.DIFFERENCE_MINUS_LOG, x, *_peak_and_total(x, axes))
+    y = apply(DIFFERENCE_MINUS_LOG, x, *_max_and_sum(x, axes))
     return record(y, (x, pull_back, y))
 
 
 def standardized(x: Array, axes: Shape, eps: float) -> Array:
     """(x − mean) / √(variance + ε)"""
     share = one_over(prod(x.shape[axis] for axis in axes))
-    mean = apply(F.COPY, x, over=axes, scale=share)
-    variance = apply(F.SQUARED_DIFFERENCE, x, mean, over=axes, scale=share)
-    factor = apply(F.INVERSE_ROOT_OF_SUM, variance, eps)
+    mean = centre(x, axes)
+    variance = apply(SQUARED_DIFFERENCE, x, mean, over=axes, scale=share)
+    factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)
 
     def pull_back(g: Array, y: Array, factor: Array) -> Array:
-        across = apply(F.MULTIPLY_ADD, y, apply(F.MULTIPLY, g, y, over=axes, scale=-share), g)
-        return apply(F.DIFFERENCE_TIMES, across, apply(F.COPY, g, over=axes, scale=share), factor)
+        across = apply(MULTIPLY_ADD, y, apply(MULTIPLY, g, y, over=axes, scale=-share), g)
+        return apply(DIFFERENCE_TIMES, across, apply(COPY, g, over=axes, scale=share), factor)
 
-    y = apply(F.DIFFERENCE_TIMES, x, mean, factor)
+    y = apply(DIFFERENCE_TIMES, x, mean, factor)
     return record(y, (x, pull_back, y, factor))
 
 
@@ -59,8 +67,8 @@ def scaled_and_shifted(x: Array, weight: Array, bias: Array) -> Array:
     """The weight and bias have the shape of x's last axes."""
     leading, shape = range(x.ndim - weight.ndim), weight.shape
     return record(
-        apply(F.MULTIPLY_ADD, x, weight, bias),
+        apply(MULTIPLY_ADD, x, weight, bias),
         (x, lambda g, weight: g * weight, weight),
-        (weight, lambda g, x: apply(F.MULTIPLY, g, x, over=leading).reshape(shape), x),
+        (weight, lambda g, x: apply(MULTIPLY, g, x, over=leading).reshape(shape), x),
         (bias, unchanged),
     )

@@ -4,21 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, fed_number
-from .._dtypes import FLOAT32, INT32
-from .._errors import Error
-from .._maths import Function, row_major
-from .._tape import local
-from ..ops._launch import Positions, apply
+from .._array.array import Array, backend_of, wrap
+from .._array.modes import mode
+from .._array.operands import apply
+from .._base.dtypes import FLOAT32, INT32
+from .._base.errors import Error
+from .._base.tensor import iota, row_major
+from .._kernels.elementwise import Function
+from .._kernels.random import random_bits
 
 _RESOLUTION = 2**24  # of RANDOM_BELOW in shaders/include/functions.glsl
 _generator = np.random.default_rng()
+
+RANDOM_BELOW = Function(
+    14, lambda i, key, limit: random_bits(i.astype("u4"), key.astype("u4")) >> 8 < limit
+)
 
 
 def manual_seed(seed: int) -> None:
     """Seed the weights of new layers, and every `Dropout` that has no seed of its own."""
     global _generator
-    if local.capturing:
+    if mode.capturing:
         raise Error("manual_seed cannot be replayed; call it outside the captured function")
     _generator = seeded(seed)
 
@@ -36,19 +42,18 @@ def generator() -> np.random.Generator:
 def dropout_factors(like: Array, p: float, own: np.random.Generator | None) -> Array:
     """0 with probability p, and else 1 / (1 − p). Each replay draws a new key for them."""
 
-    def draw() -> Any:
-        return (own or generator()).integers(-(2**31), 2**31, dtype=np.int32)
+    backend = backend_of(like)
 
-    tape = local.tape
-    key = int(draw()) if tape is None else fed_number(tape, like._compute, INT32, draw)
-    positions = Positions(like.shape, row_major(like.shape))
-    return apply(
-        Function.RANDOM_BELOW,
-        positions,
-        key,
+    def draw(_: object = None) -> Any:
+        return np.array((own or generator()).integers(-(2**31), 2**31, dtype=np.int32))
+
+    def new_key() -> Array | int:
+        return int(draw()) if mode.capture is None else wrap(backend.fed((), INT32, draw))
+
+    key = new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
+    positions, limit = (
+        wrap(iota(backend, like.shape, row_major(like.shape))),
         round((1 - p) * _RESOLUTION),
-        compute=like._compute,
-        integers=True,
-        dtype=FLOAT32,
-        scale=1 / (1 - p) if p < 1 else 0.0,
     )
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return apply(RANDOM_BELOW, positions, key, limit, integers=True, type_=FLOAT32, scale=scale)

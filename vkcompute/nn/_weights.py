@@ -1,64 +1,81 @@
 """A model's weights, to and from dicts and safetensors files."""
 
+import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from .. import _safetensors
-from .._array import Array
-from .._checks import saved_array
-from .._dtypes import HostArray
-from .._errors import CheckpointError
-from .._files import replacing
-from .._interrupts import held_firmly
-from .._parameter import Parameter
-from .._tape import refuse_reading
+from .._array.array import Array, refuse_repeats, storable, tensor_of
+from .._array.modes import refuse_reading
+from .._base import safetensors
+from .._base.checks import saved_array
+from .._base.dtypes import HostArray, named_type
+from .._base.errors import CheckpointError
+from .._base.files import replacing
+from .._base.interrupts import held_firmly
+
+_log = logging.getLogger("vkcompute")
 
 
-def _as_numpy(name: str, value: Any) -> HostArray:
+def _fitting(name: str, value: Any, target: Any) -> HostArray:
     try:
-        return saved_array(name, value)
+        array = storable(saved_array(name, value), target.dtype)
     except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{name} is not an array of numbers: {error}") from error
+        raise CheckpointError(f"{name} is not an array of numbers that fit: {error}") from error
+    if array.shape != target.shape:
+        raise CheckpointError(f"{name} has shape {array.shape}, and the model's has {target.shape}")
+    if isinstance(target, Array):
+        refuse_repeats(tensor_of(target))
+    return array
 
 
-def restore(parameters: Mapping[str, Parameter], state: Mapping[str, Any], strict: bool) -> None:
+def restore(
+    arrays: Mapping[str, Any], state: Mapping[str, Any], strict: bool
+) -> tuple[list[str], list[str]]:
+    """Returns the names that the state lacks, and those that the arrays lack."""
     refuse_reading("a state dict")
     if not isinstance(state, Mapping):
         raise TypeError(f"a state dict maps names to arrays; got {type(state).__name__}")
-    # A shared parameter is needed under only one of its names.
-    given = {id(p) for name, p in parameters.items() if name in state}
-    missing = [name for name, p in parameters.items() if id(p) not in given]
-    unknown = [name for name in state if name not in parameters]
+    # A shared array is needed under only one of its names. As in torch, the last one counts.
+    given = {id(array): name for name, array in arrays.items() if name in state}
+    missing = [name for name, array in arrays.items() if id(array) not in given]
+    unknown = [name for name in state if name not in arrays]
     if strict and (missing or unknown):
         raise CheckpointError(f"the weights do not fit: missing {missing}, unknown {unknown}")
-    values = {name: _as_numpy(name, state[name]) for name in parameters if name in state}
+    values = {name: _fitting(name, state[name], x) for name, x in arrays.items() if name in state}
+    if missing and unknown and not values:
+        _log.warning(
+            "Nothing was loaded, since no name matches: the state dict has %r and the module %r.",
+            *(unknown[0], missing[0]),
+        )
     for name, array in values.items():
-        if array.shape != (shape := parameters[name].shape):
-            raise CheckpointError(f"{name} has shape {array.shape}, and the model's has {shape}")
+        last = given[id(arrays[name])]
+        if last != name and not np.array_equal(array, values[last], equal_nan=True):
+            _log.warning(
+                "%s and %s are tied, but were given different values; %s's count.", name, last, last
+            )
     with held_firmly:
-        for name, array in values.items():
-            if isinstance(data := parameters[name].data, Array):
-                data.write(array)
+        for name in given.values():
+            if isinstance(target := arrays[name], Array):
+                target.write(values[name])
             else:
-                np.copyto(data, array, "unsafe")
+                np.copyto(target, values[name], "unsafe")
+    return missing, unknown
 
 
 def save(state: dict[str, HostArray], path: str | os.PathLike[str]) -> None:
     tensors = {name: np.asarray(values, order="C") for name, values in state.items()}
     with replacing(path) as draft:
         # Hugging Face's loaders want to be told that the layout is torch's.
-        _safetensors.write(draft, tensors, {"format": "pt"})
+        safetensors.write(draft, tensors, {"format": "pt"})
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, HostArray]:
-    with suppress(ImportError):
-        import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+    named_type("bfloat16")  # This teaches it to NumPy.
 
-    with _safetensors.opened(path) as file:
+    with safetensors.opened(path) as file:
         try:
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except TypeError as error:  # NumPy lacks the type.

@@ -1,21 +1,35 @@
 """Differentiable array maths. Arithmetic, reductions and reshaping are on `Array` itself."""
 
-from ._custom import custom
-from ._elementwise import cos, exp, log, maximum, minimum, sin, sqrt, tanh, where
-from ._indexing import take
-from ._matmul import matmul
+from .._array.custom import custom
+from .._array.elementwise import clip, maximum, minimum, where
+from .._array.functions import cos, erf, exp, log, rsqrt, sin, sqrt, tanh
+from .._array.indexing import take, take_along_axis
+from .._array.joining import concatenate, pad, split, stack
+from .._array.matmul import matmul
+from .._array.reductions import cumsum
+from .._array.shapes import broadcast_to
 
 __all__ = [
+    "broadcast_to",
+    "clip",
+    "concatenate",
     "cos",
+    "cumsum",
     "custom",
+    "erf",
     "exp",
     "log",
     "matmul",
     "maximum",
     "minimum",
+    "pad",
+    "rsqrt",
     "sin",
+    "split",
     "sqrt",
+    "stack",
     "take",
+    "take_along_axis",
     "tanh",
     "where",
 ]

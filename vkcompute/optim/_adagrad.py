@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _rules
+from ..learning._adagrad import ADADELTA, ADAGRAD, adadelta_scalars, adagrad_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -22,7 +22,7 @@ class Adagrad(Optimizer):
     w ← w − lr / (1 + (t − 1) · lr_decay) · g / (√s + ε)
     """
 
-    _rule = _rules.ADAGRAD
+    _rule = ADAGRAD
     _states = (("sum", None),)
     _if_unsaved: ClassVar[Settings] = {"initial_accumulator_value": 0.0}
 
@@ -46,7 +46,7 @@ class Adagrad(Optimizer):
         super().__init__(params, settings, options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        return _rules.adagrad_scalars(group["lr"], group["lr_decay"], group["eps"], now.step)
+        return adagrad_scalars(group["lr"], group["lr_decay"], group["eps"], now.step)
 
 
 class Adadelta(Optimizer):
@@ -58,7 +58,7 @@ class Adadelta(Optimizer):
     w ← w − lr · Δ
     """
 
-    _rule = _rules.ADADELTA
+    _rule = ADADELTA
     _states = (("square_avg", None), ("acc_delta", None))
 
     def __init__(
@@ -74,4 +74,4 @@ class Adadelta(Optimizer):
         super().__init__(params, settings, options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        return _rules.adadelta_scalars(group["lr"], group["rho"], group["eps"])
+        return adadelta_scalars(group["lr"], group["rho"], group["eps"])

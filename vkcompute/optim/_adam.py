@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _rules
+from ..learning._adam import ADAM, AFFECT_ADAM, adam_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -26,7 +26,7 @@ class Adam(Optimizer):
     to g, or with decoupled_weight_decay multiplies w by 1 − lr·λ.
     """
 
-    _rule = _rules.ADAM
+    _rule = ADAM
     _states = (("exp_avg", None), ("exp_avg_sq", None), ("max_exp_avg_sq", "amsgrad"))
     _if_unsaved: ClassVar[Settings] = {"amsgrad": False}
 
@@ -54,7 +54,7 @@ class Adam(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         (beta1, beta2), t = group["betas"], now.step
-        return _rules.adam_scalars(group["lr"], beta1, beta2, group["eps"], beta1**t, beta2**t)
+        return adam_scalars(group["lr"], beta1, beta2, group["eps"], beta1**t, beta2**t)
 
 
 class AdamW(Adam):
@@ -82,4 +82,4 @@ class AdamW(Adam):
 class AffectAdam(Adam):
     """Adam's arguments and numbers through the affect-adam shader, with L2 folded in."""
 
-    _rule = _rules.AFFECT_ADAM
+    _rule = AFFECT_ADAM

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..learning import _rules
+from ..learning._adam_variants import (
+    ADAMAX,
+    NADAM,
+    RADAM,
+    adamax_scalars,
+    nadam_momentum,
+    nadam_scalars,
+    radam_scalars,
+)
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -24,7 +32,7 @@ class NAdam(Optimizer):
     All else is as in Adam.
     """
 
-    _rule = _rules.NADAM
+    _rule = NADAM
     _numbers = ("mu_product",)
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
@@ -51,12 +59,12 @@ class NAdam(Optimizer):
 
     def _advance(self, group: Settings, before: Progress) -> Progress:
         t, product = before.step + 1, dict(before.numbers).get("mu_product", 1.0)
-        mu = _rules.nadam_momentum(group["betas"][0], group["momentum_decay"], t)
+        mu = nadam_momentum(group["betas"][0], group["momentum_decay"], t)
         return Progress(t, before.untouched, (("mu_product", product * mu),))
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
-        return _rules.nadam_scalars(
+        return nadam_scalars(
             group["lr"],
             beta1,
             beta2,
@@ -75,7 +83,7 @@ class RAdam(Optimizer):
     w ← w − lr · m̂ · r√(1 − β₂ᵗ) / (√v + ε)  once ρₜ > 5, and until then  w ← w − lr · m̂
     """
 
-    _rule = _rules.RADAM
+    _rule = RADAM
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
     def __init__(
@@ -99,7 +107,7 @@ class RAdam(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
-        return _rules.radam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
+        return radam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
 
 
 class Adamax(Optimizer):
@@ -109,7 +117,7 @@ class Adamax(Optimizer):
     w ← w − lr · m̂ / u
     """
 
-    _rule = _rules.ADAMAX
+    _rule = ADAMAX
     _states = (("exp_avg", None), ("exp_inf", None))
 
     def __init__(
@@ -126,4 +134,4 @@ class Adamax(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
-        return _rules.adamax_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
+        return adamax_scalars(group["lr"], beta1, beta2, group["eps"], now.step)

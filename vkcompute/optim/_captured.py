@@ -1,40 +1,34 @@
 """A step inside a captured function. The host's part of it runs around each replay."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from typing import Any
 
 import numpy as np
 
-from .._backend import Operands
-from .._errors import Error
-from .._operators import Operators
-from .._tape import Tape, trace_checks
-from ..learning._updates import record
-from ._plan import Plan
-from ._rows import next_rows, switches_of
+from .._array.array import Operators
+from .._array.modes import CaptureContext, trace_hooks
+from .._base.errors import Error
+from .._base.finalizers import Registry
+from .._kernels.update.rule import Columns, Hyperparameters
+from ._core import OptimizerCore
+from ._plan import Plan, config_of
 from ._settings import Settings
 from ._timeline import Advances
 
-if TYPE_CHECKING:
-    from ._optimizer import Optimizer
-
 # All that exist, since a capture cannot know beforehand whose settings it must see to.
-optimizers: WeakSet[Optimizer] = WeakSet()
+optimizers = Registry[OptimizerCore]()
 
 
-def _values(optimizer: Optimizer) -> list[Any]:
-    return [*chain.from_iterable(group.values() for group in optimizer.param_groups)]
+def _values(optimizer: OptimizerCore) -> list[Any]:
+    return [*chain(*[[*group.values()] for group in optimizer.param_groups])]
 
 
-def _watch_for_edits(tape: Tape) -> Callable[[], None]:
-    before = {optimizer: _values(optimizer) for optimizer in optimizers}
+def _watch_for_edits(capture: CaptureContext) -> Callable[[], None]:
+    before = {optimizer: _values(optimizer) for optimizer in optimizers.members()}
 
     def refuse_edits() -> None:
-        for optimizer in before.keys() & tape.stepped:
+        for optimizer in before.keys() & capture.stepped:
             pairs = zip(_values(optimizer), before[optimizer], strict=False)
             if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
                 raise Error(
@@ -45,55 +39,55 @@ def _watch_for_edits(tape: Tape) -> Callable[[], None]:
     return refuse_edits
 
 
-trace_checks.append(_watch_for_edits)
+trace_hooks.append(_watch_for_edits)
 
 
-def prepare_capture(tape: Tape, optimizer: Optimizer) -> None:
-    if optimizer in tape.stepped:
+def prepare_capture(capture: CaptureContext, optimizer: OptimizerCore) -> None:
+    if optimizer in capture.stepped:
         raise Error("a captured function can take only one step of each optimizer")
-    tape.stepped.add(optimizer)
+    capture.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
-        if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours watch themselves.
-            tape.watch(entry.parameter, "data", "grad")
+        if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours report themselves.
+            capture.guards.follow(entry.parameter, entry.label, frozenset(["data", "grad"]))
 
 
 class CapturedStep:
     def __init__(
         self,
-        tape: Tape,
-        optimizer: Optimizer,
+        capture: CaptureContext,
+        optimizer: OptimizerCore,
         plan: Plan,
-        operands: Operands,
+        columns: Columns,
         groups: list[Settings],
     ) -> None:
         self._optimizer, self._plan, self._groups = optimizer, plan, groups
         self._version = optimizer._parameters.version
-        self._update = record(tape, optimizer._rule, plan.update, operands)
+        self._rows: Sequence[Hyperparameters] = ()
         self._advances: Advances = ()
-        tape.guards.append(self._still_fits)
-        tape.obituaries.append(self._is_dead)
-        tape.before.append(self._feed)
-        tape.after.append(self._count)
+        plan.update.launch(columns, lambda _: self._rows)
+        capture.conditions.append(self._still_fits)
+        capture.invalidations.append(self._is_outdated)
+        capture.before.append(self._derive_rows)
+        capture.after.append(self._count)
 
     def _still_fits(self) -> bool:
         optimizer = self._optimizer
         optimizer._refresh()
         self._groups = optimizer._current_settings()
         return (
-            not self._is_dead()
-            and [switches_of(optimizer, group) for group in self._groups] == self._plan.switches
+            not self._is_outdated()
+            and [config_of(optimizer, group) for group in self._groups] == self._plan.configs
         )
 
-    def _is_dead(self) -> bool:
+    def _is_outdated(self) -> bool:
         return (
             self._optimizer._parameters.version != self._version or not self._plan.has_its_clocks()
         )
 
-    def _feed(self) -> None:
+    def _derive_rows(self) -> None:
         self._optimizer._refuse_while_averaged("step()")
-        rows, self._advances = next_rows(self._optimizer, self._plan, self._groups)
-        self._update.feed(rows)
+        self._rows, self._advances = self._plan.next_rows(self._optimizer, self._groups)
 
     def _count(self) -> None:
-        may_skip = self._plan.guards.skip_nonfinite
-        self._optimizer._timeline.record(self._advances, self._update.norm_reader(), may_skip)
+        may_skip = self._plan.clipping.skip_nonfinite
+        self._optimizer._timeline.record(self._advances, self._plan.update.read_norm, may_skip)

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from .._backend import MOST_STATES, Rule, StateKind
-from .._checks import finite
+from .._base.checks import finite
+from .._kernels.update.rule import MOST_STATES, Rule, StateKind
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any, cast
 
-from .._checks import Check
+from .._base.checks import Check
 from ._loss_scale import LossScale
+from ._options import refuse_misspelt_keys
 from ._settings import (
     Checks,
     Constants,
@@ -14,7 +15,6 @@ from ._settings import (
     is_schedule,
     is_scheduled,
 )
-from ._spelling import refuse_misspelt_keys
 from ._timeline import Timeline
 
 _UNSEEN = ...  # No setting is ever this, and a copy of it is itself.

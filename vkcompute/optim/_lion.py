@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..learning import _rules
+from ..learning._lion import LION, lion_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -22,7 +22,7 @@ class Lion(Optimizer):
     m ← β₂m + (1 − β₂)g
     """
 
-    _rule = _rules.LION
+    _rule = LION
     _decay_kind = "decoupled"
     _states = (("exp_avg", None),)
 
@@ -37,4 +37,4 @@ class Lion(Optimizer):
         super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay), options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        return _rules.lion_scalars(group["lr"], *group["betas"])
+        return lion_scalars(group["lr"], *group["betas"])

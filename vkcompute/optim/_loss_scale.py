@@ -3,10 +3,13 @@
 from functools import partial
 from typing import Any
 
-from .._array import fed_number
-from .._checks import below_one, count, positive
-from .._dtypes import FLOAT32
-from .._tape import local, refuse_reading
+import numpy as np
+
+from .._array.array import wrap
+from .._array.modes import mode, refuse_reading
+from .._array.operands import backend_for
+from .._base.checks import below_one, count, positive
+from .._base.dtypes import FLOAT32
 from ._schedule import FACTORIES, Stateful
 from ._timeline import Timeline
 
@@ -55,9 +58,11 @@ class LossScale(Stateful):
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. It works in a captured function too."""
         current = partial(self._caught_up, new_round=True)
-        if local.tape is None:
+        if mode.capture is None:
             return loss * current()
-        return loss * fed_number(local.tape, loss._compute, FLOAT32, current)
+        return loss * wrap(
+            backend_for([loss]).fed((), FLOAT32, lambda _: np.array(current(), np.float32))
+        )
 
     def _join(self, timeline: Timeline) -> None:
         self._seen[timeline] = _counts(timeline)

@@ -6,48 +6,43 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from .._array import prepare_move
-from .._checks import flag
-from .._compute import Compute
-from .._devices import warn_once
-from .._errors import Error
-from .._interrupts import held
-from .._lazy import LazyModule
-from .._operators import Operators
-from .._parameter import Parameter
-from .._tape import local, refuse_reading
-from ..learning._operands import check_type, check_weights
-from ..learning._overlaps import Overlaps
-from ..learning._placement import compute_for
-from ..learning._updates import AnyRule, check_fit, check_rule
-from . import _tensors
+from .._array.array import Operators
+from .._array.compute import backend_behind, prepare_move
+from .._array.modes import mode, refuse_reading
+from .._base.checks import flag
+from .._base.errors import warn_once
+from .._base.interrupts import held
+from ..learning._operands import check_type, compute_for
+from ..learning._update import check_rule
 from ._captured import optimizers, prepare_capture
+from ._core import OptimizerCore
 from ._groups import GroupReader
-from ._loss_scale import LossScale
-from ._options import Device, Options, requested_device
+from ._options import Device, Options, refuse_unknown_options, requested_device
+from ._outside_steps import (
+    averages_swapped_in,
+    held_by,
+    set_mask,
+    weights_of,
+    without_frozen_integers,
+    zero_gradients,
+)
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
-from ._saving import config, state_dict
+from ._saving import checkpoint, config, state_dict
 from ._settings import (
-    CHECKS,
     COMMON,
-    Checks,
     Settings,
     plain,
     refuse_disagreement,
 )
-from ._spelling import refuse_unknown_options
-from ._state import Entry, Progress, State
-from ._stepper import Stepper
+from ._state import Entry
+from ._state_view import State
+from ._step import Stepper
 from ._timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from ._saving import checkpoint
-else:
-    checkpoint = LazyModule("optim._saving.checkpoint")
 
 
 class Peers(Protocol):
@@ -59,7 +54,7 @@ class Peers(Protocol):
         """The step's entries and gradients, with what stands for the others."""
 
 
-class Optimizer:
+class Optimizer(OptimizerCore):
     """The base of all optimizers.
 
     `params` is an iterable of parameters, of (name, parameter) pairs or of group dicts, or a dict
@@ -67,20 +62,7 @@ class Optimizer:
     Its array is updated in place, and the optimizer's state stays on the device.
     """
 
-    _rule: AnyRule
-    # The rule's states in order, each with the setting that switches it on, if any.
-    _states: ClassVar[tuple[tuple[str, str | None], ...]]
-    _fixed: ClassVar[Settings] = {}  # settings that are no argument, and that no loading changes
-    # Weight decay is as the settings say, always decoupled, or left to the rule.
-    _decay_kind: ClassVar[Literal["as set", "decoupled", "own"]] = "as set"
-    # What torch's class assumes where a saved group lacks a setting.
-    _if_unsaved: ClassVar[Settings] = {}
-    _checks: ClassVar[Checks] = CHECKS
-    _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
-    _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
-    _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
     _other_shards: Peers | None = None
-    _compute: Compute
 
     def __init__(self, params: Params, settings: Settings, options: Options) -> None:
         given: Settings = dict(options)
@@ -100,28 +82,6 @@ class Optimizer:
         self.param_groups.extend(groups)
         self._join_loss_scales()
         optimizers.add(self)
-
-    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        """The rule's scalars for step number `now.step`, counted from 1."""
-        raise NotImplementedError
-
-    def _advance(self, group: Settings, before: Progress) -> Progress:
-        return Progress(before.step + 1, before.untouched)
-
-    @staticmethod
-    def _check_together(group: Settings) -> None:
-        """Refuse settings that are each valid but do not go together."""
-
-    @property
-    def compute(self) -> Compute:
-        """The device that runs the steps and holds the state."""
-        self._compute = self._compute._reopened()
-        return self._compute
-
-    @property
-    def param_groups(self) -> list[Settings]:
-        """The groups, each a dict of its parameters and settings. Edits apply to the next step."""
-        return self._parameters.groups
 
     @property
     def state(self) -> State:
@@ -177,8 +137,8 @@ class Optimizer:
         self._refuse_while_averaged("step()")
         result = None if closure is None else closure()
         self._refresh()
-        if local.tape is not None:
-            prepare_capture(local.tape, self)
+        if mode.capture is not None:
+            prepare_capture(mode.capture, self)
         groups = self._current_settings()
         entries, given = self._parameters.with_gradients(gradients)
         if self._other_shards is not None:
@@ -188,10 +148,10 @@ class Optimizer:
             return result
         if gradients is None and not self._parameters.can_hold_gradients():
             warn_once("step() did nothing: plain arrays have no .grad. Use step(gradients=[...]).")
-        if local.tape is None:
+        if mode.capture is None:
             self._count_empty_step()
         else:
-            local.tape.after.append(self._count_empty_step)
+            mode.capture.after.append(self._count_empty_step)
         return result
 
     def _count_empty_step(self) -> None:
@@ -209,7 +169,7 @@ class Optimizer:
                     parameter.grad = None
             return
         entries = [e for e in entries if getattr(e.parameter, "grad", None) is not None]
-        _tensors.zero_gradients(self._compute, entries)
+        zero_gradients(entries)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add parameters. Settings that the dict lacks come from the optimizer's defaults."""
@@ -226,7 +186,7 @@ class Optimizer:
             if mask is None:
                 entry.mask = None
             else:
-                _tensors.set_mask(self._compute, entry, mask)
+                set_mask(backend_behind(self.compute), entry, mask)
             self._parameters.version += entry.mask is not before
 
     @contextmanager
@@ -238,7 +198,7 @@ class Optimizer:
             raise ValueError("averaged() needs the option ema_decay")
         self._averaging += 1
         try:
-            with _tensors.averages_swapped_in(entries):
+            with averages_swapped_in(entries):
                 yield
         finally:
             self._averaging -= 1
@@ -247,13 +207,13 @@ class Optimizer:
         """Move to another device. Parameters and gradients that are device arrays move too."""
         self._refuse_while_averaged("to()")
         entries = self._entries()
-        weights = _tensors.weights_of(entries)
+        weights = weights_of(entries)
         compute = compute_for((), [memory.dtype for memory in weights], device)
-        check_rule(compute._backend, self._rule)
-        for entry, memory in _tensors.without_frozen_integers(entries, weights):
-            check_type(compute._backend, memory, entry.label)
-        moving = compute._backend is not self._compute._backend
-        move = prepare_move(_tensors.held_by(entries) if moving else (), compute)
+        check_rule(backend_behind(compute), self._rule)
+        for entry, memory in without_frozen_integers(entries, weights):
+            check_type(backend_behind(compute), memory, entry.label)
+        moving = backend_behind(compute) is not backend_behind(self.compute)
+        move = prepare_move(held_by(entries) if moving else (), compute)
         with held:
             move()
             self._compute, self._stepper = compute, Stepper()
@@ -295,34 +255,6 @@ class Optimizer:
         settings = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({settings}, device={self._compute.device!r})"
 
-    def _new_reader(self) -> GroupReader:
-        return GroupReader(self.defaults, self._checks, self._check_together)
-
-    def _group_readers(self) -> Iterator[tuple[GroupReader, Settings]]:
-        while len(self._readers) < len(self.param_groups):
-            self._readers.append(self._new_reader())
-        return zip(self._readers, self.param_groups, strict=False)
-
-    def _current_settings(self) -> list[Settings]:
-        self._timeline.settle()
-        values: dict[int, Any] = {}
-        return [reader.current(g, self._timeline, values) for reader, g in self._group_readers()]
-
-    def _entries(self) -> list[Entry]:
-        """All of them, up to date."""
-        self._refresh()
-        self._timeline.settle()
-        return self._parameters.entries
-
-    def _entry(self, key: Any) -> Entry | None:
-        if self._parameters.find(key) is None:
-            self._refresh()
-        return self._parameters.find(key)
-
-    def _refresh(self) -> None:
-        if self._parameters.were_edited():
-            self._parameters.adopt(self.param_groups, self._accept)
-
     def _checked_groups(self, given: Sequence[Mapping[str, Any]]) -> list[Settings]:
         groups = [
             group | plain(self._new_reader().checked(group)) for group in map(normalized, given)
@@ -331,28 +263,8 @@ class Optimizer:
         refuse_disagreement(bool(group.get("skip_nonfinite")) for group in together)
         return groups
 
-    def _join_loss_scales(self) -> None:
-        for group in self.param_groups:
-            if isinstance(scale := group.get("grad_scale"), LossScale):
-                scale._join(self._timeline)
-
     def _choose_device_and_accept(self, device: Device | None, entries: Sequence[Entry]) -> None:
-        dtypes = [weights.dtype for weights in _tensors.weights_of(entries)]
+        dtypes = [weights.dtype for weights in weights_of(entries)]
         self._compute = compute_for([entry.data for entry in entries], dtypes, device)
-        check_rule(self._compute._backend, self._rule)
+        check_rule(backend_behind(self.compute), self._rule)
         self._accept(entries)
-
-    def _accept(self, entries: Sequence[Entry]) -> None:
-        weights = _tensors.weights_of(entries)
-        for entry, memory in _tensors.without_frozen_integers(entries, weights):
-            check_weights(self._compute._backend, memory, entry.label)
-            check_fit(self._rule, memory.shape, entry.label)
-        Overlaps().endangered_gradients(weights, [entry.label for entry in entries])
-        for entry in entries:
-            p = entry.parameter
-            if isinstance(p, Parameter) and p.mask is not None and not self._parameters.find(p):
-                _tensors.set_mask(self._compute, entry, p.mask)
-
-    def _refuse_while_averaged(self, call: str) -> None:
-        if self._averaging:
-            raise Error(f"{call} cannot be used inside `with optimizer.averaged()`")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array
+from .._array.array import Array
 from ..learning._overlaps import Extents
+from ._outside_steps import weights_of
 from ._settings import Settings
 from ._state import Entry
-from ._tensors import weights_of
 
 Params = Iterable[Any] | Mapping[str, Any]
 Gradients = Iterable[Any] | Mapping[Any, Any]

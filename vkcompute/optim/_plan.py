@@ -1,35 +1,69 @@
 """A step prepared for one set of tensors. It serves for as long as their layout stays the same."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from math import inf, sqrt
+from typing import Any
 
-from .._backend import Guards, Memory, Operands, Treatment
-from .._interrupts import held
-from ..learning._operands import check_gradient, check_shape, check_weights
+from .._array.compute import backend_behind
+from .._base.interrupts import held
+from .._engine.workspace import Workspace
+from .._kernels.update.rule import Clipping, Columns, CommonScalars, Hyperparameters, TensorFlags
+from ..learning._direct import decay
+from ..learning._operands import check_gradient, check_shape, check_weights, operand_of
 from ..learning._packed import StateArray, codes_and_scales
-from ..learning._updates import check_fit, prepare
-from ._settings import refuse_disagreement
-from ._state import Clock, Entry, Progress
-from ._storage import new_states
+from ..learning._update import Update, check_fit
+from ._core import OptimizerCore
+from ._settings import Settings, refuse_disagreement
+from ._state import AVERAGE, Clock, Entry, Progress
+from ._state_arrays import GroupConfig, new_states
+from ._timeline import Advances
 
-if TYPE_CHECKING:
-    from ._optimizer import Optimizer
+
+def clipping_of(group: Settings) -> Clipping:
+    return Clipping(
+        group["max_grad_norm"] is not None,
+        group["max_tensor_grad_norm"] is not None,
+        group["max_grad_value"] is not None,
+        group["skip_nonfinite"],
+    )
 
 
-class Switches(NamedTuple):
-    """The settings of a group that decide which work is done, rather than its numbers."""
+def config_of(optimizer: OptimizerCore, group: Settings) -> GroupConfig:
+    states = [name if not switch or group[switch] else None for name, switch in optimizer._states]
+    return GroupConfig(
+        (None if group["ema_decay"] is None else AVERAGE, *states),
+        group.get("initial_accumulator_value", 0.0),
+        group["clear_grad"],
+        clipping_of(group),
+        group["state_dtype"],
+        group["stochastic_rounding"],
+        group["seed"],
+        tuple(group[name] for name in optimizer._structure),
+    )
 
-    arrays: tuple[str | None, ...]  # the average and the rule's states, None where off
-    initial_value: float  # of the rule's states
-    clear_grad: bool
-    guards: Guards
-    state_dtype: str
-    stochastic_rounding: bool
-    seed: int
-    structure: tuple[Any, ...]  # of a composite rule
+
+def _decay(optimizer: OptimizerCore, group: Settings) -> tuple[float, float]:
+    if optimizer._decay_kind == "own":
+        return 0.0, 1.0
+    decoupled = optimizer._decay_kind == "decoupled" or group.get("decoupled_weight_decay", False)
+    return decay(group["lr"], group["weight_decay"], decoupled)
+
+
+def _common_scalars(optimizer: OptimizerCore, group: Settings, now: Progress) -> CommonScalars:
+    ema_decay = group["ema_decay"] or 0.0
+    if group["ema_warmup"]:
+        ema_decay = min(ema_decay, (1 + now.step) / (10 + now.step))
+    return CommonScalars(
+        (-1 if group["maximize"] else 1) / (group["grad_scale"] or 1),
+        *_decay(optimizer, group),
+        sqrt(group["max_grad_norm"] or inf),
+        sqrt(group["max_tensor_grad_norm"] or inf),
+        group["max_grad_value"] or inf,
+        1 - ema_decay,
+        float(AVERAGE in now.untouched),
+        now.step % 2**24,
+    )
 
 
 class Plan:
@@ -37,62 +71,63 @@ class Plan:
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        switches: Sequence[Switches],
+        optimizer: OptimizerCore,
+        workspace: Workspace | None,
+        configs: Sequence[GroupConfig],
         entries: Sequence[Entry],
-        weights: Sequence[Memory],
-        gradients: Sequence[Memory],
+        weights: Sequence[Any],
+        gradients: Sequence[Any],
     ) -> None:
-        backend, rule = optimizer._compute._backend, optimizer._rule
-        self.switches = switches
-        self.guards = _all_guards(switches)
-        self.clears_gradients = any(group.clear_grad for group in switches)
+        backend, rule = backend_behind(optimizer.compute), optimizer._rule
+        self.configs = configs
+        self.clipping = _any_clipping(configs)
+        self.clears_gradients = any(group.clear_grad for group in configs)
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
             check_weights(backend, memory, entry.label)
-            check_gradient(backend, gradient, memory, entry.label, switches[entry.group].clear_grad)
+            check_gradient(backend, gradient, memory, entry.label, configs[entry.group].clear_grad)
             check_fit(rule, memory.shape, entry.label)
             if entry.mask is not None:
-                check_shape(entry.mask._memory, memory, f"the mask of {entry.label}")
+                check_shape(entry.mask, memory, f"the mask of {entry.label}")
 
-        created = new_states(optimizer, switches, entries, weights)
+        created = new_states(optimizer, configs, entries, weights)
         arrays = [entry.arrays | new for entry, new in zip(entries, created, strict=True)]
         by_tensor = [
-            [_memories(own.get(name or "")) for name in switches[entry.group].arrays]
+            [_operands(own.get(name or "")) for name in configs[entry.group].arrays]
             for entry, own in zip(entries, arrays, strict=True)
         ]
-        columns = [[*zip(*column, strict=True)] for column in zip(*by_tensor, strict=True)]
-        scales = [column[1] for column in columns[1:]]
+        pairs = [[*zip(*column, strict=True)] for column in zip(*by_tensor, strict=True)]
+        scales = [column[1] for column in pairs[1:]]
         has_scales = any(memory is not None for column in scales for memory in column)
-        self._arrays = [column[0] for column in columns] + scales * has_scales
-        self._masks = [None if entry.mask is None else entry.mask._memory for entry in entries]
+        self._arrays = [column[0] for column in pairs] + scales * has_scales
+        self._masks = [None if entry.mask is None else operand_of(entry.mask) for entry in entries]
 
         # Parameters of one group that have come equally far share a row of scalars.
         rows: dict[tuple[int, Progress], int] = {}
-        treatments = []
+        flags = []
         for entry, new in zip(entries, created, strict=True):
             progress = entry.clock.progress
             if untouched := new.keys() - entry.arrays.keys():
                 progress = progress._replace(untouched=progress.untouched | untouched)
             row = rows.setdefault((entry.group, progress), len(rows))
-            group = switches[entry.group]
+            group = configs[entry.group]
             # By name where there is one, so that a resume in another order is exact too.
             noise = zlib.crc32(f"{group.seed} {entry.label}".encode()) >> 1
-            treatments.append(Treatment(row, group.clear_grad, group.stochastic_rounding, noise))
-        operands = self.operands(weights, gradients)
-        structures = [switches[entry.group].structure for entry in entries]
-        self.update = prepare(
-            optimizer._compute, rule, operands, treatments, self.guards, structures
+            flags.append(TensorFlags(row, group.clear_grad, group.stochastic_rounding, noise))
+        columns = self.columns(weights, gradients)
+        structures = [configs[entry.group].structure for entry in entries]
+        self.update = Update(
+            backend, workspace, rule, columns, flags, self.clipping, structures, keeps_state=True
         )
 
         members: list[list[Entry]] = [[] for _ in rows]
-        for entry, treatment in zip(entries, treatments, strict=True):
-            members[treatment.row].append(entry)
+        for entry, own_flags in zip(entries, flags, strict=True):
+            members[own_flags.row].append(entry)
         self.cohorts = [
             (group, Clock(progress, len(cohort)) if any(created) else _clock_for(cohort, progress))
             for (group, progress), cohort in zip(rows, members, strict=True)
         ]
         self._entries = entries
-        self._clocks = [self.cohorts[treatment.row][1] for treatment in treatments]
+        self._clocks = [self.cohorts[own_flags.row][1] for own_flags in flags]
         with held:
             for entry, own, clock in zip(entries, arrays, self._clocks, strict=True):
                 entry.arrays, entry.clock = own, clock
@@ -101,13 +136,29 @@ class Plan:
         """Whether it is still good, after other plans for the same parameters."""
         return [entry.clock for entry in self._entries] == self._clocks
 
-    def operands(self, weights: Sequence[Memory], gradients: Sequence[Memory]) -> Operands:
+    def next_rows(
+        self, optimizer: OptimizerCore, groups: list[Settings]
+    ) -> tuple[list[Hyperparameters], Advances]:
+        """The hyperparameters of the next step, and where each clock will stand after it."""
+        rows, advances = [], []
+        for index, clock in self.cohorts:
+            group = groups[index]
+            now = optimizer._advance(group, clock.progress)
+            rows.append((_common_scalars(optimizer, group, now), optimizer._scalars(group, now)))
+            if now.untouched:
+                now = now._replace(untouched=now.untouched.difference(self.configs[index].arrays))
+            advances.append((clock, now))
+        return rows, advances
+
+    def columns(self, weights: Sequence[Any], gradients: Sequence[Any]) -> Columns:
         return [gradients, self._masks, weights, *self._arrays]
 
 
-def _memories(state: StateArray | None) -> tuple[Memory, Memory]:
+def _operands(state: StateArray | None) -> tuple[Any, Any]:
     codes, scales = (None, None) if state is None else codes_and_scales(state)
-    return None if codes is None else codes._memory, None if scales is None else scales._memory
+    return None if codes is None else operand_of(codes), None if scales is None else operand_of(
+        scales
+    )
 
 
 def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
@@ -117,6 +168,6 @@ def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
     return clock if shared and clock.progress == progress else Clock(progress, len(cohort))
 
 
-def _all_guards(switches: Sequence[Switches]) -> Guards:
-    refuse_disagreement(group.guards.skip_nonfinite for group in switches)
-    return Guards(*map(any, zip(*(group.guards for group in switches), strict=True)))
+def _any_clipping(configs: Sequence[GroupConfig]) -> Clipping:
+    refuse_disagreement(group.clipping.skip_nonfinite for group in configs)
+    return Clipping(*map(any, zip(*(group.clipping for group in configs), strict=True)))

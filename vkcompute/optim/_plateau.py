@@ -3,7 +3,7 @@
 from math import inf
 from typing import Any, SupportsFloat
 
-from .._checks import below_one, choice, count, finite, non_negative
+from .._base.checks import below_one, choice, count, finite, non_negative
 from ._schedule import FACTORIES, Stateful
 
 

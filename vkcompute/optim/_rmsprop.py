@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _rules
+from ..learning._rmsprop import RMSPROP, rmsprop_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -25,7 +25,7 @@ class RMSprop(Optimizer):
     momentum, the quotient is accumulated as SGD accumulates g.
     """
 
-    _rule = _rules.RMSPROP
+    _rule = RMSPROP
     _states = (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered"))
     _if_unsaved: ClassVar[Settings] = {"momentum": 0.0, "centered": False}
 
@@ -52,4 +52,4 @@ class RMSprop(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         names = "lr", "alpha", "eps", "momentum", "state_dtype"
-        return _rules.rmsprop_scalars(*(group[name] for name in names))
+        return rmsprop_scalars(*(group[name] for name in names))

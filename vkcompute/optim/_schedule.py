@@ -6,7 +6,7 @@ from functools import partial, wraps
 from itertools import accumulate
 from typing import Annotated, Any, Concatenate, ParamSpec, SupportsFloat, get_args, get_origin
 
-from .._checks import count, finite, positive, up_to_one
+from .._base.checks import count, finite, positive, up_to_one
 
 
 class Schedule:

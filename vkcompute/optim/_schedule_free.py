@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .._backend import Guards, Treatment
-from .._checks import count, finite, non_negative
-from .._errors import Error
-from .._interrupts import held
-from .._tape import refuse_reading
-from ..learning import _operands, _rules
+from .._array.compute import backend_behind
+from .._array.modes import refuse_reading
+from .._base.checks import count, finite, non_negative
+from .._base.errors import Error
+from .._base.interrupts import held
+from .._kernels.update.rule import Clipping, TensorFlags
+from ..learning import _descent
+from ..learning._descent import toward_gradient
+from ..learning._operands import check_shape, check_weights, note_changes, operand_of
 from ..learning._packed import codes_and_scales
+from ..learning._schedule_free import SCHEDULE_FREE, schedule_free_scalars
+from ..learning._update import Update
 from ._optimizer import Optimizer
 from ._options import Options
+from ._outside_steps import weights_of
 from ._parameters import Params
 from ._settings import CHECKS, FLAG, Betas, Checks, Plain, Real, Settings
 from ._state import Progress
-from ._tensors import weights_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -33,7 +38,7 @@ class ScheduleFreeAdamW(Optimizer):
     `train()` goes back.
     """
 
-    _rule = _rules.SCHEDULE_FREE
+    _rule = SCHEDULE_FREE
     _decay_kind = "own"
     _states = (("z", None), ("exp_avg_sq", None))
     _starting_as_weights = ("z",)
@@ -104,7 +109,7 @@ class ScheduleFreeAdamW(Optimizer):
         share = _weight(group, t, lr_max) / weight_sum if weight_sum else 0.0
         lr, eps, decay = _rate(group, t), group["eps"], group["weight_decay"]
         first_step = "z" in now.untouched
-        return _rules.schedule_free_scalars(lr, beta1, beta2, eps, decay, t, share, first_step)
+        return schedule_free_scalars(lr, beta1, beta2, eps, decay, t, share, first_step)
 
     def _switch(self, training: bool) -> Self:
         """Each weight moves along the line through z: a step of SGD with z as its gradient."""
@@ -116,21 +121,23 @@ class ScheduleFreeAdamW(Optimizer):
             for entry in entries
             if groups[entry.group]["train_mode"] != training and "z" in entry.visible_state()
         ]
-        backend, weights = self._compute._backend, weights_of(entries)
-        z = [codes_and_scales(entry.arrays["z"])[0]._memory for entry in entries]
+        backend, weights = backend_behind(self.compute), weights_of(entries)
+        z = [operand_of(codes_and_scales(entry.arrays["z"])[0]) for entry in entries]
         for entry, memory, own in zip(entries, weights, z, strict=True):
-            _operands.check_weights(backend, memory, entry.label)
-            _operands.check_shape(own, memory, f"z of {entry.label}")
-        masks = [None if entry.mask is None else entry.mask._memory for entry in entries]
+            check_weights(backend, memory, entry.label)
+            check_shape(own, memory, f"z of {entry.label}")
+        masks = [None if entry.mask is None else operand_of(entry.mask) for entry in entries]
         operands = [z, masks, weights, *[[None] * len(entries)] * 2]
-        treatments = [Treatment(entry.group) for entry in entries]
+        flags = [TensorFlags(entry.group) for entry in entries]
         shares = [1 - (g["betas"][0] if training else 1 / g["betas"][0]) for g in groups]
-        rows = [_rules.toward_gradient(share) for share in shares]
+        rows = [toward_gradient(share) for share in shares]
         with held:
             if entries:
-                update = backend.prepare(_rules.SGD, operands, treatments, Guards())
+                update = Update(
+                    backend, backend.cache.workspace, _descent.SGD, operands, flags, Clipping()
+                )
                 update.run(operands, rows[: entries[-1].group + 1])
-            _operands.note_changes([entry.data for entry in entries])
+            note_changes([entry.data for entry in entries])
             for group in self.param_groups:
                 group["train_mode"] = training
         return self

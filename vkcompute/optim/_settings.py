@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import (
+from .._base.checks import (
     Check,
     below_one,
     choice,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _rules
+from ..learning import _descent
+from ..learning._sgd import check_nesterov, sgd_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -24,7 +25,7 @@ class SGD(Optimizer):
     Without momentum it is w ← w − lr · g, and keeps no array of state.
     """
 
-    _rule = _rules.SGD
+    _rule = _descent.SGD
     _states = (("momentum_buffer", "momentum"),)
     _if_unsaved: ClassVar[Settings] = {"nesterov": False}
 
@@ -49,11 +50,11 @@ class SGD(Optimizer):
 
     @staticmethod
     def _check_together(group: Settings) -> None:
-        _rules.check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
+        check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         first_step = "momentum_buffer" in now.untouched
-        return _rules.sgd_scalars(
+        return sgd_scalars(
             group["lr"], group["momentum"], group["dampening"], group["nesterov"], first_step
         )
 
@@ -65,7 +66,7 @@ class Momentum(Optimizer):
     w ← w − lr · v
     """
 
-    _rule = _rules.SGD
+    _rule = _descent.SGD
     _states = (("momentum_buffer", None),)
 
     def __init__(
@@ -80,4 +81,4 @@ class Momentum(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta = group["beta"]
-        return _rules.sgd_scalars(group["lr"], beta, beta, nesterov=False, first_step=False)
+        return sgd_scalars(group["lr"], beta, beta, nesterov=False, first_step=False)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
-from .._backend import NormReader
-from .._interrupts import held
+from .._base.interrupts import held
+from ..learning._update import NormReader
 from ._schedule import Stateful
 from ._state import Clock, Progress
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from .._checks import (
+from .._base.checks import (
     at_least_one,
     finite,
     non_negative,
@@ -12,7 +12,16 @@ from .._checks import (
     optional_non_negative,
     up_to_one,
 )
-from ..learning import _directions
+from ..learning import _whole_tensor
+from ..learning._whole_tensor import (
+    ADAFACTOR,
+    MUON,
+    LambScalars,
+    adafactor_scalars,
+    iterations,
+    muon_scalars,
+    rate_adjustment,
+)
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -30,7 +39,7 @@ class LAMB(Optimizer):
     w ← w − lr · u · ‖w‖ / ‖u‖,  where the ratio is 1 if either norm is 0
     """
 
-    _rule = _directions.LAMB
+    _rule = _whole_tensor.LAMB
     _decay_kind = "own"
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
@@ -48,9 +57,7 @@ class LAMB(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
-        return _directions.LambScalars(
-            group["lr"], beta1, beta2, group["eps"], group["weight_decay"], now.step
-        )
+        return LambScalars(group["lr"], beta1, beta2, group["eps"], group["weight_decay"], now.step)
 
 
 class Adafactor(Optimizer):
@@ -61,7 +68,7 @@ class Adafactor(Optimizer):
     w ← (1 − lr·λ)w − min(lr, 1/√t) · max(RMS(w), ε₂) · u / max(1, RMS(u) / d)
     """
 
-    _rule = _directions.ADAFACTOR
+    _rule = ADAFACTOR
     _decay_kind = "decoupled"
     _states = (("row_var", None), ("col_var", None), ("variance", None))
     _checks: ClassVar[Checks] = {
@@ -85,7 +92,7 @@ class Adafactor(Optimizer):
         super().__init__(params, settings, options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        return _directions.adafactor_scalars(
+        return adafactor_scalars(
             group["lr"], group["beta2_decay"], group["eps"], group["d"], now.step
         )
 
@@ -98,7 +105,7 @@ class Muon(Optimizer):
     w ← (1 − lr·λ)w − lr · √max(1, rows / columns) · X
     """
 
-    _rule = _directions.MUON
+    _rule = MUON
     _decay_kind = "decoupled"
     _states = (("momentum_buffer", None),)
     _structure = ("ns_steps", "adjust_lr_fn")
@@ -106,8 +113,8 @@ class Muon(Optimizer):
         **CHECKS,
         "momentum": up_to_one,
         "ns_coefficients": constants(finite, finite, finite),
-        "ns_steps": Plain(_directions.iterations),
-        "adjust_lr_fn": Plain(_directions.rate_adjustment),
+        "ns_steps": Plain(iterations),
+        "adjust_lr_fn": Plain(rate_adjustment),
     }
 
     def __init__(
@@ -137,4 +144,4 @@ class Muon(Optimizer):
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         names = "lr", "momentum", "nesterov", "ns_coefficients", "eps"
-        return _directions.muon_scalars(*(group[name] for name in names))
+        return muon_scalars(*(group[name] for name in names))

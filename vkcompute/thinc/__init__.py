@@ -1,6 +1,6 @@
 """Thinc's optimizers, with its arguments, defaults and numbers, on our kernels."""
 
-from .._extras import require
+from .._base.extras import require
 
 require("thinc", "thinc")
 

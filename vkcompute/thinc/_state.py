@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array
-from .._backend import Memory, Shape
-from .._compute import Compute
-from .._dtypes import HostArray
+from .._array.array import Array
+from .._array.compute import Compute
+from .._base.dtypes import HostArray
+from .._base.tensor import Shape
+from ..learning._operands import operand_of
 
 
 class StateByKey(MutableMapping[Any, HostArray]):
@@ -19,7 +20,7 @@ class StateByKey(MutableMapping[Any, HostArray]):
         self._compute, self._flat = compute, flat
         self._arrays: dict[Any, Array] = {}
 
-    def memory(self, key: Any, shape: Shape) -> Memory:
+    def operand(self, key: Any, shape: Shape) -> Any:
         """Zeros, if the key is new."""
         array = self._arrays.get(key)
         if array is None:
@@ -28,7 +29,7 @@ class StateByKey(MutableMapping[Any, HostArray]):
             if array.size != prod(shape):
                 raise ValueError(f"{key} has weights of shape {shape}, and state of {array.shape}")
             array = self._arrays[key] = array.reshape(shape)
-        return array._memory
+        return operand_of(array)
 
     def __getitem__(self, key: Any) -> HostArray:
         values = self._arrays[key].numpy()

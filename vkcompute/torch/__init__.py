@@ -1,8 +1,8 @@
 """Every optimizer as a `torch.optim.Optimizer`, for tensors on the CPU."""
 
-from .._extras import require
+from .._base.extras import require
 
-require("torch", "torch", "ml_dtypes")
+require("torch", "torch")
 
 from .. import optim as _optim  # noqa: E402
 from ._optimizer import Optimizer, adapt  # noqa: E402

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import optim
-from .._errors import CheckpointError
+from .._base.errors import CheckpointError
 from ..optim._saving.snapshot import MASK, class_name
 from ..optim._saving.state_dict import OURS, TORCH_SWITCHES
 from ..optim._settings import COMMON, Settings

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from .. import optim
-from .._errors import Error
+from .._base.errors import Error
 from ..optim._options import NOT_FOR_GROUPS
 from . import _distributed_checkpoint
 from ._compiling import untraced

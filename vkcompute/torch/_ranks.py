@@ -2,8 +2,8 @@
 
 import os
 
-from .._backend import DeviceInfo
-from .._devices import devices, preference
+from .._base.records import DeviceInfo
+from .._engine.devices import devices, preference
 
 
 def device_of_this_rank() -> DeviceInfo | None:

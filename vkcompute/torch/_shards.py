@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .._dtypes import maths_dtype
-from .._numerics.norms import combined, tensor_norm
-from ..learning._operands import gradient_memories
+from .._base.dtypes import maths_dtype
+from .._kernels.update.norms import combined, tensor_norm
+from ..learning._operands import gradient_operands
 from ..optim import Optimizer
-from ..optim._rows import guards_of
+from ..optim._plan import clipping_of
 from ..optim._saving.state_dict import COUNTS, OURS
 from ..optim._settings import Settings
 from ..optim._state import Entry
@@ -72,9 +72,9 @@ class OtherShards:
     def joined(
         self, groups: list[Settings], entries: list[Entry], given: list[Any]
     ) -> tuple[list[Entry], list[Any]]:
-        if not any(guards_of(group).need_norms for group in groups):
+        if not any(clipping_of(group).needs_norms for group in groups):
             return entries, given
-        gradients = gradient_memories(given, [entry.label for entry in entries])
+        gradients = gradient_operands(given, [entry.label for entry in entries])
         with np.errstate(all="ignore"):
             own = [
                 tensor_norm(

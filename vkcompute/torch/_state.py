@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import optim
-from ..optim._storage import AVERAGE
+from ..optim._state import AVERAGE
 from ._compiling import untraced
 from ._tensors import as_tensors
 

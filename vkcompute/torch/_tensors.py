@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from .._dtypes import HostArray
+from .._base.dtypes import HostArray
 from ..learning._operands import VIEWERS
 
 

@@ -1,35 +1,31 @@
 """Snapshots as safetensors files. docs/checkpoints.md describes the format."""
 
-from __future__ import annotations
-
 import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from ... import _safetensors
-from ..._array import Array
-from ..._compute import Compute
-from ..._dtypes import HostArray
-from ..._files import replacing
-from ..._numerics.blocks import PART_ELEMENTS, blocks
+from ..._array.array import Array, read_parts
+from ..._array.compute import Compute
+from ..._base import safetensors
+from ..._base.dtypes import HostArray
+from ..._base.files import replacing
+from ..._base.slices import PART_ELEMENTS, blocks
+from .._core import OptimizerCore
 from .restoration import Restoration, as_checkpoint_error
 from .snapshot import Document, json_only, take
 from .sources import Source
-
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
 
 FORMAT = "vkcompute.optimizer"
 VERSION = 2
 _CHECKSUM = "checksum"
 
 
-def save(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
+def save(optimizer: OptimizerCore, path: str | os.PathLike[str]) -> None:
     document, tensors = take(optimizer)
     for group in document["groups"]:
         group["extras"] = json_only(group["extras"])
@@ -67,19 +63,19 @@ def _write(file: BinaryIO, tensors: Mapping[str, Array], text: str) -> None:
     forms = {name: (array.shape, array.dtype) for name, array in tensors.items()}
     forms[_CHECKSUM] = (1,), np.dtype(np.uint32)
     metadata = {"format": FORMAT, "format_version": str(VERSION), "state": text}
-    positions = _safetensors.write_header(file, forms, metadata)
+    positions = safetensors.write_header(file, forms, metadata)
     checksum = zlib.crc32(text.encode())
     for name in sorted(tensors):
         file.seek(positions[name])
-        for _, values in tensors[name]._parts():
+        for _, values in read_parts(tensors[name]):
             checksum = zlib.crc32(values.data, checksum)
             file.write(values.data)
     file.seek(positions[_CHECKSUM])
     file.write(checksum.to_bytes(4, "little"))
 
 
-def load(optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
-    with _safetensors.opened(path) as file:
+def load(optimizer: OptimizerCore, path: str | os.PathLike[str]) -> None:
+    with safetensors.opened(path) as file:
         with as_checkpoint_error(os.fspath(path)):
             restoration = Restoration(optimizer, *_read(file))
         restoration.apply()

@@ -1,25 +1,21 @@
 """An optimizer's class and settings, without its state."""
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._core import OptimizerCore
 from .._parameters import Params, as_groups, normalized
 from .._settings import Settings
 from .config_input import ConfigGroup, read_config
 from .encoding import Decoder, Encoder
 from .snapshot import class_name, extras, json_only
 
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
-
 _log = logging.getLogger("vkcompute")
 
 
-def export(optimizer: Optimizer) -> dict[str, Any]:
+def export(optimizer: OptimizerCore) -> dict[str, Any]:
     """A group lists only what it does not share with the defaults."""
     optimizer._refresh()
     encoder = Encoder(None)
@@ -60,7 +56,7 @@ def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings]
     ], settings
 
 
-def report_unused_settings(config: Mapping[str, Any], optimizer: Optimizer) -> None:
+def report_unused_settings(config: Mapping[str, Any], optimizer: OptimizerCore) -> None:
     """A group may have keys of the caller's own, but under `settings` one is likely a mistake."""
     for group in read_config(config)[1]:
         if unused := sorted(map(str, group.settings.keys() - optimizer.defaults.keys())):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..._checks import count
+from ..._base.checks import count
 from .._settings import Settings
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

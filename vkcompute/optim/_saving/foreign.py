@@ -1,18 +1,14 @@
 """State dicts that other libraries wrote, brought to the layout of today's torch."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._core import OptimizerCore
+from .._options import is_refused
 from .._settings import Settings
-from .._spelling import is_refused
-from .._storage import AVERAGE
+from .._state import AVERAGE
 from .snapshot import MASK
-
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
 
 _log = logging.getLogger("vkcompute")
 # These states mean nothing without the count that corrects their bias.
@@ -32,7 +28,9 @@ def layout(state_dict: Any) -> str:
     return f"Its writer keeps {sorted(groups)} in a group, and {names} for a parameter"
 
 
-def translated(state_dict: Mapping[str, Any], optimizer: Optimizer) -> tuple[Settings, set[str]]:
+def translated(
+    state_dict: Mapping[str, Any], optimizer: OptimizerCore
+) -> tuple[Settings, set[str]]:
     """The dict as torch's class would read it, and the keys that have no place here."""
     keys = {key for group in state_dict["param_groups"] for key in group["params"]}
     # Some keep values of the whole optimizer beside the parameters' states.
@@ -80,7 +78,7 @@ def _number(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == (1,) else value
 
 
-def _take_shared_numbers(group: Settings, optimizer: Optimizer) -> Settings:
+def _take_shared_numbers(group: Settings, optimizer: OptimizerCore) -> Settings:
     """Those that the writer keeps for the group, and we for each parameter.
 
     schedulefree calls its count `k`, and NVIDIA's apex `step`.

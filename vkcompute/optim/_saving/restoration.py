@@ -1,31 +1,27 @@
 """Checks a snapshot against an optimizer, and then puts it in place."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._checks import count
-from ..._compute import Compute
-from ..._errors import CheckpointError, OutOfMemoryError
-from ..._interrupts import held_firmly
-from ...learning._packed import StateArray, zeroed_states
+from ..._array.compute import backend_behind
+from ..._base.checks import count
+from ..._base.errors import CheckpointError, OutOfMemoryError
+from ..._base.interrupts import held_firmly
+from ..._engine.backend import Backend
+from ...learning._packed import StateArray, write_state_parts, zeroed_states
+from .._core import OptimizerCore
 from .._loss_scale import LossScale
+from .._outside_steps import weights_of
 from .._settings import COMMON, Settings, is_scheduled, plain, refuse_disagreement
 from .._state import Clock, Entry, Progress, checked_number
-from .._stepper import Stepper
-from .._storage import Form, form_of, state_forms
-from .._tensors import weights_of
+from .._state_arrays import Form, form_of, state_forms
 from .encoding import Decoder
 from .snapshot import MASK, Document, class_name, extras
 from .sources import Source, with_codes_unpacked
-
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
 
 _BOOL = np.dtype(bool)
 _LARGEST_COUNT = 2**53
@@ -60,7 +56,7 @@ class Restoration:
     """
 
     def __init__(
-        self, optimizer: Optimizer, document: Document, sources: Mapping[str, Source]
+        self, optimizer: OptimizerCore, document: Document, sources: Mapping[str, Source]
     ) -> None:
         self._optimizer = optimizer
         self._entries = optimizer._entries()
@@ -152,16 +148,16 @@ class Restoration:
 
     def apply(self) -> None:
         """Writes into the arrays that exist, so that there is never a second copy of the state."""
-        optimizer, compute = self._optimizer, self._optimizer._compute
+        optimizer, backend = self._optimizer, backend_behind(self._optimizer.compute)
         targets, missing = self._targets()
         for (index, name), state in zip(
-            missing, zeroed_states(compute, [*missing.values()]), strict=True
+            missing, zeroed_states(backend, [*missing.values()]), strict=True
         ):
             targets[index][name] = state
         with held_firmly:
             for entry, saved, arrays in zip(self._entries, self._saved, targets, strict=True):
                 for name, source in saved.sources.items():
-                    _overwrite(arrays[name], source, compute)
+                    _overwrite(arrays[name], source, backend)
                 entry.mask = arrays.pop(MASK, None if self._ours else entry.mask)
                 entry.arrays, entry.clock = arrays, Clock(saved.progress)
             for group, settings in zip(optimizer.param_groups, self._groups, strict=True):
@@ -171,7 +167,8 @@ class Restoration:
                 change()
             timeline = optimizer._timeline
             timeline.steps_taken, timeline.skipped_steps = self._counts
-            timeline.read_norm, optimizer._stepper, optimizer._readers = None, Stepper(), []
+            timeline.read_norm, optimizer._readers = None, []
+            optimizer._parameters.version += 1
             optimizer._join_loss_scales()
 
     def _targets(self) -> tuple[list[dict[str, Any]], dict[tuple[int, str], Form]]:
@@ -203,13 +200,13 @@ def _drop_what_is_kept(saved: Settings, current: Settings) -> None:
         saved.pop("grad_scale", None), saved.pop("skip_nonfinite", None)
 
 
-def _overwrite(array: StateArray, source: Source, compute: Compute) -> None:
+def _overwrite(array: StateArray, source: Source, backend: Backend) -> None:
     """There is no way back from here, so a shortage of staging memory gets a second try."""
     with suppress(OutOfMemoryError):
-        return array._write_parts(source.parts())
+        return write_state_parts(array, source.parts())
     try:
-        compute._backend.release_spare_memory()
-        array._write_parts(source.parts())
+        backend.release_spare_memory()
+        write_state_parts(array, source.parts())
     except OutOfMemoryError as error:
         raise OutOfMemoryError(f"the state is half loaded; load it again ({error})") from error
 

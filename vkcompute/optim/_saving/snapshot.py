@@ -3,24 +3,20 @@
 Files and state dicts are two spellings of this.
 """
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..._array import Array
+from ..._array.array import Array
 from ...learning._packed import Packed, stored_arrays
+from .._core import OptimizerCore
 from .._settings import Settings
 from .encoding import Encoder
-
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
 
 Document = dict[str, Any]
 MASK = "mask"
 
 
-def class_name(optimizer: Optimizer) -> str:
+def class_name(optimizer: OptimizerCore) -> str:
     """A user's subclass is saved as the class that it extends."""
     for cls in type(optimizer).__mro__:
         if cls.__module__.startswith("vkcompute.") or "_rule" in vars(cls):
@@ -44,7 +40,7 @@ def json_only(items: Settings) -> Settings:
     return {key: value for key, value in items.items() if survives({key: value})}
 
 
-def take(optimizer: Optimizer) -> tuple[Document, dict[str, Array]]:
+def take(optimizer: OptimizerCore) -> tuple[Document, dict[str, Array]]:
     entries, timeline = optimizer._entries(), optimizer._timeline
     encoder = Encoder(timeline)
     groups: list[Document] = []

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import Shape
-from ..._dtypes import INT32, DType, HostArray
-from ..._numerics.formats import TOP_LEVEL, scale_for
-from ..._numerics.storage import unpacked
+from ..._base.dtypes import INT32, DType, HostArray
+from ..._base.tensor import Shape
+from ..._kernels.update.formats import TOP_LEVEL, scale_for
+from ..._kernels.update.storage import unpacked
 from ...learning._packed import CODES, SCALES, scales_shape
 
 
@@ -32,7 +32,7 @@ def _checked_scales(source: Source, codes: Source, signed: bool, name: str) -> H
     valid = (scales >= 0) & (scales <= scale_for(TOP_LEVEL, signed))
     if source.shape != scales_shape(codes.shape) or not valid.all():
         raise ValueError(f"the scales of {name} do not fit its codes")
-    return scales.astype(INT32)
+    return scales.astype(INT32.dtype)
 
 
 def with_codes_unpacked(saved: Mapping[str, Source]) -> dict[str, Source]:

@@ -3,22 +3,18 @@
 What that layout has no place for goes under the key "vkcompute" of each group, which torch keeps.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..._checks import count, number, saved_array
-from ..._numerics.blocks import PART_ELEMENTS, blocks
+from ..._base.checks import count, number, saved_array
+from ..._base.slices import PART_ELEMENTS, blocks
+from .._core import OptimizerCore
 from .._settings import Settings, plain
 from . import foreign
 from .restoration import Restoration, as_checkpoint_error
 from .snapshot import MASK, Document, take
 from .sources import Source
-
-if TYPE_CHECKING:
-    from .._optimizer import Optimizer
 
 OURS = "vkcompute"
 # Under ZeroRedundancyOptimizer the groups are saved as they stand, so they carry the counts.
@@ -30,7 +26,7 @@ _NOT_SETTINGS = {"params", "param_names", OURS, COUNTS, *TORCH_SWITCHES}
 _TELLTALES = ("amsgrad", "decoupled_weight_decay", "momentum_decay")
 
 
-def export(optimizer: Optimizer) -> dict[str, Any]:
+def export(optimizer: OptimizerCore) -> dict[str, Any]:
     document, tensors = take(optimizer)
     state, groups, index = {}, [], 0
     with optimizer._timeline.peeking():
@@ -63,7 +59,7 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def restore(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+def restore(optimizer: OptimizerCore, state_dict: Mapping[str, Any]) -> None:
     ours, given, left_out = False, state_dict, set[str]()
     with as_checkpoint_error("the state dict", lambda: "" if ours else foreign.layout(given)):
         ours = any(OURS in group for group in state_dict["param_groups"])
@@ -93,7 +89,7 @@ def _undo_numbers(settings: Settings, behind: Document, current: list[Settings])
 
 
 def _as_snapshot(
-    state_dict: Mapping[str, Any], optimizer: Optimizer
+    state_dict: Mapping[str, Any], optimizer: OptimizerCore
 ) -> tuple[Document, dict[str, Source]]:
     index = steps = 0
     groups: list[Document] = []

@@ -1,0 +1,3 @@
+"""Arrays, their operations and derivatives, `Compute`, users' kernels, and captures."""
+
+from . import methods as methods  # Importing it gives arrays their operators.

@@ -1,0 +1,135 @@
+"""Reverse-mode differentiation: one walk over the graph, from the latest node to the earliest."""
+
+from heapq import heappop, heappush
+from typing import Any
+
+from .._base.dtypes import FLOAT32
+from .._base.errors import Error
+from .._base.interrupts import held, interruptible
+from .._base.tensor import Shape, Storage
+from .._kernels.elementwise import COPY
+from .array import Array, Parameter, backend_of, tensor_of, wrap
+from .autograd import Node, Sparse, source_of
+from .elementwise import ADD, add_into
+from .modes import no_grad, refuse_reading
+from .operands import apply, arrays, converted, filled
+
+
+def _summed_to(gradient: Array, shape: Shape) -> Array:
+    """Undoes broadcasting."""
+    if gradient.shape == shape:
+        return gradient
+    lengths = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = [axis for axis, n in enumerate(gradient.shape) if n != lengths[axis]]
+    return (apply(COPY, gradient, over=axes) if axes else gradient).reshape(shape)
+
+
+def _first_gradient(result: Array, given: Any) -> Array:
+    if given is None:
+        if result.size != 1:
+            raise ValueError(
+                f"backward() needs one number, such as a sum or mean, or else the gradient of "
+                f"this array of shape {result.shape}"
+            )
+        return filled(backend_of(result), result.shape, 1.0)
+    gradient = arrays(result, given)[1]
+    if gradient.shape != result.shape:
+        raise ValueError(f"the gradient has shape {gradient.shape}, and the array {result.shape}")
+    return converted(gradient, FLOAT32)
+
+
+def _check_graph(root: Any) -> None:
+    """Before any of it is freed."""
+    waiting, seen = [root], {id(root)}
+    while waiting:
+        if not isinstance(node := waiting.pop(), Node):
+            continue
+        if node.edges is None:
+            raise Error("backward() has already run through this result; compute it again")
+        for edge in node.edges:
+            if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
+                raise Error(
+                    "an array that backward() needs was changed in place after it was used, "
+                    "perhaps by an optimizer's step"
+                )
+            if id(edge.source) not in seen:
+                seen.add(id(edge.source))
+                waiting.append(edge.source)
+
+
+def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
+    # By the id of a source: that, its gradient so far, and whether no other array shares that.
+    gradients: dict[int, tuple[Any, Array, bool]] = {}
+    waiting: list[tuple[int, Node]] = []
+    backend = backend_of(first)
+
+    def send(source: Any, shape: Shape, term: Array | Sparse) -> None:
+        _, total, is_own = gradients.pop(id(source), (None, None, False))
+        if total is None and isinstance(source, Node):
+            heappush(waiting, (-source.serial_number, source))
+        if isinstance(term, Sparse):
+            if total is None or not is_own:
+                total = wrap(backend.zeros(shape)) if total is None else converted(total, FLOAT32)
+            term.add_to(total)
+            gradients[id(source)] = source, total, True
+        elif total is None:
+            gradients[id(source)] = source, _summed_to(term, shape), False
+        else:
+            term = _summed_to(term, shape)
+            total = add_into(total, term) if is_own else apply(ADD, total, term)
+            gradients[id(source)] = source, total, True
+
+    send(root, first.shape, first)
+    while waiting:
+        node = heappop(waiting)[1]
+        gradient, edges, node.edges = gradients.pop(id(node))[1], node.edges or [], None
+        while edges:
+            source, shape, pull_back, saved = edges.pop()
+            saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
+            if (term := pull_back(gradient, *saved)) is not None:
+                send(source, shape, term)
+    return [(leaf, gradient) for leaf, gradient, _ in gradients.values()]
+
+
+def _check_accumulator(leaf: Any, gradient: Array) -> None:
+    if leaf.grad is not None and arrays(gradient, leaf.grad)[1].shape != gradient.shape:
+        raise ValueError(
+            f"a grad has shape {leaf.grad.shape}, and its array {gradient.shape}; set it to None"
+        )
+
+
+def _accumulate(leaf: Any, gradient: Array, adopted: set[Storage]) -> None:
+    old, tensor = leaf.grad, tensor_of(gradient)
+    if isinstance(leaf, Parameter) and not isinstance(leaf.data, Array):
+        refuse_reading("the gradient of a NumPy parameter")
+        leaf.grad = gradient.numpy() if old is None else old + gradient.numpy()
+    elif isinstance(old, Array) and tensor_of(old).whole and old.dtype == FLOAT32.dtype:
+        tensor_of(add_into(old, gradient)).storage.changed()
+    elif old is not None:
+        leaf.grad = apply(ADD, *arrays(old, gradient))
+    elif not tensor.whole or tensor.storage in adopted:
+        leaf.grad = converted(gradient, FLOAT32)
+    else:
+        adopted.add(tensor.storage)
+        leaf.grad = wrap(tensor)
+
+
+def backward(self: Array, gradient: Any = None) -> None:
+    """Add to the `grad` of all that this was computed from.
+
+    `gradient` is that of this array. It may be left out for a single number.
+    """
+    if not self.requires_grad:
+        raise Error(
+            "this array has no gradient to pass on: nothing that it came from has requires_grad, "
+            "or it was made under no_grad() or in a captured function"
+        )
+    root = source_of(*arrays(self))
+    _check_graph(root)
+    with held, no_grad():
+        leaves = interruptible(lambda: _leaf_gradients(root, _first_gradient(self, gradient)))
+        for leaf, total in leaves:
+            _check_accumulator(leaf, total)
+        adopted: set[Storage] = set()
+        for leaf, total in leaves:
+            _accumulate(leaf, total, adopted)

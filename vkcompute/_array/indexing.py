@@ -1,0 +1,164 @@
+"""Reading by index: slices, which are views, and arrays of positions along one axis."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base.tensor import Layout, Tensor, broadcast_shape, empty, strided
+from .._kernels.index import Gather, Scatter
+from .array import Array, Operators, backend_of, tensor_of, wrap
+from .autograd import Sparse, record, view
+from .elementwise import add_into
+from .modes import mode
+from .operands import arrays, is_mask, result_type
+from .ranges import check_fits_int32, check_indices
+from .shapes import axes_of_array, broadcast_to, reshape, transpose
+
+_INDEX_ARRAYS = (Array, np.ndarray, list)
+
+
+class Index(NamedTuple):
+    """An index in two steps: a view, and perhaps an array of positions along one of its axes."""
+
+    items: tuple[Any, ...]  # integers, slices and None, for every axis
+    positions: Any = None
+    axis: int = 0
+    to_front: bool = False  # As in NumPy, where a slice parts the array from an integer.
+
+
+def parsed(index: Any, rank: int) -> Index:
+    items = list(index) if isinstance(index, tuple) else [index]
+    plain = [item is None or item is ... or isinstance(item, slice) for item in items]
+    picks = [i for i, is_plain in enumerate(plain) if not is_plain]
+    ellipses = [i for i, item in enumerate(items) if item is ...]
+    missing = rank - sum(item is not None for item in items) + len(ellipses)
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"an index of {len(items)} items does not fit an array of {rank} axes")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * missing
+    given = [i for i, item in enumerate(items) if isinstance(item, _INDEX_ARRAYS)]
+    if not given:
+        return Index(tuple(items))
+    if len(given) > 1:
+        raise TypeError("an index takes one array; for several, see ops.take_along_axis")
+    positions, items[given[0]] = items[given[0]], slice(None)
+    axis = sum(item is None or isinstance(item, slice) for item in items[: given[0]])
+    return Index(tuple(items), positions, axis, any(plain[picks[0] : picks[-1]]))
+
+
+def sliced(layout: Layout, items: Sequence[Any]) -> Layout:
+    offset, shape, strides = layout.offset, [], []
+    axes = zip(layout.shape, layout.strides, strict=True)
+    for item in items:
+        length, stride = (1, 0) if item is None else next(axes)
+        if item is None or isinstance(item, slice):
+            part = range(length)[item or slice(None)]
+            if part.step < 0:
+                raise ValueError("a slice of a device array cannot step backwards")
+            offset += part.start * stride
+            shape.append(len(part))
+            strides.append(part.step * stride)
+        elif not isinstance(item, int | np.integer) or isinstance(item, bool):
+            raise TypeError(
+                f"cannot index with {type(item).__name__}; use integers, slices, None, ... and "
+                "at most one array of integers"
+            )
+        elif -length <= item < length:
+            offset += operator.index(item) % length * stride
+        else:
+            raise IndexError(f"index {item} is out of range for an axis of length {length}")
+    return strided(tuple(shape), tuple(strides), offset, layout.type)
+
+
+def slice_of(x: Array, items: Sequence[Any]) -> Array:
+    def pull_back(g: Array) -> Sparse:
+        return Sparse(lambda total: add_into(slice_of(total, items), g))
+
+    return record(view(x, sliced(tensor_of(x).layout, items)), (x, pull_back))
+
+
+def along(x: Array, axis: int, part: slice) -> Array:
+    return slice_of(x, [part if i == axis else slice(None) for i in range(x.ndim)])
+
+
+def checked_positions(table: Array, positions: Any, axis: int) -> Array:
+    if isinstance(positions, list) and not np.size(positions):
+        positions = np.array(positions, np.int32)
+    indices = arrays(table, positions)[1]
+    if is_mask(indices):
+        raise TypeError("a mask cannot be an index; multiply by it, or use ops.where")
+    check_indices(tensor_of(indices), table.shape[axis], "index" if axis else "row")
+    return indices
+
+
+def on_axis(indices: Array, axis: int, rank: int) -> Array:
+    """Flat, and ready to broadcast along the table's other axes."""
+    return reshape(indices, [indices.size if i == axis else 1 for i in range(rank)])
+
+
+def gathered(table: Array, indices: Array, axis: int) -> Array:
+    """Of checked indices that have the table's rank."""
+    source, backend = tensor_of(table), backend_of(table)
+    shape = tuple(indices.shape[i] if i == axis else n for i, n in enumerate(table.shape))
+    result = empty(backend, shape, result_type(table))
+    check_fits_int32(source)
+    if result.size:
+        backend.launch(Gather(axis), [result], [source, tensor_of(indices)])
+        result.storage.bounds = source.storage.bounds if mode.capture is None else None
+
+    def pull_back(g: Array, indices: Array) -> Sparse:
+        return Sparse(lambda total: scatter(tensor_of(total), g, indices, axis, adds=True))
+
+    return record(wrap(result), (table, pull_back, indices))
+
+
+def scatter(table: Tensor, values: Array, indices: Array, axis: int, adds: bool = False) -> None:
+    if table.size and indices.size:
+        inputs = [tensor_of(values), tensor_of(indices)]
+        table.storage.backend.launch(Scatter(axis, adds), [table], inputs)
+
+
+def take(table: Any, indices: Any, axis: int = 0) -> Array:
+    """The table's rows, or its slices along another axis, at indices that are not negative."""
+    table = arrays(table, *[indices] * isinstance(indices, Operators))[0]
+    if not table.ndim:
+        raise ValueError("a single number has no rows to take")
+    (axis,) = axes_of_array(table, [axis])
+    indices = checked_positions(table, indices, axis)
+    result = gathered(table, on_axis(indices, axis, table.ndim), axis)
+    return reshape(result, (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Array:
+    """From each line of x along the axis, the elements at that line's own indices."""
+    x, indices = arrays(x, indices)
+    (axis,) = axes_of_array(x, [axis])
+    if indices.ndim != x.ndim:
+        raise ValueError(
+            f"indices of shape {indices.shape} need as many axes as x, of shape {x.shape}"
+        )
+    others = broadcast_shape(*((*s[:axis], 1, *s[axis + 1 :]) for s in (x.shape, indices.shape)))
+    table = broadcast_to(x, (*others[:axis], x.shape[axis], *others[axis + 1 :]))
+    return gathered(table, checked_positions(x, indices, axis), axis)
+
+
+def front_first(index: Index, count: int, rank: int) -> list[int]:
+    """The order in which the axes of a `take` come out. `count` of them are the positions'."""
+    own = range(index.axis, index.axis + count * index.to_front)
+    return [*own, *(axis for axis in range(rank) if axis not in own)]
+
+
+def item_at(self: Any, index: Any) -> Array:
+    """Integers, slices, None and `...` give a view. An array of integers gives a copy."""
+    parts = parsed(index, len(self.shape))
+    x = slice_of(
+        arrays(self, *[parts.positions] * isinstance(parts.positions, Array))[0], parts.items
+    )
+    if parts.positions is None:
+        return x
+    result = take(x, parts.positions, parts.axis)
+    if parts.to_front:
+        return transpose(result, front_first(parts, result.ndim - x.ndim + 1, result.ndim))
+    return result

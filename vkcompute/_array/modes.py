@@ -1,0 +1,123 @@
+"""What each thread is in the middle of: a block without gradients, a checkpoint, or a capture."""
+
+import threading
+from _thread import RLock
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+from .._base.dtypes import HostArray
+from .._base.errors import Error
+from .._base.interrupts import held, interruptible
+from .._base.tensor import Bounds, Storage, Tensor
+from .._engine.trace import Trace, traced
+from .._kernels.plan import Operand
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class NoGrad(RLock):  # type: ignore[misc]
+    """Gradients are off while the thread holds this.
+
+    It is a lock only because a lock is entered and left in C, where no Ctrl-C can come between.
+    """
+
+    _is_owned: Callable[[], bool]
+
+    def __call__(self, function: _Function) -> _Function:
+        @wraps(function)
+        def without_gradients(*args: Any, **kwargs: Any) -> Any:
+            with no_grad():
+                return function(*args, **kwargs)
+
+        return cast(_Function, without_gradients)
+
+
+class Watcher(Protocol):
+    """The guards of a capture, as the objects that they watch see them."""
+
+    def read(self, owner: object, name: str) -> None: ...
+    def write(self, owner: object, name: str) -> None: ...
+    def use(self, array: Any) -> None: ...
+    def follow(self, value: object, label: str, names: frozenset[str] | None = None) -> None: ...
+    def derived(self, owner: object, derive: Callable[[Any], object]) -> None: ...
+
+
+class ValueCheck(NamedTuple):
+    """`verify` raises for wrong values. It is not needed if their bounds `fit`."""
+
+    fit: Callable[[Bounds], bool]
+    verify: Callable[[HostArray], None]
+
+
+class CaptureContext:
+    """What the host has to do around each replay of the function that is being traced."""
+
+    def __init__(self, trace: Trace, guards: Watcher) -> None:
+        self.trace, self.guards = trace, guards
+        self.conditions: list[Callable[[], bool]] = []  # The recording serves only while all hold.
+        self.invalidations: list[Callable[[], bool]] = []  # Any of these retires it for good.
+        self.before: list[Callable[[], None]] = []  # They may refuse the call, so change nothing.
+        self.after: list[Callable[[], None]] = []
+        self.input_checks: list[tuple[Operand, ValueCheck]] = []  # of values that exist before it
+        self.later_checks: list[tuple[Tensor, ValueCheck]] = []  # of those that it computes
+        self.stepped: set[object] = set()  # An optimizer may take only one step in a replay.
+
+
+# Higher layers add to these. Each is called before a function is traced, and its result after.
+trace_hooks: list[Callable[[CaptureContext], Callable[[], None]]] = []
+
+
+class Checkpointed(Protocol):
+    """A call of `nn.checkpoint` that is under way, the first time or the second."""
+
+    def save(self, tensor: Tensor) -> Any: ...
+    def note_read(self, storage: Storage) -> None: ...
+    def skips_write(self, storage: Storage) -> bool: ...
+    def remembered(self, draw: Callable[[], Any]) -> Any: ...
+
+
+class _Mode(threading.local):
+    capturing = False  # also on the CPU, where a captured function simply runs
+    capture: CaptureContext | None = None
+    checkpoint: Checkpointed | None = None
+
+    def __init__(self) -> None:
+        self.no_grad = NoGrad()
+
+
+mode = _Mode()
+
+
+def no_grad() -> NoGrad:
+    """In this block, or in a function with this decorator, nothing is kept for `backward()`."""
+    return mode.no_grad
+
+
+def tracks_gradients() -> bool:
+    return not mode.no_grad._is_owned()
+
+
+def in_mode(function: Callable[[], Any], **changes: Any) -> Any:
+    """Calls the function in a changed mode, which no Ctrl-C can leave in place."""
+    before = {name: getattr(mode, name) for name in changes}
+    with held:
+        try:
+            vars(mode).update(changes)
+            return interruptible(function)
+        finally:
+            vars(mode).update(before)
+
+
+def outside_capture(function: Callable[[], Any]) -> Any:
+    """Calls the function so that its work runs at once, and only once."""
+    with held:
+        return traced(None, lambda: in_mode(function, capturing=False, capture=None))
+
+
+def refuse_reading(what: str) -> None:
+    if mode.capturing:
+        raise Error(
+            f"{what} cannot be read inside a captured function, which records its work before "
+            "any of it runs. Return it, or read it after the call."
+        )

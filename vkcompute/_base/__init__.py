@@ -1,0 +1,1 @@
+"""What every layer uses: errors, checks, files, interrupts, element types and tensors."""

@@ -1,0 +1,96 @@
+"""The table of element types. Its codes are those of shaders/include/types.glsl."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+HostArray = NDArray[Any]
+DType = np.dtype[Any]
+
+# By NumPy's name. bfloat16 is known only by that, so ml_dtypes is imported only to make one.
+_CODES = dict(float32=0, float16=1, bfloat16=2, int32=3, int64=4, uint8=5, bool=6, int8=7, int16=8)
+_LAST_FLOAT, _LAST_READABLE = _CODES["bfloat16"], _CODES["bool"]
+NO_CODE = 15
+
+
+class ElementType:
+    """A NumPy type and what shaders can do with it. There is one object for each."""
+
+    __slots__ = ("code", "dtype", "is_integer", "is_readable", "is_shader_float", "itemsize")
+
+    def __init__(self, dtype: DType, code: int) -> None:
+        self.dtype, self.code, self.itemsize = dtype, code, dtype.itemsize
+        self.is_integer = dtype.kind in "biu"
+        self.is_shader_float = code <= _LAST_FLOAT
+        self.is_readable = code <= _LAST_READABLE  # by arithmetic; any type can be copied
+
+    def __deepcopy__(self, memo: object) -> "ElementType":
+        return self
+
+    def __repr__(self) -> str:
+        return str(self.dtype)
+
+
+@cache
+def element_type(dtype: DType) -> ElementType:
+    return ElementType(dtype, _CODES.get(dtype.name, NO_CODE) if dtype.isnative else NO_CODE)
+
+
+FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, BOOL = (
+    element_type(np.dtype(name)) for name in ("f4", "f8", "i2", "i4", "i8", "u1", "?")
+)
+# The result of a comparison. Users see int32, but `~` negates it and it cannot be an index.
+MASK = ElementType(INT32.dtype, INT32.code)
+# Operands with no memory: a Python number, and integers that equal their own positions.
+NUMBER, IOTA = ElementType(INT32.dtype, 13), ElementType(INT32.dtype, 14)
+
+
+def named_type(dtype: DTypeLike) -> ElementType:
+    """From anything that NumPy takes as a type, or "bfloat16"."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16
+    resolved: DType = np.dtype(dtype)
+    if not is_real(resolved):
+        raise TypeError(f"a device array holds real numbers, not {resolved}")
+    return element_type(resolved if resolved.isnative else resolved.newbyteorder("="))
+
+
+def shader_type(dtype: DType) -> ElementType:
+    """The float type in which a shader gets host values of this one."""
+    native = named_type(dtype)
+    return native if native.is_shader_float else FLOAT32
+
+
+@cache
+def is_real(dtype: DType) -> bool:
+    return dtype.kind in "biuf" or dtype.name == "bfloat16"
+
+
+@cache
+def is_trainable(dtype: DType) -> bool:
+    return dtype.name in ("float32", "float16", "bfloat16", "float64")
+
+
+def maths_dtype(weights: DType) -> DType:
+    """The type in which weights of this type are updated and their state is kept."""
+    return (FLOAT64 if weights.itemsize == 8 else FLOAT32).dtype
+
+
+def operand_values(values: Any) -> tuple[HostArray, ElementType]:
+    """Host values in the type in which operations take them: float32, int32 or a mask."""
+    array = np.asarray(values)
+    if not is_real(array.dtype):
+        raise TypeError(
+            f"an operand must hold real numbers, not {type(values).__name__} of {array.dtype}"
+        )
+    if array.dtype.kind not in "biu":
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32, copy=False), FLOAT32
+    narrow = array.astype(np.int32, copy=False)
+    if not np.can_cast(array.dtype, np.int32) and (narrow != array).any():
+        raise ValueError(f"the integer {array[narrow != array][0]} is beyond the range of int32")
+    return narrow, MASK if array.dtype.kind == "b" else INT32

@@ -1,0 +1,157 @@
+"""The work of `vkcompute selftest`. Between them, these checks run every shipped kernel."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from .. import nn, ops
+from .._array.array import Parameter
+from .._array.compute import Compute
+from .._base.dtypes import HostArray
+from ..optim import SGD, Adafactor, Optimizer
+from ..optim._registry import classes
+
+# A check does the same work on any device, and returns the numbers that came of it.
+Check = Callable[[Compute], list[HostArray]]
+
+_SHAPES = ((1, 1), (3, 1), (1, 257), (7, 10_001))
+_RECIPE: dict[str, Any] = dict(
+    weight_decay=0.1,
+    max_grad_norm=50,
+    max_tensor_grad_norm=5,
+    max_grad_value=0.2,
+    grad_scale=2,
+    skip_nonfinite=True,
+    clear_grad=True,
+    ema_decay=0.5,
+)
+
+
+def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
+    """Plain steps on host arrays, or device arrays with every state and option on."""
+    rng = np.random.default_rng(0)
+    place: Callable[[HostArray], Any] = compute.array if recipe else np.copy
+    params = [
+        Parameter(
+            place(rng.standard_normal(n, np.float32)), rng.random(n) < 0.9 if recipe else None
+        )
+        for n in _SHAPES
+    ]
+    switches: dict[str, Any] = {
+        s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None
+    }
+    if "eps" in signature(cls).parameters and cls is not Adafactor:
+        # Where weight decay all but cancels a gradient, a smaller one would magnify the last bit,
+        # in which GPUs that fuse a multiplication and an addition differ from the CPU.
+        switches["eps"] = 1e-4
+    optimizer: Optimizer = cls(
+        params, 0.01, device=compute, **(_RECIPE | switches) if recipe else {}
+    )
+    for step in range(8):
+        for p, n in zip(params, _SHAPES, strict=True):
+            gradient = rng.standard_normal(n, np.float32)
+            p.grad = place(gradient * np.float32(np.nan if recipe and step == 2 else 1))
+        optimizer.step()
+    arrays = [{"weights": p.data, "gradient": p.grad, **optimizer.state[p]} for p in params]
+    return [np.concatenate([np.asarray(a[key]).ravel() for a in arrays]) for key in arrays[0]]
+
+
+def _norms(compute: Compute) -> list[HostArray]:
+    gradients: list[Any] = [np.ones(n) for n in (1, 7, 9, 33, 65, 257, 100_003, 3_000_001)]
+    gradients += [[value] * 4 for value in (1e-30, 1e20, 3e38)]
+    gradients += [[1, value, 1] for value in (np.nan, np.inf, -np.inf)]
+    results = []
+    for gradient in gradients:
+        p = compute.zeros(len(gradient))
+        optimizer = SGD([p], lr=1, max_grad_norm=1, skip_nonfinite=True)
+        optimizer.step(gradients=[compute.array(gradient, np.float32)])
+        results += [p.numpy(), np.array(optimizer.grad_norm), np.array(optimizer.skipped_steps)]
+    return results
+
+
+def _conversions(dtype: Any, compute: Compute) -> list[HostArray]:
+    """Returns bits, so that the comparison is exact."""
+    rng = np.random.default_rng(0)
+    values = (rng.standard_normal(9999) * 10 ** rng.uniform(-9, 6, 9999)).astype(np.float32)
+    narrow, wide = compute.zeros(values.shape, dtype), compute.zeros(values.shape)
+    compute.learning.sgd_update(narrow, compute.array(values), learning_rate=1)
+    compute.learning.sgd_update(wide, narrow, learning_rate=1)
+    return [narrow.numpy().view(np.uint16), (wide.numpy() + np.float32(0)).view(np.uint16)]
+
+
+def _low_precision(state_dtype: str, compute: Compute) -> list[HostArray]:
+    """With these numbers the arithmetic is exact, so every rounding must go the same way."""
+    rng, p = np.random.default_rng(0), compute.zeros(10_001, np.float16)
+    optimizer = SGD([p], lr=2**-13, momentum=0.5, state_dtype=state_dtype)
+    for _ in range(3):
+        optimizer.step(gradients=[rng.integers(-5000, 5000, p.shape).astype(np.float32)])
+    return [
+        (p.numpy() + np.float16(0)).view(np.uint16),
+        optimizer.state[p]["momentum_buffer"].numpy(),
+    ]
+
+
+def _transfers(compute: Compute) -> list[HostArray]:
+    arrays = [compute.zeros(n, np.uint8) for n in (1, 4097, 20_000_003)]
+    zeros = [array.numpy() for array in arrays]
+    for array in arrays:
+        array.write(np.random.default_rng(0).integers(0, 256, array.shape, np.uint8))
+    return zeros + [array.numpy() for array in arrays]
+
+
+def _functions(compute: Compute) -> list[HostArray]:
+    x = compute.array(np.random.default_rng(0).standard_normal((37, 301), np.float32))
+    functions = (ops.exp, ops.tanh, nn.sigmoid, nn.relu, nn.softmax, nn.log_softmax)
+    results = [function(x) for function in functions]
+    results += [ops.log(abs(x)), ops.sqrt(abs(x)), x**3, x.T / 3, ops.maximum(x, x[0])]
+    results += [x.argmax(1), x.min(0), abs(x).sum(), nn.softmax(ops.where(x < 0, -np.inf, x))]
+    return [result.numpy() for result in results]
+
+
+def _products(compute: Compute) -> list[HostArray]:
+    rng, results = np.random.default_rng(0), []
+    for m, k, n in ((5, 5001, 3), (70, 33, 130), (1024, 16, 1024)):
+        a, b = (compute.array(rng.standard_normal(s, np.float32)) for s in ((m, k), (n, k)))
+        results.append(ops.matmul(a, b.T, b[:, 0]).numpy())
+    return results
+
+
+def _network(compute: Compute) -> list[HostArray]:
+    rng = np.random.default_rng(0)
+    hidden = nn.LayerNorm(24), nn.GELU(), nn.Dropout(0.1, seed=0)
+    model = nn.Sequential(nn.Embedding(50, 24), *hidden, nn.Linear(24, 50)).to(compute)
+    model.load_state_dict({name: rng.normal(size=p.shape) for name, p in model.named_parameters()})
+    optimizer = SGD(model.parameters(), lr=0.1, clear_grad=True)
+
+    @compute.capture
+    def step(tokens: Any) -> Any:
+        loss = nn.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step(rng.integers(50, size=(4, 9))).numpy() for _ in range(4)]
+    return [np.array(losses), *model.state_dict().values()]
+
+
+def all_checks() -> Iterator[tuple[str, Check]]:
+    yield "transfers", _transfers
+    yield "norms and non-finite values", _norms
+    yield "float16", partial(_conversions, np.float16)
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        pass  # Without it nobody can have such an array.
+    else:
+        yield "bfloat16", partial(_conversions, bfloat16)
+    for state_dtype in ("bfloat16", "int8"):
+        yield f"{state_dtype} state", partial(_low_precision, state_dtype)
+    yield "functions and reductions", _functions
+    yield "matrix products", _products
+    yield "a captured network", _network
+    for name, cls in classes().items():
+        yield name, partial(_train, cls, False)
+        yield f"{name}, all options", partial(_train, cls, True)

@@ -1,0 +1,1 @@
+"""Runs operations on a device: at once, or recorded and then replayed."""

@@ -1,0 +1,94 @@
+"""The backend on one Vulkan device. It plans an operation once, and queues its commands."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any, cast
+
+import numpy as np
+
+from .._base.dtypes import FLOAT32, ElementType, HostArray
+from .._base.records import DeviceInfo
+from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided_view
+from .._kernels.plan import NUMBER_LAYOUT, Op, Plan, SingleUse
+from .._vulkan.api import Api
+from .._vulkan.description import Description
+from .._vulkan.device import exclusive
+from .._vulkan.gpu import Gpu
+from .._vulkan.transfers import as_bytes
+from .backend import Backend
+from .cache import shrink_caches
+
+_MOST_PLANS, _MOST_OPERANDS = 4096, 6
+
+
+class VulkanBackend(Gpu, Backend):
+    name, scalar_type = "vulkan", FLOAT32
+    info: DeviceInfo
+
+    def __init__(self, vk: Api, description: Description) -> None:
+        super().__init__(vk, description)
+        self.info = description.info
+        self.pools.on_shortage = partial(shrink_caches, self)
+        self._cached_plan = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
+
+    def plan(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> Plan:
+        """Call under the lock. An operand that has memory is anything with a `layout`."""
+        layouts = [
+            x if x is None else getattr(x, "layout", NUMBER_LAYOUT) for x in (*outputs, *inputs)
+        ]
+        if isinstance(op, SingleUse) or len(layouts) > _MOST_OPERANDS:
+            return self._new_plan(op, len(outputs), *layouts)
+        return self._cached_plan(cast(Hashable, op), len(outputs), *layouts)
+
+    def _new_plan(self, op: Op, output_count: int, *layouts: Layout | None) -> Plan:
+        return Plan(self, op, layouts[:output_count], layouts[output_count:])
+
+    def run_under_lock(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        plan, pools, size = self.plan(op, outputs, inputs), self.pools, 0
+        for target in outputs:
+            if (storage := target.storage).memory is UNALLOCATED:
+                (storage.memory,) = pools.allocate(pools.arrays, [storage.nbytes])
+        operands = []
+        for x in (*outputs, *inputs):
+            if type(x) is Tensor:
+                size += x.storage.nbytes
+                x = x.storage.memory
+            operands.append(x)
+        if plan.scratch:
+            operands += pools.allocate(pools.arrays, plan.scratch)
+        self.queue.add([command for step in plan.steps for command in step(operands)])
+        self.queue.submit_if_full(size)
+
+    run: Any = exclusive(run_under_lock)
+
+    @exclusive
+    def allocate(
+        self, forms: Sequence[tuple[Shape, ElementType]], for_reading: bool = False
+    ) -> list[Tensor]:
+        tensors, pools = [empty(self, *form) for form in forms], self.pools
+        pool, sizes = pools.mirrors if for_reading else pools.arrays, [x.nbytes for x in tensors]
+        for tensor, memory in zip(tensors, pools.allocate(pool, sizes), strict=True):
+            tensor.storage.memory = memory
+        return tensors
+
+    @exclusive
+    def write(self, tensor: Tensor, values: HostArray, start: int = 0) -> None:
+        if values.size:
+            data = as_bytes(np.ascontiguousarray(values, tensor.dtype))
+            self.transfers.write(tensor.storage.memory, data, start * tensor.dtype.itemsize)
+            self.transfers.bytes_uploaded += len(data)
+            self.queue.submit_if_full()
+
+    @exclusive
+    def read(self, tensor: Tensor, start: int, stop: int) -> HostArray:
+        values, memory = np.empty(stop - start, tensor.dtype), tensor.storage.memory
+        self.transfers.read(memory, as_bytes(values), start * values.itemsize)
+        self.transfers.bytes_downloaded += 0 if memory.is_staging else values.nbytes
+        return values
+
+    @exclusive
+    def share(self, tensor: Tensor) -> HostArray | None:
+        if not tensor.size:
+            return np.empty(tensor.shape, tensor.dtype)
+        data = self.transfers.shared_bytes(tensor.storage.memory, tensor.storage.nbytes)
+        return None if data is None else strided_view(data.view(tensor.dtype), tensor.layout)

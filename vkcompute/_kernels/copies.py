@@ -1,0 +1,80 @@
+"""Copying and filling, which move bits and so take every element type."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._base.dtypes import INT16, INT32, UINT8, HostArray
+from .._vulkan.commands import FillBuffer
+from .._vulkan.pools import padded
+from .elementwise import COPY, Elementwise, plan_elementwise
+from .plan import Candidate, Operand, Plan, Strided
+
+_BITS = {1: UINT8, 2: INT16}
+
+
+def _is_one_run(
+    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+) -> bool:
+    """Metal copies only whole words."""
+    layouts = outputs[0].layout, inputs[0].layout
+    counts = [count * x.type.itemsize for x in layouts for count in (x.offset, x.size)]
+    return (
+        all(x.contiguous for x in layouts)
+        and counts[1] == counts[3]
+        and not any(n % 4 for n in counts)
+    )
+
+
+def _plan_transfer(
+    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+) -> None:
+    (target, to), (source, given) = outputs[0], inputs[0]
+    size, done = to.type.itemsize, 0
+    for read in plan.regions(source, given.offset * size, given.size * size):
+        for written in plan.regions(target, to.offset * size + done, read.size):
+            plan.copy(read._replace(size=written.size), written)
+            read, done = read._replace(offset=read.offset + written.size), done + written.size
+
+
+def _plan_shader(
+    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+) -> None:
+    """A wide element moves as several words."""
+    shape, size = outputs[0].layout.shape, outputs[0].layout.type.itemsize
+    words = max(1, size // 4)
+    operands = [
+        Strided(slot, _BITS.get(size, INT32), offset * words, (*(s * words for s in strides), 1))
+        for slot, _, offset, strides in (x.over(shape) for x in (*outputs, *inputs))
+    ]
+    plan_elementwise(Elementwise(COPY, integers=True), plan, (*shape, words), operands)
+
+
+class Copy(NamedTuple):
+    """From an input to an output of the same type, with broadcasting."""
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [Candidate(_plan_transfer, _is_one_run), Candidate(_plan_shader)]
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
+        outputs[0][...] = inputs[0]
+
+
+def _plan_fill(op: "Fill", plan: Plan, outputs: Sequence[Operand], inputs: object) -> None:
+    sizes = [(slot, padded(layout.size * layout.type.itemsize)) for slot, layout in outputs]
+    regions = [region for slot, size in sizes for region in plan.regions(slot, 0, size)]
+    plan.steps.append(lambda operands: [FillBuffer(r.of(operands), op.value) for r in regions])
+
+
+class Fill(NamedTuple):
+    """Of whole tensors. On Vulkan, any value but 0 needs float32."""
+
+    value: float = 0.0
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [Candidate(_plan_fill)]
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: object) -> None:
+        for target in outputs:
+            target[...] = self.value

@@ -1,0 +1,151 @@
+"""Reading and writing along one axis, at positions that an array gives: shaders/index.comp.
+
+The indices have the rank of the table, and are broadcast along its other axes. On Vulkan an index
+that is out of range is skipped.
+"""
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base.dtypes import INT32, HostArray
+from .._base.tensor import Shape
+from .._vulkan.pools import padded
+from .elementwise import access, nibbles
+from .loops import Axis, Slice, at_rank, axes_of, merged, slices
+from .plan import Candidate, Operand, Plan, Region, Strided
+
+_GATHER, _LINK, _SCATTER, _SCATTER_ADD = range(4)
+# Linking compares every index with every other.
+_LINKED_AT_ONCE = 1024
+
+
+def _numpy_index(shape: Shape, indices: HostArray, axis: int) -> tuple[Any, ...]:
+    if indices.size == indices.shape[axis]:
+        return (*[slice(None)] * axis, indices.reshape(-1))
+    others = np.indices([1 if i == axis else n for i, n in enumerate(shape)], sparse=True)
+    return (*others[:axis], indices, *others[axis + 1 :])
+
+
+def _plan(
+    op: "Gather | Scatter", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+) -> None:
+    """The loops are two other axes, the positions, a last axis, and the table's rows."""
+    gathers, axis, indices = isinstance(op, Gather), op.axis, inputs[1]
+    table = (inputs if gathers else outputs)[0]
+    shape = tuple(
+        indices.layout.shape[i] if i == axis else n for i, n in enumerate(table.layout.shape)
+    )
+    operands = [x.over(table.layout.shape if x is table else shape) for x in (outputs[0], *inputs)]
+    others = axes_of(shape, operands)
+    (count, strides), own = others.pop(axis), 1 if gathers else 0
+    positions = Axis(count, tuple(s * (i != own) for i, s in enumerate(strides)))
+    rows = Axis(table.layout.shape[axis], tuple(s * (i == own) for i, s in enumerate(strides)))
+    # Four neighbours share an invocation if they share an index.
+    has_last = any(n > 1 for n in shape[axis + 1 :])
+    others = merged(others)
+    last = others.pop() if has_last and not others[-1].strides[2] else Axis(1, (0, 0, 0))
+    for outer, offsets in at_rank(others, [x.offset for x in operands], 2):
+        axes = [*outer, positions, last, rows]
+        longest = [] if gathers else _longest_for_links(plan, outer)
+        for part in slices(plan, axes, operands, offsets, longest):
+            if isinstance(op, Gather):
+                _dispatch(plan, _GATHER, axes, part, operands, None)
+            else:
+                links = _link(plan, axes, part, operands)
+                _dispatch(plan, _SCATTER_ADD if op.adds else _SCATTER, axes, part, operands, links)
+
+
+def _longest_for_links(plan: Plan, outer: Sequence[Axis]) -> list[float]:
+    """The links of a slice must fit in one binding."""
+    words = plan.gpu.largest_binding // 4
+    first, second = (axis.length if axis.strides[2] else 1 for axis in outer)
+    count = min(_LINKED_AT_ONCE, words)
+    if first * second == 1:
+        return [inf, inf, count]
+    second = min(second, words // count)
+    return [words // count // second, second if outer[1].strides[2] else inf, count]
+
+
+def _link(plan: Plan, axes: list[Axis], part: Slice, operands: list[Strided]) -> Operand:
+    lines = (n if axis.strides[2] else 1 for n, axis in zip(part.shape[:2], axes, strict=False))
+    links = plan.allocate((*lines, part.shape[2]), INT32, "links")
+    regions = [_whole(links), *part.regions[1:]]
+    own = part._replace(shape=(*links.layout.shape, 1, 1), regions=regions)
+    _dispatch(plan, _LINK, axes, own, operands, links)
+    return links
+
+
+def _whole(links: Operand) -> Region:
+    return Region(links.slot, 0, 0, padded(4 * links.layout.size))
+
+
+def _dispatch(
+    plan: Plan,
+    mode: int,
+    axes: list[Axis],
+    part: Slice,
+    operands: list[Strided],
+    links: Operand | None,
+) -> None:
+    size, (*outer, count, width, rows) = plan.workgroup_size, part.shape
+    vec4s = prod(outer) * count * -(-width // 4)
+    link_strides = (0, 0, 0) if links is None else links.layout.strides
+    accesses = nibbles(
+        access(
+            x.type, offset, axes[3].strides[i], *(axis.strides[i] for axis in (*axes[:3], axes[4]))
+        )
+        for i, (x, offset) in enumerate(zip(operands[:2], part.offsets, strict=False))
+    )
+    words = [vec4s, outer[1], count, width, part.corner[4], rows, 0, *part.offsets, 0]
+    for axis, link_stride in zip(axes, (*link_strides, 0, 0), strict=True):
+        words += [*axis.strides, link_stride]
+    constants = (
+        size,
+        mode,
+        operands[0].type.is_integer,
+        nibbles(x.type.code for x in operands),
+        accesses,
+    )
+    regions = [*part.regions, links and _whole(links)]
+    traffic = vec4s * (4 * count if mode == _LINK else 48)
+    plan.dispatch("index", constants, regions, -(-vec4s // size), words, traffic=traffic)
+
+
+class Gather(NamedTuple):
+    """output[..., i, ...] = table[..., indices[..., i, ...], ...], from inputs (table, indices)."""
+
+    axis: int
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [Candidate(_plan)]
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
+        table, indices = inputs
+        outputs[0][...] = table[_numpy_index(table.shape, indices, self.axis)]
+
+
+class Scatter(NamedTuple):
+    """The reverse of `Gather`, into a table, from inputs (values, indices).
+
+    Of equal indices the last one counts or, with `adds`, all are added in their order.
+    """
+
+    axis: int
+    adds: bool = False
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [Candidate(_plan)]
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
+        (table,), (values, indices) = outputs, inputs
+        index = _numpy_index(table.shape, indices, self.axis)
+        with np.errstate(all="ignore"):
+            if self.adds:
+                np.add.at(table, index, values)
+            else:
+                table[index] = values

@@ -1,0 +1,295 @@
+"""A step's dispatches on Vulkan, and the tables of shaders/include/table.glsl that steer them.
+
+A tensor is cut into stretches, over which each of its operands stays within one block, and a
+stretch into chunks, one for each workgroup. One dispatch takes all the stretches that have the
+same variant of the shader and the same blocks.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ..._base.dtypes import HostArray
+from ..._base.errors import Error
+from ..._base.tensor import Layout
+from ..._vulkan.blocks import Span
+from ..._vulkan.commands import Command, DivisibleDispatch
+from ..._vulkan.gpu import Gpu
+from ..._vulkan.pipelines import Pipeline
+from ..._vulkan.pools import Allocation, padded
+from ..._vulkan.watchdog import cost_of
+from ..elementwise import nibbles
+from ..plan import Operand, Plan, Region
+from .rule import (
+    AVERAGES,
+    GRADIENTS,
+    MASKS,
+    MOST_STATES,
+    SCALED_BLOCK,
+    STATES,
+    WEIGHTS,
+    Clipping,
+    Columns,
+    Rule,
+    TensorFlags,
+)
+
+# The words of a stretch: its length, row, slot, noise and first workgroup, and then its offsets.
+_FIRST_GROUP, _OFFSETS, _WORDS = 4, 5, 15
+_UNMASKED = 2**31  # as in shaders/include/gradients.glsl
+_WHOLE_STRETCH = 2**31  # as the length of a chunk
+
+
+class _Variant(NamedTuple):
+    """The specialization constants of shaders/include/variant.glsl, in the order of their ids."""
+
+    workgroup_size: int
+    gradient_format: int = 0
+    has_mask: bool = False
+    row_floats: int = 0
+    weight_format: int = 0
+    clear_gradient: bool = False
+    clip_norm: bool = False
+    clip_tensor_norm: bool = False
+    clip_value: bool = False
+    skip_nonfinite: bool = False
+    bare_norms: bool = False
+    has_average: bool = False
+    has_state0: bool = False
+    has_state1: bool = False
+    has_state2: bool = False
+    state_formats: int = 0
+    stochastic: bool = False
+
+
+def _chunk_elements(gpu: Gpu) -> int:
+    return 16384 if gpu.device.description.info.kind == "software" else 4096
+
+
+def _stretches(gpu: Gpu, layouts: Sequence[Layout | None]) -> Iterator[tuple[int, int]]:
+    """The start and length of each. Scales pass into another block only with their codes."""
+    start, size = 0, cast(Layout, layouts[GRADIENTS]).size
+    spans = [(x.offset, gpu.largest_binding // x.type.itemsize) for x in layouts if x is not None]
+    while start < size:
+        length = min(size - start, *[most - (offset + start) % most for offset, most in spans])
+        yield start, length
+        start += length
+
+
+def partial_counts(gpu: Gpu, columns: Columns) -> list[int]:
+    """How many partial sums each tensor gets: one for each chunk."""
+    chunk = _chunk_elements(gpu)
+    return [
+        sum(-(-length // chunk) for _, length in _stretches(gpu, [x and x.layout for x in pair]))
+        for pair in zip(columns[GRADIENTS], columns[MASKS], strict=True)
+    ]
+
+
+class _Stretches:
+    """The step of a plan that dispatches one shader over stretches, wherever their operands lie."""
+
+    def __init__(
+        self, plan: Plan, shader: str, source: str | None, bound: Sequence[Operand], chunk: int
+    ) -> None:
+        """`bound` are the operands that the shader binds after the table, as they are."""
+        self.gpu, self.chunk_elements = plan.gpu, chunk
+        self._plan, self._shader = plan, (shader, source)
+        self.regions = [self._region(x) for x in bound]
+        self.pipelines: list[
+            tuple[Pipeline, str, int]
+        ] = []  # with a kind of work, and its operands
+        self._variants: dict[_Variant, int] = {}
+        self._rows: list[list[int]] = []
+        self.spans: dict[
+            tuple[int, int], int
+        ] = {}  # numbers each that is used: a slot and an index
+
+    def _region(self, operand: Operand) -> Region:
+        size = padded(max(1, operand.layout.end) * operand.layout.type.itemsize)
+        if size > self.gpu.largest_binding:
+            raise Error(
+                f"a step needs a table of {operand.layout.shape[0]:,} rows, and that does not fit "
+                f"in one buffer of {self.gpu.device.description.info.name}"
+            )
+        return Region(operand.slot, 0, 0, size)
+
+    def add(
+        self,
+        variant: _Variant,
+        words: tuple[int, int, int, int],
+        operands: Sequence[Operand | None] = (),
+        start: int = 0,
+        any_mask: Operand | None = None,
+    ) -> None:
+        """A stretch from element `start` of its operands, which are in the order of the columns."""
+        if variant not in self._variants:
+            self._variants[variant] = len(self.pipelines)
+            name, source = self._shader
+            pipeline = self.gpu.pipelines.shipped(name, variant, source)
+            # Packed state takes another time than float32 does.
+            kind = f"{name} {variant.state_formats:x}"
+            self.pipelines.append((pipeline, kind, sum(x is not None for x in operands)))
+        row = [self._variants[variant], *words]
+        for column, operand in enumerate(operands):
+            # What is switched off gets the gradient's block, or the block of the others' masks.
+            unmasked = column == MASKS and operand is None and any_mask is not None
+            slot, layout = cast(Operand, any_mask if unmasked else operand or operands[GRADIENTS])
+            is_scale = column >= STATES + MOST_STATES and operand is not None
+            element = layout.offset + (
+                0 if unmasked else start // SCALED_BLOCK if is_scale else start
+            )
+            span, offset = divmod(element * layout.type.itemsize, self.gpu.largest_binding)
+            unit = layout.type.itemsize * (1 if is_scale else 4)
+            number = self.spans.setdefault((slot, span), len(self.spans))
+            row += [number, offset, unit.bit_length() - 1, _UNMASKED * unmasked]
+        self._rows.append(row)
+
+    def finish(self) -> None:
+        if self._rows:
+            rows = np.array(self._rows, np.int64)
+            self.variants, self.words = rows[:, 0], rows[:, 1 : 1 + _FIRST_GROUP]
+            self.span_numbers, self.starts, self.shifts, self.flags = (
+                rows[:, 1 + _FIRST_GROUP + i :: 4].copy() for i in range(4)
+            )
+            self.chunks = -(-self.words[:, 0] // self.chunk_elements)
+            self._plan.in_tables = set(range(self._plan.operand_count)) - {
+                x.slot for x in self.regions
+            }
+            self._plan.steps.append(partial(Tables, self))
+        del self._plan, self._rows
+
+
+class Tables(list[Command]):
+    """Dispatches and their tables. They serve as long as each operand stays in its block."""
+
+    def __init__(self, stretches: _Stretches, operands: Sequence[Any]) -> None:
+        self._stretches, gpu = stretches, stretches.gpu
+        self.spans = [*stretches.spans]
+        self._addresses = np.array([operands[s].addresses[i] for s, i in self.spans], np.int64)
+        self._runs = [*self._split(self._addresses[stretches.span_numbers] >> 32)]
+        self._tables, owners = [], []
+        for run in self._runs:
+            table, chunks = np.zeros((len(run), _WORDS), np.uint32), stretches.chunks[run]
+            table[:, :_FIRST_GROUP] = stretches.words[run]
+            table[:, _FIRST_GROUP] = chunks.cumsum() - chunks
+            self._tables.append(table)
+            owners.append(np.arange(len(run), dtype=np.uint32).repeat(chunks))
+        self._set_offsets()
+        data = [a.tobytes() + b.tobytes() for a, b in zip(self._tables, owners, strict=True)]
+        self._memories = gpu.pools.allocate(gpu.pools.arrays, [*map(len, data)])
+        for run, memory, own, contents in zip(
+            self._runs, self._memories, owners, data, strict=True
+        ):
+            gpu.transfers.put(memory, contents)
+            self += self._dispatches(run, memory, len(own), operands)
+
+    def move(self, numbers: HostArray, addresses: HostArray) -> None:
+        """Gives these of its `spans` other addresses, in the same blocks."""
+        self._addresses[numbers] = addresses
+        self._set_offsets()
+        for table, memory in zip(self._tables, self._memories, strict=True):
+            self._stretches.gpu.transfers.put(memory, table.tobytes())
+
+    def _set_offsets(self) -> None:
+        stretches = self._stretches
+        offsets = (self._addresses & 0xFFFFFFFF)[stretches.span_numbers] + stretches.starts
+        offsets = offsets >> stretches.shifts | stretches.flags
+        for run, table in zip(self._runs, self._tables, strict=True):
+            table[:, _OFFSETS : _OFFSETS + offsets.shape[1]] = offsets[run]
+
+    def _split(self, blocks: HostArray) -> Iterator[HostArray]:
+        """The stretches of each dispatch. Its table has to fit in one binding."""
+        stretches = self._stretches
+        keys = np.column_stack([stretches.variants, blocks])
+        order = np.lexsort(keys.T)
+        sizes = (4 * (_WORDS + stretches.chunks[order])).cumsum()
+        keys = np.column_stack([keys[order], sizes // (stretches.gpu.largest_binding // 2)])
+        cuts = 1 + np.flatnonzero((keys[1:] != keys[:-1]).any(1))
+        return (order[start:stop] for start, stop in pairwise([0, *cuts.tolist(), len(order)]))
+
+    def _dispatches(
+        self, run: HostArray, table: Allocation, groups: int, operands: Sequence[Any]
+    ) -> Iterator[Command]:
+        stretches, first = self._stretches, int(run[0])
+        pipeline, kind, in_use = stretches.pipelines[stretches.variants[first]]
+        places = [self.spans[number] for number in stretches.span_numbers[first].tolist()]
+        blocks = [operands[slot].spans[span].block for slot, span in places]
+        spans = [table.spans[0], *[region.of(operands) for region in stretches.regions]]
+        spans += [Span(block, 0, block.size) for block in blocks]
+        # At most, four bytes of each operand are read and written for every element.
+        slowest = max([span.block.seconds_per_byte for span in spans])
+        seconds = 8 * in_use * slowest * float(stretches.words[run, 0].sum())
+        cost = cost_of(kind, seconds, any(span.block.across_the_bus for span in spans), groups)
+        push = struct.pack("=3I", 0, len(run) * _WORDS, stretches.chunk_elements)
+        whole = DivisibleDispatch(pipeline, spans, (groups, 1, 1), push, cost)
+        return whole.parts_of(stretches.gpu.device.limits.workgroup_count[0])
+
+
+def _any_mask(columns: Columns) -> Operand | None:
+    """If one tensor has a mask, the others use its variant too, so as to share its dispatch."""
+    return next((mask for mask in columns[MASKS] if mask is not None and mask.layout.size), None)
+
+
+def plan_sum_squares(
+    plan: Plan, flags: Sequence[TensorFlags], table: Operand, partials: Operand, columns: Columns
+) -> None:
+    chunk, mask, slot = _chunk_elements(plan.gpu), _any_mask(columns), partials.layout.offset // 4
+    stretches = _Stretches(plan, "norm-partial", None, [table, partials], chunk)
+    for own, *operands in zip(flags, *columns, strict=True):
+        code = operands[GRADIENTS].layout.type.code
+        variant = _Variant(plan.workgroup_size, code, mask is not None, table.layout.shape[1])
+        for start, length in _stretches(plan.gpu, [x and x.layout for x in operands]):
+            stretches.add(variant, (length, own.row, slot, 0), operands, start, mask)
+            slot += -(-length // chunk)
+    stretches.finish()
+
+
+def plan_finish_norms(
+    plan: Plan, counts: Sequence[int], clipping: Clipping, partials: Operand, norms: Operand
+) -> None:
+    """Here a stretch is a run of partial sums, for one workgroup."""
+    stretches = _Stretches(plan, "norm-finish", None, [partials, norms], _WHOLE_STRETCH)
+    variant = _Variant(plan.workgroup_size, bare_norms=clipping.bare_norms)
+    runs = [(sum(counts), 0), *zip(counts, accumulate(counts, initial=0), strict=False)]
+    for slot, (count, first) in enumerate(runs[: norms.layout.shape[0]]):
+        stretches.add(variant, (count, first, slot, 0))
+    stretches.finish()
+    stretches.chunks[:] = 1  # An empty run has a norm too.
+
+
+def plan_update(
+    plan: Plan,
+    rule: Rule,
+    flags: Sequence[TensorFlags],
+    clipping: Clipping,
+    tensors: Sequence[int],
+    *tables: Operand,
+    columns: Columns,
+) -> None:
+    """`tables` are the hyperparameters and the norms. A binding needs a buffer, even unused."""
+    bound, mask, end = (
+        [tables[0], tables[1] or tables[0]],
+        _any_mask(columns),
+        STATES + len(rule.states),
+    )
+    stretches = _Stretches(plan, rule.shader, rule.source, bound, _chunk_elements(plan.gpu))
+    for own, tensor, *given in zip(flags, tensors, *columns, strict=True):
+        states, scales = (
+            (*part, None, None, None)[:MOST_STATES] for part in (given[STATES:end], given[end:])
+        )
+        operands, weights = [*given[:STATES], *states], given[WEIGHTS].layout.type
+        variant = _Variant._make((
+            *(plan.workgroup_size, given[GRADIENTS].layout.type.code, mask is not None),
+            *(tables[0].layout.shape[1], weights.code, own.clear_gradient, *clipping),
+            *[x is not None for x in operands[AVERAGES:]],
+            nibbles(0 if x is None else x.layout.type.code for x in states),
+            own.stochastic and weights.itemsize == 2,
+        ))  # fmt: skip
+        for start, length in _stretches(plan.gpu, [x and x.layout for x in operands]):
+            words = length, own.row, 1 + tensor, own.noise + start // SCALED_BLOCK
+            stretches.add(variant, words, [*operands, *scales], start, mask)
+    stretches.finish()

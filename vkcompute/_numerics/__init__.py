@@ -1,1 +1,0 @@
-"""Arithmetic in NumPy that the CPU backend shares with the layers built on either backend."""

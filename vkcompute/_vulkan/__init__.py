@@ -1,0 +1,1 @@
+"""Devices, memory, pipelines and commands. Only this code touches the `vulkan` binding."""

@@ -1,0 +1,26 @@
+"""Shader code before it meets a device: the shipped SPIR-V, the compiler and reflection."""
+
+from functools import cache
+from pathlib import Path
+
+from .reflection import Shader, reflect
+
+SHIPPED_DIRECTORY = Path(__file__).parent / "spirv"
+
+
+@cache
+def shipped(name: str) -> Shader:
+    return reflect((SHIPPED_DIRECTORY / f"{name}.spv").read_bytes(), name)
+
+
+@cache
+def compiled_with_includes(name: str, source: str) -> Shader:
+    """A user's rule, compiled with the same includes as the shipped ones."""
+    from .compiler import Source, compile_cached
+
+    # A wheel has them inside the package, and a clone beside it.
+    includes = Path(__file__).parent / "include"
+    if not includes.is_dir():
+        includes = Path(__file__).parents[3] / "shaders" / "include"
+    preamble = source.partition("void rule(")[0].count("\n") + 1
+    return reflect(compile_cached(Source(source.encode(), includes / name, name, preamble)), name)

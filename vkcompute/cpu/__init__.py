@@ -1,1 +1,0 @@
-"""The CPU backend, on NumPy arrays. It is internal."""

@@ -1,0 +1,128 @@
+"""One step: from settings and gradients to a run of the prepared update."""
+
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from .._array.compute import backend_behind
+from .._array.modes import mode, outside_capture
+from .._base.interrupts import held, held_firmly
+from .._base.tensor import Tensor
+from .._engine.backend import Backend
+from .._engine.cache import Cache
+from ..learning._operands import (
+    check_capturable,
+    check_gradient,
+    clear,
+    gradient_operands,
+    layouts,
+    note_changes,
+    resident,
+    set_aside,
+    weight_operands,
+)
+from ..learning._overlaps import Overlaps, plainly_apart
+from ._captured import CapturedStep
+from ._core import OptimizerCore
+from ._plan import Plan, config_of
+from ._settings import Settings
+from ._state import Entry
+from ._state_arrays import GroupConfig
+
+
+class Stepper:
+    """Holds only what can be made again: the plan of the latest step."""
+
+    def __init__(self) -> None:
+        self._cache: Cache[Plan] | None = None
+        self._overlaps = Overlaps()
+        self._entries: list[Entry] = []
+        self._labels: list[str] = []
+        self._version = -1
+        self._addresses: list[Any] = []  # that were last found to be apart
+        self._groups: list[Settings] = []
+        self._configs: list[GroupConfig] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stepper, ()
+
+    def step(
+        self,
+        optimizer: OptimizerCore,
+        groups: list[Settings],
+        entries: list[Entry],
+        given: list[Any],
+    ) -> None:
+        backend, capture = backend_behind(optimizer.compute), mode.capture
+        version = optimizer._parameters.version
+        if entries != self._entries or version != self._version:
+            labels = [entry.label for entry in entries]
+            self._entries, self._labels, self._version = entries, labels, version
+        if groups != self._groups:
+            self._configs, self._groups = [config_of(optimizer, group) for group in groups], groups
+
+        values = [e.parameter if e.is_array else e.parameter.data for e in entries]
+        to_clear: list[Any]
+        cache, count = self._cache or Cache(backend, 1), len(entries)
+        found = resident(given + values) if capture is None and cache.workspace else None
+        if found is not None and self._are_apart(backend, found[0], found[2]):
+            tensors, own_layouts, addresses = found
+            gradients, weights, to_clear = tensors[:count], tensors[count:], []
+        else:
+            weights, gradients, to_clear = self._operands(backend, values, given)
+            own_layouts, addresses = layouts(backend, gradients + weights), None
+        self._cache, key = cache, (version, self._entries, self._configs, own_layouts)
+        if (plan := cache.find(key)) is None:
+            make = partial(
+                Plan, optimizer, cache.workspace, self._configs, entries, weights, gradients
+            )
+            # New state is zeroed once, not by every replay.
+            plan = cache.add(key, partial(outside_capture, make))
+
+        columns = plan.columns(weights, gradients)
+        with held:
+            if capture is None:
+                rows, advances = plan.next_rows(optimizer, groups)
+                plan.update.run(columns, rows, addresses)
+                optimizer._timeline.record(
+                    advances, plan.update.read_norm, plan.clipping.skip_nonfinite
+                )
+            else:
+                CapturedStep(capture, optimizer, plan, columns, groups)
+            note_changes(values + given if plan.clears_gradients else values)
+            for gradient in to_clear:
+                with held_firmly:
+                    clear(gradient)
+
+    def _are_apart(self, backend: Backend, tensors: list[Tensor], addresses: list[Any]) -> bool:
+        """And on this device. The same addresses need no second look."""
+        if addresses != self._addresses:
+            storages = {*map(attrgetter("storage"), tensors)}
+            if len(storages) < len(tensors) or {*map(attrgetter("backend"), storages)} != {backend}:
+                return False
+            self._addresses = addresses
+        return True
+
+    def _operands(
+        self, backend: Backend, values: list[Any], given: list[Any]
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        """The weights, the gradients, and those to clear that were replaced by copies."""
+        weights, gradients = (
+            weight_operands(values, self._labels),
+            gradient_operands(given, self._labels),
+        )
+        if mode.capture is not None:
+            backend.current_trace()
+            check_capturable(weights + gradients)
+            for value in values + given:
+                mode.capture.guards.use(value)
+        if plainly_apart(weights + gradients):
+            return weights, gradients, []
+        cleared = [self._configs[entry.group].clear_grad for entry in self._entries]
+        to_clear = []
+        for i in self._overlaps.aliased_gradients(weights, self._labels, gradients, cleared):
+            check_gradient(backend, gradients[i], weights[i], self._labels[i], cleared[i])
+            if cleared[i]:
+                to_clear.append(gradients[i])
+            gradients[i] = set_aside(backend, gradients[i])
+        return weights, gradients, to_clear
