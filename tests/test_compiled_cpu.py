@@ -40,7 +40,8 @@ def test_the_number_of_threads_is_obeyed_and_changes_no_bit(monkeypatch):
         shares.append(
             len(
                 optimizer._stepper._cache._items[0][1]
-                .update._apply_rule._compiled._batches[0][0]
+                .update.step._ops[1]
+                ._compiled._batches[0][0]
                 .shares
             )
         )
@@ -86,7 +87,7 @@ def test_it_works_beside_torch_after_fork_and_at_exit():
 def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
     code = f"""{STEP}
     step()
-    print(len(optimizer._stepper._cache._items[0][1].update._apply_rule._compiled._batches[0][1].stats.cache_hits))
+    print(len(optimizer._stepper._cache._items[0][1].update.step._ops[1]._compiled._batches[0][1].stats.cache_hits))
     """
     for hits in "01":
         assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", hits]

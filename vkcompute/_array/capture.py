@@ -312,7 +312,7 @@ class _Captured:
     def __init__(self, backend: Backend, function: Callable[..., Any], checks: bool) -> None:
         self._backend, self._function, self._checks = backend, function, checks
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._cache: Cache[_Call] = Cache(backend, _MOST_RECORDINGS)
+        self._cache: Cache[_Call] = backend.new_cache(_MOST_RECORDINGS)
         self._lock, self._misses = threading.Lock(), 0
 
     def call(self, arguments: Any) -> Any:

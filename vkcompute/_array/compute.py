@@ -18,13 +18,12 @@ from .._base.tensor import Shape, Storage
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
 from .._engine.trace import local
-from .._engine.vulkan import VulkanBackend
 from .array import Array, backend_of, read_parts, switch_storages, tensor_of, wrap, write_parts
-from .capture import captured
 from .kernel import Kernel, KernelSource
 from .operands import converted, filled, type_of
 
 if TYPE_CHECKING:
+    from .._engine.vulkan import VulkanBackend
     from ..learning._calls import Learning
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -133,6 +132,8 @@ class Compute:
         change to anything else that it has read, make a new recording. Its Python code runs only
         then. With `check`, it runs at every call, which raises if a replay would have differed.
         """
+        from .capture import captured  # It is slow to import.
+
         return cast(_Function, captured(self._open_backend(), function, flag("check", check)))
 
     def synchronize(self) -> None:
@@ -193,7 +194,7 @@ class Compute:
     def _vulkan_backend(self, purpose: str) -> VulkanBackend:
         if self.backend != "vulkan":
             raise Error(f"{purpose} needs a Vulkan device, and this Compute is on the CPU")
-        return cast(VulkanBackend, self._open_backend())
+        return cast("VulkanBackend", self._open_backend())
 
     def _open_backend(self) -> Backend:
         if self._closed:

@@ -8,20 +8,22 @@ import re
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 from numbers import Real
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._base.checks import integers
 from .._base.errors import warn_once
 from .._base.tensor import extent
-from .._engine.vulkan import VulkanBackend
-from .._kernels.user import UserKernel
-from .._vulkan.shaders.reflection import Buffer, PushConstant, Shader, reflect
 from .array import Array, describe, tensor_of, whole_tensor
+
+if TYPE_CHECKING:
+    from .._engine.vulkan import VulkanBackend
+    from .._vulkan.shaders.reflection import Buffer, PushConstant, Shader
+
 
 KernelSource = str | os.PathLike[str]
 
@@ -30,7 +32,9 @@ _PLAIN_FORMATS = {"f4": "=f", "i4": "=i", "u4": "=I"}
 
 def _load(source: KernelSource, defines: Mapping[str, object]) -> tuple[bytes, str]:
     """The SPIR-V, and a name for it."""
-    from .._vulkan.shaders.compiler import Source, compile_cached  # It is slow to import.
+    from pathlib import Path
+
+    from .._vulkan.shaders.compiler import Source, compile_cached
 
     macros = tuple(_macro(name, value) for name, value in defines.items())
     if isinstance(source, str) and any(mark in source for mark in "\n{"):
@@ -102,6 +106,9 @@ class Kernel:
         defines: Mapping[str, object] | None = None,
         constants: Mapping[int | str, object] | None = None,
     ) -> None:
+        from .._kernels.user import UserKernel  # These are slow to import.
+        from .._vulkan.shaders.reflection import reflect
+
         defines, constants = _mapping("defines", defines), _mapping("constants", constants)
         code, name = _load(source, defines)
         # Each variant has a name of its own in a profile.
@@ -128,6 +135,7 @@ class Kernel:
         ]
         self._identity = hash((code, *values.items()))
         self._pipeline = backend.load_kernel(shader, values)
+        self._op = partial(UserKernel, self._pipeline)
 
     def __call__(self, /, *arrays: Array, groups: int | Sequence[int], **constants: Any) -> None:
         buffers, references = self._shader.buffers, self._shader.references
@@ -146,9 +154,7 @@ class Kernel:
             outputs, inputs = (
                 [*compress(tensors, own)] for own in (pipeline.is_written, pipeline.is_read)
             )
-            self._backend.launch(
-                UserKernel(pipeline, counts, bytes(push), workload), outputs, inputs
-            )
+            self._backend.launch(self._op(counts, bytes(push), workload), outputs, inputs)
             for tensor in outputs:
                 tensor.storage.changed()
 

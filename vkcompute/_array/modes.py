@@ -11,7 +11,7 @@ from .._base.errors import Error
 from .._base.interrupts import held, interruptible
 from .._base.tensor import Bounds, Storage, Tensor
 from .._engine.trace import Trace, traced
-from .._kernels.plan import Operand
+from .._kernels.op import Operand
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
 from .._engine.trace import local
 from .._kernels.elementwise import COPY, SUM, Elementwise, Function
-from .._kernels.plan import Number
+from .._kernels.op import Number
 from .array import Array, Parameter, backend_of, describe, storable, tensor_of, wrap
 from .autograd import standing_for
 from .modes import mode

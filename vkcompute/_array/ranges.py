@@ -8,7 +8,7 @@ import numpy as np
 from .._base.dtypes import BOOL, INT64, HostArray
 from .._base.tensor import Bounds, Storage, Tensor, bounds_of
 from .._engine.trace import local
-from .._kernels.plan import Operand
+from .._kernels.op import Operand
 from .modes import ValueCheck, mode
 
 _INT32 = np.iinfo(np.int32)

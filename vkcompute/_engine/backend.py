@@ -12,7 +12,7 @@ from .._base.records import DeviceInfo, Stats
 from .._base.slices import WRITE_ALIGNMENT
 from .._base.tensor import Shape, Tensor, bounds_of, empty, strided_view
 from .._kernels.copies import Copy, Fill
-from .._kernels.plan import Op
+from .._kernels.op import Op
 from .cache import Cache
 from .trace import OTHER_DEVICE, Supply, Trace, local
 
@@ -27,7 +27,10 @@ class Backend(ABC):
     @cached_property
     def cache(self) -> Cache[Any]:
         """For prepared work that has no owner of its own."""
-        return Cache(self, _MOST_DIRECT_CALLS)
+        return self.new_cache(_MOST_DIRECT_CALLS)
+
+    def new_cache(self, capacity: int) -> Cache[Any]:
+        return Cache(capacity, None)
 
     @property
     def label(self) -> str:

@@ -4,26 +4,25 @@ There is one rule: an entry serves when its key is equal and its own guards hold
 and never addresses, so an entry stays good when its tensors move.
 """
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from __future__ import annotations
 
-from .._base.finalizers import Registry
-from .._vulkan.gpu import Gpu
-from .workspace import Workspace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from .workspace import Workspace
+
 
 _Entry = TypeVar("_Entry")
-_caches: "Registry[Cache[Any]]" = Registry()
 
 
 class Cache(Generic[_Entry]):
     """The most recently used entries, and the workspace that their recordings share."""
 
-    def __init__(self, backend: object, capacity: int) -> None:
-        self._backend, self._capacity = backend, capacity
+    def __init__(self, capacity: int, workspace: Workspace | None) -> None:
+        self._capacity, self.workspace = capacity, workspace
         # The latest is first. The list is replaced and never changed, since threads share it.
         self._items: list[tuple[object, _Entry]] = []
-        self.workspace = Workspace(backend) if isinstance(backend, Gpu) else None
-        _caches.add(self)
 
     def find(self, key: object, guards: Callable[[_Entry], bool] | None = None) -> _Entry | None:
         items = self._items
@@ -43,10 +42,8 @@ class Cache(Generic[_Entry]):
     def discard(self, is_obsolete: Callable[[_Entry], bool]) -> None:
         self._items = [item for item in self._items if not is_obsolete(item[1])]
 
-
-def shrink_caches(backend: object) -> None:
-    """When memory is short: each cache keeps its latest entry, and gives up its workspace."""
-    for cache in _caches.members():
-        if cache._backend is backend and cache.workspace is not None:
-            cache._items = cache._items[:1]
-            cache.workspace.release()
+    def shrink(self) -> None:
+        """When memory is short. Call it under the device's lock."""
+        self._items = self._items[:1]
+        if self.workspace is not None:
+            self.workspace.release()

@@ -9,7 +9,7 @@ from .._base.dtypes import FLOAT64, IOTA, ElementType, HostArray, element_type
 from .._base.finalizers import Finalizers
 from .._base.records import Stats
 from .._base.tensor import UNALLOCATED, Shape, Storage, Tensor, dense, empty, strided_view
-from .._kernels.plan import Op
+from .._kernels.op import Op
 from .backend import Backend
 from .trace import Supply
 

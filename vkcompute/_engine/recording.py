@@ -6,7 +6,7 @@ the latest few sets are kept, so a steady loop only submits.
 
 import array
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -17,8 +17,8 @@ from .._base.dtypes import HostArray
 from .._base.interrupts import deliver
 from .._base.tensor import UNALLOCATED, Storage, Tensor, dense
 from .._kernels.copies import Copy
-from .._kernels.plan import Operand, Plan
-from .._kernels.update.rule import Columns
+from .._kernels.op import Operand
+from .._kernels.plan import Plan
 from .._kernels.update.tables import Tables
 from .._vulkan.command_buffers import Replay
 from .._vulkan.commands import Command, CopyBuffer
@@ -161,7 +161,7 @@ class Recording:
             memories[slot] = storage.memory
         for plan, slots in self._calls:
             operands = [memories[slot] for slot in slots]
-            for step in plan.steps:
+            for step in plan.emitters:
                 made = step(operands)
                 commands += made
                 if isinstance(made, Tables):
@@ -221,29 +221,23 @@ class Recording:
             backend.run_under_lock(Copy(), [target], [value])
 
 
+def stand_in(tensor: Tensor) -> Tensor:
+    """Like the tensor, on a storage that only names an argument of a recording."""
+    storage = Storage(tensor.storage.backend, tensor.storage.nbytes, None)
+    return Tensor(storage, tensor.layout, tensor.whole)
+
+
 def record_function(
     backend: VulkanBackend,
     workspace: Workspace,
-    function: Callable[[Columns], object],
-    columns: Columns,
-    varying: Collection[int],
+    function: Callable[[], object],
+    arguments: Sequence[Storage],
 ) -> Recording:
-    """Records `function(columns)`. Its arguments are the storages of the `varying` columns.
-
-    Whatever else the function uses lives as long as the recording.
-    """
+    """Whatever the function uses beside these stand-ins lives as long as the recording."""
     trace = Trace(backend)
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        storage = Storage(backend, tensor.storage.nbytes, None)
+    for storage in arguments:
         trace.slot(storage)
-        return Tensor(storage, tensor.layout, tensor.whole)
-
-    stand_ins = [
-        [x and stand_in(x) for x in own] if i in varying else own for i, own in enumerate(columns)
-    ]
-    arguments = len(trace.externals)
-    traced(trace, lambda: function(stand_ins))
-    for storage in [*trace.externals.values()][arguments:]:
+    traced(trace, function)
+    for storage in [*trace.externals.values()][len(arguments) :]:
         trace.own(storage)
     return Recording(backend, trace, workspace)

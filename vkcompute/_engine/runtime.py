@@ -1,16 +1,22 @@
-"""The process's Vulkan instance and open devices. They are made on demand and last until exit."""
+"""The process's Vulkan instance and open devices. They are made on demand and last until exit.
+
+The Vulkan code is imported on demand too, which keeps `import vkcompute` short.
+"""
+
+from __future__ import annotations
 
 import atexit
 import os
 import threading
+from typing import TYPE_CHECKING
 
 from .._base.errors import Error, NoDeviceError
 from .._base.interrupts import held
-from .._vulkan import loader
-from .._vulkan.description import Description, describe_devices
-from .._vulkan.instance import Instance
-from .._vulkan.loader import what_to_install
-from .vulkan import VulkanBackend
+
+if TYPE_CHECKING:
+    from .._vulkan.description import Description
+    from .._vulkan.instance import Instance
+    from .vulkan import VulkanBackend
 
 
 class Runtime:
@@ -25,11 +31,15 @@ class Runtime:
         """The usable devices, or NoDeviceError saying why there is none and what to install."""
         with self._lock:
             if not self._descriptions and self._absence is None:
+                from .._vulkan import loader
+                from .._vulkan.description import describe_devices
+                from .._vulkan.instance import Instance
+
                 try:
                     self._instance = self._instance or Instance(loader.load())
                     self._descriptions = describe_devices(self._instance)
                 except NoDeviceError as error:
-                    self._absence = f"No Vulkan device: {error}. {what_to_install()}"
+                    self._absence = f"No Vulkan device: {error}. {loader.what_to_install()}"
             if self._absence is not None:
                 raise NoDeviceError(self._absence)
             return self._descriptions
@@ -37,6 +47,8 @@ class Runtime:
     def backend(self, description: Description) -> VulkanBackend:
         with self._lock:
             if description not in self._backends:
+                from .vulkan import VulkanBackend
+
                 assert self._instance is not None
                 try:
                     with held:

@@ -9,7 +9,7 @@ A software driver instead imports a large array's own pages, for one run only, s
 free them afterwards. A GPU's driver would have to pin and map them anew each time.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple, cast
@@ -17,7 +17,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from .._base.dtypes import HostArray, element_type, shader_type
-from .._base.interrupts import held_firmly
 from .._base.slices import WRITE_ALIGNMENT
 from .._base.tensor import Layout, Storage, Tensor, dense, empty
 from .._kernels.update.rule import Columns
@@ -26,8 +25,7 @@ from .._vulkan.device import exclusive
 from .._vulkan.features import HOST_IMPORT
 from .._vulkan.pools import Allocation, padded
 from .._vulkan.queue import retry
-from .backend import Backend
-from .recording import Recording
+from .recording import Recording, stand_in
 from .vulkan import VulkanBackend
 
 _ONE_WAVE_BYTES = 32 * 2**20
@@ -57,16 +55,15 @@ def _views(array: HostArray, start: int, stop: int) -> Iterator[HostArray]:
         start += count
 
 
-def importable(backend: VulkanBackend, columns: Columns) -> frozenset[Place]:
-    """The arrays to use where they lie. Shaders move whole vec4s, so each must consist of those."""
+def import_candidates(backend: VulkanBackend, columns: Columns) -> list[Place]:
+    """The arrays whose layouts allow an import. Shaders move whole vec4s."""
     description = backend.device.description
     if (
         description.info.kind != "software"
         or not description.has(HOST_IMPORT)
         or backend.largest_binding < 4 * description.host_pointer_alignment
-        or backend.pools.heaps.imports_refused
     ):
-        return frozenset()
+        return []
     sizes = {
         (column, tensor): x.nbytes
         for column, operands in enumerate(columns)
@@ -74,10 +71,17 @@ def importable(backend: VulkanBackend, columns: Columns) -> frozenset[Place]:
         if type(x) is np.ndarray
         and x.nbytes >= _LEAST_IMPORT
         and x.flags.c_contiguous
-        and x.size % 4 == x.ctypes.data % _VEC4_BYTES == 0
+        and x.size % 4 == 0
         and element_type(x.dtype).is_shader_float
     }
-    return frozenset(sizes if sum(sizes.values()) >= _LEAST_IMPORT * len(columns[0]) else ())
+    return [*sizes] if sum(sizes.values()) >= _LEAST_IMPORT * len(columns[0]) else []
+
+
+def importable(
+    backend: VulkanBackend, columns: Columns, candidates: list[Place]
+) -> frozenset[Place]:
+    aligned = [(i, j) for i, j in candidates if columns[i][j].ctypes.data % _VEC4_BYTES == 0]
+    return frozenset(() if backend.pools.heaps.imports_refused else aligned)
 
 
 class _Mirror:
@@ -94,22 +98,36 @@ class _Mirror:
         values = slot[first : first + self.nbytes].view(self._layout.type.dtype)
         self._values = values if self._shape is None else values.reshape(self._shape)
 
-    def pairs(self, columns: Columns) -> list[tuple[HostArray, HostArray]]:
-        """Parts of the array, each with the part of the mirror that stands for it."""
-        array, pairs, done = columns[self.column][self._tensor], [], 0
+    def load(self, columns: Columns) -> None:
+        array = columns[self.column][self._tensor]
         if self._shape is not None:
-            return [(array, self._values)]
+            self._values[...] = array
+        else:
+            for part, own in self._pairs(array):
+                own[...] = part
+
+    def store(self, columns: Columns) -> None:
+        array = columns[self.column][self._tensor]
+        if self._shape is not None:
+            array[...] = self._values
+        else:
+            for part, own in self._pairs(array):
+                part[...] = own
+
+    def _pairs(self, array: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
+        done = 0
         for view in _views(array, self._start, self._stop):
-            pairs.append((view, self._values[done : done + view.size].reshape(view.shape)))
+            yield view, self._values[done : done + view.size].reshape(view.shape)
             done += view.size
-        return pairs
 
 
 class Wave:
     """Stretches of some tensors. `columns` has stand-ins for their operands, all on the device."""
 
-    def __init__(self, slot: int, column_count: int) -> None:
+    def __init__(self, slot: int, own_slot: Storage, column_count: int) -> None:
         self.slot = slot
+        self.arguments = [own_slot]  # of its recordings
+        self.sources: list[tuple[Place, slice]] = []  # of the arguments after the first
         self.stretches: list[tuple[int, int, int]] = []  # a tensor, a start and a stop
         self.columns: list[list[Tensor | None]] = [[] for _ in range(column_count)]
         self.mirrors: list[_Mirror] = []
@@ -124,15 +142,22 @@ class Pass(NamedTuple):
 
 
 class Stream:
-    """The waves for columns of given layouts. A tensor's operands all have as many elements as its
-    first, but for those in `blocked` columns, which have one for each block of 256.
+    """The waves for columns of given layouts. It keeps the device tensors outside `varying` ones.
+
+    A tensor's operands all have as many elements as its first, but for those in `blocked` columns,
+    which have one for each block of 256.
     """
 
     def __init__(
-        self, backend: VulkanBackend, columns: Columns, blocked: range, imported: frozenset[Place]
+        self,
+        backend: VulkanBackend,
+        columns: Columns,
+        varying: Collection[int],
+        blocked: range,
+        imported: frozenset[Place],
     ) -> None:
         self.device, self._backend, self.imported = backend.device, backend, imported
-        self._blocked, self._attached_to = blocked, cast(object, None)
+        self._varying, self._blocked, self._attached_to = varying, blocked, cast(object, None)
         widths: list[dict[int, int]] = [{} for _ in columns[0]]
         for column, operands in enumerate(columns):
             for tensor, x in enumerate(operands):
@@ -148,7 +173,8 @@ class Stream:
         self.mirrored = {(column, tensor) for tensor, own in enumerate(widths) for column in own}
         # With the rest of its first and last pages, an import still fits in one block.
         longest = (largest - 2 * self.device.description.host_pointer_alignment) // 4
-        self.waves, used, slot_size = [Wave(0, len(columns))], 0, self._slot_sizes[0]
+        used, slot_size = 0, self._slot_sizes[0]
+        self.waves = [Wave(0, Storage(backend, slot_size, None), len(columns))]
         for tensor, (end, own) in enumerate(zip(sizes, widths, strict=True)):
             start = 0
             while start < end:
@@ -156,7 +182,8 @@ class Stream:
                 if used + sum(padded((stop - start) * w) for w in own.values()) > slot_size:
                     stop = start + (slot_size - used) // sum(own.values()) // ALIGNMENT * ALIGNMENT
                 if stop == start:
-                    self.waves.append(Wave(len(self.waves) % _SLOTS, len(columns)))
+                    own_slot = Storage(backend, slot_size, None)
+                    self.waves.append(Wave(len(self.waves) % _SLOTS, own_slot, len(columns)))
                     used = 0
                 else:
                     used, start = self._add_stretch(columns, tensor, start, stop, used), stop
@@ -166,20 +193,23 @@ class Stream:
         wave, backend = self.waves[-1], self._backend
         wave.stretches.append((tensor, start, stop))
         for column, stand_ins in enumerate(wave.columns):
-            x, stand_in = columns[column][tensor], None
-            if (column, tensor) in self.mirrored:
+            x, place, own = columns[column][tensor], (column, tensor), None
+            if place in self.mirrored:
                 type_ = shader_type(x.dtype)
                 layout = dense((stop - start,), type_, used // type_.itemsize)
-                wave.mirrors.append(_Mirror((column, tensor), x, start, layout))
-                stand_in = Tensor(Storage(backend, self._slot_sizes[0]), layout, False)
+                wave.mirrors.append(_Mirror(place, x, start, layout))
+                own = Tensor(wave.arguments[0], layout, False)
                 used += padded(wave.mirrors[-1].nbytes)
-            elif type(x) is np.ndarray:
-                stand_in = empty(backend, (stop - start,), element_type(x.dtype))
+            elif place in self.imported:
+                own = empty(backend, (stop - start,), element_type(x.dtype))
             elif x is not None:
                 unit = WRITE_ALIGNMENT if column in self._blocked else 1
-                layout = dense((-(-(stop - start) // unit),), x.layout.type, start // unit)
-                stand_in = Tensor(Storage(backend, x.storage.nbytes), layout, False)
-            stand_ins.append(stand_in)
+                own = x.at(dense((-(-(stop - start) // unit),), x.layout.type, start // unit))
+            if own is not None and place not in self.mirrored and column in self._varying:
+                own = stand_in(own)
+                wave.arguments.append(own.storage)
+                wave.sources.append((place, slice(start, stop)))
+            stand_ins.append(own)
         return used
 
     @exclusive
@@ -218,15 +248,11 @@ class Stream:
     def _arguments(
         self, wave: Wave, columns: Columns, slot: Storage, blocks: list[Block]
     ) -> list[Storage]:
-        storages = []
-        for column, operands in enumerate(columns):
-            for tensor, start, stop in wave.stretches:
-                if type(x := operands[tensor]) is Tensor:
-                    storages.append(x.storage)
-                elif self.imported and (column, tensor) in self.imported:
-                    storages.append(self._import(x.reshape(-1)[start:stop], blocks) or slot)
-                elif x is not None:
-                    storages.append(slot)
+        storages = [slot]
+        for (column, tensor), part in wave.sources:
+            x = columns[column][tensor]
+            own = x.storage if type(x) is Tensor else self._import(x.reshape(-1)[part], blocks)
+            storages.append(own or slot)
         return storages
 
     def _import(self, values: HostArray, blocks: list[Block]) -> Storage | None:
@@ -274,8 +300,7 @@ class _Run:
             queue.wait(self._last_submissions[wave.slot])
             with np.errstate(all="ignore"):
                 for mirror in mirrors:
-                    for part, own in mirror.pairs(self._columns):
-                        own[...] = part
+                    mirror.load(self._columns)
             block, offset, size = self._slots[wave.slot].spans[0]
             block.flush(offset, size)
             self._backend.transfers.bytes_uploaded += sum([mirror.nbytes for mirror in mirrors])
@@ -289,26 +314,5 @@ class _Run:
             block, offset, size = self._slots[wave.slot].spans[0]
             block.invalidate(offset, size)
             for mirror in mirrors:
-                for part, own in mirror.pairs(self._columns):
-                    part[...] = own
+                mirror.store(self._columns)
             self._backend.transfers.bytes_downloaded += sum([mirror.nbytes for mirror in mirrors])
-
-
-def run_on_copies(
-    backend: Backend, columns: Columns, writes: Collection[int], run: Callable[[Columns], None]
-) -> None:
-    """For work that needs whole tensors: each NumPy array is uploaded, and read back if written."""
-    with np.errstate(over="ignore"):
-        copies = [
-            [
-                backend.upload(x, shader_type(x.dtype)) if type(x) is np.ndarray else x
-                for x in column
-            ]
-            for column in columns
-        ]
-    run(copies)
-    with held_firmly:
-        for column in writes:
-            for x, own in zip(columns[column], copies[column], strict=True):
-                if x is not own:
-                    x[...] = backend.download(own)

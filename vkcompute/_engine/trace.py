@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._base.tensor import NO_VALUES, UNALLOCATED, Storage, Tensor, Unallocated
-from .._kernels.plan import Op, Operand
+from .._kernels.op import Op, Operand
 
 _Result = TypeVar("_Result")
 # Gives the values of a fed tensor before each run. It takes that run's argument.

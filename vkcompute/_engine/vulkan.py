@@ -1,22 +1,25 @@
 """The backend on one Vulkan device. It plans an operation once, and queues its commands."""
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 
 from .._base.dtypes import FLOAT32, ElementType, HostArray
+from .._base.finalizers import Registry
 from .._base.records import DeviceInfo
 from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided_view
-from .._kernels.plan import NUMBER_LAYOUT, Op, Plan, SingleUse
+from .._kernels.op import NUMBER_LAYOUT, Op, SingleUse
+from .._kernels.plan import Plan
 from .._vulkan.api import Api
 from .._vulkan.description import Description
 from .._vulkan.device import exclusive
 from .._vulkan.gpu import Gpu
 from .._vulkan.transfers import as_bytes
 from .backend import Backend
-from .cache import shrink_caches
+from .cache import Cache
+from .workspace import Workspace
 
 _MOST_PLANS, _MOST_OPERANDS = 4096, 6
 
@@ -28,8 +31,17 @@ class VulkanBackend(Gpu, Backend):
     def __init__(self, vk: Api, description: Description) -> None:
         super().__init__(vk, description)
         self.info = description.info
-        self.pools.on_shortage = partial(shrink_caches, self)
+        self._caches = Registry[Cache[Any]]()
+        self.pools.on_shortage = self._shrink_caches
         self._cached_plan = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
+
+    def new_cache(self, capacity: int) -> Cache[Any]:
+        self._caches.add(cache := Cache[Any](capacity, Workspace(self)))
+        return cache
+
+    def _shrink_caches(self) -> None:
+        for cache in self._caches.members():
+            cache.shrink()
 
     def plan(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> Plan:
         """Call under the lock. An operand that has memory is anything with a `layout`."""
@@ -56,7 +68,7 @@ class VulkanBackend(Gpu, Backend):
             operands.append(x)
         if plan.scratch:
             operands += pools.allocate(pools.arrays, plan.scratch)
-        self.queue.add([command for step in plan.steps for command in step(operands)])
+        self.queue.add([command for emit in plan.emitters for command in emit(operands)])
         self.queue.submit_if_full(size)
 
     run: Any = exclusive(run_under_lock)

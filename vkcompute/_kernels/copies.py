@@ -1,19 +1,23 @@
 """Copying and filling, which move bits and so take every element type."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.dtypes import INT16, INT32, UINT8, HostArray
-from .._vulkan.commands import FillBuffer
-from .._vulkan.pools import padded
 from .elementwise import COPY, Elementwise, plan_elementwise
-from .plan import Candidate, Operand, Plan, Strided
+from .op import Candidate, Operand, Strided
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 _BITS = {1: UINT8, 2: INT16}
 
 
 def _is_one_run(
-    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> bool:
     """Metal copies only whole words."""
     layouts = outputs[0].layout, inputs[0].layout
@@ -26,7 +30,7 @@ def _is_one_run(
 
 
 def _plan_transfer(
-    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     (target, to), (source, given) = outputs[0], inputs[0]
     size, done = to.type.itemsize, 0
@@ -37,7 +41,7 @@ def _plan_transfer(
 
 
 def _plan_shader(
-    op: "Copy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     """A wide element moves as several words."""
     shape, size = outputs[0].layout.shape, outputs[0].layout.type.itemsize
@@ -60,10 +64,10 @@ class Copy(NamedTuple):
         outputs[0][...] = inputs[0]
 
 
-def _plan_fill(op: "Fill", plan: Plan, outputs: Sequence[Operand], inputs: object) -> None:
-    sizes = [(slot, padded(layout.size * layout.type.itemsize)) for slot, layout in outputs]
-    regions = [region for slot, size in sizes for region in plan.regions(slot, 0, size)]
-    plan.steps.append(lambda operands: [FillBuffer(r.of(operands), op.value) for r in regions])
+def _plan_fill(op: Fill, plan: Plan, outputs: Sequence[Operand], inputs: object) -> None:
+    for operand in outputs:
+        for region in plan.whole(operand):
+            plan.fill(region, op.value)
 
 
 class Fill(NamedTuple):

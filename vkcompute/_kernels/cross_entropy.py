@@ -1,23 +1,29 @@
 """Softmax and the negative log-likelihood in one pass: shaders/cross-entropy.comp."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._base.slices import PART_ELEMENTS
-from .loops import Axis, capacity, slices
-from .plan import Candidate, Operand, Plan
+from .loops import Axis, slices
+from .op import Candidate, Operand
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 # Older lavapipes end an invocation's loops after 65,535 turns, and a row takes three loops.
 _MOST_TURNS = 20_000
 
 
 def _plan(
-    op: "CrossEntropy", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: CrossEntropy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     logits, gradient = inputs[0].layout, len(inputs) > 2
     operands = [x.over(x.layout.shape) for x in (*outputs, *inputs)]
@@ -25,7 +31,7 @@ def _plan(
     workgroup_per_row = classes > (4096 if plan.software else 32)
     size = max(128, plan.workgroup_size) if workgroup_per_row else plan.workgroup_size
     most = min(
-        size * _MOST_TURNS, *(capacity(plan, x, logits.shape) for x in operands[1 - gradient : 2])
+        size * _MOST_TURNS, *(plan.capacity(x, logits.shape) for x in operands[1 - gradient : 2])
     )
     if classes > most:
         raise Error(f"cross_entropy takes up to {most:,} classes on this device, not {classes:,}")

@@ -1,9 +1,11 @@
 """A function of up to three broadcast inputs, with a reduction: shaders/elementwise.comp."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from math import prod
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +13,11 @@ from .._base.dtypes import FLOAT32, INT32, NUMBER, ElementType, HostArray
 from .._base.slices import PART_ELEMENTS, blocks
 from .._base.tensor import Shape, broadcast_shape
 from .loops import Axis, at_rank, axes_of, merged, slices
-from .plan import Candidate, Operand, Plan, Strided, float_bits
+from .op import Candidate, Operand, Strided, float_bits
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 SUM, MAX, MIN = range(3)
 _REDUCTIONS = np.add, np.maximum, np.minimum
@@ -33,7 +39,7 @@ COPY = Function(0, lambda x: x)
 
 
 def _plan(
-    op: "Elementwise", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Elementwise, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     shape = broadcast_shape(*(x.layout.shape for x in (*outputs, *inputs)))
     plan_elementwise(op, plan, shape, [x.over(shape) for x in (*outputs, *inputs)])

@@ -4,18 +4,23 @@ The indices have the rank of the table, and are broadcast along its other axes. 
 that is out of range is skipped.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import INT32, HostArray
 from .._base.tensor import Shape
-from .._vulkan.pools import padded
 from .elementwise import access, nibbles
 from .loops import Axis, Slice, at_rank, axes_of, merged, slices
-from .plan import Candidate, Operand, Plan, Region, Strided
+from .op import Candidate, Operand, Strided
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 _GATHER, _LINK, _SCATTER, _SCATTER_ADD = range(4)
 # Linking compares every index with every other.
@@ -30,7 +35,7 @@ def _numpy_index(shape: Shape, indices: HostArray, axis: int) -> tuple[Any, ...]
 
 
 def _plan(
-    op: "Gather | Scatter", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Gather | Scatter, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     """The loops are two other axes, the positions, a last axis, and the table's rows."""
     gathers, axis, indices = isinstance(op, Gather), op.axis, inputs[1]
@@ -72,14 +77,10 @@ def _longest_for_links(plan: Plan, outer: Sequence[Axis]) -> list[float]:
 def _link(plan: Plan, axes: list[Axis], part: Slice, operands: list[Strided]) -> Operand:
     lines = (n if axis.strides[2] else 1 for n, axis in zip(part.shape[:2], axes, strict=False))
     links = plan.allocate((*lines, part.shape[2]), INT32, "links")
-    regions = [_whole(links), *part.regions[1:]]
+    regions = [*plan.whole(links), *part.regions[1:]]
     own = part._replace(shape=(*links.layout.shape, 1, 1), regions=regions)
     _dispatch(plan, _LINK, axes, own, operands, links)
     return links
-
-
-def _whole(links: Operand) -> Region:
-    return Region(links.slot, 0, 0, padded(4 * links.layout.size))
 
 
 def _dispatch(
@@ -109,7 +110,7 @@ def _dispatch(
         nibbles(x.type.code for x in operands),
         accesses,
     )
-    regions = [*part.regions, links and _whole(links)]
+    regions = [*part.regions, links and plan.whole(links)[0]]
     traffic = vec4s * (4 * count if mode == _LINK else 48)
     plan.dispatch("index", constants, regions, -(-vec4s // size), words, traffic=traffic)
 

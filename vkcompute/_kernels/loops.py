@@ -1,15 +1,17 @@
 """Simplifies a nest of loops, and cuts it into slices whose operands each fit in one binding."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from math import inf
 from operator import mul
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .._base.dtypes import UINT8
 from .._base.tensor import Shape, extent
-from .._vulkan.blocks import ALIGNMENT
-from .._vulkan.pools import padded
-from .plan import Plan, Region, Strided
+from .op import Strided
+
+if TYPE_CHECKING:
+    from .plan import Plan, Region
 
 
 class Axis(NamedTuple):
@@ -55,17 +57,6 @@ class Slice(NamedTuple):
     offsets: list[int]
 
 
-def capacity(plan: Plan, operand: Strided, shape: Sequence[int]) -> float:
-    """How many of its elements in a row one binding can hold, wherever they start."""
-    largest, size = plan.gpu.largest_binding, operand.type.itemsize
-    if (
-        not operand.has_memory
-        or (operand.offset + extent(shape, operand.strides)) * size <= largest
-    ):
-        return inf
-    return (largest - ALIGNMENT) // size
-
-
 def slices(
     plan: Plan,
     axes: Sequence[Axis],
@@ -73,16 +64,13 @@ def slices(
     offsets: Sequence[int],
     longest: Sequence[float] = (),
 ) -> Iterator[Slice]:
-    """The first operand is the target. Dispatch each slice before taking the next.
-
-    What straddles two blocks is first copied to scratch memory, and a target is copied back.
-    """
+    """The first operand is the target. Dispatch each slice before taking the next."""
     whole = [axis.length for axis in axes]
     operands = [
         x._replace(offset=offset, strides=tuple(axis.strides[i] for axis in axes))
         for i, (x, offset) in enumerate(zip(operands, offsets, strict=True))
     ]
-    for corner, shape in _cuts(axes, [capacity(plan, x, whole) for x in operands], longest):
+    for corner, shape in _cuts(axes, [plan.capacity(x, whole) for x in operands], longest):
         part, copies_back = Slice(corner, shape, [], []), []
         for index, (slot, type_, offset, strides) in enumerate(operands):
             first = offset + sum(map(mul, corner, strides))
@@ -90,16 +78,10 @@ def slices(
                 part.regions.append(None)
                 part.offsets.append(first)
                 continue
-            start = first * type_.itemsize // ALIGNMENT * ALIGNMENT
-            size = padded((first + extent(shape, strides)) * type_.itemsize - start)
-            regions = plan.regions(slot, start, size)
-            if len(regions) > 1:
-                window = plan.allocate((size,), UINT8, ("window", index)).slot
-                for region, at in zip(regions, (0, regions[0].size), strict=True):
-                    plan.copy(region, Region(window, 0, at, region.size))
-                    copies_back += [(Region(window, 0, at, region.size), region)] * (index == 0)
-                regions = [Region(window, 0, 0, size)]
-            part.regions.append(regions[0])
+            ends = first * type_.itemsize, (first + extent(shape, strides)) * type_.itemsize
+            region, start, copies = plan.binding(slot, *ends, purpose=("window", index))
+            copies_back += copies * (index == 0)
+            part.regions.append(region)
             part.offsets.append(first - start // type_.itemsize)
         yield part
         for source, target in copies_back:

@@ -1,9 +1,11 @@
 """Matrix products: shaders/matmul-gpu.comp and matmul-software.comp."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import chain
 from math import inf, prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,11 @@ from .._base.slices import PART_ELEMENTS
 from .._base.tensor import Shape
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
 from .loops import at_rank, axes_of, merged, slices
-from .plan import Candidate, Operand, Plan, Strided, float_bits
+from .op import Candidate, Operand, Strided, float_bits
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 _NOWHERE, _ALONG_INNER, _ALONG_OUTER = range(3)
 _ROWS, _COLUMNS, _INNER = 2, 3, 4
@@ -81,21 +87,21 @@ def _parts(shape: Shape) -> int:
 
 
 def _has_few_results(
-    op: "Matmul", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> bool:
     shape, operands = _loops(outputs, inputs)
     return not plan.software and _parts(shape) > 1 and prod(shape[:-3]) == 1 and len(operands) == 3
 
 
 def _plan_whole(
-    op: "Matmul", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     shape, operands = _loops(outputs, inputs)
     _multiply(plan, shape, op.scale, operands)
 
 
 def _plan_split(
-    op: "Matmul", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
+    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
     shape, given = _loops(outputs, inputs)

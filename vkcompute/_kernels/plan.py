@@ -1,79 +1,22 @@
-"""Operations, and their plans: Vulkan commands that still lack the addresses of their operands.
+"""The plan of an operation: Vulkan commands that still lack the addresses of their operands.
 
 A plan names operands by slot: first the outputs, then the inputs, then its own scratch memory.
 """
 
-import array
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from math import inf
+from typing import Any, NamedTuple, cast
 
-from .._base.dtypes import IOTA, NUMBER, ElementType
-from .._base.tensor import Layout, Shape, dense
-from .._vulkan.blocks import Span
-from .._vulkan.commands import Command, CopyBuffer, DivisibleDispatch
+from .._base.dtypes import UINT8, ElementType
+from .._base.tensor import Shape, dense, extent
+from .._vulkan.blocks import ALIGNMENT, Span
+from .._vulkan.commands import Command, CopyBuffer, DivisibleDispatch, FillBuffer
 from .._vulkan.description import Description
 from .._vulkan.gpu import Gpu
+from .._vulkan.pools import padded
 from .._vulkan.watchdog import SECONDS_PER_FLOP, cost_of, seconds_per_byte
-
-Number = int | float
-
-
-class Strided(NamedTuple):
-    """An operand as a nest of loops sees it: one stride for each loop."""
-
-    slot: int
-    type: ElementType
-    offset: int
-    strides: Shape
-
-    @property
-    def has_memory(self) -> bool:
-        return self.type is not NUMBER and self.type is not IOTA
-
-
-class Operand(NamedTuple):
-    slot: int
-    layout: Layout
-
-    def over(self, shape: Shape) -> Strided:
-        """Broadcast to loops of this shape."""
-        layout = self.layout
-        return Strided(self.slot, layout.type, layout.offset, layout.broadcast(shape).strides)
-
-
-NUMBER_LAYOUT = dense((), NUMBER)
-
-
-class Candidate(NamedTuple):
-    """One way to run an operation on Vulkan. Both take (op, planner, outputs, inputs)."""
-
-    plan: Callable[..., None]
-    suits: Callable[..., bool] = lambda *arguments: True
-
-
-class Op(Protocol):
-    """An operation without its operands. It writes to any number of outputs.
-
-    An operand is a tensor, a number, or None for one that is switched off. Operations that are
-    equal do the same work, so most are NamedTuples, and their plans are cached.
-    """
-
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        """The first that suits the device and the operands is used."""
-
-    def on_cpu(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        """Tensors come as NumPy arrays."""
-
-
-class SingleUse:
-    """The base of operations whose plans are not cached, since they hold much or seldom recur."""
-
-    data: object  # all that decides its work
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.data == other.data
+from .op import Op, Operand, Strided, float_bits
 
 
 class Region(NamedTuple):
@@ -91,7 +34,7 @@ class Region(NamedTuple):
 
 
 # Takes an allocation or a number for each slot.
-Step = Callable[[Sequence[Any]], Sequence[Command]]
+Emitter = Callable[[Sequence[Any]], Sequence[Command]]
 
 
 class Plan:
@@ -102,7 +45,7 @@ class Plan:
         self.gpu, self.description = gpu, gpu.device.description
         self.software = self.description.info.kind == "software"
         self.workgroup_size = workgroup_size(self.description)
-        self.steps: list[Step] = []
+        self.emitters: list[Emitter] = []
         self.scratch: list[int] = []  # the bytes of each further slot
         self.in_tables: set[int] = set()  # slots whose offsets are data, not part of a command
         self.operand_count = len(outputs) + len(inputs)
@@ -120,6 +63,42 @@ class Plan:
         self.scratch[index] = max(self.scratch[index], layout.size * type_.itemsize)
         return Operand(self.operand_count + index, layout)
 
+    def whole(self, operand: Operand) -> list[Region]:
+        """The regions of a whole tensor, with its padding."""
+        return self.regions(
+            operand.slot, 0, padded(operand.layout.end * operand.layout.type.itemsize)
+        )
+
+    def binding(
+        self, slot: int, start: int, stop: int, purpose: object
+    ) -> tuple[Region, int, list[tuple[Region, Region]]]:
+        """One region with these bytes of an operand, and the byte at which it starts.
+
+        What straddles two blocks is copied to scratch memory. The copies that undo that come third.
+        """
+        start = start // ALIGNMENT * ALIGNMENT
+        regions = self.regions(slot, start, size := padded(stop - start))
+        if len(regions) == 1:
+            return regions[0], start, []
+        window = self.allocate((size,), UINT8, purpose).slot
+        parts = [
+            Region(window, 0, at, x.size)
+            for at, x in zip((0, regions[0].size), regions, strict=True)
+        ]
+        for region, part in zip(regions, parts, strict=True):
+            self.copy(region, part)
+        return Region(window, 0, 0, size), start, [*zip(parts, regions, strict=True)]
+
+    def capacity(self, operand: Strided, shape: Sequence[int]) -> float:
+        """How many of its elements in a row one binding can hold, wherever they start."""
+        largest, size = self.gpu.largest_binding, operand.type.itemsize
+        if (
+            not operand.has_memory
+            or (operand.offset + extent(shape, operand.strides)) * size <= largest
+        ):
+            return inf
+        return (largest - ALIGNMENT) // size
+
     def regions(self, slot: int, start: int, size: int) -> list[Region]:
         """Those that hold these bytes of an operand."""
         regions, largest = [], self.gpu.largest_binding
@@ -130,7 +109,12 @@ class Plan:
         return regions
 
     def copy(self, source: Region, target: Region) -> None:
-        self.steps.append(lambda operands: [CopyBuffer(source.of(operands), target.of(operands))])
+        self.emitters.append(
+            lambda operands: [CopyBuffer(source.of(operands), target.of(operands))]
+        )
+
+    def fill(self, target: Region, value: float) -> None:
+        self.emitters.append(lambda operands: [FillBuffer(target.of(operands), value)])
 
     def dispatch(
         self,
@@ -163,7 +147,7 @@ class Plan:
         push = struct.pack(f"={1 + len(words)}I", 0, *words)
         most_groups = self.description.limits.workgroup_count[0]
 
-        def step(operands: Sequence[Any]) -> Sequence[Command]:
+        def emit(operands: Sequence[Any]) -> Sequence[Command]:
             own = push
             for slot, word, is_integer in numbers:
                 value = operands[slot]
@@ -176,7 +160,7 @@ class Plan:
             whole = DivisibleDispatch(pipeline, bindings, (groups, 1, 1), own, cost)
             return [whole] if groups <= most_groups else [*whole.parts_of(most_groups)]
 
-        self.steps.append(step)
+        self.emitters.append(emit)
 
 
 def workgroup_size(description: Description) -> int:
@@ -184,7 +168,3 @@ def workgroup_size(description: Description) -> int:
     if description.info.kind == "software":
         return 8  # One SIMD vector of invocations in a long loop: the set-up of each is what costs.
     return 256 if min(limits.invocations, limits.workgroup_size[0]) >= 256 else 128
-
-
-def float_bits(value: float) -> int:
-    return array.array("I", array.array("f", [value]).tobytes())[0]

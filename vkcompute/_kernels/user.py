@@ -9,7 +9,8 @@ from .._base.tensor import Shape
 from .._vulkan.commands import Command, Dispatch
 from .._vulkan.pipelines import Pipeline
 from .._vulkan.watchdog import cost_of_user_kernel
-from .plan import Candidate, Operand, Plan, Region, SingleUse
+from .op import Candidate, Operand, SingleUse
+from .plan import Plan, Region
 
 
 def _plan(
@@ -24,7 +25,7 @@ def _plan(
         unit = 4 if buffer.scalar is None else min(4, int(buffer.scalar[1:]))
         regions.append(Region(slot, 0, 0, -(-layout.size * layout.type.itemsize // unit) * unit))
 
-    def step(operands: Sequence[Any]) -> Sequence[Command]:
+    def emit(operands: Sequence[Any]) -> Sequence[Command]:
         spans, push = [region.of(operands) for region in regions], bytearray(op.push)
         for reference, span in zip(shader.references, spans[len(shader.buffers) :], strict=True):
             struct.pack_into("=Q", push, reference.binding, span.block.device_address + span.offset)
@@ -32,7 +33,7 @@ def _plan(
         cost = cost_of_user_kernel(shader, op.workload, op.groups, traffic)
         return [Dispatch(pipeline, spans, op.groups, bytes(push), cost)]
 
-    plan.steps.append(step)
+    plan.emitters.append(emit)
 
 
 class UserKernel(SingleUse):

@@ -19,7 +19,8 @@ from ._operands import (
     weight_operands,
 )
 from ._overlaps import Overlaps, plainly_apart
-from ._update import AnyRule, check_fit, prepared, state_layout
+from ._step import AnyRule
+from ._update import check_fit, prepared, state_layout
 
 AnyArray = Any  # a NumPy or device array
 Updated = Any  # the arrays that were passed, as each call describes

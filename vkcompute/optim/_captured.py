@@ -64,7 +64,7 @@ class CapturedStep:
         self._version = optimizer._parameters.version
         self._rows: Sequence[Hyperparameters] = ()
         self._advances: Advances = ()
-        plan.update.launch(columns, lambda _: self._rows)
+        plan.update.step.launch(columns, lambda _: self._rows)
         capture.conditions.append(self._still_fits)
         capture.invalidations.append(self._is_outdated)
         capture.before.append(self._derive_rows)
@@ -90,4 +90,4 @@ class CapturedStep:
 
     def _count(self) -> None:
         may_skip = self._plan.clipping.skip_nonfinite
-        self._optimizer._timeline.record(self._advances, self._plan.update.read_norm, may_skip)
+        self._optimizer._timeline.record(self._advances, self._plan.update.step.read_norm, may_skip)

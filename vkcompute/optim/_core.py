@@ -8,7 +8,8 @@ from .._array.compute import Compute, backend_behind, reopened
 from .._base.errors import Error
 from ..learning._operands import check_weights
 from ..learning._overlaps import Overlaps
-from ..learning._update import AnyRule, check_fit
+from ..learning._step import AnyRule
+from ..learning._update import check_fit
 from ._groups import GroupReader
 from ._loss_scale import LossScale
 from ._outside_steps import set_mask, weights_of, without_frozen_integers

@@ -29,7 +29,7 @@ from ._outside_steps import (
     zero_gradients,
 )
 from ._parameters import Gradients, Parameters, Params, as_groups, normalized
-from ._saving import checkpoint, config, state_dict
+from ._saving import config, state_dict
 from ._settings import (
     COMMON,
     Settings,
@@ -231,10 +231,14 @@ class Optimizer(OptimizerCore):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state and settings, but not the weights, to a safetensors file, atomically."""
+        from ._saving import checkpoint  # It is slow to import.
+
         checkpoint.save(self, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take what `save` wrote. The whole file is checked before anything changes."""
+        from ._saving import checkpoint
+
         self._refuse_while_averaged("load()")
         checkpoint.load(self, path)
 

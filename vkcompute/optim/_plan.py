@@ -7,11 +7,12 @@ from typing import Any
 
 from .._array.compute import backend_behind
 from .._base.interrupts import held
-from .._engine.workspace import Workspace
+from .._engine.cache import Cache
 from .._kernels.update.rule import Clipping, Columns, CommonScalars, Hyperparameters, TensorFlags
 from ..learning._direct import decay
 from ..learning._operands import check_gradient, check_shape, check_weights, operand_of
 from ..learning._packed import StateArray, codes_and_scales
+from ..learning._step import Step
 from ..learning._update import Update, check_fit
 from ._core import OptimizerCore
 from ._settings import Settings, refuse_disagreement
@@ -72,7 +73,7 @@ class Plan:
     def __init__(
         self,
         optimizer: OptimizerCore,
-        workspace: Workspace | None,
+        cache: Cache[Any],
         configs: Sequence[GroupConfig],
         entries: Sequence[Entry],
         weights: Sequence[Any],
@@ -115,9 +116,8 @@ class Plan:
             flags.append(TensorFlags(row, group.clear_grad, group.stochastic_rounding, noise))
         columns = self.columns(weights, gradients)
         structures = [configs[entry.group].structure for entry in entries]
-        self.update = Update(
-            backend, workspace, rule, columns, flags, self.clipping, structures, keeps_state=True
-        )
+        step = Step(backend, rule, flags, self.clipping, structures)
+        self.update = Update(step, cache.workspace, columns, keeps_state=True)
 
         members: list[list[Entry]] = [[] for _ in rows]
         for entry, own_flags in zip(entries, flags, strict=True):

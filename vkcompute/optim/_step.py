@@ -63,7 +63,7 @@ class Stepper:
 
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
         to_clear: list[Any]
-        cache, count = self._cache or Cache(backend, 1), len(entries)
+        cache, count = self._cache or backend.new_cache(1), len(entries)
         found = resident(given + values) if capture is None and cache.workspace else None
         if found is not None and self._are_apart(backend, found[0], found[2]):
             tensors, own_layouts, addresses = found
@@ -73,9 +73,7 @@ class Stepper:
             own_layouts, addresses = layouts(backend, gradients + weights), None
         self._cache, key = cache, (version, self._entries, self._configs, own_layouts)
         if (plan := cache.find(key)) is None:
-            make = partial(
-                Plan, optimizer, cache.workspace, self._configs, entries, weights, gradients
-            )
+            make = partial(Plan, optimizer, cache, self._configs, entries, weights, gradients)
             # New state is zeroed once, not by every replay.
             plan = cache.add(key, partial(outside_capture, make))
 
@@ -85,7 +83,7 @@ class Stepper:
                 rows, advances = plan.next_rows(optimizer, groups)
                 plan.update.run(columns, rows, addresses)
                 optimizer._timeline.record(
-                    advances, plan.update.read_norm, plan.clipping.skip_nonfinite
+                    advances, plan.update.step.read_norm, plan.clipping.skip_nonfinite
                 )
             else:
                 CapturedStep(capture, optimizer, plan, columns, groups)

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Any
 
 from .._base.interrupts import held
-from ..learning._update import NormReader
+from ..learning._step import NormReader
 from ._schedule import Stateful
 from ._state import Clock, Progress
 

@@ -1,19 +1,22 @@
 """The three operations of a step: two that measure the gradients' norms, and the update itself.
 
 Each is made for given columns, and serves any others with the same layouts. A norm, and a partial
-sum, is a row of four numbers, as in shaders/include/norm.glsl and squares.glsl.
+sum, is a row of four numbers, as in shaders/include/norm.glsl and squares.glsl. Their Vulkan
+side, tables.py, is imported on first use.
 """
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
 from math import inf, isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._base.dtypes import HostArray, maths_dtype
 from ..._base.tensor import Tensor
-from ..plan import Candidate, Operand, Plan, SingleUse
+from ..op import Candidate, Operand, SingleUse
 from .blockwise import Blockwise
 from .compiled import Compiled
 from .norms import combined, tensor_norm
@@ -29,7 +32,10 @@ from .rule import (
     Rule,
     TensorFlags,
 )
-from .tables import plan_finish_norms, plan_sum_squares, plan_update
+
+if TYPE_CHECKING:
+    from ..plan import Plan
+
 
 NORM_WIDTH = 4
 _TORCH_EPSILON = 1e-6
@@ -50,19 +56,33 @@ def _is_on_cpu(columns: Columns) -> bool:
 
 
 class SumSquares(SingleUse):
-    """Partial sums, from inputs (hyperparameters, *gradients, *masks)."""
+    """Partial sums of the gradients' squares. `counts` says how many each tensor has."""
 
-    def __init__(self, flags: Sequence[TensorFlags], columns: Columns) -> None:
+    def __init__(self, backend: Any, flags: Sequence[TensorFlags], columns: Columns) -> None:
         self.data = self._flags = flags
         if _is_on_cpu(columns):
+            self.counts = [1] * len(flags)
             self._dtypes = [maths_dtype(weights.dtype) for weights in columns[WEIGHTS]]
             self._compiled = Compiled(None, columns[:AVERAGES], flags)
+        else:
+            from .tables import partial_counts
+
+            self.counts = partial_counts(backend, columns)
+        self.shape = max(1, sum(self.counts)), NORM_WIDTH
+
+    def operands(
+        self, table: Tensor, partials: Tensor, columns: Columns
+    ) -> tuple[list[Any], list[Any]]:
+        """Its outputs and its inputs."""
+        return [partials], [table, *columns[GRADIENTS], *columns[MASKS]]
 
     @property
     def candidates(self) -> Sequence[Candidate]:
         return [Candidate(SumSquares._plan)]
 
     def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        from .tables import plan_sum_squares
+
         columns = _columns(inputs[1:], len(self._flags))
         plan_sum_squares(plan, self._flags, inputs[0], outputs[0], columns)
 
@@ -92,6 +112,8 @@ class FinishNorms(SingleUse):
         return [Candidate(FinishNorms._plan)]
 
     def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        from .tables import plan_finish_norms
+
         plan_finish_norms(plan, self._counts, self._clipping, inputs[0], outputs[0])
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
@@ -147,6 +169,8 @@ class ApplyRule(SingleUse):
         return [Candidate(ApplyRule._plan)]
 
     def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        from .tables import plan_update
+
         columns = self._columns(outputs, inputs)
         plan_update(
             plan,

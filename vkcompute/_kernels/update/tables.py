@@ -23,7 +23,8 @@ from ..._vulkan.pipelines import Pipeline
 from ..._vulkan.pools import Allocation, padded
 from ..._vulkan.watchdog import cost_of
 from ..elementwise import nibbles
-from ..plan import Operand, Plan, Region
+from ..op import Operand
+from ..plan import Plan, Region
 from .rule import (
     AVERAGES,
     GRADIENTS,
@@ -159,7 +160,7 @@ class _Stretches:
             self._plan.in_tables = set(range(self._plan.operand_count)) - {
                 x.slot for x in self.regions
             }
-            self._plan.steps.append(partial(Tables, self))
+            self._plan.emitters.append(partial(Tables, self))
         del self._plan, self._rows
 
 

@@ -1,0 +1,71 @@
+"""What an operation is, and the operands that its candidates see."""
+
+import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .._base.dtypes import IOTA, NUMBER, ElementType
+from .._base.tensor import Layout, Shape, dense
+
+Number = int | float
+
+
+class Strided(NamedTuple):
+    """An operand as a nest of loops sees it: one stride for each loop."""
+
+    slot: int
+    type: ElementType
+    offset: int
+    strides: Shape
+
+    @property
+    def has_memory(self) -> bool:
+        return self.type is not NUMBER and self.type is not IOTA
+
+
+class Operand(NamedTuple):
+    slot: int
+    layout: Layout
+
+    def over(self, shape: Shape) -> Strided:
+        """Broadcast to loops of this shape."""
+        layout = self.layout
+        return Strided(self.slot, layout.type, layout.offset, layout.broadcast(shape).strides)
+
+
+NUMBER_LAYOUT = dense((), NUMBER)
+
+
+class Candidate(NamedTuple):
+    """One way to run an operation on Vulkan. Both take (op, planner, outputs, inputs)."""
+
+    plan: Callable[..., None]
+    suits: Callable[..., bool] = lambda *arguments: True
+
+
+class Op(Protocol):
+    """An operation without its operands. It writes to any number of outputs.
+
+    An operand is a tensor, a number, or None for one that is switched off. Operations that are
+    equal do the same work, so most are NamedTuples, and their plans are cached.
+    """
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        """The first that suits the device and the operands is used."""
+
+    def on_cpu(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """Tensors come as NumPy arrays."""
+
+
+class SingleUse:
+    """The base of operations whose plans are not cached, since they hold much or seldom recur."""
+
+    data: object  # all that decides its work
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.data == other.data
+
+
+def float_bits(value: float) -> int:
+    return array.array("I", array.array("f", [value]).tobytes())[0]

@@ -1,0 +1,109 @@
+"""The operations of one step of a rule: the norms, if it needs them, and then the update."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from .._base.tensor import Tensor, empty
+from .._engine.backend import Backend
+from .._engine.trace import local
+from .._kernels.update.ops import NORM_WIDTH, ApplyRule, FinishNorms, SumSquares, norm_from
+from .._kernels.update.rule import (
+    GRADIENTS,
+    WEIGHTS,
+    Clipping,
+    Columns,
+    Hyperparameters,
+    Rule,
+    TensorFlags,
+)
+from ._composite import Composite, CompositeStep, RowsOf, WholeTensor, hyperparameter_table
+
+AnyRule = Rule | Composite
+# Waits for the latest step, and gives the norm of all its gradients: NaN or inf if any is.
+NormReader = Callable[[], float]
+
+
+def as_given(rows: Sequence[Hyperparameters]) -> Sequence[Hyperparameters]:
+    """For a recording whose argument is the hyperparameters themselves."""
+    return rows
+
+
+def _read_norm(backend: Backend, norm: Tensor) -> float:
+    return norm_from(backend.download(norm).tolist())
+
+
+class Step:
+    """It serves one set of layouts. `structures` has each tensor's settings of a composite rule."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rule: AnyRule,
+        flags: Sequence[TensorFlags],
+        clipping: Clipping = Clipping(),  # noqa: B008
+        structures: Sequence[tuple[Any, ...]] = (),
+    ) -> None:
+        self.backend, self.rule, self.flags, self.clipping = backend, rule, flags, clipping
+        self._structures, self._row_count = structures, 1 + max(own.row for own in flags)
+        self._ops: tuple[SumSquares | None, ApplyRule | None] | None = None
+        self.read_norm: NormReader | None = None
+        if clipping.needs_norms:
+            (self._norm,) = backend.allocate(
+                [((NORM_WIDTH,), backend.scalar_type)], for_reading=True
+            )
+            self.read_norm = partial(_read_norm, backend, self._norm)
+
+    def prepare(self, columns: Columns) -> tuple[SumSquares | None, ApplyRule | None]:
+        """On the CPU this compiles, so it is best done before a step begins."""
+        if self._ops is None:
+            rule, flags, clipping = self.rule, self.flags, self.clipping
+            self._ops = (
+                SumSquares(self.backend, flags, columns) if clipping.needs_norms else None,
+                ApplyRule(rule, flags, clipping, range(len(flags)), columns)
+                if isinstance(rule, Rule)
+                else None,
+            )
+        return self._ops
+
+    def launch(self, columns: Columns, rows_of: RowsOf) -> None:
+        """At once, or into this thread's trace. On Vulkan, all the operands are on the device."""
+        backend, (sum_squares, apply_rule) = self.backend, self.prepare(columns)
+        table, norms = self.table(rows_of), None
+        if sum_squares is not None:
+            partials = empty(backend, sum_squares.shape, backend.scalar_type)
+            backend.launch(sum_squares, *sum_squares.operands(table, partials, columns))
+            norms = self.finish_norms(sum_squares.counts, partials)
+        if apply_rule is not None:
+            return backend.launch(apply_rule, *apply_rule.operands(table, norms, columns))
+        rule = cast(Composite, self.rule)
+        shared = CompositeStep(backend, rule, self.clipping, norms, rows_of, self._row_count)
+        for i, operands in enumerate(zip(*columns, strict=True)):
+            if operands[WEIGHTS].size:
+                WholeTensor(shared, i, operands, self.flags[i], self._structures[i]).move()
+
+    def table(self, rows_of: RowsOf) -> Tensor:
+        return hyperparameter_table(self.backend, self.rule.scalars, self._row_count, rows_of)
+
+    def finish_norms(
+        self, counts: Sequence[int], partials: Tensor, norms: Tensor | None = None
+    ) -> Tensor:
+        """It leaves a copy of the first where `read_norm` needs no further submit."""
+        backend, finish = self.backend, FinishNorms(counts, self.clipping)
+        norms = norms or empty(backend, finish.shape, backend.scalar_type)
+        backend.launch(finish, [norms], [partials])
+        if local.trace is not None:
+            local.trace.own(self._norm.storage)
+        backend.copy(norms.at(self._norm.layout), self._norm)
+        return norms
+
+    def clear_host_gradients(self, columns: Columns, tensors: Iterable[int]) -> None:
+        """Of those that were copied. That is cheaper than to fetch the copies' zeros."""
+        for tensor in tensors:
+            if (
+                self.flags[tensor].clear_gradient
+                and type(x := columns[GRADIENTS][tensor]) is np.ndarray
+            ):
+                x[...] = 0
