@@ -91,7 +91,8 @@ def run(*command, cwd=ROOT, check=True, **environment):
     """A value of None removes a variable."""
     if prerequisites.UNDER_WINE and "VK_DRIVER_FILES" in environment:
         pytest.skip("under Wine, a child process cannot be given another Vulkan driver")
-    merged = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = os.environ | {"PYTHONPATH": path} | environment
     result = subprocess.run(
         [str(part) for part in command],
         cwd=cwd,

@@ -84,7 +84,7 @@ def test_small_arrays_share_a_block_and_large_ones_go_back_on_closing(narrowed, 
     gpu, calls = narrowed(), spy("vkAllocateMemory", "vkFreeMemory")
     small = [gpu.array(normal(100, i)) for i in range(5000)]
     assert len(calls) == 1
-    large = gpu.zeros(2**25 - 64)
+    large = gpu.zeros(gpu._backend.pools.arrays.block_size // 4)
     gpu.synchronize()
     del large
     gpu.close()

@@ -194,6 +194,11 @@ def test_portability_is_asked_for_only_where_it_is_offered(vk, monkeypatch, offe
 
 
 @pytest.mark.validated
+def test_another_layers_look_up_is_no_validation_error(gpu, vk, validation_messages):
+    vk.vkGetDeviceProcAddr(gpu._backend.device.handle, b"vkGetPhysicalDeviceProperties")
+    assert not validation_messages
+
+
 def test_the_validation_layer_is_heard(gpu, vk, validation_messages):
     device = gpu._backend.device
     device.destroy("Fence", device.create("Fence", vk.struct("VkFenceCreateInfo", flags=0x80)))

@@ -10,6 +10,8 @@ from .api import VERSION_1_1, VERSION_1_3, Api, Handle
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 _VALIDATION_EXTENSIONS = ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
 _PORTABILITY = "VK_KHR_portability_enumeration"
+# Said of a look-up that is not ours, made inside vkCreateDevice on some NVIDIA and AMD systems.
+_NOT_OURS = "which is an instance level function"
 _validation_log = logging.getLogger("vkcompute.validation")
 
 
@@ -84,7 +86,8 @@ class Instance:
         vk = self.vk
 
         def report(severity: int, kinds: int, message: Any, user_data: Any) -> int:
-            _validation_log.error("%s", vk.text(message.pMessage))
+            text = vk.text(message.pMessage)
+            _validation_log.log(logging.DEBUG if _NOT_OURS in text else logging.ERROR, "%s", text)
             return 0
 
         return vk.struct(
