@@ -80,3 +80,67 @@ def test_a_change_before_backward_is_refused(maths):
         with pytest.raises(vkc.Error, match=message):
             loss.backward()
     assert model[0].weight.grad is None
+
+
+class Running(nn.Module):
+    """Its result depends on state that it changes."""
+
+    def __init__(self, in_place):
+        self.in_place, self.calls = in_place, 0
+        self.register_buffer("mean", np.ones(2))
+
+    def forward(self, x):
+        before = x - self.mean
+        if self.in_place:
+            self.mean += 0.5 * x.detach()
+        else:
+            self.mean, self.calls = self.mean + 0.5 * x.detach(), self.calls + 1
+        return before * before * (self.mean + self.calls)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_second_run_starts_from_the_state_of_the_first(maths, in_place, captured):
+    def results(call, capture):
+        layer, x = Running(in_place).to(maths), maths.array([2.0, 3.0], requires_grad=True)
+        learn = capture(lambda: (call(layer, x) + call(layer, x * 2)).sum().backward())
+        learn(), learn()
+        return x.grad.tolist(), layer.mean.tolist(), layer.calls
+
+    actual = results(nn.checkpoint, maths.capture if captured else lambda f: f)
+    assert actual == results(plainly, lambda f: f)
+
+
+def test_a_numpy_argument_may_be_reused(maths):
+    w, batch = maths.array([1.0, 2.0], requires_grad=True), np.float32([1, 2])
+    loss = nn.checkpoint(lambda w, x: w * w * x, w, batch).sum()
+    batch[:] = 0
+    loss.backward()
+    assert w.grad.tolist() == [2, 8]
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_what_cannot_be_computed_again_is_refused(gpu, captured):
+    w, state = gpu.array([1.0, 2.0], requires_grad=True), [gpu.ones(2)]
+
+    def replaces_outside_a_module(x):
+        state[0] = state[0] * 2
+        return x * state[0]
+
+    def changes_what_it_needs(x):
+        factor = gpu.ones(2)
+        y = x * factor
+        factor *= 0.5
+        return y
+
+    for function, message in [
+        (replaces_outside_a_module, "other work"),
+        (changes_what_it_needs, "changed in place"),
+    ]:
+
+        def learn(function=function):
+            nn.checkpoint(function, w).sum().backward()
+
+        with pytest.raises(vkc.Error, match=message):
+            (gpu.capture(learn) if captured else learn)()
+    assert w.grad is None

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from random import Random
 from types import SimpleNamespace
 
 import numpy as np
@@ -342,3 +343,171 @@ def test_thousands_of_arguments_and_of_chained_views(gpu):
     for turn in range(1200):
         x = x.reshape((2, 2) if turn % 2 else (4,))
     assert float(gpu.capture(lambda arrays: arrays[-1] + x.sum())(given)) == 3003
+
+
+class Settings:
+    scale = 1.0
+
+    def __init__(self):
+        self.epoch, self.gain = 1, 1.0
+
+    @property
+    def warmth(self):
+        return self.epoch * 2
+
+    def loss(self, x):
+        return x * self.gain
+
+
+class Derived(Settings):
+    def loss(self, x):
+        return super().loss(x) + 1
+
+
+def scaled_by(x, settings):
+    return x * settings.gain
+
+
+def with_a_default(s):
+    def function(x, *, settings=s.settings):
+        return x * settings.gain
+
+    return function
+
+
+# Each is a function of the program's state, and an edit of that.
+READS = {
+    "a helper's argument": (lambda s: lambda x: scaled_by(x, s.settings), "settings.gain = 3"),
+    "a property": (lambda s: lambda x: x * s.settings.warmth, "settings.epoch = 3"),
+    "a class": (lambda s: lambda x: x * s.settings.scale, "type(settings).scale = 3"),
+    "a class's default": (lambda s: lambda x: x * s.settings.scale, "settings.scale = 3"),
+    "the same in a module": (lambda s: lambda x: x * s.net.settings.scale, "settings.scale = 3"),
+    "super": (lambda s: s.settings.loss, "settings.gain = 3"),
+    "a default": (with_a_default, "settings.gain = 3"),
+    "a computed name": (lambda s: lambda x: x * getattr(s.settings, s.name), "settings.gain = 3"),
+    "hasattr": (lambda s: lambda x: x * hasattr(s.settings, "new"), "settings.new = 1"),
+    "a parameter's": (lambda s: lambda x: x * s.net.weight.factor, "net.weight.factor = 3"),
+    "a rate": (
+        lambda s: lambda x: x * s.optimizer.param_groups[0]["lr"],
+        "optimizer.param_groups[0]['lr'] = 3",
+    ),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_plain_objects_are_seen_however_they_are_reached(gpu, read):
+    def results(capture):
+        s = SimpleNamespace(settings=type("Own", (Derived,), {})(), name="gain")
+        s.net = nn.Linear(1, 1).to(gpu)
+        s.net.settings, s.net.weight.factor = s.settings, 2
+        s.optimizer = optim.SGD(s.net.parameters(), 0.5)
+        make, edit = READS[read]
+        function = capture(make(s))
+        before = float(function(gpu.ones(1)))
+        exec(edit, {}, vars(s))
+        return before, float(function(gpu.ones(1)))
+
+    assert len({*(eager := results(lambda f: f))}) == 2
+    assert results(gpu.capture) == eager
+
+
+class Trainer:
+    def __init__(self, gpu):
+        self.calls, self.total, self.queue, self.log = 0, gpu.zeros(()), [4, 3, 2, 1], []
+        self.host, self.legacy, self.python = np.zeros(1), np.random.RandomState(0), Random(0)
+
+    def warms_up(self, x):
+        self.calls += 1
+        return x * min(1, self.calls / 3)
+
+    def keeps_a_mean(self, x):
+        self.total = self.total + x.sum()
+        self.calls += 1
+
+    def pops(self, x):
+        return x * self.queue.pop()
+
+    def starts_a_list(self, x):
+        self.log.clear()
+        self.log.extend([x + 1] * (1 + len(x)))
+
+    def logs_an_object(self, x):
+        self.log.append(DeviceTable(x + 1))
+
+    def gains_an_attribute(self, x):
+        self.last = x + 1
+
+    def counts_in_numpy(self, x):
+        self.host[0] += 1
+        return x * self.host
+
+    def draws(self, x):
+        return x * self.legacy.rand() + self.python.random()
+
+    def draws_from_numpys_own(self, x):
+        return x * np.random.rand()  # noqa: NPY002
+
+
+@pytest.mark.parametrize("method", [name for name in vars(Trainer) if "__" not in name])
+def test_a_function_that_changes_its_own_object_equals_the_eager_run(gpu, method):
+    def results(capture):
+        np.random.seed(0)  # noqa: NPY002
+        trainer, seen = Trainer(gpu), []
+        step = capture(getattr(trainer, method))
+        for turn in range(4):
+            seen += [step(gpu.full(1 + turn % 2, turn + 1.0)), getattr(trainer, "last", None)]
+        seen += [trainer.calls, trainer.total, *[getattr(x, "array", x) for x in trainer.log]]
+        return [np.asarray(x).tolist() for x in seen]
+
+    assert results(gpu.capture) == results(lambda f: f)
+
+
+def test_an_outer_counter_that_is_read_is_not_frozen(gpu):
+    calls, counts = 0, [0]
+
+    def alternating(x):
+        nonlocal calls
+        calls += 1
+        return x * (calls % 2)
+
+    class Reader(nn.Module):
+        def forward(self, x):
+            return x * counts[0]
+
+    def counting(x, reader=Reader()):  # noqa: B008
+        counts[0] += 1
+        return reader(x)
+
+    for function, expected in [(alternating, [1, 0, 1]), (counting, [1, 2, 3])]:
+        captured = gpu.capture(function)
+        assert [int(captured(np.int32(1))) for _ in range(3)] == expected
+
+
+def test_what_only_shares_a_name_or_is_only_measured_causes_no_recording(gpu):
+    net, traces, data = nn.Linear(1, 1).to(gpu), [], np.zeros(100)
+    loop = Settings()
+    loop.optimizer, loop.step, net.state = optim.SGD(net.parameters()), 0, (gpu.zeros(1),) * 2
+
+    @gpu.capture
+    def train(x):
+        traces.append(1)
+        loop.optimizer.zero_grad()
+        (net(x).sum() * loop.gain / len(data)).backward()
+        loop.optimizer.step()
+        h, c = net.state
+        net.state = h + x, c + h
+
+    for _ in range(6):
+        train(f32([1]))
+        loop.step, loop.epoch, data[0] = loop.step + 1, loop.epoch + 1, loop.step
+    assert ([*map(float, net.state)], len(traces)) == ([6, 15], 2)
+
+
+def test_a_recording_does_not_keep_a_replaced_module(gpu):
+    net, held = nn.Sequential(nn.Identity()), []
+    run = gpu.capture(net)
+    for _ in range(4):
+        setattr(net, "0", nn.Sequential(nn.Linear(64, 64)).to(gpu))
+        run(np.ones(64)).numpy()
+        held.append(gpu.stats().bytes_allocated)
+    assert held[1] == held[-1]

@@ -152,3 +152,28 @@ def test_writes_that_cannot_be_right_are_refused(backend):
         with pytest.raises(error, match=message):
             action()
     assert (leaf.tolist(), x.tolist()) == ([1, 2], [0, 0])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_adding_a_gradient_to_a_view_of_weights_leaves_them(maths, frozen):
+    table = nn.Parameter(maths.ones(3), requires_grad=not frozen)
+    w = maths.array([1.0, 2.0], requires_grad=True)
+    h = table[:2]
+    h += w
+    (h * h).sum().backward()
+    assert (table.tolist(), w.grad.tolist()) == ([1, 1, 1], [4, 6])
+
+
+def test_a_captured_residual_leaves_its_argument(gpu):
+    w, batch = gpu.array([1.0, 2.0], requires_grad=True), gpu.ones(2)
+
+    @gpu.capture
+    def residual(x):
+        x += w
+        return x.sum()
+
+    assert [float(residual(batch)) for _ in range(3)] == [5, 5, 5]
+
+
+def test_a_copy_of_a_mask_is_a_mask(maths):
+    assert (~maths.array(maths.array([1.0, 3.0]) > 2)).tolist() == [1, 0]

@@ -155,11 +155,15 @@ class Array(Operators):
         tensor, backend = self._tensor, backend_of(self)
         refuse_repeats(tensor)
         at_once = tensor.whole and backend.current_trace() is None
-        if at_once:
-            backend.write(tensor, np.broadcast_to(array, self.shape))
-        else:
-            backend.copy(backend.upload(array, tensor.layout.type), tensor)
-        tensor.storage.changed()
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_write(tensor)
+        try:
+            if at_once:
+                backend.write(tensor, np.broadcast_to(array, self.shape))
+            else:
+                backend.copy(backend.upload(array, tensor.layout.type), tensor)
+        finally:  # It may be queued even so.
+            tensor.storage.changed()
         tensor.storage.bounds = bounds_of(array) if at_once and self.dtype.kind == "i" else None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:

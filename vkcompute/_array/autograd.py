@@ -14,6 +14,10 @@ from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .modes import mode, tracks_gradients
 
 _serial_numbers = itertools.count()
+CHANGED = (
+    "an array that backward() needs was changed in place after it was used, perhaps by an "
+    "optimizer's step"
+)
 
 
 class Saved:
@@ -132,8 +136,13 @@ def rewrite_history(base: Array, *inputs: tuple[Any, ...]) -> None:
 def standing_for(parameter: Parameter, data: Array) -> Array:
     """Its weights, as an array whose gradient goes to the parameter."""
     array = wrap(tensor_of(data))
-    array._node = parameter if parameter.requires_grad else None
+    array._node, array._base_node = parameter if parameter.requires_grad else None, Parameter
     return array
+
+
+def stands_for_weights(base: Array) -> bool:
+    """Whether `standing_for` has made it, even of a frozen parameter."""
+    return base._base_node is Parameter
 
 
 def is_leaf(array: Array) -> bool:

@@ -9,7 +9,7 @@ from .._base.interrupts import held, interruptible
 from .._base.tensor import Shape, Storage
 from .._kernels.elementwise import COPY
 from .array import Array, Parameter, backend_of, tensor_of, wrap
-from .autograd import Node, Sparse, source_of
+from .autograd import CHANGED, Node, Sparse, source_of
 from .elementwise import ADD, add_into
 from .modes import no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
@@ -48,10 +48,7 @@ def _check_graph(root: Any) -> None:
             raise Error("backward() has already run through this result; compute it again")
         for edge in node.edges:
             if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
-                raise Error(
-                    "an array that backward() needs was changed in place after it was used, "
-                    "perhaps by an optimizer's step"
-                )
+                raise Error(CHANGED)
             if id(edge.source) not in seen:
                 seen.add(id(edge.source))
                 waiting.append(edge.source)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -24,8 +23,8 @@ from .._engine.vulkan import VulkanBackend
 from .._engine.workspace import Workspace
 from .array import Array, Operators, Parameter, describe, tensor_of, wrap
 from .autograd import is_leaf
-from .guards import Guards
-from .modes import CaptureContext, ValueCheck, in_mode, mode, trace_hooks, tracks_gradients
+from .guards import Guards, Tracing
+from .modes import CaptureContext, ValueCheck, in_mode, mode, settings, trace_hooks
 from .operands import as_array, type_of
 from .ranges import check_now
 
@@ -57,7 +56,7 @@ def _signature(value: Any, inputs: list[Any], layouts: list[Layout]) -> object:
         return dict, *[(key, _signature(item, inputs, layouts)) for key, item in value.items()]
     if isinstance(value, int | float | str | slice | range):
         return type(value), repr(value)
-    return id(value)  # The recording keeps the object alive.
+    return id(value)  # The guards notice if it is gone.
 
 
 @dataclass(frozen=True)
@@ -69,14 +68,17 @@ class _Made:
     whole: bool
 
 
-class _Call:
+@dataclass(frozen=True)
+class _Same:
+    value: Any
+
+
+class _CapturedCall:
     """One trace of a function: its recording, its guards, and what it returned and assigned."""
 
     def __init__(self, backend: VulkanBackend, checks: bool) -> None:
         self._backend, self._trace = backend, Trace(backend)
         self._trace.checksums = {} if checks else None
-        self.guards = Guards(self._trace)
-        self._context = CaptureContext(self._trace, self.guards)
 
     def trace(
         self,
@@ -84,23 +86,21 @@ class _Call:
         arguments: Any,
         layouts: Sequence[Layout],
         workspace: Workspace,
-    ) -> dict[int, Storage]:
-        """Returns the externals, on which it is to run first."""
+    ) -> tuple[dict[int, Storage], dict[int, Storage]]:
+        """Returns the externals on which it is to run first, and the results that have escaped."""
         trace = self._trace
         try:
             self._run_python(function, arguments, layouts)
-            self.guards.finish()
-            survivors = trace.survivors()
-            if survivors.keys() & trace.written and not self.guards.is_spent:
-                del survivors
+            if trace.survivors().keys() & trace.written and not self.guards.is_spent:
                 gc.collect()
-                survivors = trace.survivors()
+            escaped = {slot: s for slot, s in trace.survivors().items() if s.nbytes}
         finally:
             trace.close()
-        # The function has put these where no guard could follow. Each replay writes to them.
-        self._escaped = {slot: weakref.ref(s) for slot, s in survivors.items() if s.nbytes}
+        if escaped.keys() & trace.written and not self.guards.is_spent:
+            # Only the function's Python can put further results where these are.
+            self.guards.changed, self.guards.is_spent = "the place where it keeps a result", True
         self._written, self._sizes, self._constants = trace.written, trace.sizes, trace.constants
-        self._changed_inputs = [slot for slot in self._inputs if slot in trace.written]
+        self._changed_inputs = [slot for slot in self._changeable if slot in trace.written]
         made = [
             (place.is_gradient, x) for place, value in self._assignments for x in leaves_of(value)
         ]
@@ -114,25 +114,26 @@ class _Call:
         self._copied = [
             *dict.fromkeys([slot for kept, slot in slots if not kept] + self._changed_inputs)
         ]
-        results = [*self._copied, *self._escaped]
+        self._copied += [slot for slot in escaped if slot not in self._copied]
         self._recording = Recording(
-            self._backend, trace, workspace, self._inputs, results, self._kept
+            self._backend, trace, workspace, self._inputs, self._copied, self._kept
         )
         self.fingerprint = None if trace.checksums is None else self._fingerprint()
-        del self._trace, self._context.trace
-        return trace.externals
+        del self._trace
+        return trace.externals, escaped
 
     def _run_python(
         self, function: Callable[..., Any], arguments: Any, layouts: Sequence[Layout]
     ) -> None:
-        trace, guards, context = self._trace, self.guards, self._context
-        inputs = [empty(self._backend, layout.shape, layout.type) for layout in layouts]
-        self._inputs, remaining = [trace.slot(x.storage) for x in inputs], iter(inputs)
-        self._held = [x for x in leaves_of(arguments) if not _is_input(x)]
-        args, kwargs = map_nest(lambda x: wrap(next(remaining)) if _is_input(x) else x, arguments)
-        guards.follow(function, getattr(function, "__name__", "the function"))
-        for value in self._held:
-            guards.follow(value, "an argument")
+        trace, tracing = self._trace, Tracing(self._trace)
+        self._context = context = CaptureContext(trace, tracing)
+        inputs = [wrap(empty(self._backend, layout.shape, layout.type)) for layout in layouts]
+        self._inputs, remaining = [trace.slot(tensor_of(x).storage) for x in inputs], iter(inputs)
+        objects = [x for x in leaves_of(arguments) if not _is_input(x)]
+        args, kwargs = map_nest(lambda x: next(remaining) if _is_input(x) else x, arguments)
+        tracing.follow(function, getattr(function, "__name__", "the function"))
+        for value in objects:
+            tracing.follow(value, "an argument")
         endings = [begin(context) for begin in trace_hooks]
 
         def call() -> Any:
@@ -140,17 +141,29 @@ class _Call:
 
         try:
             self._results = traced(trace, lambda: in_mode(call, capturing=True, capture=context))
+            for ending in endings:
+                ending()
         finally:
-            assignments = guards.take_back_assignments()
-        self._assignments = [
-            (
-                place,
-                map_nest(self._stand_in, value) if any(map(_is_made, leaves_of(value))) else value,
-            )
-            for place, value in assignments
+            assignments = tracing.take_back_assignments()
+        # The caller's array could not take a gradient, so it does not take those values either.
+        self._changeable = [
+            slot for slot, x in zip(self._inputs, inputs, strict=True) if not x.requires_grad
         ]
-        for ending in endings:
-            ending()
+        self._assignments = [
+            (place, self._assigned(value, tracing)) for place, value in assignments
+        ]
+        self.guards = Guards(tracing, objects)
+        for place, _ in assignments:
+            place.first = None
+        del context.trace, context.guards
+        vars(tracing).clear()  # It is in a cycle, and would keep arrays until a collection.
+
+    def _assigned(self, value: Any, tracing: Tracing) -> Any:
+        """A nest that each replay makes anew, or else the very object, inside a `_Same`."""
+        is_new = type(value) in (list, dict) and id(value) not in tracing.followed
+        if is_new or any(map(_is_made, leaves_of(value))):
+            return map_nest(self._stand_in, value)
+        return _Same(value)
 
     def _stand_in(self, value: Any) -> Any:
         if not _is_made(value):
@@ -176,7 +189,10 @@ class _Call:
             (f"operation {i}, {type(op).__name__}", (type(op), op, outputs, plain(inputs)))
             for i, (op, outputs, inputs) in enumerate(trace.calls)
         ]
-        assigned = [(place.label, plain(leaves_of(value))) for place, value in self._assignments]
+        assigned = [
+            (place.label, plain(leaves_of(x.value if isinstance(x, _Same) else x)))
+            for place, x in self._assignments
+        ]
         return [
             *calls,
             ("the number of operations", len(calls)),
@@ -187,17 +203,18 @@ class _Call:
         ]
 
     def is_obsolete(self) -> bool:
-        lost = any(ref() is None for slot, ref in self._escaped.items() if slot in self._written)
-        return lost or self.guards.can_never_hold() or any(x() for x in self._context.invalidations)
+        return self.guards.can_never_hold() or any(x() for x in self._context.invalidations)
 
     def externals_now(self) -> dict[int, Storage] | None:
         """None if a replay would not equal the eager run."""
         externals = self.guards.storages()
-        if externals is None or (self._escaped and self.is_obsolete()):
+        if externals is None:
             return None
         return externals if all(holds() for holds in self._context.conditions) else None
 
-    def replay(self, inputs: Sequence[Any], externals: dict[int, Storage]) -> Any:
+    def replay(
+        self, inputs: Sequence[Any], externals: dict[int, Storage], escaped: dict[int, Storage]
+    ) -> Any:
         backend, context = self._backend, self._context
         self._refuse_aliases(inputs, externals)
         for (slot, layout), check in context.input_checks:
@@ -208,9 +225,9 @@ class _Call:
         for action in context.before:
             action()
         copied, kept = (
-            {s: Storage(backend, self._sizes[s]) for s in own} for own in (self._copied, self._kept)
+            {s: escaped.get(s) or Storage(backend, self._sizes[s]) for s in own}
+            for own in (self._copied, self._kept)
         )
-        escaped = [ref() or Storage(backend, self._sizes[s]) for s, ref in self._escaped.items()]
 
         def maker(storages: dict[int, Storage]) -> Callable[[Any], Any]:
             def make(x: Any) -> Any:
@@ -225,20 +242,14 @@ class _Call:
         for place, _ in self._assignments:
             if place.is_gradient and not place.is_read:
                 place.put(None)  # Its memory is free for the new one.
-        self._recording.replay(
-            [*externals.values()], values, [*copied.values(), *escaped], [*kept.values()]
-        )
-        for storage in (
-            *escaped,
-            *[s for slot, s in externals.items() if slot in self._written],
-        ):
-            storage.changed()
+        self._recording.replay([*externals.values()], values, [*copied.values()], [*kept.values()])
+        for slot, storage in externals.items():
+            if slot in self._written:
+                storage.changed()
         make, make_kept = maker(copied), maker(kept)
         for place, value in self._assignments:
-            has_arrays = any(isinstance(x, _Made) for x in leaves_of(value))
-            place.put(
-                map_nest(make_kept if place.is_gradient else make, value) if has_arrays else value
-            )
+            convert = make_kept if place.is_gradient else make
+            place.put(value.value if isinstance(value, _Same) else map_nest(convert, value))
         for action in context.after:
             action()
         for slot in self._changed_inputs:
@@ -312,14 +323,14 @@ class _Captured:
     def __init__(self, backend: Backend, function: Callable[..., Any], checks: bool) -> None:
         self._backend, self._function, self._checks = backend, function, checks
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._cache: Cache[_Call] = backend.new_cache(_MOST_RECORDINGS)
+        self._cache: Cache[_CapturedCall] = backend.new_cache(_MOST_RECORDINGS)
         self._lock, self._misses = threading.Lock(), 0
 
     def call(self, arguments: Any) -> Any:
         backend, cache = self._backend, self._cache
         inputs: list[Any] = []
         layouts: list[Layout] = []
-        key = _signature(arguments, inputs, layouts), tracks_gradients()
+        key = _signature(arguments, inputs, layouts), settings()
         for given in inputs:
             if type(given) is Tensor and given.storage.backend is not backend:
                 raise ValueError(
@@ -330,7 +341,7 @@ class _Captured:
         externals: Any = None
         reason = "its arguments' shapes or values"
 
-        def fits(call: _Call) -> bool:
+        def fits(call: _CapturedCall) -> bool:
             nonlocal externals, reason
             externals = call.externals_now()
             reason = call.guards.changed or "something that it reads"
@@ -339,10 +350,10 @@ class _Captured:
         with self._lock:
             if (found := cache.find(key, fits)) is not None and not self._checks:
                 self._misses = 0
-                return found.replay(inputs, externals)
-            cache.discard(_Call.is_obsolete)
-            call = _Call(backend, self._checks)
-            traced_on = call.trace(self._function, arguments, layouts, cache.workspace)
+                return found.replay(inputs, externals, {})
+            cache.discard(_CapturedCall.is_obsolete)
+            call = _CapturedCall(backend, self._checks)
+            traced_on, escaped = call.trace(self._function, arguments, layouts, cache.workspace)
             if found is not None:
                 self._compare(found, externals, call, traced_on)
                 cache.discard(lambda other: other is found)
@@ -350,11 +361,13 @@ class _Captured:
             if self._misses == _MISSES_BEFORE_A_WARNING and found is None:
                 warn_once(
                     f"{self._name} is recorded anew at every call, because of a change to "
-                    f"{reason}. Keep that fixed, or pass it as an array."
+                    f"{reason}, which it can read. Keep that fixed, or hold it in a device array."
                 )
-            return cache.add(key, lambda: call).replay(inputs, traced_on)
+            return cache.add(key, lambda: call).replay(inputs, traced_on, escaped)
 
-    def _compare(self, old: _Call, old_externals: object, new: _Call, externals: object) -> None:
+    def _compare(
+        self, old: _CapturedCall, old_externals: object, new: _CapturedCall, externals: object
+    ) -> None:
         before, now = old.fingerprint or [], new.fingerprint or []
         differing = (
             what for (what, a), (_, b) in zip(now, before, strict=False) if not _equal(a, b)

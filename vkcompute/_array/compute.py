@@ -73,7 +73,9 @@ class Compute:
         if dtype is None and host.dtype.kind == "f" and _is_plain_python(values):
             dtype = np.float32
         host = host.astype(named_type(host.dtype if dtype is None else dtype).dtype, copy=False)
-        array = wrap(backend.upload(host))
+        # A copy of a mask is a mask.
+        type_ = type_of(values) if dtype is None and isinstance(values, Array) else None
+        array = wrap(backend.upload(host, type_))
         if local.trace is not None:  # Each replay starts from these values, whatever the last did.
             array = converted(array, type_of(array))
         array.requires_grad = requires_grad

@@ -22,7 +22,15 @@ from .array import (
     tensor_of,
     wrap,
 )
-from .autograd import base_of, is_leaf, laid_out, preserve_saved, rewrite_history, wants_gradient
+from .autograd import (
+    base_of,
+    is_leaf,
+    laid_out,
+    preserve_saved,
+    rewrite_history,
+    stands_for_weights,
+    wants_gradient,
+)
 from .indexing import (
     Index,
     checked_positions,
@@ -54,8 +62,6 @@ def _write(
     refuse_repeats(target)
     if tracked:
         _check_trackable(base)
-    if mode.checkpoint is not None and mode.checkpoint.skips_write(storage):
-        return
 
     def put(target: Tensor, values: Any, indices: Array | None = None) -> None:
         if indices is None:
@@ -87,8 +93,12 @@ def _write(
     with held:
         if tracked:
             preserve_saved(storage)
-        put(target, apart(values), apart(indices))
-        storage.changed()
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_write(target)
+        try:
+            put(target, apart(values), apart(indices))
+        finally:  # It may be queued even so.
+            storage.changed()
         if tracked:
             needed = [] if indices is None else [indices]
             old = (
@@ -168,7 +178,7 @@ def update(x: Any, operation: Callable[[Any, Any], Any], other: Any, may_grow: b
     """`x += other` and its kin.
 
     A result that does not fit x is an error, unless it has a gradient or `may_grow`. Then it is
-    returned, as for `x + other`.
+    returned, as for `x + other`. So is one that would bring a gradient into a view of weights.
     """
     data = x.data if isinstance(x, Parameter) else x
     result = operation(data if data is x or not may_grow else x, other)
@@ -176,9 +186,11 @@ def update(x: Any, operation: Callable[[Any, Any], Any], other: Any, may_grow: b
         fits = result.shape == data.shape and (result.dtype.kind == "i") == (
             data.dtype.kind in "biu"
         )
-        if not fits or (
-            may_grow and wants_gradient(result) and (data is not x or is_leaf(base_of(x)))
-        ):
+        if may_grow:
+            is_weights = data is not x or is_leaf(base_of(x))
+        else:
+            is_weights = stands_for_weights(base_of(x)) and getattr(other, "requires_grad", False)
+        if not fits or (is_weights and wants_gradient(result)):
             return result
     assign(x, ..., result)
     return x

@@ -2,7 +2,7 @@
 
 import threading
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -39,7 +39,7 @@ class Watcher(Protocol):
     def read(self, owner: object, name: str) -> None: ...
     def write(self, owner: object, name: str) -> None: ...
     def use(self, array: Any) -> None: ...
-    def follow(self, value: object, label: str, names: frozenset[str] | None = None) -> None: ...
+    def follow(self, value: object, label: str, attributes: Iterable[str] = ()) -> None: ...
     def derived(self, owner: object, derive: Callable[[Any], object]) -> None: ...
 
 
@@ -73,7 +73,8 @@ class Checkpointed(Protocol):
 
     def save(self, tensor: Tensor) -> Any: ...
     def note_read(self, storage: Storage) -> None: ...
-    def skips_write(self, storage: Storage) -> bool: ...
+    def note_write(self, target: Tensor) -> None: ...
+    def note_assignment(self, attributes: dict[str, Any], name: str) -> None: ...
     def remembered(self, draw: Callable[[], Any]) -> Any: ...
 
 
@@ -96,6 +97,11 @@ def no_grad() -> NoGrad:
 
 def tracks_gradients() -> bool:
     return not mode.no_grad._is_owned()
+
+
+def settings() -> tuple[object, ...]:
+    """All of the mode that changes the work of an operation. A recording depends on it."""
+    return (tracks_gradients(),)
 
 
 def in_mode(function: Callable[[], Any], **changes: Any) -> Any:

@@ -1,5 +1,6 @@
 """The one tensor type: a storage, and a layout that says where the elements lie in it."""
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
@@ -109,6 +110,9 @@ class Unallocated:
 UNALLOCATED = Unallocated()
 
 
+serial_numbers = itertools.count()  # They tell which storages are older than some event.
+
+
 class Storage:
     """Bytes on one device, and what the host knows about them. All views of them share it."""
 
@@ -121,6 +125,7 @@ class Storage:
         "nbytes",
         "origin",
         "saved",
+        "serial_number",
         "version",
     )
 
@@ -128,6 +133,7 @@ class Storage:
         self.backend, self.nbytes = backend, nbytes
         self.memory = memory  # a NumPy array, or an allocation of Vulkan's
         self.maker: Any = None  # the Compute that the program has made it with, if any
+        self.serial_number = next(serial_numbers)
         self.version = 0  # counts changes in place, so that autograd notices them
         self.bounds: Bounds | None = None  # which let indices be checked without a read
         self.origin: Tensor | None = None  # in a trace, the integers that it is a copy of

@@ -1,17 +1,31 @@
-"""Activation checkpointing: a function's graph is kept, and the values in it are computed again."""
+"""Activation checkpointing: a function's graph is kept, and the values in it are computed again.
+
+The second run starts from what the first started from. So the buffers and attributes that the
+function changes are set back for it, and set forward again afterwards.
+"""
 
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from .._array.array import Array, tensor_of
-from .._array.autograd import Saved, rewrite_history, save
+from .._array.autograd import CHANGED, Saved, preserve_saved, rewrite_history, save
 from .._array.modes import NoGrad, in_mode, mode, tracks_gradients
+from .._array.places import MISSING, put_item
 from .._base.errors import Error
+from .._base.interrupts import held
 from .._base.nests import leaves_of, map_nest
-from .._base.tensor import Shape, Storage, Tensor
+from .._base.tensor import Shape, Storage, Tensor, dense, serial_numbers
+
+_DIFFERS = (
+    "a checkpointed function did other work in backward() than before; leave its modules as they "
+    "are, in train() or eval() and with the same arrays, until then"
+)
 
 
 class _Placeholder(NamedTuple):
@@ -30,53 +44,97 @@ class _Placeholder(NamedTuple):
 class _FirstRun:
     def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
         self._function, self._outer = function, mode.checkpoint
-        self._arguments = map_nest(lambda x: _Argument(x) if isinstance(x, Array) else x, arguments)
+        self._arguments = map_nest(_kept, arguments)
+        self._given = {
+            id(tensor_of(x).storage) for x in leaves_of(arguments) if isinstance(x, Array)
+        }
         self.shapes: list[Shape] = []  # of the values that it would have saved
         self.draws: list[Any] = []
-        self.written: dict[int, weakref.ref[Storage]] = {}
-        self._read: dict[int, tuple[weakref.ref[Storage], int]] = {}
+        self.made = range(next(serial_numbers), 2**63)  # the serial numbers of its own storages
+        self.read: dict[int, tuple[weakref.ref[Storage], int]] = {}  # the others, with versions
+        self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}
+        self._assigned: dict[object, tuple[dict[str, Any], str, Any]] = {}
         self._values: list[Any] | None = None
 
     def save(self, tensor: Tensor) -> _Placeholder:
         self.shapes.append(tensor.shape)
         return _Placeholder(self, len(self.shapes) - 1)
 
-    def note_read(self, storage: Storage) -> None:
-        self._read[id(storage)] = weakref.ref(storage), storage.version
+    def _is_from_elsewhere(self, storage: Storage) -> bool:
+        return storage.serial_number not in self.made and id(storage) not in self._given
 
-    def skips_write(self, storage: Storage) -> bool:
-        self.written[id(storage)] = weakref.ref(storage)
-        return self._outer is not None and self._outer.skips_write(storage)
+    def note_read(self, storage: Storage) -> None:
+        if self._is_from_elsewhere(storage):
+            self.read.setdefault(storage.serial_number, (weakref.ref(storage), storage.version))
+        if self._outer is not None:
+            self._outer.note_read(storage)
+
+    def note_write(self, target: Tensor) -> None:
+        storage, type_ = target.storage, target.layout.type
+        if self._is_from_elsewhere(storage) and storage.serial_number not in self._overwritten:
+            whole = target.at(dense((storage.nbytes // type_.itemsize,), type_))
+            self._overwritten[storage.serial_number] = whole, storage.backend.copy(whole)
+        if self._outer is not None:
+            self._outer.note_write(target)
+
+    def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
+        before = attributes, name, attributes.get(name, MISSING)
+        self._assigned.setdefault((id(attributes), name), before)
+        if self._outer is not None:
+            self._outer.note_assignment(attributes, name)
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
         self.draws.append(draw() if self._outer is None else self._outer.remembered(draw))
         return self.draws[-1]
 
-    def finish(self, own: Any) -> None:
-        """Of what it has read, only what comes from elsewhere has to stay as it is."""
-        skipped = {id(tensor_of(x).storage) for x in leaves_of(own) if isinstance(x, Array)}
-        skipped |= self.written.keys()
-        self._read = {key: x for key, x in self._read.items() if x[0]() and key not in skipped}
-
     def is_intact(self) -> bool:
         arguments = [x.saved for x in leaves_of(self._arguments) if isinstance(x, _Argument)]
-        others = [(reference(), version) for reference, version in self._read.values()]
-        return all(x.is_intact() for x in arguments) and all(
-            not s or s.version == v for s, v in others
-        )
+        for number, (reference, version) in self.read.items():
+            if (storage := reference()) is None:
+                raise Error(_DIFFERS)
+            if storage.version != version and number not in self._overwritten:
+                return False
+        return all(x.is_intact() for x in arguments)
 
     def recomputed(self, number: int) -> Array:
         if self._values is None:
-            second = _SecondRun(self)
-            args, kwargs = map_nest(
-                lambda x: x.array() if isinstance(x, _Argument) else x, self._arguments
-            )
-            in_mode(partial(self._function, *args, **kwargs), checkpoint=second, no_grad=NoGrad())
-            if self.shapes != second.shapes or second.draws:
-                raise Error(_DIFFERS)
-            self._values, self._arguments = second.values, None
+            self._values = self._run_again()
+            self._arguments, self.read, self._overwritten, self._assigned = None, {}, {}, {}
         value, self._values[number] = self._values[number], None
         return cast(Array, value.unpack())
+
+    def _run_again(self) -> list[Any]:
+        args, kwargs = map_nest(
+            lambda x: x.array() if isinstance(x, _Argument) else x, self._arguments
+        )
+        with held, ExitStack() as afterwards:
+            for attributes, name, before in self._assigned.values():
+                afterwards.callback(put_item, attributes, name, attributes.get(name, MISSING))
+                put_item(attributes, name, before)
+            for whole, earlier in self._overwritten.values():
+                afterwards.callback(_set_back(whole, earlier))
+            second = _SecondRun(self, (args, kwargs))
+            in_mode(partial(self._function, *args, **kwargs), checkpoint=second, no_grad=NoGrad())
+            if self.shapes != second.shapes or second.draws or not second.has_read_the_same():
+                raise Error(_DIFFERS)
+            if not all(saved.is_intact() for saved in second.values):
+                raise Error(CHANGED)
+        return second.values
+
+
+def _set_back(whole: Tensor, before: Tensor) -> Callable[[], None]:
+    """Gives it its earlier contents, and returns what undoes that and all later writes."""
+    storage, backend = whole.storage, whole.storage.backend
+    now, known = backend.copy(whole), (storage.version, storage.saved, storage.bounds)
+    backend.copy(before, whole)
+    storage.saved = storage.bounds = None
+
+    def set_forward() -> None:
+        preserve_saved(storage)
+        backend.copy(now, whole)
+        storage.version, storage.saved, storage.bounds = known
+
+    return set_forward
 
 
 class _Argument:
@@ -91,12 +149,22 @@ class _Argument:
         return array
 
 
-class _SecondRun:
-    """It has the first run's random numbers, and does not write to buffers again."""
+def _kept(argument: Any) -> Any:
+    if isinstance(argument, Array):
+        return _Argument(argument)
+    return argument.copy() if isinstance(argument, np.ndarray) else argument
 
-    def __init__(self, first: _FirstRun) -> None:
-        self._written, self.draws = first.written, deque(first.draws)
-        self.values: list[Any] = []
+
+class _SecondRun:
+    """It has the first run's random numbers."""
+
+    def __init__(self, first: _FirstRun, arguments: Any) -> None:
+        given = [tensor_of(x).storage for x in leaves_of(arguments) if isinstance(x, Array)]
+        self._given = {storage.serial_number for storage in given}
+        self._first, self._start = first, next(serial_numbers)
+        self._read: set[int] = set()
+        self.draws = deque(first.draws)
+        self.values: list[Saved] = []
         self.shapes: list[Shape] = []
 
     def save(self, tensor: Tensor) -> Saved:
@@ -105,21 +173,24 @@ class _SecondRun:
         return saved
 
     def note_read(self, storage: Storage) -> None:
+        if storage.serial_number < self._start:
+            self._read.add(storage.serial_number)
+
+    def has_read_the_same(self) -> bool:
+        """It may also read what the first run has made, and left in some cache."""
+        older = {number for number in self._read - self._given if number not in self._first.made}
+        return older == self._first.read.keys() - self._given
+
+    def note_write(self, target: Tensor) -> None:
         pass
 
-    def skips_write(self, storage: Storage) -> bool:
-        return id(storage) in self._written and self._written[id(storage)]() is storage
+    def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
+        pass
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
         if not self.draws:
             raise Error(_DIFFERS)
         return self.draws.popleft()
-
-
-_DIFFERS = (
-    "a checkpointed function did other work in backward() than before; leave its modules as they "
-    "are, in train() or eval(), until then"
-)
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -132,5 +203,5 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     first = _FirstRun(function, (args, kwargs))
     result = in_mode(partial(function, *args, **kwargs), checkpoint=first)
-    first.finish((args, kwargs, result))
+    first.made = range(first.made.start, next(serial_numbers))
     return result

@@ -9,10 +9,10 @@ import numpy as np
 from .._array.array import Array, Parameter, backend_of, wrap
 from .._array.compute import Compute
 from .._array.functions import gelu, relu, sigmoid, tanh
-from .._array.guards import attributes_of, guarded
 from .._array.indexing import take
 from .._array.matmul import matmul
 from .._array.operands import arrays
+from .._array.places import guarded
 from .._array.shapes import axes_of_array
 from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
 from .._base.dtypes import HostArray
@@ -34,8 +34,8 @@ def _with_parameter(x: Any, parameter: Parameter) -> list[Array]:
         raise
 
 
-def _numbered(module: Module) -> tuple[Any, ...]:
-    return tuple([item for name, item in attributes_of(module).items() if name.isdigit()])
+def _numbered(attributes: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple([item for name, item in attributes.items() if name.isdigit()])
 
 
 class Identity(Module):

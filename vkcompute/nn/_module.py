@@ -11,8 +11,8 @@ import numpy as np
 
 from .._array.array import Array, Parameter, backend_of
 from .._array.compute import Compute, compute_on, named_compute, prepare_move
-from .._array.guards import Watched, attributes_of, guarded
 from .._array.modes import no_grad
+from .._array.places import Watched, attributes_of, guarded
 from .._base.checks import flag
 from .._base.dtypes import HostArray, is_trainable, named_type
 from .._base.interrupts import held
@@ -34,11 +34,9 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _members(f"{name}.{key}", item)
 
 
-def _structure(module: Module) -> tuple[tuple[str, Any], ...]:
+def _structure(attributes: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     """Its own modules and parameters."""
-    members = (
-        pair for name, value in attributes_of(module).items() for pair in _members(name, value)
-    )
+    members = (pair for name, value in attributes.items() for pair in _members(name, value))
     return tuple([(name, value) for name, value in members if not isinstance(value, Array)])
 
 
@@ -88,7 +86,11 @@ class Module(Watched):
         saved: dict[str, Any] = {}
         for path, module in self._walk():
             if isinstance(module, Module):
-                own = [(name, p.data) for name, p in _structure(module) if isinstance(p, Parameter)]
+                own = [
+                    (name, p.data)
+                    for name, p in guarded(module, _structure)
+                    if isinstance(p, Parameter)
+                ]
                 own += [(name, getattr(module, name, None)) for name in module._buffers]
                 saved |= {f"{path}.{name}".removeprefix("."): x for name, x in own if x is not None}
         return saved
@@ -100,7 +102,8 @@ class Module(Watched):
     def register_buffer(self, name: str, array: Any, persistent: bool = True) -> None:
         """Make the attribute `name` an array that is saved and loaded, but not trained.
 
-        Without `persistent` it is not saved. Host values go to the device that the module is on.
+        Without `persistent` it is not saved. Host values go to the device that the module is on,
+        float64 as float32.
         """
         if not isinstance(name, str) or not name.isidentifier():
             raise ValueError(f"a buffer's name must be that of an attribute, not {name!r}")
@@ -110,7 +113,8 @@ class Module(Watched):
             raise TypeError(f"buffer {name} got a Parameter; assign that as an attribute instead")
         if array is not None and not isinstance(array, Array):
             resident = [p.data for p in self.parameters() if isinstance(p.data, Array)]
-            array = compute_on(backend_of(resident[0]) if resident else CPU).array(array)
+            dtype = np.float32 if np.asarray(array).dtype == np.float64 else None
+            array = compute_on(backend_of(resident[0]) if resident else CPU).array(array, dtype)
         saved, unsaved = (
             tuple(n for n in names if n != name) for names in (self._buffers, self._unsaved_buffers)
         )

@@ -48,7 +48,7 @@ def prepare_capture(capture: CaptureContext, optimizer: OptimizerCore) -> None:
     capture.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
         if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours report themselves.
-            capture.guards.follow(entry.parameter, entry.label, frozenset(["data", "grad"]))
+            capture.guards.follow(entry.parameter, entry.label, ["data", "grad"])
 
 
 class CapturedStep:

@@ -32,6 +32,7 @@ class OptimizerCore:
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
+    _guarded_properties = ("param_groups",)  # A captured function that reads this depends on it.
 
     defaults: Settings
     _compute: Compute
