@@ -140,8 +140,8 @@ def test_the_check_finds_a_circle_within_a_layer(back):
         ("nn/_module.py", "import torch.nn"),
         ("optim/_adam.py", "import transformers"),
         ("optim/_adam.py", "importlib.import_module(name)"),
-        ("optim/_plan.py", "on_gpu = backend.info is not None"),
-        ("optim/_plan.py", "on_gpu = compute.device != 'cpu'"),
+        ("optim/_prepared.py", "on_gpu = backend.info is not None"),
+        ("optim/_prepared.py", "on_gpu = compute.device != 'cpu'"),
         ("nn/_layers.py", "memory = x._tensor.storage"),
     ],
 )

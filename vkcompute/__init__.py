@@ -9,6 +9,7 @@ from ._array.array import Array, Parameter
 from ._array.compute import Compute
 from ._array.kernel import Kernel
 from ._array.modes import no_grad
+from ._base.device_info import DeviceInfo, KernelTime, Stats
 from ._base.errors import (
     CheckpointError,
     DeviceLostError,
@@ -17,7 +18,6 @@ from ._base.errors import (
     OutOfMemoryError,
     ShaderError,
 )
-from ._base.records import DeviceInfo, KernelTime, Stats
 from ._engine.devices import devices
 
 if TYPE_CHECKING:

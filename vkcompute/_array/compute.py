@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._base.checks import finite, flag, integers, positive, real_array
+from .._base.device_info import DeviceInfo, KernelTime, Stats
 from .._base.dtypes import named_type, operand_values
 from .._base.errors import Error
-from .._base.records import DeviceInfo, KernelTime, Stats
 from .._base.tensor import Shape, Storage
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend

@@ -12,9 +12,9 @@ import numpy as np
 
 from .. import __version__
 from .._array.compute import Compute, backend_behind
+from .._base.device_info import MatrixShape
 from .._base.dtypes import HostArray
 from .._base.errors import Error
-from .._base.records import MatrixShape
 from .._engine.vulkan import VulkanBackend
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._base.device_info import DeviceInfo, Stats
 from .._base.dtypes import FLOAT32, ElementType, HostArray, element_type
-from .._base.records import DeviceInfo, Stats
 from .._base.slices import WRITE_ALIGNMENT
 from .._base.tensor import Shape, Tensor, bounds_of, empty, strided_view
 from .._kernels.copies import Copy, Fill
@@ -89,7 +89,7 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        """At once. An output that has no memory yet gets it."""
+        """Runs it now, even during a trace. An output that has no memory yet gets it."""
 
     @abstractmethod
     def allocate(

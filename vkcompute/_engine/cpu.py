@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._base.device_info import Stats
 from .._base.dtypes import FLOAT64, IOTA, ElementType, HostArray, element_type
 from .._base.finalizers import Finalizers
-from .._base.records import Stats
 from .._base.tensor import UNALLOCATED, Shape, Storage, Tensor, dense, empty, strided_view
 from .._kernels.op import Op
 from .backend import Backend

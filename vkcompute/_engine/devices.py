@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from .._base.device_info import DeviceInfo
 from .._base.errors import NoDeviceError, UnknownDeviceError, warn_once
-from .._base.records import DeviceInfo
 from .backend import Backend
 from .cpu import CPU
 from .runtime import runtime

@@ -1,14 +1,15 @@
 """A recording: a trace that is planned once, and then replayed on any storages of the same sizes.
 
-It owns none of the memory that it works on. Its commands are made for the addresses at hand, and
-the latest few sets are kept, so a steady loop only submits.
+It owns its constants, but neither its arguments nor its temporaries. A *placement* says where in
+the workspace each temporary lies. A *binding* is the command buffers for one placement and one set
+of arguments' addresses. The latest few are kept, so a loop whose gradients alternate between two
+places has two bindings, and only submits.
 """
 
 import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ from .._base.interrupts import deliver
 from .._base.tensor import UNALLOCATED, Storage, Tensor, dense
 from .._kernels.copies import Copy
 from .._kernels.op import Operand
-from .._kernels.plan import Plan
-from .._kernels.update.tables import Tables
+from .._kernels.plan import Plan, Relocatable
 from .._vulkan.command_buffers import Replay
 from .._vulkan.commands import Command, CopyBuffer
 from .._vulkan.device import exclusive
@@ -39,9 +39,9 @@ class _Binding:
     def __init__(self, key: bytes, placement: Placement, memories: list[Any]) -> None:
         self.key, self.placement = key, placement
         self.memories = memories  # by slot, without the arguments, which it must not keep alive
-        self.addresses: list[Any] | None = None  # that its tables point at
+        self.addresses: list[bytes] | None = None  # that its tables point at
         # Each with the numbers of its spans that are arguments, and where their addresses are.
-        self.tables: list[tuple[Tables, HostArray, HostArray]] = []
+        self.tables: list[tuple[Relocatable, HostArray, HostArray]] = []
         self.replay: Replay
 
 
@@ -91,7 +91,7 @@ class Recording:
             for own, slot in enumerate(slots):
                 if slot in trace.temporaries or (slot >= len(trace.sizes) and sizes[slot]):
                     uses.setdefault(slot, [time, time])[1] = time
-                elif own not in plan.in_tables:
+                elif own in plan.in_commands or own not in plan.in_tables:
                     in_commands.add(slot)
             self._calls.append((plan, slots))
         for slots_, last in ((self._results, end), (self._kept, end + 1)):
@@ -115,18 +115,18 @@ class Recording:
     def values_to_feed(self, argument: object = None) -> list[Any]:
         return [supply(argument) for supply in self._feeds]
 
-    def bind(self, storages: Iterable[Storage], addresses: list[Any] | None = None) -> _Binding:
+    def bind(self, storages: Iterable[Storage], addresses: list[bytes] | None = None) -> _Binding:
         """Call under the lock. After it, a replay on these storages needs no more memory.
 
         A caller that has listed their addresses already may pass them.
         """
         if addresses is None:
             storages = list(storages)
-            addresses = [storage.memory.addresses if storage.nbytes else () for storage in storages]
+            addresses = [x.memory.addresses for x in storages if x.nbytes]
         recent: list[_Binding] = self._bindings.recent
         if recent and recent[0].addresses == addresses and recent[0].placement.is_free():
             return recent[0]
-        flat = np.fromiter(chain.from_iterable(addresses), np.int64)
+        flat = np.frombuffer(b"".join(addresses), "<i8")
         key = (flat & self._address_masks).tobytes()
         binding = next((b for b in recent if b.key == key and b.placement.is_free()), None)
         try:
@@ -161,10 +161,10 @@ class Recording:
             memories[slot] = storage.memory
         for plan, slots in self._calls:
             operands = [memories[slot] for slot in slots]
-            for step in plan.emitters:
-                made = step(operands)
+            for emit in plan.emitters:
+                made = emit(operands)
                 commands += made
-                if isinstance(made, Tables):
+                if isinstance(made, Relocatable):
                     places = np.array(
                         [self._places.get((slots[s], i), -1) for s, i in made.spans], int
                     )
@@ -179,7 +179,7 @@ class Recording:
         results: Sequence[Storage] = (),
         kept: Sequence[Storage] = (),
         hold: object = None,
-        addresses: list[Any] | None = None,
+        addresses: list[bytes] | None = None,
     ) -> None:
         """Call under the lock. `values` are for the inputs, and then those to feed.
 

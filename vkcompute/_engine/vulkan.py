@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._base.device_info import DeviceInfo
 from .._base.dtypes import FLOAT32, ElementType, HostArray
 from .._base.finalizers import Registry
-from .._base.records import DeviceInfo
 from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided_view
 from .._kernels.op import NUMBER_LAYOUT, Op, SingleUse
 from .._kernels.plan import Plan
@@ -21,7 +21,8 @@ from .backend import Backend
 from .cache import Cache
 from .workspace import Workspace
 
-_MOST_PLANS, _MOST_OPERANDS = 4096, 6
+_MOST_PLANS = 4096
+_MOST_OPERANDS = 32  # of a cached plan. An operation on a list of tensors would fill the cache.
 
 
 class VulkanBackend(Gpu, Backend):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, NamedTuple, cast
 
-from .._base.dtypes import UINT8, ElementType
+from .._base.dtypes import UINT8, ElementType, HostArray
 from .._base.tensor import Shape, dense, extent
 from .._vulkan.blocks import ALIGNMENT, Span
 from .._vulkan.commands import Command, CopyBuffer, DivisibleDispatch, FillBuffer
@@ -37,6 +37,16 @@ class Region(NamedTuple):
 Emitter = Callable[[Sequence[Any]], Sequence[Command]]
 
 
+class Relocatable(list[Command]):
+    """Commands that find their operands through tables, and so can follow them within a block."""
+
+    spans: list[tuple[int, int]]  # each a slot, and the index of a span of its allocation
+
+    def move(self, numbers: HostArray, addresses: HostArray) -> None:
+        """Gives these of its `spans` other addresses, in the same blocks."""
+        raise NotImplementedError
+
+
 class Plan:
     """What one operation does on one device, with operands of given layouts."""
 
@@ -47,7 +57,9 @@ class Plan:
         self.workgroup_size = workgroup_size(self.description)
         self.emitters: list[Emitter] = []
         self.scratch: list[int] = []  # the bytes of each further slot
-        self.in_tables: set[int] = set()  # slots whose offsets are data, not part of a command
+        # The slots whose offsets are data in a `Relocatable`, and those that a command binds.
+        self.in_tables: set[int] = set()
+        self.in_commands: set[int] = set()
         self.operand_count = len(outputs) + len(inputs)
         self._shared_scratch: dict[object, int] = {}
         operands = [x and Operand(slot, x) for slot, x in enumerate((*outputs, *inputs))]
@@ -109,11 +121,13 @@ class Plan:
         return regions
 
     def copy(self, source: Region, target: Region) -> None:
+        self.in_commands |= {source.slot, target.slot}
         self.emitters.append(
             lambda operands: [CopyBuffer(source.of(operands), target.of(operands))]
         )
 
     def fill(self, target: Region, value: float) -> None:
+        self.in_commands.add(target.slot)
         self.emitters.append(lambda operands: [FillBuffer(target.of(operands), value)])
 
     def dispatch(
@@ -139,6 +153,7 @@ class Plan:
         given = [*regions, None, None, None][: len(pipeline.shader.buffers)]
         bound = [cast(Region, region or regions[0]) for region in given]
         slots = {region.slot for region in bound}
+        self.in_commands |= slots
         rates = [(seconds_per_byte(self.description, far), far) for far in (False, True)]
         costs = [
             cost_of(kind or shader, flop * SECONDS_PER_FLOP + traffic * rate, far, groups)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from enum import IntFlag
 from typing import Any, NamedTuple
 
+from .._base.device_info import DeviceInfo, DeviceKind, MatrixShape
 from .._base.disk_cache import Entry
 from .._base.errors import Error, NoDeviceError
-from .._base.records import DeviceInfo, DeviceKind, MatrixShape
 from . import features
 from .api import VERSION_1_1, VERSION_1_2, Api, Handle, make_version
 from .instance import Instance

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+from .._base.device_info import KernelTime, Stats
 from .._base.errors import DeviceLostError, Error
-from .._base.records import KernelTime, Stats
 from .api import Api
 from .description import Description
 from .device import Device, exclusive

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from .._base.device_info import DeviceInfo
 from .._base.errors import Error, ShaderError
-from .._base.records import DeviceInfo
 from . import features
 from .api import VERSION_1_2, VERSION_1_3, Api, Handle, version_name
 from .description import Description

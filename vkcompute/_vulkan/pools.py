@@ -4,6 +4,7 @@ Every block fits in one binding, so a dispatch can reach all the tensors in it. 
 is larger than a block is split over several.
 """
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from math import inf
@@ -39,6 +40,9 @@ def split(size: int, largest: int) -> list[int]:
     return [largest] * whole + [rest] * (rest > 0)
 
 
+_ADDRESS = struct.Struct("<II").pack
+
+
 class Allocation:
     """The spans that hold one tensor's bytes. All but the last are as large as a block can be."""
 
@@ -46,8 +50,9 @@ class Allocation:
 
     def __init__(self, spans: Sequence[Span], is_staging: bool = False) -> None:
         self.spans = spans
-        # The high 32 bits of an address name its block, for good, and the rest are its offset.
-        self.addresses = [block.serial_number << 32 | offset for block, offset, _ in spans]
+        # 64 bits for each span: its offset, and above that a number that names its block for good.
+        # As bytes, those of a thousand tensors are quick to join and to compare.
+        self.addresses = b"".join([_ADDRESS(at, block.serial_number) for block, at, _ in spans])
         # What spills is allocated last.
         self.across_the_bus = bool(spans) and spans[-1].block.across_the_bus
         # The host writes to these without waiting, so they must outlive the work that uses them.

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
+from .._base.device_info import KernelTime
 from .._base.errors import Error
-from .._base.records import KernelTime
 from .api import Api, Handle
 from .command_buffers import Recorder
 from .commands import Command, Dispatch

@@ -52,7 +52,7 @@ class Transfers:
                     self._write_staged(target, piece[first : first + target.size])
 
     def put(self, memory: Allocation, data: bytes) -> None:
-        """As `write`, for scalars and tables. It never allocates or waits."""
+        """As `write`, for scalars and tables. It needs no staging memory."""
         block, offset, size = memory.spans[0]
         if block.mapped is not None and self._queue.is_idle(block) and len(data) <= size:
             block.mapped.data[offset : offset + len(data)] = data

@@ -22,9 +22,7 @@ from .._engine.devices import device_name
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
 
-_ARRAY, _LAYOUT, _WHOLE, _ADDRESSES = map(
-    attrgetter, ("array", "layout", "whole", "storage.memory.addresses")
-)
+_ARRAY = attrgetter("array")
 
 
 def _address(array: HostArray) -> int:
@@ -95,14 +93,15 @@ def gradient_operands(values: Sequence[Any], labels: Sequence[str]) -> list[Any]
     return _operands(values, labels, _as_gradient)
 
 
-def resident(values: Sequence[Any]) -> tuple[list[Tensor], list[object], list[Any]] | None:
+def resident(values: Sequence[Any]) -> tuple[list[Tensor], list[object], list[bytes]] | None:
     """Their tensors, layouts and addresses, if all are whole arrays on Vulkan. It is quick."""
     try:
         tensors = [*map(tensor_of, values)]
-        addresses = [*map(_ADDRESSES, tensors)]
+        addresses = [x.storage.memory.addresses for x in tensors]
     except (AttributeError, Error):
         return None
-    return (tensors, [*map(_LAYOUT, tensors)], addresses) if all(map(_WHOLE, tensors)) else None
+    whole: list[object] = [x.layout for x in tensors if x.whole]
+    return (tensors, whole, addresses) if len(whole) == len(tensors) else None
 
 
 def layouts(backend: Backend, operands: Sequence[Any]) -> list[object]:
@@ -188,9 +187,12 @@ def check_capturable(operands: Sequence[Any]) -> None:
 
 
 def note_changes(values: Sequence[Any]) -> None:
+    """Of arrays or tensors. Floats have no bounds to forget."""
     for value in values:
-        if type(value) is Array:
-            tensor_of(value).storage.version += 1  # Floats have no bounds to forget.
+        if type(value) is Tensor:
+            value.storage.version += 1
+        elif type(value) is Array:
+            tensor_of(value).storage.version += 1
 
 
 def set_aside(backend: Backend, gradient: Any) -> Any:

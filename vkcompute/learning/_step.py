@@ -12,6 +12,7 @@ from .._engine.trace import local
 from .._kernels.update.ops import NORM_WIDTH, ApplyRule, FinishNorms, SumSquares, norm_from
 from .._kernels.update.rule import (
     GRADIENTS,
+    MASKS,
     WEIGHTS,
     Clipping,
     Columns,
@@ -69,7 +70,7 @@ class Step:
         return self._ops
 
     def launch(self, columns: Columns, rows_of: RowsOf) -> None:
-        """At once, or into this thread's trace. On Vulkan, all the operands are on the device."""
+        """Now, or into this thread's trace. On Vulkan, all the operands are on the device."""
         backend, (sum_squares, apply_rule) = self.backend, self.prepare(columns)
         table, norms = self.table(rows_of), None
         if sum_squares is not None:
@@ -83,6 +84,20 @@ class Step:
         for i, operands in enumerate(zip(*columns, strict=True)):
             if operands[WEIGHTS].size:
                 WholeTensor(shared, i, operands, self.flags[i], self._structures[i]).move()
+
+    def run_on_cpu(self, columns: Columns, rows: Sequence[Hyperparameters]) -> None:
+        """As `launch`, without making tensors, which would double the time of a small step."""
+        sum_squares, apply_rule = self.prepare(columns)
+        if apply_rule is None:
+            return self.launch(columns, lambda _: rows)
+        table, norms = np.array([common + own for common, own in rows], np.float64), None
+        if sum_squares is not None:
+            finish = FinishNorms(sum_squares.counts, self.clipping)
+            partials, norms = np.empty(sum_squares.shape), np.empty(finish.shape)
+            sum_squares.on_cpu([partials], [table, *columns[GRADIENTS], *columns[MASKS]])
+            finish.on_cpu([norms], [partials])
+            self.backend.write(self._norm, norms[0])
+        return apply_rule.apply(columns, table, norms)
 
     def table(self, rows_of: RowsOf) -> Tensor:
         return hyperparameter_table(self.backend, self.rule.scalars, self._row_count, rows_of)
@@ -100,7 +115,7 @@ class Step:
         return norms
 
     def clear_host_gradients(self, columns: Columns, tensors: Iterable[int]) -> None:
-        """Of those that were copied. That is cheaper than to fetch the copies' zeros."""
+        """Zeroes those that the device had copies of, on the host and not by a download."""
         for tensor in tensors:
             if (
                 self.flags[tensor].clear_gradient

@@ -78,16 +78,21 @@ class Update:
             self._streamed = StreamedStep(step, workspace, columns, self._varying).run
 
     def run(
-        self, columns: Columns, rows: Sequence[Hyperparameters], addresses: list[Any] | None = None
+        self,
+        columns: Columns,
+        rows: Sequence[Hyperparameters],
+        addresses: list[bytes] | None = None,
     ) -> None:
         """One step with these hyperparameters. In a capture, every replay has the same.
 
         `addresses` are those of the gradients and weights, if the caller has them at hand.
         """
-        if self._workspace is None or local.trace is not None:
+        if (trace := local.trace) is not None:
             self.step.launch(columns, lambda _: rows)
-            if local.trace is not None and local.trace.checksums is not None:
-                local.trace.checksums[-len(local.trace.calls)] = hash(repr(rows))
+            if trace.checksums is not None:
+                trace.checksums[-len(trace.calls)] = hash(repr(rows))
+        elif self._workspace is None:
+            self.step.run_on_cpu(columns, rows)
         elif not self._on_host:
             self._replay(rows, columns, addresses)
         elif self._streamed is not None:
@@ -96,7 +101,10 @@ class Update:
             self._run_on_copies(columns, rows)
 
     def _replay(
-        self, rows: Sequence[Hyperparameters], columns: Columns, addresses: list[Any] | None = None
+        self,
+        rows: Sequence[Hyperparameters],
+        columns: Columns,
+        addresses: list[bytes] | None = None,
     ) -> None:
         recording = self._recording = self._recording or self._record(columns)
         storages = (x.storage for i in self._varying for x in columns[i] if x is not None)

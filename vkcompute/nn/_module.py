@@ -14,10 +14,10 @@ from .._array.compute import Compute, compute_on, named_compute, prepare_move
 from .._array.modes import no_grad
 from .._array.places import Watched, attributes_of, guarded
 from .._base.checks import flag
+from .._base.device_info import DeviceInfo
 from .._base.dtypes import HostArray, is_trainable, named_type
 from .._base.interrupts import held
 from .._base.nests import leaves_of
-from .._base.records import DeviceInfo
 from .._engine.cpu import CPU
 from . import _weights
 

@@ -12,7 +12,7 @@ from .._base.errors import Error
 from .._base.finalizers import Registry
 from .._kernels.update.rule import Columns, Hyperparameters
 from ._core import OptimizerCore
-from ._plan import Plan, config_of
+from ._prepared import PreparedStep, config_of
 from ._settings import Settings
 from ._timeline import Advances
 
@@ -56,15 +56,14 @@ class CapturedStep:
         self,
         capture: CaptureContext,
         optimizer: OptimizerCore,
-        plan: Plan,
+        prepared: PreparedStep,
         columns: Columns,
         groups: list[Settings],
     ) -> None:
-        self._optimizer, self._plan, self._groups = optimizer, plan, groups
-        self._version = optimizer._parameters.version
+        self._optimizer, self._prepared, self._groups = optimizer, prepared, groups
         self._rows: Sequence[Hyperparameters] = ()
         self._advances: Advances = ()
-        plan.update.step.launch(columns, lambda _: self._rows)
+        prepared.update.step.launch(columns, lambda _: self._rows)
         capture.conditions.append(self._still_fits)
         capture.invalidations.append(self._is_outdated)
         capture.before.append(self._derive_rows)
@@ -76,18 +75,21 @@ class CapturedStep:
         self._groups = optimizer._current_settings()
         return (
             not self._is_outdated()
-            and [config_of(optimizer, group) for group in self._groups] == self._plan.configs
+            and [config_of(optimizer, group) for group in self._groups] == self._prepared.configs
         )
 
     def _is_outdated(self) -> bool:
         return (
-            self._optimizer._parameters.version != self._version or not self._plan.has_its_clocks()
+            self._optimizer._parameters.version != self._prepared.version
+            or not self._prepared.has_its_clocks()
         )
 
     def _derive_rows(self) -> None:
         self._optimizer._refuse_while_averaged("step()")
-        self._rows, self._advances = self._plan.next_rows(self._optimizer, self._groups)
+        self._rows, self._advances = self._prepared.next_rows(self._optimizer, self._groups)
 
     def _count(self) -> None:
-        may_skip = self._plan.clipping.skip_nonfinite
-        self._optimizer._timeline.record(self._advances, self._plan.update.step.read_norm, may_skip)
+        may_skip = self._prepared.clipping.skip_nonfinite
+        self._optimizer._timeline.record(
+            self._advances, self._prepared.update.step.read_norm, may_skip
+        )

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import TypedDict
 
 from .._array.compute import Compute
-from .._base.records import DeviceInfo
+from .._base.device_info import DeviceInfo
 from .._engine.devices import device_name
 from ._settings import Real, Settings
 

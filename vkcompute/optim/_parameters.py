@@ -183,7 +183,7 @@ class Parameters:
         """The entries that have a gradient, and those gradients."""
         gradients = self._gradients(given)
         present = [gradient is not None for gradient in gradients]
-        if all(present):
+        if False not in present:
             return self.entries[:], gradients  # A plan keeps the list, and this one may grow.
         return list(compress(self.entries, present)), list(compress(gradients, present))
 

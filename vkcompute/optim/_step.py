@@ -1,7 +1,6 @@
 """One step: from settings and gradients to a run of the prepared update."""
 
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from .._array.compute import backend_behind
@@ -24,22 +23,25 @@ from ..learning._operands import (
 from ..learning._overlaps import Overlaps, plainly_apart
 from ._captured import CapturedStep
 from ._core import OptimizerCore
-from ._plan import Plan, config_of
+from ._prepared import PreparedStep, config_of
 from ._settings import Settings
 from ._state import Entry
 from ._state_arrays import GroupConfig
 
+_MOST_PREPARED = 4  # Some parameters may have a gradient only at times.
+
 
 class Stepper:
-    """Holds only what can be made again: the plan of the latest step."""
+    """Holds only what can be made again: the latest few prepared steps."""
 
     def __init__(self) -> None:
-        self._cache: Cache[Plan] | None = None
+        self._cache: Cache[PreparedStep] | None = None
+        self._latest: PreparedStep | None = None
         self._overlaps = Overlaps()
         self._entries: list[Entry] = []
         self._labels: list[str] = []
         self._version = -1
-        self._addresses: list[Any] = []  # that were last found to be apart
+        self._addresses: list[bytes] = []  # that were last found to be apart
         self._groups: list[Settings] = []
         self._configs: list[GroupConfig] = []
 
@@ -63,40 +65,48 @@ class Stepper:
 
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
         to_clear: list[Any]
-        cache, count = self._cache or backend.new_cache(1), len(entries)
+        cache, count = self._cache or backend.new_cache(_MOST_PREPARED), len(entries)
         found = resident(given + values) if capture is None and cache.workspace else None
         if found is not None and self._are_apart(backend, found[0], found[2]):
             tensors, own_layouts, addresses = found
             gradients, weights, to_clear = tensors[:count], tensors[count:], []
+            given, values = gradients, weights
         else:
             weights, gradients, to_clear = self._operands(backend, values, given)
             own_layouts, addresses = layouts(backend, gradients + weights), None
         self._cache, key = cache, (version, self._entries, self._configs, own_layouts)
-        if (plan := cache.find(key)) is None:
-            make = partial(Plan, optimizer, cache, self._configs, entries, weights, gradients)
+        if (prepared := cache.find(key, self._is_current)) is None:
+            make = partial(
+                PreparedStep, optimizer, cache, self._configs, entries, weights, gradients
+            )
             # New state is zeroed once, not by every replay.
-            plan = cache.add(key, partial(outside_capture, make))
+            prepared = cache.add(key, partial(outside_capture, make))
+            cache.discard(lambda other: other.version != version or not other.has_its_clocks())
+        self._latest = prepared
 
-        columns = plan.columns(weights, gradients)
+        columns = prepared.columns(weights, gradients)
         with held:
             if capture is None:
-                rows, advances = plan.next_rows(optimizer, groups)
-                plan.update.run(columns, rows, addresses)
+                rows, advances = prepared.next_rows(optimizer, groups)
+                prepared.update.run(columns, rows, addresses)
                 optimizer._timeline.record(
-                    advances, plan.update.step.read_norm, plan.clipping.skip_nonfinite
+                    advances, prepared.update.step.read_norm, prepared.clipping.skip_nonfinite
                 )
             else:
-                CapturedStep(capture, optimizer, plan, columns, groups)
-            note_changes(values + given if plan.clears_gradients else values)
+                CapturedStep(capture, optimizer, prepared, columns, groups)
+            note_changes(values + given if prepared.clears_gradients else values)
             for gradient in to_clear:
                 with held_firmly:
                     clear(gradient)
 
-    def _are_apart(self, backend: Backend, tensors: list[Tensor], addresses: list[Any]) -> bool:
-        """And on this device. The same addresses need no second look."""
+    def _is_current(self, prepared: PreparedStep) -> bool:
+        return prepared is self._latest or prepared.has_its_clocks()
+
+    def _are_apart(self, backend: Backend, tensors: list[Tensor], addresses: list[bytes]) -> bool:
+        """Whether the tensors are distinct and all on this device. It remembers their addresses."""
         if addresses != self._addresses:
-            storages = {*map(attrgetter("storage"), tensors)}
-            if len(storages) < len(tensors) or {*map(attrgetter("backend"), storages)} != {backend}:
+            storages = {x.storage for x in tensors if x.storage.backend is backend}
+            if len(storages) < len(tensors):
                 return False
             self._addresses = addresses
         return True

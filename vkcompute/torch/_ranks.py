@@ -2,7 +2,7 @@
 
 import os
 
-from .._base.records import DeviceInfo
+from .._base.device_info import DeviceInfo
 from .._engine.devices import devices, preference
 
 

@@ -14,7 +14,7 @@ from .._base.dtypes import maths_dtype
 from .._kernels.update.norms import combined, tensor_norm
 from ..learning._operands import gradient_operands
 from ..optim import Optimizer
-from ..optim._plan import clipping_of
+from ..optim._prepared import clipping_of
 from ..optim._saving.state_dict import COUNTS, OURS
 from ..optim._settings import Settings
 from ..optim._state import Entry

@@ -129,6 +129,8 @@ class FinishNorms(SingleUse):
 class ApplyRule(SingleUse):
     """The update. `tensors` says which of the measured tensors each of its own is."""
 
+    data: tuple[Rule, Sequence[TensorFlags], Clipping, Sequence[int]]
+
     def __init__(
         self,
         rule: Rule,
@@ -137,16 +139,11 @@ class ApplyRule(SingleUse):
         tensors: Sequence[int],
         columns: Columns,
     ) -> None:
-        self.data = self._rule, self._flags, self._clipping, self._tensors = (
-            rule,
-            flags,
-            clipping,
-            tensors,
-        )
+        self.data = rule, flags, clipping, tensors
+        self._rule, self._flags, self._clipping, self._tensors = self.data
         self._clears = any(own.clear_gradient for own in flags)
-        if _is_on_cpu(
-            columns
-        ):  # Compiling comes first, so that nothing fails once a step has begun.
+        # Compiling comes first, so that nothing fails once a step has begun.
+        if _is_on_cpu(columns):
             self._compiled = Compiled(rule, columns, flags)
             self._blockwise = Blockwise(rule, columns, flags, self._compiled.rest)
             self._rows = np.array([own.row for own in flags])
@@ -172,18 +169,12 @@ class ApplyRule(SingleUse):
         from .tables import plan_update
 
         columns = self._columns(outputs, inputs)
-        plan_update(
-            plan,
-            self._rule,
-            self._flags,
-            self._clipping,
-            self._tensors,
-            *inputs[:2],
-            columns=columns,
-        )
+        plan_update(plan, *self.data, *inputs[:2], columns=columns)
 
     def on_cpu(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        (table, norms), columns = inputs[:2], self._columns(outputs, inputs)
+        self.apply(self._columns(outputs, inputs), *inputs[:2])
+
+    def apply(self, columns: Columns, table: HostArray, norms: Any) -> None:
         # A warning that the program has turned into an error would leave half a step.
         with np.errstate(all="ignore"):
             if self._clipping.skip_nonfinite and not isfinite(norms[0, 0]):

@@ -24,7 +24,7 @@ from ..._vulkan.pools import Allocation, padded
 from ..._vulkan.watchdog import cost_of
 from ..elementwise import nibbles
 from ..op import Operand
-from ..plan import Plan, Region
+from ..plan import Plan, Region, Relocatable
 from .rule import (
     AVERAGES,
     GRADIENTS,
@@ -100,14 +100,11 @@ class _Stretches:
         self.gpu, self.chunk_elements = plan.gpu, chunk
         self._plan, self._shader = plan, (shader, source)
         self.regions = [self._region(x) for x in bound]
-        self.pipelines: list[
-            tuple[Pipeline, str, int]
-        ] = []  # with a kind of work, and its operands
+        # Each with its kind of work, and the number of operands that it uses.
+        self.pipelines: list[tuple[Pipeline, str, int]] = []
         self._variants: dict[_Variant, int] = {}
         self._rows: list[list[int]] = []
-        self.spans: dict[
-            tuple[int, int], int
-        ] = {}  # numbers each that is used: a slot and an index
+        self.spans: dict[tuple[int, int], int] = {}  # numbered as they come
 
     def _region(self, operand: Operand) -> Region:
         size = padded(max(1, operand.layout.end) * operand.layout.type.itemsize)
@@ -157,20 +154,20 @@ class _Stretches:
                 rows[:, 1 + _FIRST_GROUP + i :: 4].copy() for i in range(4)
             )
             self.chunks = -(-self.words[:, 0] // self.chunk_elements)
-            self._plan.in_tables = set(range(self._plan.operand_count)) - {
-                x.slot for x in self.regions
-            }
+            self._plan.in_tables |= {slot for slot, _ in self.spans}
+            self._plan.in_commands |= {region.slot for region in self.regions}
             self._plan.emitters.append(partial(Tables, self))
         del self._plan, self._rows
 
 
-class Tables(list[Command]):
+class Tables(Relocatable):
     """Dispatches and their tables. They serve as long as each operand stays in its block."""
 
     def __init__(self, stretches: _Stretches, operands: Sequence[Any]) -> None:
         self._stretches, gpu = stretches, stretches.gpu
         self.spans = [*stretches.spans]
-        self._addresses = np.array([operands[s].addresses[i] for s, i in self.spans], np.int64)
+        addresses = [operands[slot].addresses[8 * i : 8 * i + 8] for slot, i in self.spans]
+        self._addresses = np.frombuffer(bytearray().join(addresses), "<i8")
         self._runs = [*self._split(self._addresses[stretches.span_numbers] >> 32)]
         self._tables, owners = [], []
         for run in self._runs:
@@ -189,7 +186,6 @@ class Tables(list[Command]):
             self += self._dispatches(run, memory, len(own), operands)
 
     def move(self, numbers: HostArray, addresses: HostArray) -> None:
-        """Gives these of its `spans` other addresses, in the same blocks."""
         self._addresses[numbers] = addresses
         self._set_offsets()
         for table, memory in zip(self._tables, self._memories, strict=True):
@@ -272,11 +268,8 @@ def plan_update(
     columns: Columns,
 ) -> None:
     """`tables` are the hyperparameters and the norms. A binding needs a buffer, even unused."""
-    bound, mask, end = (
-        [tables[0], tables[1] or tables[0]],
-        _any_mask(columns),
-        STATES + len(rule.states),
-    )
+    bound = [tables[0], tables[1] or tables[0]]
+    mask, end = _any_mask(columns), STATES + len(rule.states)
     stretches = _Stretches(plan, rule.shader, rule.source, bound, _chunk_elements(plan.gpu))
     for own, tensor, *given in zip(flags, tensors, *columns, strict=True):
         states, scales = (

@@ -67,7 +67,7 @@ def _common_scalars(optimizer: OptimizerCore, group: Settings, now: Progress) ->
     )
 
 
-class Plan:
+class PreparedStep:
     """Making one checks everything, and changes nothing that a caller can see."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Plan:
         gradients: Sequence[Any],
     ) -> None:
         backend, rule = backend_behind(optimizer.compute), optimizer._rule
-        self.configs = configs
+        self.configs, self.version = configs, optimizer._parameters.version
         self.clipping = _any_clipping(configs)
         self.clears_gradients = any(group.clear_grad for group in configs)
         for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
@@ -154,15 +154,13 @@ class Plan:
         return [gradients, self._masks, weights, *self._arrays]
 
 
-def _operands(state: StateArray | None) -> tuple[Any, Any]:
-    codes, scales = (None, None) if state is None else codes_and_scales(state)
-    return None if codes is None else operand_of(codes), None if scales is None else operand_of(
-        scales
-    )
+def _operands(state: StateArray | None) -> tuple[Any, ...]:
+    parts = (None, None) if state is None else codes_and_scales(state)
+    return tuple(None if x is None else operand_of(x) for x in parts)
 
 
 def _clock_for(cohort: Sequence[Entry], progress: Progress) -> Clock:
-    """The one that they have, if it is theirs alone. A captured step may be using it."""
+    """The cohort's own clock, if no other parameter shares it. Other steps may be using it."""
     clock = cohort[0].clock
     shared = clock.members == len(cohort) and all(entry.clock is clock for entry in cohort)
     return clock if shared and clock.progress == progress else Clock(progress, len(cohort))
