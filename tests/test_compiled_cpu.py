@@ -9,7 +9,7 @@ from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
 from vkcompute import optim
-from vkcompute._kernels.update.blockwise import Blockwise
+from vkcompute._kernels.update.numpy_loops import Blockwise
 from vkcompute._kernels.update.threads import _pool, shares
 
 

@@ -16,7 +16,7 @@ from vkcompute._kernels.update.rule import CommonScalars, Rule
 from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY, compiler
 from vkcompute._vulkan.shaders.compiler import Source, compile_cached
 from vkcompute._vulkan.shaders.reflection import _instructions, reflect
-from vkcompute.learning._whole_tensor import MUON_MOMENTUM
+from vkcompute.learning._composite_rules import MUON_MOMENTUM
 from vkcompute.optim._registry import classes
 
 INCLUDING = """#version 450

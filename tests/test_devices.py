@@ -14,9 +14,9 @@ import vkcompute as vkc
 from vkcompute._engine.devices import choose
 from vkcompute._engine.runtime import runtime
 from vkcompute._vulkan.description import Limits
-from vkcompute._vulkan.device import Device
 from vkcompute._vulkan.instance import Instance
 from vkcompute._vulkan.loader import candidates
+from vkcompute._vulkan.logical_device import Device
 
 PRESENT = [
     vkc.DeviceInfo(index, name, kind, 2**30, "")

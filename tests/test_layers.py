@@ -25,7 +25,10 @@ LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "_cli": [*CORE, "ops", "nn", "optim", "__version__"],
     "__main__": ["_cli"],
 }
-THE_ONE_WAY_UP = "vkcompute._array.compute", "vkcompute.learning._calls"  # Compute.learning
+THE_ONE_WAY_UP = (
+    "vkcompute._array.compute",
+    "vkcompute.learning._learning_namespace",
+)  # Compute.learning
 # What may be imported beside the standard library, and where. None is anywhere.
 LIBRARIES = {
     "numpy": None,

@@ -33,6 +33,22 @@ def test_a_step_over_1000_tensors(gpu, spy, name):
     assert [name for name, _ in calls] == ["vkQueueSubmit"]
 
 
+def test_a_gradient_that_comes_and_goes_needs_no_new_commands(gpu, spy):
+    params = resident(gpu, 20)
+    optimizer, everyones = optim.SGD(params, lr=1), [p.grad for p in params]
+
+    def two_steps():
+        optimizer.step(gradients=everyones)
+        optimizer.step(gradients=[None, *everyones[1:]])
+
+    two_steps(), two_steps()
+    dispatches = spy("vkCmdDispatch")
+    two_steps()
+    assert not dispatches
+    assert_close(params[0].data, -3 * everyones[0].numpy())
+    assert_close(params[1].data, -6 * everyones[1].numpy())
+
+
 def test_groups_and_step_counts_cost_no_dispatches(gpu):
     params = resident(gpu, 2000, size=3)
     optimizer = optim.SGD([{"params": p, "lr": i} for i, p in enumerate(params)])

@@ -1,4 +1,4 @@
-// The pass over memory around every elementwise rule; _kernels/update/blockwise.py is its twin.
+// The pass over memory around every elementwise rule; _kernels/update/numpy_loops.py is its twin.
 //
 // A shader includes variant.glsl, defines `struct Scalars`, the number of STATES, and
 //     void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 state0, ...)

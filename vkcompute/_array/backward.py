@@ -8,9 +8,9 @@ from .._base.errors import Error
 from .._base.interrupts import held, interruptible
 from .._base.tensor import Shape, Storage
 from .._kernels.elementwise import COPY
+from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import CHANGED, Node, Sparse, source_of
-from .elementwise import ADD, add_into
 from .modes import no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
 

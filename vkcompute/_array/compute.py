@@ -24,7 +24,7 @@ from .operands import converted, filled, type_of
 
 if TYPE_CHECKING:
     from .._engine.vulkan import VulkanBackend
-    from ..learning._calls import Learning
+    from ..learning._learning_namespace import Learning
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NARROW: dict[type, Any] = {float: np.float32, int: np.int32}
@@ -60,7 +60,7 @@ class Compute:
     @property
     def learning(self) -> Learning:
         """The update rules, as direct calls on this device."""
-        from ..learning._calls import Learning  # That layer is built on this one.
+        from ..learning._learning_namespace import Learning  # That layer is built on this one.
 
         return Learning(self)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._base.checks import choice
 from .._kernels.elementwise import Function
+from .arithmetic import DIVIDE, LOG, MULTIPLY
 from .array import Array
 from .autograd import record
-from .elementwise import DIVIDE, LOG, MULTIPLY
 from .operands import apply, arrays
 
 _DENSITY_AT_0 = 0.39894228  # of the normal distribution

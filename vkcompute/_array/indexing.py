@@ -8,9 +8,9 @@ import numpy as np
 
 from .._base.tensor import Layout, Tensor, broadcast_shape, empty, strided
 from .._kernels.index import Gather, Scatter
+from .arithmetic import add_into
 from .array import Array, Operators, backend_of, tensor_of, wrap
 from .autograd import Sparse, record, view
-from .elementwise import add_into
 from .modes import mode
 from .operands import arrays, is_mask, result_type
 from .ranges import check_fits_int32, check_indices

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from . import elementwise, reductions, shapes
+from . import arithmetic, reductions, shapes
+from .arithmetic import EQUAL, NOT_EQUAL
 from .array import Array, Operators, backend_of, tensor_of, wrap
 from .backward import backward
-from .elementwise import EQUAL, NOT_EQUAL
 from .host_operators import TorchHook, UfuncHook, call_numpy_function
 from .in_place import assign, update
 from .indexing import item_at
@@ -53,31 +53,31 @@ def _copy(self: Array) -> Array:
 
 
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
-    "add": elementwise.add,
-    "sub": elementwise.subtract,
-    "mul": elementwise.multiply,
-    "truediv": elementwise.divide,
-    "pow": elementwise.power,
+    "add": arithmetic.add,
+    "sub": arithmetic.subtract,
+    "mul": arithmetic.multiply,
+    "truediv": arithmetic.divide,
+    "pow": arithmetic.power,
     "matmul": matmul,
-    "and": elementwise.bitwise_and,
-    "or": elementwise.bitwise_or,
+    "and": arithmetic.bitwise_and,
+    "or": arithmetic.bitwise_or,
 }
 _METHODS: dict[str, Any] = {
-    "__lt__": elementwise.less,
-    "__le__": elementwise.less_equal,
-    "__gt__": _reflected(elementwise.less),
-    "__ge__": _reflected(elementwise.less_equal),
-    "__eq__": lambda self, other: elementwise.compare(self, other, EQUAL),
-    "__ne__": lambda self, other: elementwise.compare(self, other, NOT_EQUAL),
-    "__neg__": elementwise.negative,
-    "__abs__": elementwise.absolute,
-    "__invert__": elementwise.invert,
+    "__lt__": arithmetic.less,
+    "__le__": arithmetic.less_equal,
+    "__gt__": _reflected(arithmetic.less),
+    "__ge__": _reflected(arithmetic.less_equal),
+    "__eq__": lambda self, other: arithmetic.compare(self, other, EQUAL),
+    "__ne__": lambda self, other: arithmetic.compare(self, other, NOT_EQUAL),
+    "__neg__": arithmetic.negative,
+    "__abs__": arithmetic.absolute,
+    "__invert__": arithmetic.invert,
     "__getitem__": item_at,
     "__setitem__": assign,
     "__array_ufunc__": UfuncHook(),
     "__array_function__": call_numpy_function,
     "__torch_function__": TorchHook(),
-    "astype": elementwise.astype,
+    "astype": arithmetic.astype,
     "detach": _detach,
     "reshape": _reshape,
     "transpose": _transpose,

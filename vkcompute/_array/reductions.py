@@ -8,9 +8,7 @@ from .._base.checks import count
 from .._base.dtypes import FLOAT32, INT32, INT64
 from .._base.tensor import Bounds, Shape, iota, row_major
 from .._kernels.elementwise import COPY, MAX, MIN, Elementwise, Function
-from .array import Array, Axes, backend_of, tensor_of, wrap
-from .autograd import record
-from .elementwise import (
+from .arithmetic import (
     ADD,
     DIFFERENCE_TIMES,
     SQUARED_DIFFERENCE,
@@ -19,6 +17,8 @@ from .elementwise import (
     arithmetic,
     check_no_overflow,
 )
+from .array import Array, Axes, backend_of, tensor_of, wrap
+from .autograd import record
 from .indexing import along, sliced
 from .operands import apply, arrays, converted, is_integer, result_type, run, type_of
 from .shapes import axes_of_array, broadcast_to, reshape

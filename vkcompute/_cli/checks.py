@@ -10,7 +10,7 @@ import numpy as np
 from .. import nn, ops
 from .._array.array import Parameter
 from .._array.compute import Compute
-from .._base.dtypes import HostArray
+from .._base.dtypes import HostArray, named_type
 from ..optim import SGD, Adafactor, Optimizer
 from ..optim._registry import classes
 
@@ -104,11 +104,25 @@ def _transfers(compute: Compute) -> list[HostArray]:
 
 def _functions(compute: Compute) -> list[HostArray]:
     x = compute.array(np.random.default_rng(0).standard_normal((37, 301), np.float32))
-    functions = (ops.exp, ops.tanh, nn.sigmoid, nn.relu, nn.softmax, nn.log_softmax)
+    functions = (ops.exp, ops.tanh, nn.sigmoid, nn.relu, nn.softmax, nn.log_softmax, ops.erf)
     results = [function(x) for function in functions]
     results += [ops.log(abs(x)), ops.sqrt(abs(x)), x**3, x.T / 3, ops.maximum(x, x[0])]
+    results += [ops.cumsum(x, 1), ops.rsqrt(1 + abs(x)), x.var(0), ops.clip(x, -1, 1)]
     results += [x.argmax(1), x.min(0), abs(x).sum(), nn.softmax(ops.where(x < 0, -np.inf, x))]
     return [result.numpy() for result in results]
+
+
+def _indexing(compute: Compute) -> list[HostArray]:
+    rng, results = np.random.default_rng(0), []
+    values, positions = rng.standard_normal((5, 301), np.float32), rng.integers(301, size=2000)
+    for dtype in ("float32", "float16", "bfloat16"):
+        x = compute.array(values).astype(dtype)
+        x[1:, 3::2] = x[0, :149]
+        x[:, positions[:9]] = 0.5
+        results += [x[:, positions], ops.concatenate([x, x[:2]]) * 2, x @ x.T]
+    leaf = compute.array(values, requires_grad=True)
+    leaf[:, positions].sum().backward()
+    return [result.numpy() for result in (*results, leaf.grad)]
 
 
 def _products(compute: Compute) -> list[HostArray]:
@@ -141,15 +155,11 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "transfers", _transfers
     yield "norms and non-finite values", _norms
     yield "float16", partial(_conversions, np.float16)
-    try:
-        from ml_dtypes import bfloat16
-    except ImportError:
-        pass  # Without it nobody can have such an array.
-    else:
-        yield "bfloat16", partial(_conversions, bfloat16)
+    yield "bfloat16", partial(_conversions, named_type("bfloat16").dtype)
     for state_dtype in ("bfloat16", "int8"):
         yield f"{state_dtype} state", partial(_low_precision, state_dtype)
     yield "functions and reductions", _functions
+    yield "indexing and 16-bit arrays", _indexing
     yield "matrix products", _products
     yield "a captured network", _network
     for name, cls in classes().items():

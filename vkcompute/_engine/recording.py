@@ -22,7 +22,7 @@ from .._kernels.op import Operand
 from .._kernels.plan import Plan, Relocatable
 from .._vulkan.command_buffers import Replay
 from .._vulkan.commands import Command, CopyBuffer
-from .._vulkan.device import exclusive
+from .._vulkan.logical_device import exclusive
 from .._vulkan.pools import Allocation, split
 from .._vulkan.transfers import as_bytes
 from .trace import Trace, traced

@@ -21,8 +21,8 @@ from .._base.slices import WRITE_ALIGNMENT
 from .._base.tensor import Layout, Storage, Tensor, dense, empty
 from .._kernels.update.rule import Columns
 from .._vulkan.blocks import ALIGNMENT, Block, Span
-from .._vulkan.device import exclusive
 from .._vulkan.features import HOST_IMPORT
+from .._vulkan.logical_device import exclusive
 from .._vulkan.pools import Allocation, padded
 from .._vulkan.queue import retry
 from .recording import Recording, stand_in

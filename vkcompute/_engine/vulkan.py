@@ -14,8 +14,8 @@ from .._kernels.op import NUMBER_LAYOUT, Op, SingleUse
 from .._kernels.plan import Plan
 from .._vulkan.api import Api
 from .._vulkan.description import Description
-from .._vulkan.device import exclusive
 from .._vulkan.gpu import Gpu
+from .._vulkan.logical_device import exclusive
 from .._vulkan.transfers import as_bytes
 from .backend import Backend
 from .cache import Cache

@@ -13,9 +13,9 @@ from .._base.dtypes import HostArray
 from .._base.errors import DeviceLostError, Error, OutOfMemoryError
 from .api import VERSION_1_2, WHOLE_SIZE
 from .description import MemoryFlags, MemoryType, types_for_host
-from .device import Device
 from .features import DEVICE_ADDRESS, MEMORY_BUDGET
 from .intervals import FreeList
+from .logical_device import Device
 from .watchdog import is_across_the_bus, seconds_per_byte
 
 # The largest that any device may demand of a binding's offset or of a flushed range.

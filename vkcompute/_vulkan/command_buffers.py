@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from .api import Handle
 from .commands import Command, Dispatch, barriers_before
-from .device import Device
+from .logical_device import Device
 from .watchdog import Speeds, Work
 
 _BUFFER_INFO = struct.Struct("=QQQ").pack  # a VkDescriptorBufferInfo

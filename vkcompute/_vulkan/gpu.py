@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from .._base.device_info import KernelTime, Stats
 from .._base.errors import DeviceLostError, Error
+from .allocator import Pools
 from .api import Api
 from .description import Description
-from .device import Device, exclusive
 from .features import MEMORY_BUDGET
-from .memory import Pools
+from .logical_device import Device, exclusive
 from .pipelines import Pipeline, Pipelines
 from .pools import largest_block
 from .queue import Queue

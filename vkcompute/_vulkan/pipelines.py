@@ -16,7 +16,7 @@ from .._base.errors import Error, ShaderError
 from . import features
 from .api import VERSION_1_2, VERSION_1_3, Api, Handle, version_name
 from .description import Description
-from .device import Device
+from .logical_device import Device
 from .shaders import compiled_with_includes, shipped
 from .shaders.reflection import Buffer, Shader, without_precise
 from .shaders.spirv_codes import Capability

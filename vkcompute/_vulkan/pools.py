@@ -13,7 +13,7 @@ from .._base.errors import OutOfMemoryError
 from .._base.slices import WRITE_ALIGNMENT
 from .blocks import ALIGNMENT, Block, Heaps, Span, readable
 from .description import Limits, MemoryType
-from .device import Device
+from .logical_device import Device
 
 # Offsets past 2 GiB overflow the signed arithmetic of some shader compilers.
 _LARGEST_BLOCK = 2**31

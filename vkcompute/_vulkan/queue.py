@@ -10,7 +10,7 @@ from .._base.interrupts import deliver, held_firmly
 from .blocks import Block
 from .command_buffers import CommandBuffer, Part, Recorder, Replay, timed_parts
 from .commands import Command, Dispatch
-from .device import Device
+from .logical_device import Device
 from .timestamps import Profiler
 from .watchdog import Speeds, Work
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from .._base.dtypes import HostArray
+from .allocator import Pools
 from .blocks import Span
 from .commands import Command, CopyBuffer, UpdateBuffer
 from .description import MemoryFlags
-from .device import Device
-from .memory import Pools
+from .logical_device import Device
 from .pools import Allocation
 from .queue import Queue
 

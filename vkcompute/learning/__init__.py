@@ -1,6 +1,6 @@
 """Update rules as direct calls. They run where their arrays are, or else on "auto"."""
 
-from ._calls import Learning as _Learning
+from ._learning_namespace import Learning as _Learning
 
 _anywhere = _Learning(None)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from .._array.arithmetic import where
 from .._array.array import Array, wrap
-from .._array.elementwise import where
 from .._array.operands import as_row_major
 from .._base.dtypes import FLOAT32
 from .._base.tensor import Shape, Tensor
@@ -32,8 +32,8 @@ from .._kernels.update.rule import (
     TensorFlags,
     one_tensor,
 )
-from ._descent import SGD, plain_sgd, toward_gradient
 from ._operands import operand_of
+from ._sgd_rule import SGD, plain_sgd, toward_gradient
 
 # Gives a step's hyperparameters. It takes the argument of the recording's run.
 RowsOf = Callable[[Any], Sequence[Hyperparameters]]

@@ -5,8 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.update.rule import Rule
-from ._descent import Results, Values
-from ._direct import AnyArray, DirectCalls, Updated, adam_settings, required, update_one, with_decay
+from ._direct_calls import (
+    AnyArray,
+    DirectCalls,
+    Updated,
+    adam_settings,
+    required,
+    update_one,
+    with_decay,
+)
+from ._sgd_rule import Results, Values
 
 
 class LionScalars(NamedTuple):

@@ -14,8 +14,8 @@ from .._base.slices import PART_ELEMENTS, in_whole_blocks
 from .._base.tensor import Shape
 from .._engine.backend import Backend
 from .._kernels.update.formats import HALFWAY
+from .._kernels.update.numpy_formats import pack, unpacked
 from .._kernels.update.rule import SCALED_BLOCK, StateKind
-from .._kernels.update.storage import pack, unpacked
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
 # The types that hold each format's codes. NumPy has no bfloat16 of its own.

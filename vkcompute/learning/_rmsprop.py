@@ -6,8 +6,7 @@ import numpy as np
 
 from .._base.checks import non_negative, up_to_one
 from .._kernels.update.rule import Rule
-from ._descent import Results, Values
-from ._direct import (
+from ._direct_calls import (
     AnyArray,
     DirectCalls,
     Updated,
@@ -17,6 +16,7 @@ from ._direct import (
     update_one,
     with_decay,
 )
+from ._sgd_rule import Results, Values
 
 
 class RmspropScalars(NamedTuple):

@@ -7,8 +7,8 @@ import numpy as np
 
 from .._base.checks import count, non_negative, positive, up_to_one
 from .._kernels.update.rule import CommonScalars, Rule
-from ._descent import Results, Values
-from ._direct import AnyArray, DirectCalls, Updated, adam_settings, required, update_one
+from ._direct_calls import AnyArray, DirectCalls, Updated, adam_settings, required, update_one
+from ._sgd_rule import Results, Values
 
 
 class ScheduleFreeScalars(NamedTuple):

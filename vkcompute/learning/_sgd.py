@@ -1,8 +1,7 @@
 """Gradient descent, with momentum."""
 
 from .._base.checks import count, flag, up_to_one
-from ._descent import SGD, SgdScalars
-from ._direct import (
+from ._direct_calls import (
     AnyArray,
     DirectCalls,
     Updated,
@@ -11,6 +10,7 @@ from ._direct import (
     update_one,
     with_decay,
 )
+from ._sgd_rule import SGD, SgdScalars
 
 
 def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from .._array.arithmetic import DIFFERENCE_TIMES, NOT_EQUAL, SQUARED_DIFFERENCE, WHERE
 from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.autograd import record
-from .._array.elementwise import DIFFERENCE_TIMES, NOT_EQUAL, SQUARED_DIFFERENCE, WHERE
 from .._array.operands import apply, arrays, as_row_major, is_integer, type_of
 from .._array.ranges import check_indices
 from .._array.reductions import one_over

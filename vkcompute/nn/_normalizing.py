@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .._array.arithmetic import DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARED_DIFFERENCE
 from .._array.array import Array
 from .._array.autograd import record, unchanged
-from .._array.elementwise import DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARED_DIFFERENCE
 from .._array.functions import EXP
 from .._array.operands import apply, arrays
 from .._array.reductions import centre, extreme, one_over

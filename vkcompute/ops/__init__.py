@@ -1,7 +1,7 @@
 """Differentiable array maths. Arithmetic, reductions and reshaping are on `Array` itself."""
 
+from .._array.arithmetic import clip, maximum, minimum, where
 from .._array.custom import custom
-from .._array.elementwise import clip, maximum, minimum, where
 from .._array.functions import cos, erf, exp, log, rsqrt, sin, sqrt, tanh
 from .._array.indexing import take, take_along_axis
 from .._array.joining import concatenate, pad, split, stack

@@ -9,7 +9,7 @@ from .._array.compute import backend_behind
 from .._base.interrupts import held
 from .._engine.cache import Cache
 from .._kernels.update.rule import Clipping, Columns, CommonScalars, Hyperparameters, TensorFlags
-from ..learning._direct import decay
+from ..learning._direct_calls import decay
 from ..learning._operands import check_gradient, check_shape, check_weights, operand_of
 from ..learning._packed import StateArray, codes_and_scales
 from ..learning._step import Step

@@ -10,11 +10,11 @@ from .._base.checks import count, finite, non_negative
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._kernels.update.rule import TensorFlags
-from ..learning import _descent
-from ..learning._descent import toward_gradient
+from ..learning import _sgd_rule
 from ..learning._operands import check_shape, check_weights, note_changes, operand_of
 from ..learning._packed import codes_and_scales
 from ..learning._schedule_free import SCHEDULE_FREE, schedule_free_scalars
+from ..learning._sgd_rule import toward_gradient
 from ..learning._step import Step
 from ..learning._update import Update
 from ._optimizer import Optimizer
@@ -135,7 +135,7 @@ class ScheduleFreeAdamW(Optimizer):
         with held:
             if entries:
                 update = Update(
-                    Step(backend, _descent.SGD, flags), backend.cache.workspace, operands
+                    Step(backend, _sgd_rule.SGD, flags), backend.cache.workspace, operands
                 )
                 update.run(operands, rows[: entries[-1].group + 1])
             note_changes([entry.data for entry in entries])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _descent
+from ..learning import _sgd_rule
 from ..learning._sgd import check_nesterov, sgd_scalars
 from ._optimizer import Optimizer
 from ._options import Options
@@ -25,7 +25,7 @@ class SGD(Optimizer):
     Without momentum it is w ← w − lr · g, and keeps no array of state.
     """
 
-    _rule = _descent.SGD
+    _rule = _sgd_rule.SGD
     _states = (("momentum_buffer", "momentum"),)
     _if_unsaved: ClassVar[Settings] = {"nesterov": False}
 
@@ -66,7 +66,7 @@ class Momentum(Optimizer):
     w ← w − lr · v
     """
 
-    _rule = _descent.SGD
+    _rule = _sgd_rule.SGD
     _states = (("momentum_buffer", None),)
 
     def __init__(

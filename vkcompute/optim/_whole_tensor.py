@@ -12,8 +12,8 @@ from .._base.checks import (
     optional_non_negative,
     up_to_one,
 )
-from ..learning import _whole_tensor
-from ..learning._whole_tensor import (
+from ..learning import _composite_rules
+from ..learning._composite_rules import (
     ADAFACTOR,
     MUON,
     LambScalars,
@@ -39,7 +39,7 @@ class LAMB(Optimizer):
     w ← w − lr · u · ‖w‖ / ‖u‖,  where the ratio is 1 if either norm is 0
     """
 
-    _rule = _whole_tensor.LAMB
+    _rule = _composite_rules.LAMB
     _decay_kind = "own"
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 

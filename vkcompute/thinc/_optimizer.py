@@ -21,7 +21,6 @@ from .._kernels.update.rule import (
 )
 from ..learning._adam import ADAM, adam_scalars
 from ..learning._adam_variants import RADAM, radam_scalars
-from ..learning._descent import SGD, plain_sgd
 from ..learning._operands import (
     check_gradient,
     check_weights,
@@ -30,6 +29,7 @@ from ..learning._operands import (
     weight_operands,
 )
 from ..learning._overlaps import Overlaps
+from ..learning._sgd_rule import SGD, plain_sgd
 from ..learning._update import prepared
 from ._state import StateByKey
 

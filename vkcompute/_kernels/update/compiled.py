@@ -23,7 +23,7 @@ _CHUNK_ELEMENTS = 2048
 @cache
 def _import_loops() -> ModuleType | None:
     try:
-        from . import loops
+        from . import numba_loops as loops
     except ImportError as error:
         if error.name != "numba":
             logging.getLogger("vkcompute").warning("The CPU path is not compiled: %s", error)

@@ -17,9 +17,9 @@ import numpy as np
 from ..._base.dtypes import HostArray, maths_dtype
 from ..._base.tensor import Tensor
 from ..op import Candidate, Operand, SingleUse
-from .blockwise import Blockwise
 from .compiled import Compiled
 from .norms import combined, tensor_norm
+from .numpy_loops import Blockwise
 from .rule import (
     AVERAGES,
     COMMON_SCALARS,

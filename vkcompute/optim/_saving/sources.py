@@ -9,7 +9,7 @@ import numpy as np
 from ..._base.dtypes import INT32, DType, HostArray
 from ..._base.tensor import Shape
 from ..._kernels.update.formats import TOP_LEVEL, scale_for
-from ..._kernels.update.storage import unpacked
+from ..._kernels.update.numpy_formats import unpacked
 from ...learning._packed import CODES, SCALES, scales_shape
 
 

@@ -21,10 +21,10 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from .. import random
 from ..random import block_noise, rounding_key
-from . import access, pointers
 from . import formats as number_formats
-from .access import ACCESS
-from .pointers import CACHE_LINE, address, data, fetch_block, inlined, scratch
+from . import numba_formats, numba_pointers
+from .numba_formats import ACCESS
+from .numba_pointers import CACHE_LINE, address, data, fetch_block, inlined, scratch
 from .rule import (
     AVERAGES,
     COMMON_SCALARS,
@@ -41,7 +41,7 @@ Loop = Callable[..., None]
 
 DISABLED = bool(config.DISABLE_JIT)
 
-_INLINED = number_formats, random, access, pointers
+_INLINED = number_formats, random, numba_formats, numba_pointers
 _WHOLE_CHUNK = 2**30
 _F32 = np.float32
 

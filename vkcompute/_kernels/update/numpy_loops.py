@@ -13,6 +13,7 @@ import numpy as np
 from ..._base.dtypes import HostArray, maths_dtype
 from ..._base.slices import BLOCK_ELEMENTS, blocks
 from ..random import rounding_key
+from .numpy_formats import noise_for, pack, rounded_at_random, unpacked
 from .rule import (
     COMMON_SCALARS,
     GRADIENTS,
@@ -24,7 +25,6 @@ from .rule import (
     Rule,
     TensorFlags,
 )
-from .storage import noise_for, pack, rounded_at_random, unpacked
 from .threads import run_shares, shares
 
 _MOST_THREADS = 4

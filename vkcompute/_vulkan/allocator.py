@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from .blocks import Heaps, Span
 from .description import MemoryType, types_for_arrays, types_for_host
-from .device import Device
+from .logical_device import Device
 from .pools import Allocation, Pool
 from .queue import Queue
 

@@ -9,8 +9,17 @@ from .._array.matmul import product
 from .._array.modes import no_grad
 from .._array.operands import as_array, backend_for
 from .._engine.backend import Backend
-from . import _adagrad, _adam, _adam_variants, _lion, _rmsprop, _schedule_free, _sgd, _whole_tensor
-from ._direct import AnyArray, DirectCalls
+from . import (
+    _adagrad,
+    _adam,
+    _adam_variants,
+    _composite_rules,
+    _lion,
+    _rmsprop,
+    _schedule_free,
+    _sgd,
+)
+from ._direct_calls import AnyArray, DirectCalls
 
 
 class Learning(DirectCalls):
@@ -32,9 +41,9 @@ class Learning(DirectCalls):
     lion_update = _lion.lion_update
     schedule_free_adamw_update = _schedule_free.schedule_free_adamw_update
     sgd_update = _sgd.sgd_update
-    lamb_update = _whole_tensor.lamb_update
-    adafactor_update = _whole_tensor.adafactor_update
-    muon_update = _whole_tensor.muon_update
+    lamb_update = _composite_rules.lamb_update
+    adafactor_update = _composite_rules.adafactor_update
+    muon_update = _composite_rules.muon_update
 
     def dense_gradients(self, delta: AnyArray, inputs: AnyArray) -> tuple[Array, Array]:
         """The gradients of y = inputs @ weight.T + bias, averaged over the batch, on the device.

@@ -12,7 +12,7 @@ from numba.extending import overload
 
 from .. import random
 from . import formats
-from .pointers import as_integers, data, inlined, moved
+from .numba_pointers import as_integers, data, inlined, moved
 from .rule import SCALED_BLOCK
 
 _U: Any = np.uint32

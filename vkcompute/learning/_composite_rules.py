@@ -4,8 +4,8 @@ from math import prod, sqrt
 from typing import Any, NamedTuple
 
 from .. import ops
+from .._array.arithmetic import MULTIPLY, MULTIPLY_ADD
 from .._array.array import Array
-from .._array.elementwise import MULTIPLY, MULTIPLY_ADD
 from .._array.operands import apply
 from .._base.checks import (
     at_least_one,
@@ -23,8 +23,7 @@ from .._base.tensor import Shape
 from .._kernels.update.rule import CommonScalars, Rule
 from ._adam import ADAM, AdamScalars, adam_scalars
 from ._composite import Composite, WholeTensor
-from ._descent import Results, Values
-from ._direct import (
+from ._direct_calls import (
     AnyArray,
     DirectCalls,
     Updated,
@@ -34,6 +33,7 @@ from ._direct import (
     update_one,
     with_decay,
 )
+from ._sgd_rule import Results, Values
 
 _FLOAT32_EPSILON = 2.0**-23
 
