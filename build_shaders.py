@@ -7,13 +7,16 @@ compares hashes, not fresh output, so it gives one answer with any compiler or n
 import argparse
 import hashlib
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from scripts.folders import UnavailableError, conda_create, filled
 from vkcompute import ShaderError
-from vkcompute._vulkan.shaders.compiler import TARGET, Source, compile_glsl
+from vkcompute._vulkan.shaders.compiler import TARGET, Source, compile_glsl, compiler_version
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "shaders"
@@ -58,18 +61,39 @@ def validate(name: str, code: bytes) -> None:
         raise ShaderError(f"{name} is invalid:\n{(result.stdout + result.stderr).decode()}")
 
 
+def compiled(name: str, source: Source) -> bytes:
+    """Cooperative matrices need glslang 13, so for those it sets up conda-forge's if it has to."""
+    path = os.environ["PATH"]
+    if b"GL_KHR_cooperative_matrix" in source.text and glslang_release() < 13:
+        tools = filled("glslang", conda_create, ["glslang", "spirv-tools"]) / "bin"  # type: ignore[no-untyped-call]
+        os.environ["PATH"] = f"{tools}{os.pathsep}{path}"
+    try:
+        validate(name, code := compile_glsl(source))
+    finally:
+        os.environ["PATH"] = path
+    return code
+
+
+def glslang_release() -> int:
+    return int(re.findall(r"(\d+)\.\d+\.\d+", compiler_version())[0])
+
+
 def build() -> None:
-    """Writes nothing unless every shader compiles and is valid."""
-    built = {name: (source, compile_glsl(source)) for name, source in sources().items()}
-    for name, (_, code) in built.items():
-        validate(name, code)
+    """Compiles what is stale. It writes nothing unless all of that compiles and is valid."""
+    stale = {problem.partition(".")[0] for problem in problems()}
+    built = {}
+    for name, source in sources().items():
+        if stale.isdisjoint({name, MANIFEST.stem}):
+            built[name] = source, (OUTPUT / f"{name}.spv").read_bytes()
+        else:
+            built[name] = source, compiled(name, source)
     for name, (_, code) in built.items():
         (OUTPUT / f"{name}.spv").write_bytes(code)
     for path in orphans():
         path.unlink()
     manifest = {name: hashes(source, code) for name, (source, code) in built.items()}
     MANIFEST.write_text(json.dumps(manifest, indent=2) + "\n")
-    print(f"Built {', '.join(built)}.")
+    print(f"Built {', '.join(sorted(stale & built.keys())) or 'nothing'}.")
 
 
 def main() -> None:
@@ -78,7 +102,7 @@ def main() -> None:
     if not parser.parse_args().check:
         try:
             build()
-        except ShaderError as error:
+        except (ShaderError, UnavailableError) as error:
             sys.exit(str(error))
     elif found := problems():
         sys.exit("\n".join([*found, "Run `python build_shaders.py` and commit the result."]))

@@ -1,4 +1,4 @@
-"""Measure the host's time for small calls, and the memory of captured steps, beside a release.
+"""Measure small calls' host time, captured steps' memory or matrix products, beside a release.
 
 The release is taken from git. The two versions take turns, each in processes of its own. Host time
 is the processor time of the calling thread, so it has the recording and submitting of commands,
@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 DISTILGPT2 = transformer.Size(layers=6, width=768, heads=12, batch=1, length=128, vocabulary=50257)
 
 
-def microseconds(gpu, action, calls, clock=time.thread_time, before=lambda: None):
+def microseconds(gpu, action, calls, clock=time.thread_time, before=lambda: None, samples=None):
     def once():
         before()
         gpu.synchronize()
@@ -36,7 +36,7 @@ def microseconds(gpu, action, calls, clock=time.thread_time, before=lambda: None
         gpu.synchronize()
         return 1e6 * (clock() - start) / calls
 
-    return median([once() for _ in range(10 + 200 // calls)][5:])
+    return median([once() for _ in range(samples or 10 + 200 // calls)][5:])
 
 
 def steps_with_gradients(gpu, sizes, moving):
@@ -63,6 +63,16 @@ def times(gpu):
             results[f"step of {tensors} tensors, {name}"] = steps_with_gradients(
                 gpu, [256] * tensors, moving
             )
+    return results
+
+
+def products(gpu):
+    """These are times on the clock, with the wait for the result."""
+    rng, results = np.random.default_rng(0), {}
+    for m, k, n in [(512, 512, 512), (256, 768, 3072), (256, 3072, 768), (1, 768, 3072)]:
+        a, b = (gpu.array(rng.standard_normal(s, np.float32)) for s in ((m, k), (n, k)))
+        name, b = ("512^3", b) if m == 512 else (f"x @ W.T, {m} x {k} by {n}", b.T)
+        results[name] = microseconds(gpu, lambda a=a, b=b: a @ b, 1, time.perf_counter, samples=40)
     return results
 
 
@@ -119,11 +129,13 @@ def main():
     parser.add_argument(
         "--memory", action="store_true", help="of distilgpt2's shape, instead of times"
     )
+    parser.add_argument("--products", action="store_true", help="time matrix products instead")
     parser.add_argument("--here", action="store_true", help="measure only the importable version")
     arguments = parser.parse_args()
     if arguments.here:
         gpu = vkc.Compute(arguments.device)
-        return print(json.dumps(memory(gpu, DISTILGPT2) if arguments.memory else times(gpu)))
+        timed = products if arguments.products else times
+        return print(json.dumps(memory(gpu, DISTILGPT2) if arguments.memory else timed(gpu)))
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.check_output(
             ["git", "archive", arguments.against, "vkcompute"], cwd=ROOT
@@ -131,7 +143,7 @@ def main():
         subprocess.run(["tar", "x", "-C", release], input=archive, check=True)
         rounds = range(1 if arguments.memory else arguments.rounds)
         runs = [[measured_in(folder, sys.argv[1:]) for folder in (ROOT, release)] for _ in rounds]
-    print(f"{'MB' if arguments.memory else 'µs of host time':36}{'now':>10}{arguments.against:>10}")
+    print(f"{'MB' if arguments.memory else 'µs':36}{'now':>10}{arguments.against:>10}")
     for name in runs[0][0]:
         figures = (
             f"{median(r[name] for r in own):10.1f}" if name in own[0] else f"{'-':>10}"

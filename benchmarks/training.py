@@ -43,7 +43,7 @@ def finishing(work, wait):
 
 def our_product(device, a, b):
     gpu = vkc.Compute(device)
-    a, b = gpu.array(a), gpu.array(b)
+    a, b = gpu.array(a), gpu.array(b) if b.flags.c_contiguous else gpu.array(b.T).T
     return finishing(lambda: a @ b, gpu.synchronize)
 
 
@@ -197,14 +197,14 @@ def rounded(device, forms):
     return {f"~{name}, TF32": partial(with_tf32, make)} if has_tf32 else {}
 
 
-def race(contenders, data, rounds, time_limit=inf):
+def race(contenders, data, rounds, time_limit=inf, turns=4):
     """The median seconds of each. One whose name starts with "~" may give another result."""
     running = {name: make(*data) for name, make in contenders.items()}
     seconds, results, deadline = {name: [] for name in running}, {}, time.monotonic() + time_limit
     for round_ in range(rounds):
         for name, run in running.items():
             time.sleep(0.02)
-            for turn in range(4):
+            for turn in range(turns):
                 start = time.perf_counter()
                 read = run()
                 seconds[name] += [time.perf_counter() - start] * (turn > (round_ == 0))
@@ -219,8 +219,8 @@ def race(contenders, data, rounds, time_limit=inf):
     return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
-def matrices(n):
-    return np.random.default_rng(0).standard_normal((2, n, n), np.float32)
+def matrices(n, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal((2, n, n), np.float32).astype(dtype)
 
 
 def show(title, seconds, flop=None):

@@ -12,6 +12,8 @@ from functools import partial
 
 import compare
 import contenders as c
+import gpt2
+import numpy as np
 import torch
 import training
 from torch_devices import is_software, name_of, same_card
@@ -61,10 +63,41 @@ def workloads(gpu, peer):
         lambda: training.race(products, training.matrices(n), ROUNDS, SECONDS_A_RACE),
         (2 * n**3, "GFLOP/s"),
     )
+    if not software:  # torch rounds its result to float16, so that is not compared.
+        halves = {"vkcompute": products["vkcompute"], f"~torch {peer}": products[f"torch {peer}"]}
+        yield (
+            f"Matrix product in float16, {n}^3",
+            lambda: training.race(halves, training.matrices(n, np.float16), ROUNDS, SECONDS_A_RACE),
+            (2 * n**3, "GFLOP/s"),
+        )
+    for rows in (256, 1):
+        shapes = (rows, 768), (3072 if software else 8192, 768)
+        linear = {
+            "vkcompute": partial(training.our_product, gpu.device),
+            f"torch {peer}": partial(training.torch_product, peer),
+        }
+        x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes)
+        run = partial(training.race, linear, [x, w.T], ROUNDS, SECONDS_A_RACE)
+        yield f"x @ W.T, {rows} x 768 by {len(w):,}", run, (2 * rows * w.size, "GFLOP/s")
     for title, shape in training.MLPS.items():
         yield f"MLP step, {title}", *steps(partial(training.mlp_task, *shape))
     size = training.SMALL_TRANSFORMER if software else training.TRANSFORMER
     yield f"Transformer step, {size}", *steps(partial(training.transformer_task, size))
+
+    def gpt2_steps(size, float16):
+        contenders = gpt2.contenders(gpu, peer, float16)
+        return training.race(contenders, [gpt2.task(size)], ROUNDS, SECONDS_A_RACE, turns=3)
+
+    # torch's float16 on the CPU is too slow to wait for.
+    size = (
+        training.SMALL_TRANSFORMER
+        if software
+        else gpt2.DISTILGPT2
+        if peer == "cpu"
+        else gpt2.GPT2_SMALL
+    )
+    for kind in ("float32", "float16")[: 1 + (peer != "cpu")]:
+        yield f"GPT-2 step in {kind}, {size}", partial(gpt2_steps, size, kind == "float16"), None
 
 
 def main():

@@ -40,9 +40,8 @@ class Block(nn.Module):
             layer(normed).reshape(batch, length, HEADS, -1).swapaxes(1, 2)
             for layer in (self.query, self.key, self.value)
         )
-        future = np.triu(np.full((length, length), -np.inf), 1)
-        attention = nn.softmax(q @ k.swapaxes(2, 3) / (WIDTH / HEADS) ** 0.5 + future)
-        x = x + self.out((attention @ v).swapaxes(1, 2).reshape(x.shape))
+        attended = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.swapaxes(1, 2).reshape(x.shape))
         return x + self.mlp(x)
 
 

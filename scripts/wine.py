@@ -19,6 +19,7 @@ WHEELS = [
     "platformdirs",
     "safetensors",
     "scikit-learn",
+    "tqdm",
     "vulkan",
 ]
 # pip takes the markers of the platform that it runs on, so it would leave out pytest's colorama.

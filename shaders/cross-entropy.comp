@@ -3,11 +3,16 @@
 
 // Softmax and the negative log-likelihood in one: a row's loss, log Σ exp(x) − x[label], or its
 // gradient, softmax(x) − onehot(label). The probabilities are never stored.
+//
+// In general the target is a distribution, times each class's weight. With T as its sum, the loss
+// is Σ target · (log Σ exp(x) − x), and the gradient T · softmax(x) − target.
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const bool GRADIENT = true;
 layout(constant_id = 2) const bool WORKGROUP_PER_ROW = true;  // or else one invocation
 layout(constant_id = 3) const uint LOGITS_TYPE = 0;
+layout(constant_id = 4) const bool HAS_WEIGHTS = false;
+layout(constant_id = 5) const bool SMOOTHS = false;
 
 #include "include/formats.glsl"
 #include "include/floats.glsl"
@@ -16,11 +21,13 @@ layout(binding = 0, std430) writeonly buffer Target { float target[]; };
 layout(binding = 1, std430) readonly buffer Logits { uint logit_words[]; };
 layout(binding = 2, std430) readonly buffer Labels { uint labels[]; };
 layout(binding = 3, std430) readonly buffer Factors { float factors[]; };
+layout(binding = 4, std430) readonly buffer ClassWeights { float class_weights[]; };
 
 layout(push_constant) uniform Constants {
     uint first_group;
     uint rows, classes;
-    uint target_offset, logits_offset, labels_offset, factors_offset;
+    uint target_offset, logits_offset, labels_offset, factors_offset, weights_offset;
+    float smoothing;
 };
 
 const uint LARGEST_WORKGROUP = 256;
@@ -48,6 +55,10 @@ float weight(float x, float largest) {
     return exponential(difference(vec4(x), vec4(largest))).x;
 }
 
+float class_weight(uint i) {
+    return HAS_WEIGHTS ? class_weights[weights_offset + i] : 1.0;
+}
+
 void main() {
     uint row = first_group + gl_WorkGroupID.x, first = gl_LocalInvocationID.x;
     uint stride = gl_WorkGroupSize.x;
@@ -63,17 +74,29 @@ void main() {
     float largest = logit(start), total = 0.0;
     for (uint i = first; i < classes; i += stride) largest = max(largest, logit(start + i));
     largest = over_row(largest, false);
-    for (uint i = first; i < classes; i += stride) total += weight(logit(start + i), largest);
+    // Smoothing spreads a share of the target over all the classes.
+    float share = smoothing / float(classes), spread = 0.0, spread_margins = 0.0;
+    for (uint i = first; i < classes; i += stride) {
+        float x = logit(start + i);
+        total += weight(x, largest);
+        if (SMOOTHS) spread += class_weight(i);
+        if (SMOOTHS && !GRADIENT) spread_margins += class_weight(i) * (largest - x);
+    }
     total = over_row(total, true);
+    float own = (1.0 - smoothing) * class_weight(counts ? label : 0), mass = own;
+    if (SMOOTHS) mass += share * over_row(spread, true);
+    if (SMOOTHS && !GRADIENT) spread_margins = share * over_row(spread_margins, true);
 
     if (GRADIENT) {
         float factor = factors[factors_offset + row];
         for (uint i = first; i < classes; i += stride) {
-            float slope = weight(logit(start + i), largest) / total - float(i == label);
+            float wanted = (i == label ? own : 0.0) + (SMOOTHS ? share * class_weight(i) : 0.0);
+            float slope = mass * (weight(logit(start + i), largest) / total) - wanted;
             target[target_offset + row * classes + i] = counts ? factor * slope : 0.0;
         }
     } else if (first == 0) {
         vec4 margin = difference(vec4(largest), vec4(logit(start + (counts ? label : 0))));
-        target[target_offset + row] = counts ? (logarithm(vec4(total)) + margin).x : 0.0;
+        float loss = mass * logarithm(vec4(total)).x + own * margin.x + spread_margins;
+        target[target_offset + row] = counts ? loss : 0.0;
     }
 }

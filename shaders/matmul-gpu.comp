@@ -7,19 +7,28 @@
 
 #include "include/matmul.glsl"
 
-const uint ACROSS = 16;  // invocations in a row of the workgroup
-const uint DEPTH = 16;  // of a strip, along the inner axis
-const uint WIDEST = 32;  // strip, in vec4s. Two of them fill the 16 KiB that every device has.
+layout(constant_id = 9) const uint ACROSS = 16;  // invocations in a row of the workgroup
+layout(constant_id = 10) const uint DEPTH = 16;  // of a strip, along the inner axis
+// Vec4s after each line of the strips, so that neighbouring lines start in different banks.
+layout(constant_id = 11) const uint PADDING = 0;
 
-shared vec4 strips[2][DEPTH][WIDEST];
+// That an invocation sums. Before 1.3.0, MoltenVK sized an array by a constant's default value.
+const uint MOST_BLOCKS = 4;
+
+// The 16 KiB that every device has. A line has A's part, then B's, and then the padding.
+shared vec4 strips[1024];
+
+uint line(uint depth) {
+    return depth * (gl_WorkGroupSize.x / ACROSS * ROW_BLOCKS + ACROSS * COLUMN_BLOCKS + PADDING);
+}
 
 // Neighbouring invocations take neighbouring memory.
-void load_strip(uint operand, uint start, uint outer, uint k, uint vec4s, uint block_index) {
+void load_strip(uint operand, uint start, uint outer, uint k, uint vec4s, uint first, uint block_index) {
     bool inner_first = (operand == A ? A_VEC4_AXIS : B_VEC4_AXIS) == ALONG_INNER;
     uint depth = 4 * (inner_first ? block_index % (DEPTH / 4) : block_index / vec4s);
     uint place = inner_first ? block_index / (DEPTH / 4) : block_index % vec4s;
     mat4 block = load_block(operand, start, outer + 4 * place, k + depth);
-    [[unroll]] for (uint i = 0; i < 4; i++) strips[operand - A][depth + i][place] = block[i];
+    [[unroll]] for (uint i = 0; i < 4; i++) strips[line(depth + i) + first + place] = block[i];
 }
 
 void main() {
@@ -34,14 +43,15 @@ void main() {
 
     for (uint k = 0; k < inner; k += DEPTH) {
         for (uint i = id; i < a_blocks + b_blocks; i += gl_WorkGroupSize.x) {
-            if (i < a_blocks) load_strip(A, tile.starts[A], tile.row, k, a_vec4s, i);
-            else load_strip(B, tile.starts[B], tile.column, k, b_vec4s, i - a_blocks);
+            if (i < a_blocks) load_strip(A, tile.starts[A], tile.row, k, a_vec4s, 0, i);
+            else load_strip(B, tile.starts[B], tile.column, k, b_vec4s, a_vec4s, i - a_blocks);
         }
         barrier();
         for (uint depth = 0; depth < DEPTH; depth++) {
             [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
-                vec4 a = strips[0][depth][y + i / COLUMN_BLOCKS * down];
-                add_products(sums[i], a, strips[1][depth][x + i % COLUMN_BLOCKS * ACROSS]);
+                vec4 a = strips[line(depth) + y + i / COLUMN_BLOCKS * down];
+                vec4 b = strips[line(depth) + a_vec4s + x + i % COLUMN_BLOCKS * ACROSS];
+                add_products(sums[i], a, b);
             }
         }
         barrier();

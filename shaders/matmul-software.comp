@@ -8,6 +8,7 @@
 
 #include "include/matmul.glsl"
 
+const uint MOST_BLOCKS = 4;  // that an invocation sums
 const uint STRIP_VEC4S = 1024;  // the 16 KiB that every device has
 const uint DEPTH = STRIP_VEC4S / ROW_BLOCKS;
 shared vec4 strip[STRIP_VEC4S];

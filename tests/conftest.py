@@ -12,6 +12,7 @@ from itertools import count
 import prerequisites
 import pytest
 from hypothesis import HealthCheck, settings
+from shapes import SHAPES
 
 import vkcompute as vkc
 from vkcompute._array.compute import compute_on
@@ -156,6 +157,23 @@ def narrowed(vk, description):
     yield open_device
     for backend in backends:
         backend.device.close()
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        *(pytest.param(name, marks=pytest.mark.vulkan) for name in ("real", "discrete")),
+    ]
+)
+def anywhere(request):
+    """The CPU, the real device, and the kernels for GPUs."""
+    if request.param == "cpu":
+        yield vkc.Compute("cpu")
+    elif request.param == "real":
+        yield from running_shaders(request.getfixturevalue("gpu"))
+    else:
+        shape = SHAPES[request.param](request.getfixturevalue("description"))
+        yield from running_shaders(request.getfixturevalue("narrowed")(**shape))
 
 
 @pytest.fixture

@@ -13,8 +13,10 @@ from helpers import EVERYTHING
 from ml_dtypes import bfloat16
 
 import vkcompute as vkc
-from vkcompute import ops
+from vkcompute import nn, ops
+from vkcompute._cli.candidates import candidate_checks
 from vkcompute._cli.checks import all_checks
+from vkcompute._kernels.tuning import Tuning
 from vkcompute._vulkan import loader
 from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY
 from vkcompute.optim._registry import classes
@@ -75,7 +77,10 @@ class Observer:
         vk, constants = self.vk, info.stage.pSpecializationInfo
         assert count == 1
         info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
-        listed = self.work == "plain_updates"  # Listings take long to make.
+        shader = self._modules[info.stage.module]
+        listed = (
+            self.work == "plain_updates" or shader == "matmul-cooperative"
+        )  # Listings take long to make.
         if listed:
             info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
         result = self._create_pipelines(device, vk.NULL, count, info, allocator, pipeline)
@@ -84,7 +89,7 @@ class Observer:
         data = vk.ffi.buffer(constants.pData, constants.dataSize) if constants else b""
         self.pipelines.append(
             {
-                "shader": self._modules[info.stage.module],
+                "shader": shader,
                 "constants": np.frombuffer(data, np.uint32).tolist(),
                 "work": self.work,
                 "statistics": self._statistics(device, executable),
@@ -144,15 +149,38 @@ def products(compute):
         b = compute.zeros((n, k)).T if turn_b else compute.zeros((k, n))
         ops.matmul(a, b)
         ops.matmul(a, b, compute.zeros(n))
+        if shape == shapes[0]:
+            with vkc.autocast():
+                ops.matmul(a, b)
         compute.synchronize()
+
+
+def attention(compute):
+    """With dropout and a mask, it needs the most registers."""
+    for size, dtype in product((64, 128, 256), (np.float32, np.float16)):
+        x = compute.zeros(
+            (2, 4, 100, size),
+            dtype,
+        )
+        x.requires_grad = True
+        nn.scaled_dot_product_attention(x, x, x, compute.zeros(100), 0.1, True).sum().backward()
+
+
+def candidates(compute):
+    for _, check in candidate_checks(compute._backend):
+        check(compute)
 
 
 def main():
     observer = Observer(loader.load())
     loader.load = lambda: observer.vk
+    Tuning._passes = lambda *arguments: True
     gpu = vkc.Compute("vulkan")
     np.seterr(all="ignore")  # What is read back is whatever the memory held.
-    own = {work.__name__: work for work in (plain_updates, low_precision_updates, products)}
+    own = {
+        work.__name__: work
+        for work in (plain_updates, low_precision_updates, products, attention, candidates)
+    }
     for observer.work, work in [*own.items(), *all_checks()]:
         work(gpu)
         gpu.synchronize()

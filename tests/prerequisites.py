@@ -25,7 +25,7 @@ CI = bool(os.environ.get("CI"))
 UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 # References, frameworks and tools. A missing package that is not named here is always an error.
 OPTIONAL = """accelerate autograd build hatchling lion_pytorch matplotlib schedulefree sklearn spacy
-    thinc torch tqdm transformers""".split()  # noqa: SIM905
+    thinc torch transformers""".split()  # noqa: SIM905
 
 _MAY_SKIP = not (CI and sys.platform == "linux")
 _NO_DEVICE = "it needs a device. "

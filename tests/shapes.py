@@ -87,6 +87,11 @@ def bare(description):
     return dict(version=VERSION_1_1, info=replace(description.info, features=(), matrix_shapes=()))
 
 
+def with_matrix_units(description):
+    """A card under NVIDIA's driver, whose defaults use the cooperative matrices that there are."""
+    return discrete(description) | dict(driver_id=4)
+
+
 def software(description):
     return dict(info=replace(description.info, kind="software"))
 

@@ -1,4 +1,4 @@
-"""Both matrix products, and the other operations under other devices' shapes."""
+"""Matrix products, and the other operations under other devices' shapes."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,6 @@ from shapes import SHAPES, discrete, software
 
 import vkcompute as vkc
 from vkcompute import nn, ops
-from vkcompute._kernels import matmul
 
 
 @pytest.fixture(
@@ -31,7 +30,7 @@ def multiplier(request):
     compute = request.getfixturevalue("narrowed")(**kind)
     yield compute
     used = {name for name, _ in compute._backend.pipelines._shipped if "matmul" in name}
-    assert used == {f"matmul-{request.param}"}
+    assert {"software" in name for name in used} == {request.param == "software"}
 
 
 lengths = st.one_of(st.integers(1, 70), st.sampled_from([4, 16, 64]))
@@ -86,15 +85,6 @@ def test_a_nan_spoils_only_its_own_row(multiplier):
     result = (multiplier.array(a)[:, :5] @ np.ones((5, 3))).numpy()
     assert np.isnan(result[1]).all()
     assert (result[[0, 2, 3, 4]] == 5).all()
-
-
-@pytest.mark.parametrize("shape", ["discrete", "least limits"])
-def test_the_large_tiles(narrowed, description, monkeypatch, shape):
-    monkeypatch.setattr(matmul, "_ENOUGH_TILES", 1)
-    compute = narrowed(**SHAPES[shape](description))
-    for m, k, n in [(131, 37, 150), (128, 32, 132)]:
-        a, b = normal((m, k)), normal((k, n), 1)
-        assert_near(compute.array(a) @ b, a.astype(float) @ b)
 
 
 def test_a_transposed_operand_and_the_bias_take_no_further_pass(gpu):

@@ -17,6 +17,7 @@ from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY, shipped
 from vkcompute._vulkan.shaders.reflection import without_precise
 
 SHADERS = sorted(path.stem for path in SHIPPED_DIRECTORY.glob("*.spv"))
+SHADERS = [name for name in SHADERS if not re.search("cooperative|addresses", name)]  # not Apple's
 PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)|optnone")
 
 

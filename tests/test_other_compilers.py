@@ -16,7 +16,9 @@ from pipeline_statistics import SHADERS
 
 from vkcompute._vulkan.shaders import shipped
 
-FOR_GPUS = {name for name in SHADERS.values() if not name.endswith("-software")}
+FOR_GPUS = {name for name in SHADERS.values() if "-software" not in name}
+# The chips that have matrix units, and the instruction.
+MATRIX_INSTRUCTIONS = {"navi31": "v_wmma", "gfx1201": "v_wmma", "162": "hmma", "172": "hmma"}
 
 
 class Driver(NamedTuple):
@@ -86,7 +88,10 @@ def test_every_kernel_compiles_without_spills(driver, chip, tmp_path, monkeypatc
     *pipelines, control = report["pipelines"]
     assert control["work"] == "control"
     assert spills(control), "the driver's statistics no longer show a spill"
-    assert {pipeline["shader"] for pipeline in pipelines} == FOR_GPUS
+    unused = set() if chip in MATRIX_INSTRUCTIONS else {"matmul-cooperative"}
+    assert {pipeline["shader"] for pipeline in pipelines} == FOR_GPUS - unused
+    for pipeline in (p for p in pipelines if p["shader"] == "matmul-cooperative"):
+        assert MATRIX_INSTRUCTIONS[chip] in "".join(pipeline["listings"].values()).lower()
     spilling = [f"{p['shader']} {p['constants']}: {spills(p)}" for p in pipelines if spills(p)]
     assert not spilling, "\n".join(spilling)
     if driver is RADV:

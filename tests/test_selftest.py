@@ -4,6 +4,7 @@ import pytest
 
 import vkcompute as vkc
 from vkcompute._cli import selftest as _selftest
+from vkcompute._cli.candidates import WORKLOADS
 from vkcompute._cli.main import main
 from vkcompute._engine.vulkan import VulkanBackend
 from vkcompute._vulkan.pipelines import Pipelines
@@ -20,8 +21,11 @@ def test_it_passes_and_runs_every_shipped_shader(gpu, capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)
     assert [check for check in report["checks"] if not check["passed"]] == []
     assert (status, report["passed"], report["device"]["name"]) == (0, True, gpu.name)
-    (unused,) = {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")} - used
-    assert unused.startswith("matmul-")  # A device has a use for only one of the two.
+    unused = {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")} - used
+    assert all(name.startswith(("matmul-", "attention")) for name in unused)  # for other devices
+    names = {check["name"] for check in report["checks"]}
+    for choice in WORKLOADS:
+        assert {f"{choice.name}: {name}" for name in gpu._backend.usable(choice)} <= names
 
 
 def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):
@@ -32,6 +36,7 @@ def test_it_reports_wrong_numbers_and_errors(gpu, capsys, monkeypatch):
         check for check in _selftest.all_checks() if check[0] in ("transfers", "SGD", "Momentum")
     ]
     monkeypatch.setattr(_selftest, "all_checks", lambda: checks)
+    monkeypatch.setattr(_selftest, "candidate_checks", lambda backend: [])
     monkeypatch.setattr(VulkanBackend, "write", exhausted)
     real = Pipelines.shipped
     monkeypatch.setattr(  # as if the driver lost the stores to the state

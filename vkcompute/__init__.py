@@ -8,7 +8,7 @@ from . import learning, ops, optim
 from ._array.array import Array, Parameter
 from ._array.compute import Compute
 from ._array.kernel import Kernel
-from ._array.modes import no_grad
+from ._array.modes import autocast, no_grad
 from ._base.device_info import DeviceInfo, KernelTime, Stats
 from ._base.errors import (
     CheckpointError,
@@ -51,6 +51,7 @@ __all__ = [
     "Parameter",
     "ShaderError",
     "Stats",
+    "autocast",
     "devices",
     "learning",
     "nn",

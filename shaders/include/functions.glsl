@@ -26,6 +26,17 @@ vec4 sigmoid(vec4 x) {
     return mix(vec4(1), small, lessThan(x, vec4(0))) / (1.0 + small);
 }
 
+// log(1 + eˣ). Vulkan's log() is exact near 1 only to an absolute error, so there it is a series.
+vec4 softplus(vec4 x) {
+    vec4 small = exponential(-abs(x)), t = small / (2.0 + small), s = t * t;
+    vec4 tail = 1.0 / 7 + s * (1.0 / 9 + s * (1.0 / 11 + s * (1.0 / 13)));
+    return max(x, 0.0) + 2.0 * t * (1.0 + s * (1.0 / 3 + s * (0.2 + s * tail)));
+}
+
+vec4 binary_cross_entropy(vec4 logit, vec4 target, vec4 positive_weight) {
+    return (1.0 - target) * softplus(logit) + positive_weight * target * softplus(-logit);
+}
+
 // Some drivers' tanh() overflows for large arguments, and most lose digits near 0.
 vec4 hyperbolic_tangent(vec4 x) {
     vec4 small = exponential(-2.0 * abs(x)), square = x * x;
@@ -117,6 +128,10 @@ vec4 float_function(vec4 a, vec4 b, vec4 c) {
     case 38: return inversesqrt(a + b);  // INVERSE_ROOT_OF_SUM
     case 39: return mix(1.0 / sqrt(a), NAN, lessThan(a, vec4(0)));  // RSQRT
     case 40: return error_function(a);  // ERF
+    case 43: return a * sigmoid(a) * b;  // SILU_TIMES
+    case 44: return a * sigmoid(b) * (1.0 + b * sigmoid(-b)) * c;  // SILU_GRADIENT
+    case 45: return binary_cross_entropy(a, b, c);  // BINARY_CROSS_ENTROPY
+    case 46: return (1.0 - b) * sigmoid(a) - c * b * sigmoid(-a);  // BINARY_CROSS_ENTROPY_SLOPE
     default: return a;
     }
 }

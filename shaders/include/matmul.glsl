@@ -1,4 +1,4 @@
-// What the two matrix products share. Both work on blocks of 4 × 4, which registers transpose for
+// What the matrix products share. All work on blocks of 4 × 4, which registers transpose for
 // free, so an operand gets 16-byte loads whichever way it lies.
 
 layout(local_size_x_id = 0) in;
@@ -9,13 +9,10 @@ layout(constant_id = 3) const uint A_VEC4_AXIS = 0;
 layout(constant_id = 4) const uint B_VEC4_AXIS = 0;
 layout(constant_id = 5) const bool TARGET_VEC4S = false;
 layout(constant_id = 6) const bool RAGGED = true;  // whether the last step passes the inner end
-layout(constant_id = 7) const bool HAS_BIAS = true;
+layout(constant_id = 7) const uint TERMS = 2;  // none, the bias, or that and the residual
 layout(constant_id = 8) const uint TYPES = 0;  // four bits for each operand
 
 #include "formats.glsl"
-
-// That an invocation sums. Before 1.3.0, MoltenVK sized an array by a constant's default value.
-const uint MOST_BLOCKS = 4;
 
 // The axis along which an operand has whole, aligned vec4s. Outer means A's rows or B's columns.
 const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
@@ -30,6 +27,7 @@ layout(binding = 2, std430) readonly buffer Right { uint b_words[]; };
 layout(binding = 2, std430) readonly buffer RightPairs { uvec2 b_pairs[]; };
 layout(binding = 2, std430) readonly buffer RightVec4s { vec4 b_vec4s[]; };
 layout(binding = 3, std430) readonly buffer Bias { uint bias_words[]; };
+layout(binding = 4, std430) readonly buffer Residual { float residuals[]; };  // with the target's strides
 
 // A vector has one entry for each operand.
 layout(push_constant) uniform Constants {
@@ -37,9 +35,22 @@ layout(push_constant) uniform Constants {
     uint batch1_length, rows, columns, inner;
     float scale;
     uint resumes;  // from the target, where an earlier part of the inner axis left its result
-    uint unused;
+    uint residual_shift;  // from an element of the target to its own of the residual
     uvec4 offsets, batch0_strides, batch1_strides, row_strides, column_strides, inner_strides;
+#ifdef BY_ADDRESS
+    uvec2 addresses[5];  // of the bindings
+#endif
 };
+
+#ifdef BY_ADDRESS
+layout(buffer_reference, std430, buffer_reference_align = 16) buffer Vec4s { vec4 items[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) buffer Pairs { uvec2 items[]; };
+#define a_vec4s Vec4s(addresses[A]).items
+#define b_vec4s Vec4s(addresses[B]).items
+#define a_pairs Pairs(addresses[A]).items
+#define b_pairs Pairs(addresses[B]).items
+#define target_vec4s Vec4s(addresses[TARGET]).items
+#endif
 
 // This workgroup's share of the result.
 struct Tile {
@@ -110,8 +121,10 @@ void store_row(uvec4 starts, uint row, uint column, vec4 sums, bool adds) {
     if (adds) {
         result += TARGET_VEC4S ? target_vec4s[at.x / 4] : vec4(
             target_words[at.x], target_words[at.y], target_words[at.z], target_words[at.w]);
-    } else if (HAS_BIAS) {
+    } else if (TERMS > 0) {
         result += words(BIAS, starts[BIAS] + own * column_strides[BIAS]);
+        uvec4 far = at + residual_shift;
+        if (TERMS > 1) result += vec4(residuals[far.x], residuals[far.y], residuals[far.z], residuals[far.w]);
     }
     if (TARGET_VEC4S) {
         target_vec4s[at.x / 4] = result;

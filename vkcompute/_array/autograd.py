@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,6 +62,12 @@ class Sparse(NamedTuple):
     add_to: Callable[[Array], object]
 
 
+class Fused(NamedTuple):
+    """A gradient whose kernel can add the sum so far in the same pass."""
+
+    plus: Callable[..., Array]  # takes that sum, if there is one, and makes a new array
+
+
 class Edge(NamedTuple):
     """From a result to one of its inputs."""
 
@@ -89,7 +95,7 @@ def record(result: Array, *inputs: tuple[Any, ...]) -> Array:
     """Each entry is an input, its pull-back, and the values that the pull-back needs.
 
     Nothing is kept for an input that wants no gradient. A pull-back may return the broadcast
-    shape, or a Sparse, and must hold no array but through the saved values.
+    shape, a Sparse or a Fused, and must hold no array but through the saved values.
     """
     edges = []
     for entry in inputs:
@@ -99,6 +105,25 @@ def record(result: Array, *inputs: tuple[Any, ...]) -> Array:
     if edges:
         result._node = Node(edges)
     return result
+
+
+def record_jointly(
+    result: Array, inputs: Sequence[Any], pull_back: Callable[..., list[Any]], *saved: Any
+) -> Array:
+    """As `record`, where one call gives the gradients of all the inputs.
+
+    `pull_back` takes the result's gradient, which of the inputs want theirs, and the saved values.
+    """
+    wanted, gradients = [*map(wants_gradient, inputs)], list[Any]()
+
+    def own(index: int, gradient: Array, *values: Any) -> Any:
+        gradients[:] = gradients or pull_back(gradient, wanted, *values)
+        term, gradients[index] = gradients[index], None
+        return term
+
+    entries = [(x, partial(own, i)) for i, x in enumerate(inputs) if wanted[i]]
+    # The last edge is the first to be taken.
+    return record(result, *entries[:-1], *[(*last, *saved) for last in entries[-1:]])
 
 
 def unchanged(gradient: Array) -> Array:

@@ -10,12 +10,12 @@ from .._base.tensor import Shape, Storage
 from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
-from .autograd import CHANGED, Node, Sparse, source_of
+from .autograd import CHANGED, Fused, Node, Sparse, source_of
 from .modes import no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
 
 
-def _summed_to(gradient: Array, shape: Shape) -> Array:
+def summed_to(gradient: Array, shape: Shape) -> Array:
     """Undoes broadcasting."""
     if gradient.shape == shape:
         return gradient
@@ -54,13 +54,23 @@ def _check_graph(root: Any) -> None:
                 waiting.append(edge.source)
 
 
+def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
+    """Whether it is a whole, row-major view of the gradient, as a transposition's may be."""
+    return (
+        isinstance(term, Array)
+        and tensor_of(term).storage is tensor_of(gradient).storage
+        and tensor_of(term).whole
+        and term.shape == shape
+    )
+
+
 def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
     # By the id of a source: that, its gradient so far, and whether no other array shares that.
     gradients: dict[int, tuple[Any, Array, bool]] = {}
     waiting: list[tuple[int, Node]] = []
     backend = backend_of(first)
 
-    def send(source: Any, shape: Shape, term: Array | Sparse) -> None:
+    def send(source: Any, shape: Shape, term: Array | Sparse | Fused, is_new: bool) -> None:
         _, total, is_own = gradients.pop(id(source), (None, None, False))
         if total is None and isinstance(source, Node):
             heappush(waiting, (-source.serial_number, source))
@@ -69,22 +79,25 @@ def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
                 total = wrap(backend.zeros(shape)) if total is None else converted(total, FLOAT32)
             term.add_to(total)
             gradients[id(source)] = source, total, True
+        elif isinstance(term, Fused):
+            gradients[id(source)] = source, term.plus(*[total] * (total is not None)), True
         elif total is None:
-            gradients[id(source)] = source, _summed_to(term, shape), False
+            gradients[id(source)] = source, summed_to(term, shape), is_new
         else:
-            term = _summed_to(term, shape)
+            term = summed_to(term, shape)
             total = add_into(total, term) if is_own else apply(ADD, total, term)
             gradients[id(source)] = source, total, True
 
-    send(root, first.shape, first)
+    send(root, first.shape, first, False)
     while waiting:
         node = heappop(waiting)[1]
-        gradient, edges, node.edges = gradients.pop(id(node))[1], node.edges or [], None
+        (_, gradient, is_own), edges, node.edges = gradients.pop(id(node)), node.edges or [], None
+        is_own = is_own and len(edges) == 1
         while edges:
             source, shape, pull_back, saved = edges.pop()
             saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
             if (term := pull_back(gradient, *saved)) is not None:
-                send(source, shape, term)
+                send(source, shape, term, is_own and _is_rearranged(term, gradient, shape))
     return [(leaf, gradient) for leaf, gradient, _ in gradients.values()]
 
 

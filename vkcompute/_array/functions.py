@@ -78,6 +78,31 @@ def sigmoid(x: Any) -> Array:
     return _unary(SIGMOID, x, partial(apply, SIGMOID_GRADIENT), of_result=True)
 
 
+def _silu_slope(x: Any) -> Any:
+    gate = SIGMOID.numpy(x)
+    return gate * (1 + x * (1 - gate))
+
+
+SILU_TIMES = Function(43, lambda x, factor: x * SIGMOID.numpy(x) * factor)
+SILU_GRADIENT = Function(44, lambda g, x, factor: g * _silu_slope(x) * factor)
+
+
+def silu(x: Any) -> Array:
+    """x · sigmoid(x)."""
+    (x,) = arrays(x)
+    return record(apply(SILU_TIMES, x, 1.0), (x, lambda g, x: apply(SILU_GRADIENT, g, x, 1.0), x))
+
+
+def swiglu(gate: Any, up: Any) -> Array:
+    """silu(gate) · up in one pass, as in the feed-forward block of a Llama."""
+    gate, up = arrays(gate, up)
+    return record(
+        apply(SILU_TIMES, gate, up),
+        (gate, partial(apply, SILU_GRADIENT), gate, up),
+        (up, lambda g, gate: apply(SILU_TIMES, gate, g), gate),
+    )
+
+
 RELU = Function(25, lambda x: np.maximum(x, 0))
 RELU_GRADIENT = Function(30, lambda g, y: np.where(y != 0, g, 0))
 

@@ -2,11 +2,13 @@
 
 import threading
 from _thread import RLock
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from .._base.dtypes import HostArray
+from .._base.checks import flag
+from .._base.dtypes import ElementType, HostArray, named_type
 from .._base.errors import Error
 from .._base.interrupts import held, interruptible
 from .._base.tensor import Bounds, Storage, Tensor
@@ -82,6 +84,7 @@ class _Mode(threading.local):
     capturing = False  # also on the CPU, where a captured function simply runs
     capture: CaptureContext | None = None
     checkpoint: Checkpointed | None = None
+    autocast: ElementType | None = None  # of the operands of products
 
     def __init__(self) -> None:
         self.no_grad = NoGrad()
@@ -99,9 +102,25 @@ def tracks_gradients() -> bool:
     return not mode.no_grad._is_owned()
 
 
+@contextmanager
+def autocast(dtype: Any = "float16", enabled: bool = True) -> Iterator[None]:
+    """In this block, products round their operands to "float16" or "bfloat16".
+
+    They still sum in float32 and give float32, and so do the products of their gradients.
+    """
+    type_, before = named_type(dtype), mode.autocast
+    if not type_.is_shader_float or type_.itemsize != 2:
+        raise ValueError(f'autocast takes "float16" or "bfloat16", not {type_}')
+    try:
+        mode.autocast = type_ if flag("enabled", enabled) else None
+        yield
+    finally:
+        mode.autocast = before
+
+
 def settings() -> tuple[object, ...]:
     """All of the mode that changes the work of an operation. A recording depends on it."""
-    return (tracks_gradients(),)
+    return tracks_gradients(), mode.autocast
 
 
 def in_mode(function: Callable[[], Any], **changes: Any) -> Any:

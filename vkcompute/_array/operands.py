@@ -15,7 +15,7 @@ from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
 from .._engine.trace import local
 from .._kernels.elementwise import COPY, SUM, Elementwise, Function
-from .._kernels.op import Number
+from .._kernels.op import Number, Op
 from .array import Array, Parameter, backend_of, describe, storable, tensor_of, wrap
 from .autograd import standing_for
 from .modes import mode
@@ -135,6 +135,25 @@ def apply(
         check_fits_int32(tensor_of(x))
     run(Elementwise(function, integers, reduction, scale), target, *inputs)
     return wrap(target)
+
+
+def computed(op: Op, shape: Shape, *inputs: Array | None) -> Array:
+    """The one float32 result of an operation, whose first input is an array."""
+    given = [None if x is None else tensor_of(x) for x in inputs]
+    backend = cast(Tensor, given[0]).storage.backend
+    target = empty(backend, shape)
+    if target.size:
+        backend.launch(op, [target], given)
+    return wrap(target)
+
+
+def as_floats(x: Array) -> Array:
+    return converted(x, FLOAT32) if is_integer(x) else x
+
+
+def with_rows(x: Array) -> Array:
+    """As floats whose rows each lie in one piece, which the operations on rows need."""
+    return converted(x, FLOAT32) if is_integer(x) or tensor_of(x).layout.strides[-1] > 1 else x
 
 
 def filled(backend: Backend, shape: Shape, value: Number, type_: ElementType = FLOAT32) -> Array:

@@ -24,15 +24,15 @@ def directory() -> Path:
 
 class Entry:
     def __init__(self, folder: str, name: str, version: bytes = b"") -> None:
-        self._path = directory() / folder / name
+        self.path = directory() / folder / name
         self._version = version
 
     def _checksum(self, data: bytes) -> bytes:
-        return hashlib.sha256(self._path.name.encode() + self._version + data).digest()
+        return hashlib.sha256(self.path.name.encode() + self._version + data).digest()
 
     def load(self) -> bytes | None:
         try:
-            content = self._path.read_bytes()
+            content = self.path.read_bytes()
         except OSError:
             return None
         checksum, data = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -40,8 +40,8 @@ class Entry:
 
     def store(self, data: bytes) -> None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._path) as draft:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path) as draft:
                 draft.write_bytes(self._checksum(data) + data)
         except OSError as error:
-            _log.warning("%s was not cached: %s", self._path, error)
+            _log.warning("%s was not cached: %s", self.path, error)

@@ -185,6 +185,6 @@ def empty(backend: Any, shape: Shape, type_: ElementType = FLOAT32) -> Tensor:
     return Tensor(Storage(backend, layout.size * type_.itemsize), layout)
 
 
-def iota(backend: Any, shape: Shape, strides: Shape) -> Tensor:
-    """An input that needs no memory. Each element is the sum of its indices times these strides."""
-    return Tensor(Storage(backend, 0), strided(shape, strides, 0, IOTA), False)
+def iota(backend: Any, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
+    """An input that needs no memory. Each element is `start` plus its indices times the strides."""
+    return Tensor(Storage(backend, 0), strided(shape, strides, start, IOTA), False)

@@ -133,6 +133,23 @@ def _products(compute: Compute) -> list[HostArray]:
     return results
 
 
+def _transformer(compute: Compute) -> list[HostArray]:
+    rng = np.random.default_rng(0)
+    x, angles = (
+        compute.array(rng.standard_normal((2, 33, 32), "f4"), requires_grad=True),
+        rng.random((33, 4)),
+    )
+    layer = nn.RMSNorm(32).to(compute)
+    q = nn.rope(layer(x).reshape(2, 33, 4, 8).swapaxes(1, 2), np.cos(angles), np.sin(angles))
+    y = nn.scaled_dot_product_attention(q, q[:, :2], q[:, 2:], is_causal=True)
+    y = nn.swiglu(y.swapaxes(1, 2).reshape(x.shape), x)
+    loss = nn.linear_cross_entropy(y, x[0], labels := rng.integers(32, size=(2, 33)))
+    loss += nn.cross_entropy(y, labels, weight=rng.random(32), label_smoothing=0.1)
+    loss += nn.binary_cross_entropy_with_logits(y, x > 0)
+    loss.backward()
+    return [np.asarray(z) for z in (loss, x.grad, layer.weight.grad)]  # type: ignore[union-attr]
+
+
 def _network(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
     hidden = nn.LayerNorm(24), nn.GELU(), nn.Dropout(0.1, seed=0)
@@ -161,6 +178,7 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "functions and reductions", _functions
     yield "indexing and 16-bit arrays", _indexing
     yield "matrix products", _products
+    yield "a transformer's operations", _transformer
     yield "a captured network", _network
     for name, cls in classes().items():
         yield name, partial(_train, cls, False)

@@ -11,7 +11,7 @@ from .._base.errors import Error, NoDeviceError
 from .._engine.devices import choose, device_name
 from .._engine.runtime import runtime
 from .._vulkan.loader import what_to_install
-from . import bench, selftest
+from . import bench, selftest, tune
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -56,6 +56,11 @@ def _run_bench(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _run_tune(arguments: argparse.Namespace) -> int:
+    tune.run(Compute(arguments.device), arguments.seconds)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vkcompute", description="Vulkan compute for training.")
     parser.add_argument("--version", action="version", version=f"vkcompute {__version__}")
@@ -78,6 +83,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="leave out workloads above 2^N elements (default 27)",
     )
     timing.set_defaults(run=_run_bench)
+    tuning = commands.add_parser("tune", help="find and keep the fastest kernels for a device")
+    tuning.add_argument("--device", help="the Vulkan device to tune; by default the best")
+    tuning.add_argument(
+        "--seconds", type=float, default=40, help="to spend on timing, besides compiling"
+    )
+    tuning.set_defaults(run=_run_tune)
     parser.set_defaults(run=_info, device=None)
     arguments = parser.parse_args(argv)
     try:

@@ -18,6 +18,7 @@ from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags
+from .candidates import candidate_checks
 from .checks import Check, all_checks
 
 _TOLERANCE = 2e-5
@@ -46,6 +47,7 @@ def report(gpu: Compute) -> dict[str, Any]:
         raise Error("selftest compares a Vulkan device with the CPU; choose a Vulkan device")
     description, start, before = backend.device.description, time.perf_counter(), gpu.stats()
     checks = [_run(name, check, gpu) for name, check in all_checks()]
+    checks += [_run(name, check, gpu) for name, check in candidate_checks(backend)]
     return {
         "passed": all(check["passed"] for check in checks),
         "versions": {
@@ -83,7 +85,7 @@ def as_text(data: dict[str, Any]) -> str:
     lines += [f"memory: {line}" for line in data["memory"]] + [""]
     for check in data["checks"]:
         detail = check.get("error") or f"largest difference {check['difference']:.1e}"
-        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:32}{detail}")
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:42}{detail}")
     passed = sum(check["passed"] for check in data["checks"])
     lines.append(
         f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from math import inf
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ class Backend(ABC):
     name: Literal["vulkan", "cpu"]
     info: DeviceInfo | None
     scalar_type: ElementType  # of hyperparameters and norms
+    widest_row: float = inf  # in elements, for the operations on whole rows
 
     @cached_property
     def cache(self) -> Cache[Any]:

@@ -7,14 +7,15 @@ from typing import Any, cast
 import numpy as np
 
 from .._base.device_info import DeviceInfo
-from .._base.dtypes import FLOAT32, ElementType, HostArray
+from .._base.dtypes import FLOAT32, ElementType, HostArray, element_type
 from .._base.finalizers import Registry
-from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided_view
+from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided, strided_view
 from .._kernels.op import NUMBER_LAYOUT, Op, SingleUse
-from .._kernels.plan import Plan
+from .._kernels.plan import Plan, TunedGpu
+from .._kernels.rows import WIDEST_ROW
+from .._kernels.tuning import Choice, Trial, Tuning
 from .._vulkan.api import Api
 from .._vulkan.description import Description
-from .._vulkan.gpu import Gpu
 from .._vulkan.logical_device import exclusive
 from .._vulkan.transfers import as_bytes
 from .backend import Backend
@@ -25,13 +26,16 @@ _MOST_PLANS = 4096
 _MOST_OPERANDS = 32  # of a cached plan. An operation on a list of tensors would fill the cache.
 
 
-class VulkanBackend(Gpu, Backend):
+class VulkanBackend(TunedGpu, Backend):
     name, scalar_type = "vulkan", FLOAT32
     info: DeviceInfo
 
     def __init__(self, vk: Api, description: Description) -> None:
         super().__init__(vk, description)
         self.info = description.info
+        # Two rows of partial sums have to fit in a binding, wherever they start.
+        self.widest_row = min(WIDEST_ROW, self.largest_binding // 8)
+        self.tuning = Tuning(description, self._try)
         self._caches = Registry[Cache[Any]]()
         self.pools.on_shortage = self._shrink_caches
         self._cached_plan = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
@@ -43,6 +47,33 @@ class VulkanBackend(Gpu, Backend):
     def _shrink_caches(self) -> None:
         for cache in self._caches.members():
             cache.shrink()
+
+    @exclusive
+    def retune(self, winners: dict[str, str]) -> None:
+        """From now on it uses these candidates, by the names of their choices."""
+        self.tuning.winners = winners
+        self._cached_plan.cache_clear()
+        for cache in self._caches.members():
+            cache.discard(lambda _: True)
+
+    @exclusive
+    def usable(self, choice: Choice[Any]) -> dict[str, bool]:
+        """Whether each of its candidates that the device can run gives right results."""
+        return {name: self.tuning.is_right(choice, name) for name in self.tuning.candidates(choice)}
+
+    def _try(self, op: Op, trial: Trial) -> HostArray:
+        """Runs it in the middle of planning something else, and so under the lock."""
+        forms = [(x.shape, element_type(x.dtype)) for x in trial.inputs] + [(trial.shape, FLOAT32)]
+        *given, target = self._allocate(forms)
+        inputs = []
+        for tensor, values in zip(given, trial.inputs, strict=True):
+            self.transfers.write(tensor.storage.memory, as_bytes(values.ravel("K")))
+            strides = tuple(stride // values.itemsize for stride in values.strides)
+            inputs.append(tensor.at(strided(values.shape, strides, 0, tensor.layout.type)))
+        self._queue(self._new_plan(op, 1, *[x.layout for x in (target, *inputs)]), [target], inputs)
+        result = np.empty(trial.shape, np.float32)
+        self.transfers.read(target.storage.memory, as_bytes(result), 0)
+        return result
 
     def plan(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> Plan:
         """Call under the lock. An operand that has memory is anything with a `layout`."""
@@ -57,7 +88,10 @@ class VulkanBackend(Gpu, Backend):
         return Plan(self, op, layouts[:output_count], layouts[output_count:])
 
     def run_under_lock(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        plan, pools, size = self.plan(op, outputs, inputs), self.pools, 0
+        self._queue(self.plan(op, outputs, inputs), outputs, inputs)
+
+    def _queue(self, plan: Plan, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        pools, size = self.pools, 0
         for target in outputs:
             if (storage := target.storage).memory is UNALLOCATED:
                 (storage.memory,) = pools.allocate(pools.arrays, [storage.nbytes])
@@ -74,8 +108,7 @@ class VulkanBackend(Gpu, Backend):
 
     run: Any = exclusive(run_under_lock)
 
-    @exclusive
-    def allocate(
+    def _allocate(
         self, forms: Sequence[tuple[Shape, ElementType]], for_reading: bool = False
     ) -> list[Tensor]:
         tensors, pools = [empty(self, *form) for form in forms], self.pools
@@ -83,6 +116,8 @@ class VulkanBackend(Gpu, Backend):
         for tensor, memory in zip(tensors, pools.allocate(pool, sizes), strict=True):
             tensor.storage.memory = memory
         return tensors
+
+    allocate: Any = exclusive(_allocate)
 
     @exclusive
     def write(self, tensor: Tensor, values: HostArray, start: int = 0) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.dtypes import INT16, INT32, UINT8, HostArray
 from .elementwise import COPY, Elementwise, plan_elementwise
-from .op import Candidate, Operand, Strided
+from .op import Operand, Strided
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -56,9 +56,9 @@ def _plan_shader(
 class Copy(NamedTuple):
     """From an input to an output of the same type, with broadcasting."""
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan_transfer, _is_one_run), Candidate(_plan_shader)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        arguments = self, plan, outputs, inputs
+        (_plan_transfer if _is_one_run(*arguments) else _plan_shader)(*arguments)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         outputs[0][...] = inputs[0]
@@ -75,9 +75,8 @@ class Fill(NamedTuple):
 
     value: float = 0.0
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan_fill)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan_fill(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: object) -> None:
         for target in outputs:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import HostArray
+from .._base.dtypes import NUMBER, HostArray
 from .._base.errors import Error
 from .._base.slices import PART_ELEMENTS
 from .loops import Axis, slices
-from .op import Candidate, Operand
+from .op import Operand, Strided, float_bits
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -25,56 +25,81 @@ _MOST_TURNS = 20_000
 def _plan(
     op: CrossEntropy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
-    logits, gradient = inputs[0].layout, len(inputs) > 2
-    operands = [x.over(x.layout.shape) for x in (*outputs, *inputs)]
+    logits, gradient = inputs[0].layout, inputs[2] is not None
+    absent = Strided(-1, NUMBER, 0, (0,))
+    operands = [absent if x is None else x.over(x.layout.shape) for x in (*outputs, *inputs)]
     rows, classes = logits.shape
     workgroup_per_row = classes > (4096 if plan.software else 32)
     size = max(128, plan.workgroup_size) if workgroup_per_row else plan.workgroup_size
+    with_classes = [*operands[1 - gradient : 2], operands[4]]
     most = min(
-        size * _MOST_TURNS, *(plan.capacity(x, logits.shape) for x in operands[1 - gradient : 2])
+        size * _MOST_TURNS,
+        *(plan.capacity(x, logits.shape[-len(x.strides) :]) for x in with_classes),
     )
     if classes > most:
         raise Error(f"cross_entropy takes up to {most:,} classes on this device, not {classes:,}")
     axes = [
-        Axis(rows, (classes if gradient else 1, classes, 1, 1)),
-        Axis(classes, (gradient, 1, 0, 0)),
+        Axis(rows, (classes if gradient else 1, classes, 1, 1, 0)),
+        Axis(classes, (gradient, 1, 0, 0, 1)),
     ]
-    axes = [Axis(length, strides[: len(operands)]) for length, strides in axes]
     for part in slices(plan, axes, operands, [x.offset for x in operands]):
         groups = part.shape[0] if workgroup_per_row else -(-part.shape[0] // size)
-        constants = (size, gradient, workgroup_per_row, logits.type.code)
-        words = [*part.shape, *part.offsets, 0][:6]
+        constants = (
+            size,
+            gradient,
+            workgroup_per_row,
+            logits.type.code,
+            inputs[3] is not None,
+            op.smoothing > 0,
+        )
+        words = [*part.shape, *part.offsets, float_bits(op.smoothing)]
         traffic = 16 * prod(part.shape)
         plan.dispatch("cross-entropy", constants, part.regions, groups, words, traffic=traffic)
 
 
 class CrossEntropy(NamedTuple):
-    """From (logits, labels), each row's loss. From (logits, labels, factors), each row's gradient
-    times its factor. All are contiguous. A row whose label is out of range gets zeros.
+    """From (logits, labels, factors, class weights), each row's gradient times its factor.
+
+    If the factors are None, it gives each row's loss. The weights may be None too. All are
+    contiguous. A row whose label is out of range gets zeros.
     """
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan)]
+    smoothing: float = 0.0
+
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         rows = max(1, PART_ELEMENTS // inputs[0].shape[1])
         with np.errstate(all="ignore"):
             for first in range(0, len(inputs[0]), rows):
-                _on_rows(*(x[first : first + rows] for x in (*outputs, *inputs)))
+                own = [x if x is None else x[first : first + rows] for x in (*outputs, *inputs[:3])]
+                _on_rows(self.smoothing, inputs[3], *own)
 
 
-def _on_rows(target: HostArray, logits: HostArray, labels: HostArray, factors: Any = None) -> None:
-    logits = logits.astype(np.float32, copy=False)
-    counts = (labels >= 0) & (labels < logits.shape[1])
+def _on_rows(
+    smoothing: float,
+    weights: Any,
+    target: HostArray,
+    logits: HostArray,
+    labels: HostArray,
+    factors: Any,
+) -> None:
+    logits, classes = logits.astype(np.float32, copy=False), logits.shape[1]
+    counts = (labels >= 0) & (labels < classes)
     labelled = np.arange(len(labels)), np.where(counts, labels, 0)
-    margins = logits - logits.max(1, keepdims=True)
-    weights = np.exp(margins, out=None if factors is None else target)
-    totals = weights.sum(1)
+    weights = np.ones(classes, np.float32) if weights is None else weights
+    own, spread = (1 - smoothing) * weights[labelled[1]], smoothing / classes * weights
+    mass = own + spread.sum()
+    margins = np.subtract(
+        logits, logits.max(1, keepdims=True), out=None if factors is None else target
+    )
     if factors is None:
-        target[...] = np.log(totals) - margins[labelled]
+        expected = own * margins[labelled] + (margins @ spread if smoothing else 0)
+        target[...] = mass * np.log(np.exp(margins, out=margins).sum(1)) - expected
     else:
-        target /= totals[:, None]
-        target[labelled] -= 1
-        target *= factors[:, None]
+        target *= (factors * mass / np.exp(margins, out=target).sum(1))[:, None]
+        target[labelled] -= factors * own
+        if smoothing:
+            target -= factors[:, None] * spread
     target[~counts] = 0

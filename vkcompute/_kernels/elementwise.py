@@ -13,7 +13,7 @@ from .._base.dtypes import FLOAT32, INT32, NUMBER, ElementType, HostArray
 from .._base.slices import PART_ELEMENTS, blocks
 from .._base.tensor import Shape, broadcast_shape
 from .loops import Axis, at_rank, axes_of, merged, slices
-from .op import Candidate, Operand, Strided, float_bits
+from .op import Operand, Strided, float_bits
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -57,9 +57,8 @@ class Elementwise(NamedTuple):
     reduction: int = SUM
     scale: float = 1.0
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         target = _unrepeated(outputs[0])

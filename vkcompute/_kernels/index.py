@@ -1,4 +1,4 @@
-"""Reading and writing along one axis, at positions that an array gives: shaders/index.comp.
+"""Reading and writing at positions that an array gives: shaders/index.comp and add-to-rows.comp.
 
 The indices have the rank of the table, and are broadcast along its other axes. On Vulkan an index
 that is out of range is skipped.
@@ -16,7 +16,7 @@ from .._base.dtypes import INT32, HostArray
 from .._base.tensor import Shape
 from .elementwise import access, nibbles
 from .loops import Axis, Slice, at_rank, axes_of, merged, slices
-from .op import Candidate, Operand, Strided
+from .op import Operand, Strided
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _GATHER, _LINK, _SCATTER, _SCATTER_ADD = range(4)
 # Linking compares every index with every other.
 _LINKED_AT_ONCE = 1024
+_MOST_POSITIONS = 2**20  # of add-to-rows.comp, which walks a list of one in 256 of them
 
 
 def _numpy_index(shape: Shape, indices: HostArray, axis: int) -> tuple[Any, ...]:
@@ -54,6 +55,9 @@ def _plan(
     last = others.pop() if has_last and not others[-1].strides[2] else Axis(1, (0, 0, 0))
     for outer, offsets in at_rank(others, [x.offset for x in operands], 2):
         axes = [*outer, positions, last, rows]
+        if isinstance(op, Scatter) and op.adds and outer[0].length * outer[1].length == 1:
+            _add_to_rows(plan, axes[2:], operands, offsets)
+            continue
         longest = [] if gathers else _longest_for_links(plan, outer)
         for part in slices(plan, axes, operands, offsets, longest):
             if isinstance(op, Gather):
@@ -61,6 +65,32 @@ def _plan(
             else:
                 links = _link(plan, axes, part, operands)
                 _dispatch(plan, _SCATTER_ADD if op.adds else _SCATTER, axes, part, operands, links)
+
+
+def _add_to_rows(
+    plan: Plan, axes: list[Axis], operands: list[Strided], offsets: Sequence[int]
+) -> None:
+    """An embedding's gradient: three dispatches for as many positions as scratch memory takes."""
+    size, words = plan.workgroup_size, plan.gpu.largest_binding // 4
+    width = min(axes[1].length, words)
+    longest = [min(_MOST_POSITIONS, words // max(3, width)), width, words]
+    for part in slices(plan, axes, operands, offsets, longest):
+        count, width, rows = part.shape
+        shapes = {"latest": (rows,), "links": (count, 3), "partials": (count, width)}
+        scratch = [plan.whole(plan.allocate(x, INT32, name))[0] for name, x in shapes.items()]
+        plan.fill(scratch[0], 0)
+        own = [count, width, part.corner[2], rows, 0, 0, 0, *part.offsets, 0]
+        own += [stride for axis in axes for stride in (*axis.strides, 0)]
+        types, vec4s = nibbles(x.type.code for x in operands), count * -(-width // 4)
+        accesses = nibbles(
+            access(x.type, part.offsets[i], *(axes[axis].strides[i] for axis in (1, 0, 2)))
+            for i, x in enumerate(operands[:2])
+        )
+        for stage, (items, traffic) in enumerate([(count, 1024), (vec4s, 48), (vec4s, 48)]):
+            constants, regions = (size, stage, types, accesses), [*part.regions, None, *scratch]
+            plan.dispatch(
+                "add-to-rows", constants, regions, -(-items // size), own, traffic=items * traffic
+            )
 
 
 def _longest_for_links(plan: Plan, outer: Sequence[Axis]) -> list[float]:
@@ -120,9 +150,8 @@ class Gather(NamedTuple):
 
     axis: int
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         table, indices = inputs
@@ -138,9 +167,8 @@ class Scatter(NamedTuple):
     axis: int
     adds: bool = False
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (table,), (values, indices) = outputs, inputs

@@ -63,14 +63,21 @@ def slices(
     operands: Sequence[Strided],
     offsets: Sequence[int],
     longest: Sequence[float] = (),
+    targets: Sequence[int] = (0,),
+    cuttable: int | None = None,
 ) -> Iterator[Slice]:
-    """The first operand is the target. Dispatch each slice before taking the next."""
+    """Dispatch each slice before taking the next.
+
+    `targets` are the operands that are written. Only the first `cuttable` axes are cut.
+    """
     whole = [axis.length for axis in axes]
     operands = [
         x._replace(offset=offset, strides=tuple(axis.strides[i] for axis in axes))
         for i, (x, offset) in enumerate(zip(operands, offsets, strict=True))
     ]
-    for corner, shape in _cuts(axes, [plan.capacity(x, whole) for x in operands], longest):
+    for corner, shape in _cuts(
+        axes, [plan.capacity(x, whole) for x in operands], longest, cuttable
+    ):
         part, copies_back = Slice(corner, shape, [], []), []
         for index, (slot, type_, offset, strides) in enumerate(operands):
             first = offset + sum(map(mul, corner, strides))
@@ -80,7 +87,7 @@ def slices(
                 continue
             ends = first * type_.itemsize, (first + extent(shape, strides)) * type_.itemsize
             region, start, copies = plan.binding(slot, *ends, purpose=("window", index))
-            copies_back += copies * (index == 0)
+            copies_back += copies * (index in targets)
             part.regions.append(region)
             part.offsets.append(first - start // type_.itemsize)
         yield part
@@ -89,7 +96,10 @@ def slices(
 
 
 def _cuts(
-    axes: Sequence[Axis], capacities: Sequence[float], longest: Sequence[float]
+    axes: Sequence[Axis],
+    capacities: Sequence[float],
+    longest: Sequence[float],
+    cuttable: int | None,
 ) -> Iterator[tuple[Shape, Shape]]:
     """The corner and shape of each slice, in order. Cuts keep vec4s whole where they can.
 
@@ -99,7 +109,7 @@ def _cuts(
     waiting = [([0] * len(axes), [axis.length for axis in axes])]
     while waiting:
         corner, shape = waiting.pop()
-        axis = _axis_to_cut(shape, strides, capacities, longest)
+        axis = _axis_to_cut(shape, strides, capacities, longest, cuttable)
         if axis is None:
             yield tuple(corner), tuple(shape)
             continue
@@ -112,9 +122,13 @@ def _cuts(
 
 
 def _axis_to_cut(
-    shape: list[int], strides: list[Shape], capacities: Sequence[float], longest: Sequence[float]
+    shape: list[int],
+    strides: list[Shape],
+    capacities: Sequence[float],
+    longest: Sequence[float],
+    cuttable: int | None,
 ) -> int | None:
     for own, most in zip(strides, capacities, strict=True):
         if most < inf and extent(shape, own) > most:
-            return max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * own[axis])
+            return max(range(len(shape))[:cuttable], key=lambda axis: (shape[axis] - 1) * own[axis])
     return next((axis for axis, most in enumerate(longest) if shape[axis] > most), None)

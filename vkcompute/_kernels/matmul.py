@@ -1,4 +1,4 @@
-"""Matrix products: shaders/matmul-gpu.comp and matmul-software.comp."""
+"""Matrix products. matmul_kernels.py has the kernels to choose from."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NUMBER, HostArray
+from .._base.dtypes import FLOAT32, NUMBER, ElementType, HostArray
 from .._base.slices import PART_ELEMENTS
 from .._base.tensor import Shape
+from . import matmul_kernels as kernels
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
 from .loops import at_rank, axes_of, merged, slices
-from .op import Candidate, Operand, Strided, float_bits
+from .op import Operand, Strided, float_bits
+from .tuning import Choice
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -22,37 +24,11 @@ if TYPE_CHECKING:
 
 _NOWHERE, _ALONG_INNER, _ALONG_OUTER = range(3)
 _ROWS, _COLUMNS, _INNER = 2, 3, 4
-# Older lavapipes end an invocation's loops after 65,535 turns. Shorter sums also round less.
-_LONGEST_INNER = 4096
-_ENOUGH_TILES = 64
+_FEW_ROWS, _NARROW, _ENOUGH_TILES = 4, 32, 64
 # A product with few results, such as a weight's gradient, is split along its inner axis until it
 # has about this many large tiles. One pass of the elementwise shader can add up to 32 parts.
 _TILES_AFTER_A_SPLIT = 256
 _SHORTEST_PART, _MOST_PARTS = 256, 32
-
-
-class _Tiling(NamedTuple):
-    shader: str
-    workgroup_size: int
-    across: int  # invocations in a row of the workgroup
-    depth: int  # of one step along the inner axis
-    row_blocks: int
-    column_blocks: int
-
-    def tiles(self, shape: Shape) -> int:
-        height = 4 * self.row_blocks * self.workgroup_size // self.across
-        width = 4 * self.column_blocks * self.across
-        return prod(shape[:_ROWS]) * -(-shape[_ROWS] // height) * -(-shape[_COLUMNS] // width)
-
-
-def _tiling(plan: Plan, shape: Shape) -> _Tiling:
-    size = plan.workgroup_size
-    if plan.software:
-        return _Tiling("matmul-software", size, size, 4, 4 if shape[_ROWS] > 16 else 1, 16)
-    large = _Tiling("matmul-gpu", size, 16, 16, 2, 2)
-    if large.tiles(shape) >= _ENOUGH_TILES and min(shape[_ROWS:_INNER]) > 64:
-        return large
-    return large._replace(row_blocks=1, column_blocks=1)
 
 
 def _has_vec4s(shape: Shape, offset: int, strides: Shape, axis: int) -> bool:
@@ -67,12 +43,18 @@ def _vec4_axis(shape: Shape, offset: int, strides: Shape, outer: int) -> int:
 
 
 def _loops(outputs: Sequence[Operand], inputs: Sequence[Operand]) -> tuple[Shape, list[Strided]]:
-    """The batch's axes, then rows, columns and inner. The operands are target, a, b and bias."""
+    """The batch's axes, then rows, columns and inner. The target is the first operand."""
     *batch, rows, columns = outputs[0].layout.shape
     inner, operands = inputs[0].layout.shape[-1], []
     # Each operand's matrix, and which of its two strides, or else 0, each of the three loops has.
     like_target = (rows, columns), (0, 1, 2)
-    forms = like_target, ((rows, inner), (0, 2, 1)), ((inner, columns), (2, 1, 0)), like_target
+    forms = (
+        like_target,
+        ((rows, inner), (0, 2, 1)),
+        ((inner, columns), (2, 1, 0)),
+        like_target,
+        like_target,
+    )
     for operand, (matrix, order) in zip((*outputs, *inputs), forms, strict=False):
         x = operand.over((*batch, *matrix))
         own = (*x.strides[-2:], 0)
@@ -86,25 +68,8 @@ def _parts(shape: Shape) -> int:
     return min(_TILES_AFTER_A_SPLIT // tiles, inner // _SHORTEST_PART, _MOST_PARTS)
 
 
-def _has_few_results(
-    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> bool:
-    shape, operands = _loops(outputs, inputs)
-    return not plan.software and _parts(shape) > 1 and prod(shape[:-3]) == 1 and len(operands) == 3
-
-
-def _plan_whole(
-    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
-    shape, operands = _loops(outputs, inputs)
-    _multiply(plan, shape, op.scale, operands)
-
-
-def _plan_split(
-    op: Matmul, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
+def _plan_split(plan: Plan, shape: Shape, scale: float, given: Sequence[Strided]) -> None:
     """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
-    shape, given = _loops(outputs, inputs)
     target, *factors = (x._replace(strides=x.strides[-3:]) for x in given)
     (rows, columns, inner), parts = shape[-3:], _parts(shape)
     length = -(-inner // (32 * parts)) * 32  # Whole strips keep the loads aligned.
@@ -118,64 +83,118 @@ def _plan_split(
         last = [x._replace(offset=x.offset + whole * x.strides[0]) for x in operands]
         _multiply(plan, (1, rows, columns, rest), 1.0, last)
     target = target._replace(strides=(0, *target.strides[:2]))
-    plan_elementwise(Elementwise(COPY, scale=op.scale), plan, stack, (target, partials))
+    plan_elementwise(Elementwise(COPY, scale=scale), plan, stack, (target, partials))
 
 
-def _multiply(plan: Plan, shape: Shape, scale: float, given: Sequence[Strided]) -> None:
-    operands = (*given, Strided(-1, NUMBER, 0, (0,) * len(shape)))[:4]
+def _multiply(
+    plan: Plan, shape: Shape, scale: float, given: Sequence[Strided], adds: bool = False
+) -> None:
+    operands = (*given, *[Strided(-1, NUMBER, 0, (0,) * len(shape))] * 2)[:5]
+    kernel = _kernel_for(plan, shape, [x.type for x in given[1:3]])
     all_axes = axes_of(shape, operands)
     for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
         axes = batch + all_axes[-3:]
         strides = list(zip(*(axis.strides for axis in axes), strict=True))
-        for part in slices(plan, axes, operands, offsets, [inf] * 4 + [_LONGEST_INNER]):
-            tiling = _tiling(plan, part.shape)
+        for part in slices(plan, axes, operands, offsets, [inf] * 4 + [kernel.longest_inner]):
             constants = (
-                tiling.workgroup_size,
-                tiling.row_blocks,
-                tiling.column_blocks,
+                kernel.workgroup_size,
+                *kernel.blocks,
                 _vec4_axis(part.shape, part.offsets[1], strides[1], _ROWS),
                 _vec4_axis(part.shape, part.offsets[2], strides[2], _COLUMNS),
                 _has_vec4s(part.shape, part.offsets[0], strides[0], _COLUMNS),
-                part.shape[_INNER] % tiling.depth != 0,
-                len(given) > 3,
+                part.shape[_INNER] % kernel.depth != 0,
+                len(given) - 3,
                 nibbles(x.type.code for x in given),
+                *kernel.constants,
             )
-            words = [*part.shape[1:], float_bits(scale), part.corner[_INNER] > 0, 0]
-            words += chain(part.offsets, *(axis.strides for axis in axes))
-            tiles = tiling.tiles(part.shape)
-            # A tile costs as much however little of it is used.
-            results = tiles * 16 * tiling.workgroup_size * tiling.row_blocks * tiling.column_blocks
+            words = [*part.shape[1:], float_bits(scale), adds or part.corner[_INNER] > 0]
+            words.append((part.offsets[4] - part.offsets[0]) % 2**32)
+            words += chain(part.offsets[:4], *(axis.strides[:4] for axis in axes))
+            tiles = kernel.tiles(part.shape)
+            results = tiles * kernel.height * kernel.width  # A tile costs as much if it is ragged.
             flop = 2 * results * part.shape[_INNER]
+            traffic = 4 * (
+                results + tiles * kernel.width * part.shape[_INNER] * (kernel.height < 8)
+            )
             plan.dispatch(
-                tiling.shader, constants, part.regions, tiles, words, traffic=4 * results, flop=flop
+                kernel.shader,
+                constants,
+                part.regions,
+                tiles,
+                words,
+                traffic=traffic,
+                flop=flop,
+                by_address=kernel.by_address,
             )
 
 
 class Matmul(NamedTuple):
-    """output = scale · a @ b + bias, from inputs (a, b) or (a, b, bias). It sums in float32."""
+    """output = scale · a @ b + bias + residual. It sums in float32.
+
+    The inputs are (a, b), (a, b, bias) or (a, b, bias, residual). The residual is float32, with the
+    output's strides. With `adds`, the output's own values take the place of both.
+    """
 
     scale: float = 1.0
+    adds: bool = False
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan_split, _has_few_results), Candidate(_plan_whole)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        shape, operands = _loops(outputs, inputs)
+        is_plain = len(operands) == 3 and not self.adds and prod(shape[:-3]) == 1
+        if is_plain and not plan.software and shape[-3] > _FEW_ROWS and _parts(shape) > 1:
+            _plan_split(plan, shape, self.scale, operands)
+        else:
+            _multiply(plan, shape, self.scale, operands, self.adds)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
-        (result,), (a, b, *bias) = outputs, inputs
+        (result,), (a, b, *terms) = outputs, inputs
         with np.errstate(all="ignore"):
-            for rows in _pieces(a, -2):
+            # To add to a large output, a piece of it at a time stays in the cache.
+            for rows in _pieces(result if self.adds and a.itemsize == 4 else a, -2, self.adds):
                 left = a[..., rows, :].astype(np.float32, copy=False)
                 for columns in _pieces(b, -1):
-                    right = b[..., columns].astype(np.float32, copy=False)
-                    np.matmul(left, right, out=result[..., rows, columns])
-            if self.scale != 1:
-                result *= self.scale
-            for term in bias:
+                    right, own = (
+                        b[..., columns].astype(np.float32, copy=False),
+                        result[..., rows, columns],
+                    )
+                    part = np.matmul(left, right, out=None if self.adds else own)
+                    if self.scale != 1:
+                        part *= self.scale
+                    if self.adds:
+                        own += part
+            for term in terms:
                 result += term
 
 
-def _pieces(operand: HostArray, axis: int) -> list[slice]:
+def _pieces(operand: HostArray, axis: int, always: bool = False) -> list[slice]:
     """A 16-bit operand is widened a piece at a time."""
     length = operand.shape[axis]
-    step = length if operand.itemsize == 4 else max(1, PART_ELEMENTS * length // operand.size)
+    step = (
+        length
+        if operand.itemsize == 4 and not always
+        else max(1, PART_ELEMENTS * length // operand.size)
+    )
     return [slice(start, start + step) for start in range(0, length, step)]
+
+
+LARGE = Choice("large product", kernels.for_large, Matmul())
+SMALL = Choice("small product", kernels.for_small, Matmul())
+NARROW = Choice("narrow product", kernels.for_narrow, Matmul())
+FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
+FLOAT16 = Choice("float16 product", kernels.for_float16, Matmul())
+
+
+def _kernel_for(plan: Plan, shape: Shape, types: Sequence[ElementType]) -> kernels.Kernel:
+    """`shape` ends with the rows, the columns and the inner length."""
+    (rows, columns, _), choose = shape[-3:], plan.gpu.tuning.choose
+    if rows <= (1 if plan.software else _FEW_ROWS):
+        return choose(FEW)
+    if columns <= _NARROW < rows:
+        return choose(NARROW)
+    is_float16 = min(rows, columns) > _NARROW and all(x.dtype == np.float16 for x in types)
+    if is_float16 and (kernel := choose(FLOAT16)) is not kernels.AS_FLOAT32:
+        return kernel
+    if plan.software:
+        return choose(LARGE if rows > 16 else SMALL)
+    fills_the_device = min(rows, columns) > 64 and choose(LARGE).tiles(shape) >= _ENOUGH_TILES
+    return choose(LARGE if fills_the_device else SMALL)

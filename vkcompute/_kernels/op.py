@@ -1,7 +1,7 @@
-"""What an operation is, and the operands that its candidates see."""
+"""What an operation is, and the operands that its plan sees."""
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._base.dtypes import IOTA, NUMBER, ElementType
@@ -36,13 +36,6 @@ class Operand(NamedTuple):
 NUMBER_LAYOUT = dense((), NUMBER)
 
 
-class Candidate(NamedTuple):
-    """One way to run an operation on Vulkan. Both take (op, planner, outputs, inputs)."""
-
-    plan: Callable[..., None]
-    suits: Callable[..., bool] = lambda *arguments: True
-
-
 class Op(Protocol):
     """An operation without its operands. It writes to any number of outputs.
 
@@ -50,9 +43,8 @@ class Op(Protocol):
     equal do the same work, so most are NamedTuples, and their plans are cached.
     """
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        """The first that suits the device and the operands is used."""
+    def plan(self, plan: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """Adds its Vulkan commands to a Plan. Tensors come as Operands."""
 
     def on_cpu(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Tensors come as NumPy arrays."""

@@ -17,6 +17,7 @@ from .._vulkan.gpu import Gpu
 from .._vulkan.pools import padded
 from .._vulkan.watchdog import SECONDS_PER_FLOP, cost_of, seconds_per_byte
 from .op import Op, Operand, Strided, float_bits
+from .tuning import Tuning
 
 
 class Region(NamedTuple):
@@ -47,10 +48,16 @@ class Relocatable(list[Command]):
         raise NotImplementedError
 
 
+class TunedGpu(Gpu):
+    tuning: Tuning
+
+
 class Plan:
     """What one operation does on one device, with operands of given layouts."""
 
-    def __init__(self, gpu: Gpu, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, gpu: TunedGpu, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]
+    ) -> None:
         """An operand is given by its Layout, or is None."""
         self.gpu, self.description = gpu, gpu.device.description
         self.software = self.description.info.kind == "software"
@@ -63,8 +70,7 @@ class Plan:
         self.operand_count = len(outputs) + len(inputs)
         self._shared_scratch: dict[object, int] = {}
         operands = [x and Operand(slot, x) for slot, x in enumerate((*outputs, *inputs))]
-        arguments = op, self, operands[: len(outputs)], operands[len(outputs) :]
-        next(c for c in op.candidates if c.suits(*arguments)).plan(*arguments)
+        op.plan(self, operands[: len(outputs)], operands[len(outputs) :])
 
     def allocate(self, shape: Shape, type_: ElementType, purpose: object = None) -> Operand:
         """Scratch memory. Requests with the same purpose share theirs."""
@@ -142,15 +148,17 @@ class Plan:
         flop: float = 0,
         kind: str | None = None,
         numbers: Sequence[tuple[int, int, bool]] = (),
+        by_address: bool = False,
     ) -> None:
         """The push constants are the number of the first workgroup, and then `words`.
 
         `traffic` is the bytes moved. `kind` sets apart work that runs at another speed than the
         shader's usual one. Each of `numbers` is a slot, its word, and whether it is an integer.
+        With `by_address`, the device addresses of the regions follow the words.
         """
         pipeline = self.gpu.pipelines.shipped(shader, constants)
         # A binding needs a buffer, even if it is unused.
-        given = [*regions, None, None, None][: len(pipeline.shader.buffers)]
+        given = [*regions, *[None] * 8][: len(pipeline.shader.buffers)]
         bound = [cast(Region, region or regions[0]) for region in given]
         slots = {region.slot for region in bound}
         self.in_commands |= slots
@@ -172,6 +180,9 @@ class Plan:
                 own = own[: 4 + 4 * word] + bits + own[8 + 4 * word :]
             cost = costs[True in [operands[slot].across_the_bus for slot in slots]]
             bindings = [region.of(operands) for region in bound]
+            if by_address:
+                addresses = [span.block.device_address + span.offset for span in bindings]
+                own += struct.pack(f"={len(addresses)}Q", *addresses)
             whole = DivisibleDispatch(pipeline, bindings, (groups, 1, 1), own, cost)
             return [whole] if groups <= most_groups else [*whole.parts_of(most_groups)]
 

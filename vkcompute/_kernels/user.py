@@ -9,7 +9,7 @@ from .._base.tensor import Shape
 from .._vulkan.commands import Command, Dispatch
 from .._vulkan.pipelines import Pipeline
 from .._vulkan.watchdog import cost_of_user_kernel
-from .op import Candidate, Operand, SingleUse
+from .op import Operand, SingleUse
 from .plan import Plan, Region
 
 
@@ -48,9 +48,8 @@ class UserKernel(SingleUse):
             workload,
         )
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(_plan)]
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        _plan(self, plan, outputs, inputs)
 
     def on_cpu(self, outputs: object, inputs: object) -> None:
         raise Error("a GLSL kernel needs a Vulkan device")

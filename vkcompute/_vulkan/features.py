@@ -1,4 +1,4 @@
-"""The optional features that are enabled where a device has them. No shipped shader needs one."""
+"""The optional features that are enabled where a device has them. They only ever add speed."""
 
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple

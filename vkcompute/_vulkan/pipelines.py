@@ -18,7 +18,7 @@ from .api import VERSION_1_2, VERSION_1_3, Api, Handle, version_name
 from .description import Description
 from .logical_device import Device
 from .shaders import compiled_with_includes, shipped
-from .shaders.reflection import Buffer, Shader, without_precise
+from .shaders.reflection import Buffer, Shader, reflect, without_precise
 from .shaders.spirv_codes import Capability
 
 # A cache only grows, so one that has come to this size is begun anew.
@@ -248,9 +248,10 @@ class Pipelines:
         # MoltenVK makes each `precise` operation a call that is not optimized. With its fast maths
         # off, Metal keeps the order of operations anyway.
         code = without_precise(shader.code) if self._device.description.is_moltenvk else shader.code
-        return self._create(
-            shader, code, {i: struct.pack("=I", c) for i, c in enumerate(constants)}
-        )
+        values = {i: struct.pack("=I", c) for i, c in enumerate(constants)}
+        if _uses_matrices(shader):  # Their sizes are constants, and have to be checked.
+            shader = reflect(shader.code, shader.name, values)
+        return self._create(shader, code, values)
 
     def _create(self, shader: Shader, code: bytes, constants: Mapping[int, bytes]) -> Pipeline:
         _check_features(shader, self._device.description)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._array.arithmetic import where
 from .._array.array import Array, wrap
+from .._array.modes import autocast
 from .._array.operands import as_row_major
 from .._base.dtypes import FLOAT32
 from .._base.tensor import Shape, Tensor
@@ -159,7 +160,8 @@ class WholeTensor:
         return _as_array(own)
 
     def move(self) -> None:
-        direction = as_row_major(self._step.rule.direction(self), FLOAT32)
+        with autocast(enabled=False):  # A recorded step is the same wherever it is replayed.
+            direction = as_row_major(self._step.rule.direction(self), FLOAT32)
         mask, weights, average = self._operands[MASKS:STATES]
         columns = one_tensor(operand_of(direction), weights, None, mask=mask, average=average)
         self._apply(

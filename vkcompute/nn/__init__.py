@@ -1,8 +1,9 @@
 """Layers, activations and losses, for training a whole model on the device."""
 
 from .._array.array import Parameter
-from .._array.functions import gelu, relu, sigmoid, tanh
+from .._array.functions import gelu, relu, sigmoid, silu, swiglu, tanh
 from .._array.modes import no_grad
+from ._attention import rope, scaled_dot_product_attention
 from ._checkpoint import checkpoint
 from ._layers import (
     GELU,
@@ -13,12 +14,14 @@ from ._layers import (
     LayerNorm,
     Linear,
     ReLU,
+    RMSNorm,
     Sequential,
     Sigmoid,
+    SiLU,
     Softmax,
     Tanh,
 )
-from ._losses import cross_entropy, mse_loss
+from ._losses import binary_cross_entropy_with_logits, cross_entropy, linear_cross_entropy, mse_loss
 from ._module import Module
 from ._normalizing import log_softmax, softmax
 from ._random import manual_seed
@@ -33,20 +36,28 @@ __all__ = [
     "Linear",
     "Module",
     "Parameter",
+    "RMSNorm",
     "ReLU",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "binary_cross_entropy_with_logits",
     "checkpoint",
     "cross_entropy",
     "gelu",
+    "linear_cross_entropy",
     "log_softmax",
     "manual_seed",
     "mse_loss",
     "no_grad",
     "relu",
+    "rope",
+    "scaled_dot_product_attention",
     "sigmoid",
+    "silu",
     "softmax",
+    "swiglu",
     "tanh",
 ]

@@ -43,7 +43,7 @@ class _Placeholder(NamedTuple):
 
 class _FirstRun:
     def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
-        self._function, self._outer = function, mode.checkpoint
+        self._function, self._outer, self._autocast = function, mode.checkpoint, mode.autocast
         self._arguments = map_nest(_kept, arguments)
         self._given = {
             id(tensor_of(x).storage) for x in leaves_of(arguments) if isinstance(x, Array)
@@ -114,7 +114,12 @@ class _FirstRun:
             for whole, earlier in self._overwritten.values():
                 afterwards.callback(_set_back(whole, earlier))
             second = _SecondRun(self, (args, kwargs))
-            in_mode(partial(self._function, *args, **kwargs), checkpoint=second, no_grad=NoGrad())
+            in_mode(
+                partial(self._function, *args, **kwargs),
+                checkpoint=second,
+                no_grad=NoGrad(),
+                autocast=self._autocast,
+            )
             if self.shapes != second.shapes or second.draws or not second.has_read_the_same():
                 raise Error(_DIFFERS)
             if not all(saved.is_intact() for saved in second.values):

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._array.array import Array, Parameter, backend_of, wrap
 from .._array.compute import Compute
-from .._array.functions import gelu, relu, sigmoid, tanh
+from .._array.functions import gelu, relu, sigmoid, silu, tanh
 from .._array.indexing import take
 from .._array.matmul import matmul
 from .._array.operands import arrays
@@ -17,8 +17,8 @@ from .._array.shapes import axes_of_array
 from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
 from .._base.dtypes import HostArray
 from ._module import Module
-from ._normalizing import scaled_and_shifted, softmax, standardized
-from ._random import dropout_factors, generator, seeded
+from ._normalizing import normalized, softmax
+from ._random import dropout_factors, dropout_key, generator, seeded
 
 
 def _on_cpu(values: HostArray) -> Array:
@@ -117,7 +117,8 @@ class Linear(Module):
         if self._connected is not None:
             self.weight.data.write(np.where(self.weight.mask, self.weight.data.numpy(), 0))
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: Any, residual: Any = None) -> Array:
+        """A residual, of the result's shape, is added in the same pass."""
         x, weight = _with_parameter(x, self.weight)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"{self} got an input of shape {x.shape}")
@@ -126,7 +127,7 @@ class Linear(Module):
             if backend_of(self._connected) is not backend_of(weight):
                 self._connected = wrap(backend_of(weight).upload(self.weight.mask))
             weight = weight * self._connected
-        return matmul(x, weight.T, self.bias)
+        return matmul(x, weight.T, self.bias, residual=residual)
 
     def _arguments(self) -> str:
         return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
@@ -149,7 +150,29 @@ class Embedding(Module):
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
-class LayerNorm(Module):
+class _Norm(Module):
+    bias: Parameter | None = None
+
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float, has_weight: bool) -> None:
+        lengths = integers("normalized_shape", normalized_shape)
+        self.normalized_shape = tuple(count("normalized_shape", n, least=1) for n in lengths)
+        self.eps, self.weight = non_negative("eps", eps), None
+        if flag("elementwise_affine", has_weight):
+            self.weight = Parameter(_on_cpu(np.ones(self.normalized_shape)))
+
+    def _normalized(self, x: Any, centres: bool) -> Array:
+        x, weight = (*arrays(x), None) if self.weight is None else _with_parameter(x, self.weight)
+        axes = len(self.normalized_shape)
+        if x.shape[max(0, x.ndim - axes) :] != self.normalized_shape:
+            raise ValueError(f"{self} got an input of shape {x.shape}")
+        bias = None if self.bias is None else arrays(x, self.bias)[1]
+        return normalized(x, axes, weight, bias, self.eps, centres)
+
+    def _arguments(self) -> str:
+        return str(self.normalized_shape)
+
+
+class LayerNorm(_Norm):
     """Gives the last axes a mean of 0 and a variance of 1, and then a learnt scale and shift."""
 
     def __init__(
@@ -159,28 +182,30 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
     ) -> None:
-        lengths = integers("normalized_shape", normalized_shape)
-        self.normalized_shape = shape = tuple(
-            count("normalized_shape", n, least=1) for n in lengths
-        )
-        self.eps = non_negative("eps", eps)
-        self.weight = self.bias = None
-        if flag("elementwise_affine", elementwise_affine):
-            self.weight = Parameter(_on_cpu(np.ones(shape)))
-            self.bias = Parameter(_on_cpu(np.zeros(shape))) if flag("bias", bias) else None
+        super().__init__(normalized_shape, eps, elementwise_affine)
+        has_bias = elementwise_affine and flag("bias", bias)
+        self.bias = Parameter(_on_cpu(np.zeros(self.normalized_shape))) if has_bias else None
 
     def forward(self, x: Any) -> Array:
-        x, *weight = arrays(x) if self.weight is None else _with_parameter(x, self.weight)
-        first = x.ndim - len(self.normalized_shape)
-        if first < 0 or x.shape[first:] != self.normalized_shape:
-            raise ValueError(f"{self} got an input of shape {x.shape}")
-        y = standardized(x, tuple(range(first, x.ndim)), self.eps)
-        if self.bias is not None:
-            return scaled_and_shifted(*arrays(y, *weight, self.bias))
-        return y * weight[0] if weight else y
+        return self._normalized(x, centres=True)
 
-    def _arguments(self) -> str:
-        return str(self.normalized_shape)
+
+class RMSNorm(_Norm):
+    """Gives the last axes a mean square of 1, and then a learnt scale.
+
+    `eps` is float32's own by default, as in torch.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine)
+
+    def forward(self, x: Any) -> Array:
+        return self._normalized(x, centres=False)
 
 
 class Dropout(Module):
@@ -197,7 +222,7 @@ class Dropout(Module):
         (array,) = arrays(x)
         if not self.training or not (p := up_to_one("p", self.p)):
             return array
-        return array * dropout_factors(array, p, self._generator)
+        return array * dropout_factors(array, p, dropout_key(backend_of(array), self._generator))
 
     def _arguments(self) -> str:
         return str(self.p)
@@ -218,6 +243,13 @@ class GELU(Module):
 
     def forward(self, x: Any) -> Array:
         return gelu(x, self.approximate)
+
+
+class SiLU(Module):
+    """x · sigmoid(x)."""
+
+    def forward(self, x: Any) -> Array:
+        return silu(x)
 
 
 class Tanh(Module):

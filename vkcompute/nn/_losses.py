@@ -1,62 +1,218 @@
 """Losses. Each is one pass over its input, and so is its gradient."""
 
+from functools import partial
 from typing import Any
 
-from .._array.arithmetic import DIFFERENCE_TIMES, NOT_EQUAL, SQUARED_DIFFERENCE, WHERE
+import numpy as np
+
+from .._array.arithmetic import (
+    DIFFERENCE_TIMES,
+    DIVIDE,
+    LESS_EQUAL,
+    MAXIMUM,
+    MULTIPLY,
+    MULTIPLY_ADD,
+    SQUARED_DIFFERENCE,
+    WHERE,
+)
 from .._array.array import Array, backend_of, tensor_of, wrap
-from .._array.autograd import record
-from .._array.operands import apply, arrays, as_row_major, is_integer, type_of
+from .._array.autograd import Fused, record, wants_gradient
+from .._array.functions import SIGMOID
+from .._array.indexing import gathered
+from .._array.matmul import multiply_into, narrowed, product
+from .._array.modes import mode
+from .._array.operands import (
+    apply,
+    arrays,
+    as_floats,
+    as_row_major,
+    computed,
+    filled,
+    is_integer,
+    operands,
+    run,
+    type_of,
+)
 from .._array.ranges import check_indices
 from .._array.reductions import one_over
-from .._base.checks import choice, integers
+from .._base.checks import choice, integers, up_to_one
 from .._base.dtypes import FLOAT32, INT32
-from .._base.tensor import Shape, empty
+from .._base.tensor import broadcast_shape, empty
 from .._kernels.cross_entropy import CrossEntropy
+from .._kernels.elementwise import Elementwise, Function
+
+# A piece of the logits has up to 64 MB, but enough rows to be worth a pass over the weight.
+_MOST_LOGITS, _FEWEST_PIECES, _FEWEST_ROWS = 2**24, 8, 128
+_LIFT = 2.0**14  # Without this factor, small probabilities would vanish in float16.
 
 
 def _check_reduction(reduction: str) -> None:
     choice("reduction", reduction, ("mean", "sum", "none"))
 
 
-def _row_losses(logits: Array, labels: Array) -> Array:
-    def run(shape: Shape, *inputs: Array) -> Array:
-        target = empty(backend_of(inputs[0]), shape)
-        if target.size:
-            backend_of(inputs[0]).launch(CrossEntropy(), [target], [*map(tensor_of, inputs)])
-        return wrap(target)
+def _checked_labels(labels: Array, classes: int, ignore_index: int) -> Array:
+    """In one row, with those that are ignored out of range, where the kernel skips them."""
+    (ignored,) = integers("ignore_index", [ignore_index])
+    check_indices(tensor_of(labels), classes, "label", ignored)
+    flat = as_row_major(labels, INT32).reshape(labels.size)
+    return apply(WHERE, flat == ignored, -1, flat, integers=True) if ignored >= 0 else flat
 
-    def pull_back(g: Array, logits: Array, labels: Array) -> Array:
-        return run(logits.shape, logits, labels, as_row_major(g, FLOAT32))
 
-    rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
-    return record(run(labels.shape, rows, labels), (logits, pull_back, rows, labels))
+def _count(labels: Array) -> Array:
+    return apply(LESS_EQUAL, 0, labels, over=[0], integers=True).reshape(())
 
 
 def cross_entropy(
-    logits: Any, labels: Any, *, ignore_index: int = -100, reduction: str = "mean"
+    logits: Any,
+    labels: Any,
+    *,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Array:
     """−log softmax(logits)[label]. The classes are the last axis, and `labels` has the others.
 
-    A label equal to `ignore_index` adds nothing, and does not count in the mean.
+    A label equal to `ignore_index` adds nothing, and does not count in the mean. `weight` has a
+    factor for each class, and the mean is then over the labels' weights. `label_smoothing` is the
+    share of the target that is spread evenly over all classes.
     """
     _check_reduction(reduction)
-    (ignored,), (logits, labels) = integers("ignore_index", [ignore_index]), arrays(logits, labels)
+    op = CrossEntropy(up_to_one("label_smoothing", label_smoothing))
+    logits, labels, *given = arrays(logits, labels, *[weight] * (weight is not None))
     if not logits.ndim or logits.shape[:-1] != labels.shape or not logits.shape[-1]:
         raise ValueError(
             f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}; they need "
             "the labels' shape and then an axis of classes"
         )
     classes = logits.shape[-1]
-    check_indices(tensor_of(labels), classes, "label", ignored)
-    flat = as_row_major(labels, INT32).reshape(labels.size)
-    if 0 <= ignored < classes:  # The kernel skips what is out of range.
-        flat, ignored = apply(WHERE, flat == ignored, -1, flat, integers=True), -1
-    losses = _row_losses(logits.reshape(labels.size, classes), flat)
-    if reduction == "none":
-        return losses.reshape(labels.shape)
-    if reduction == "sum":
-        return losses.sum()
-    return losses.sum() / apply(NOT_EQUAL, flat, ignored, over=[0], integers=True).reshape(())
+    if given and given[0].shape != (classes,):
+        raise ValueError(
+            f"weight needs one number for each of {classes} classes, not shape {given[0].shape}"
+        )
+    if given and wants_gradient(given[0]):
+        raise ValueError("the class weights get no gradient; detach() them")
+    weights = as_row_major(given[0], FLOAT32) if given else None
+    flat, logits = _checked_labels(labels, classes, ignore_index), logits.reshape(-1, classes)
+    rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
+
+    def pull_back(g: Array, rows: Array, flat: Array, weights: Array | None) -> Array:
+        return computed(op, rows.shape, rows, flat, as_row_major(g, FLOAT32), weights)
+
+    losses = computed(op, flat.shape, rows, flat, None, weights)
+    record(losses, (logits, pull_back, rows, flat, weights))
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses.reshape(labels.shape)
+    if weights is None:
+        return losses.sum() / _count(flat)
+    own = gathered(weights.detach(), apply(MAXIMUM, flat, 0, integers=True), 0)
+    return losses.sum() / apply(WHERE, flat >= 0, own, 0.0, over=[0]).reshape(())
+
+
+def linear_cross_entropy(
+    hidden: Any, weight: Any, labels: Any, ignore_index: int = -100, *, reduction: str = "mean"
+) -> Array:
+    """`cross_entropy(hidden @ weight.T, labels)`, whose logits are never whole in memory.
+
+    `weight` has a row for each class. `reduction` is "mean" or "sum".
+    """
+    choice("reduction", reduction, ("mean", "sum"))
+    hidden, weight, labels = arrays(hidden, weight, labels)
+    if weight.ndim != 2 or hidden.shape != (*labels.shape, weight.shape[1]) or not weight.size:
+        raise ValueError(
+            f"hidden of shape {hidden.shape} does not fit a weight of shape {weight.shape} and "
+            f"labels of shape {labels.shape}; it needs the labels' axes and then the weight's last"
+        )
+    flat, backend = _checked_labels(labels, len(weight), ignore_index), backend_of(hidden)
+    rows, table = (
+        as_floats(hidden.detach()).reshape(-1, weight.shape[1]),
+        as_floats(weight.detach()),
+    )
+    rows, table = narrowed(rows, mode.autocast), narrowed(table, mode.autocast)
+    make = partial(empty, backend) if flat.size else backend.zeros
+    # The gradients of the sum are found now, while each piece of the logits is at hand.
+    d_rows = wrap(make(rows.shape)) if wants_gradient(hidden) else None
+    d_table = wrap(make(table.shape)) if wants_gradient(weight) else None
+    step = max(_FEWEST_ROWS, min(_MOST_LOGITS // len(table), -(-flat.size // _FEWEST_PIECES)))
+    lift = 1.0 if mode.autocast is None else _LIFT
+    losses, lifts = wrap(make(flat.shape)), filled(backend, (min(step, flat.size),), lift)
+    for start in range(0, flat.size, step):
+        own = slice(start, start + step)
+        logits = product(rows[own], table.T)
+        inputs = [tensor_of(logits), tensor_of(flat[own]), None, None]
+        backend.launch(CrossEntropy(), [tensor_of(losses[own])], inputs)
+        if d_rows is not None or d_table is not None:
+            logits = computed(
+                CrossEntropy(), logits.shape, logits, flat[own], lifts[: len(logits)], None
+            )
+            logits = narrowed(logits, mode.autocast)
+        if d_rows is not None:
+            multiply_into(d_rows[own], logits, table, 1 / lift)
+        if d_table is not None:
+            multiply_into(d_table, logits.T, rows[own], 1 / lift, adds=start > 0)
+        del logits, inputs
+
+    def scaled(g: Array, gradient: Array) -> Fused:
+        def plus(*total: Array) -> Array:  # In place, since it may be the largest of all arrays.
+            function = MULTIPLY_ADD if total else MULTIPLY
+            run(Elementwise(function), tensor_of(gradient), gradient, g, *total)
+            return gradient
+
+        return Fused(plus)
+
+    d_hidden = None if d_rows is None else d_rows.reshape(hidden.shape)
+    total = record(losses.sum(), (hidden, scaled, d_hidden), (weight, scaled, d_table))
+    # Without labels the mean is NaN, and the gradients are 0, as in torch.
+    return total if reduction == "sum" else _mean(total, _count(flat))
+
+
+def _mean(total: Array, count: Array) -> Array:
+    def pull_back(g: Array, count: Array) -> Array:
+        return apply(DIVIDE, g, apply(MAXIMUM, count, 1.0))
+
+    return record(apply(DIVIDE, total, count), (total, pull_back, count))
+
+
+def _softplus(x: Any) -> Any:
+    return np.logaddexp(x, np.float32(0))
+
+
+BINARY_CROSS_ENTROPY = Function(45, lambda x, t, w: (1 - t) * _softplus(x) + w * t * _softplus(-x))
+BINARY_CROSS_ENTROPY_SLOPE = Function(
+    46, lambda x, t, w: (1 - t) * SIGMOID.numpy(x) - w * t * SIGMOID.numpy(-x)
+)
+
+
+def binary_cross_entropy_with_logits(
+    logits: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+) -> Array:
+    """−target · log sigmoid(logits) − (1 − target) · log sigmoid(−logits). It does not overflow.
+
+    `weight` multiplies each loss, and `pos_weight` its first term. Both are broadcast.
+    """
+    _check_reduction(reduction)
+    x, target, *factors = operands(
+        *arrays(logits, target), *(1.0 if w is None else w for w in (weight, pos_weight))
+    )
+    if x.shape != target.shape:
+        raise ValueError(f"the logits have shape {x.shape}, and the target {target.shape}")
+    for name, factor in zip(("weight", "pos_weight"), factors, strict=True):
+        if isinstance(factor, Array) and broadcast_shape(factor.shape, x.shape) != x.shape:
+            raise ValueError(f"a {name} of shape {factor.shape} does not fit logits of {x.shape}")
+    if wants_gradient(factors[1]):
+        raise ValueError("pos_weight gets no gradient; detach() it")
+
+    def to_target(g: Array, x: Array, positive: Any) -> Array:
+        at_0, at_1 = (apply(BINARY_CROSS_ENTROPY, x, t, positive) for t in (0.0, 1.0))
+        return apply(DIFFERENCE_TIMES, at_1, at_0, g)
+
+    losses = record(
+        apply(BINARY_CROSS_ENTROPY, x, target, factors[1]),
+        (x, lambda g, *own: g * apply(BINARY_CROSS_ENTROPY_SLOPE, *own), x, target, factors[1]),
+        (target, to_target, x, factors[1]),
+    )
+    losses = losses if weight is None else losses * factors[0]
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Array:

@@ -10,6 +10,7 @@ from .._array.operands import apply
 from .._base.dtypes import FLOAT32, INT32
 from .._base.errors import Error
 from .._base.tensor import iota, row_major
+from .._engine.backend import Backend
 from .._kernels.elementwise import Function
 from .._kernels.random import random_bits
 
@@ -39,10 +40,8 @@ def generator() -> np.random.Generator:
     return _generator
 
 
-def dropout_factors(like: Array, p: float, own: np.random.Generator | None) -> Array:
-    """0 with probability p, and else 1 / (1 − p). Each replay draws a new key for them."""
-
-    backend = backend_of(like)
+def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | int:
+    """A new one, and in a capture a new one at each replay."""
 
     def draw(_: object = None) -> Any:
         return np.array((own or generator()).integers(-(2**31), 2**31, dtype=np.int32))
@@ -50,10 +49,12 @@ def dropout_factors(like: Array, p: float, own: np.random.Generator | None) -> A
     def new_key() -> Array | int:
         return int(draw()) if mode.capture is None else wrap(backend.fed((), INT32, draw))
 
-    key = new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
-    positions, limit = (
-        wrap(iota(backend, like.shape, row_major(like.shape))),
-        round((1 - p) * _RESOLUTION),
-    )
+    return new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
+
+
+def dropout_factors(like: Array, p: float, key: Array | int) -> Array:
+    """0 with probability p, and else 1 / (1 − p)."""
+    positions = wrap(iota(backend_of(like), like.shape, row_major(like.shape)))
+    limit = round((1 - p) * _RESOLUTION)
     scale = 1 / (1 - p) if p < 1 else 0.0
     return apply(RANDOM_BELOW, positions, key, limit, integers=True, type_=FLOAT32, scale=scale)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..._base.dtypes import HostArray, maths_dtype
 from ..._base.tensor import Tensor
-from ..op import Candidate, Operand, SingleUse
+from ..op import Operand, SingleUse
 from .compiled import Compiled
 from .norms import combined, tensor_norm
 from .numpy_loops import Blockwise
@@ -76,11 +76,7 @@ class SumSquares(SingleUse):
         """Its outputs and its inputs."""
         return [partials], [table, *columns[GRADIENTS], *columns[MASKS]]
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(SumSquares._plan)]
-
-    def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_sum_squares
 
         columns = _columns(inputs[1:], len(self._flags))
@@ -107,11 +103,7 @@ class FinishNorms(SingleUse):
         self.data = self._counts, self._clipping = counts, clipping
         self.shape = 1 + len(counts) * clipping.clip_tensor_norm, NORM_WIDTH
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(FinishNorms._plan)]
-
-    def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_finish_norms
 
         plan_finish_norms(plan, self._counts, self._clipping, inputs[0], outputs[0])
@@ -161,11 +153,7 @@ class ApplyRule(SingleUse):
         columns = _columns([*inputs[2:], *outputs], len(self._flags))
         return columns[: len(columns) - self._clears]
 
-    @property
-    def candidates(self) -> Sequence[Candidate]:
-        return [Candidate(ApplyRule._plan)]
-
-    def _plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_update
 
         columns = self._columns(outputs, inputs)

@@ -18,13 +18,14 @@ from ..._base.errors import Error
 from ..._base.tensor import Layout
 from ..._vulkan.blocks import Span
 from ..._vulkan.commands import Command, DivisibleDispatch
-from ..._vulkan.gpu import Gpu
+from ..._vulkan.description import Description
 from ..._vulkan.pipelines import Pipeline
 from ..._vulkan.pools import Allocation, padded
 from ..._vulkan.watchdog import cost_of
 from ..elementwise import nibbles
 from ..op import Operand
-from ..plan import Plan, Region, Relocatable
+from ..plan import Plan, Region, Relocatable, TunedGpu, workgroup_size
+from ..tuning import Candidate, Choice
 from .rule import (
     AVERAGES,
     GRADIENTS,
@@ -67,11 +68,24 @@ class _Variant(NamedTuple):
     stochastic: bool = False
 
 
-def _chunk_elements(gpu: Gpu) -> int:
-    return 16384 if gpu.device.description.info.kind == "software" else 4096
+class _Geometry(NamedTuple):
+    workgroup_size: int
+    chunk_elements: int  # that one workgroup takes
 
 
-def _stretches(gpu: Gpu, layouts: Sequence[Layout | None]) -> Iterator[tuple[int, int]]:
+def _geometries(description: Description) -> dict[str, Candidate[_Geometry]]:
+    size = workgroup_size(description)
+    if description.info.kind == "software":
+        pairs = [(size, 16384), (size, 65536), (2 * size, 16384)]
+    else:
+        pairs = [(size, 4096), (size, 1024), (size, 16384), (size // 2, 2048), (size // 4, 1024)]
+    return {f"{chunk} by {size}": Candidate(_Geometry(size, chunk)) for size, chunk in pairs}
+
+
+UPDATE = Choice("optimizer step", _geometries)
+
+
+def _stretches(gpu: TunedGpu, layouts: Sequence[Layout | None]) -> Iterator[tuple[int, int]]:
     """The start and length of each. Scales pass into another block only with their codes."""
     start, size = 0, cast(Layout, layouts[GRADIENTS]).size
     spans = [(x.offset, gpu.largest_binding // x.type.itemsize) for x in layouts if x is not None]
@@ -81,9 +95,9 @@ def _stretches(gpu: Gpu, layouts: Sequence[Layout | None]) -> Iterator[tuple[int
         start += length
 
 
-def partial_counts(gpu: Gpu, columns: Columns) -> list[int]:
+def partial_counts(gpu: TunedGpu, columns: Columns) -> list[int]:
     """How many partial sums each tensor gets: one for each chunk."""
-    chunk = _chunk_elements(gpu)
+    chunk = gpu.tuning.choose(UPDATE).chunk_elements
     return [
         sum(-(-length // chunk) for _, length in _stretches(gpu, [x and x.layout for x in pair]))
         for pair in zip(columns[GRADIENTS], columns[MASKS], strict=True)
@@ -234,11 +248,12 @@ def _any_mask(columns: Columns) -> Operand | None:
 def plan_sum_squares(
     plan: Plan, flags: Sequence[TensorFlags], table: Operand, partials: Operand, columns: Columns
 ) -> None:
-    chunk, mask, slot = _chunk_elements(plan.gpu), _any_mask(columns), partials.layout.offset // 4
+    size, chunk = plan.gpu.tuning.choose(UPDATE)
+    mask, slot = _any_mask(columns), partials.layout.offset // 4
     stretches = _Stretches(plan, "norm-partial", None, [table, partials], chunk)
     for own, *operands in zip(flags, *columns, strict=True):
         code = operands[GRADIENTS].layout.type.code
-        variant = _Variant(plan.workgroup_size, code, mask is not None, table.layout.shape[1])
+        variant = _Variant(size, code, mask is not None, table.layout.shape[1])
         for start, length in _stretches(plan.gpu, [x and x.layout for x in operands]):
             stretches.add(variant, (length, own.row, slot, 0), operands, start, mask)
             slot += -(-length // chunk)
@@ -270,14 +285,15 @@ def plan_update(
     """`tables` are the hyperparameters and the norms. A binding needs a buffer, even unused."""
     bound = [tables[0], tables[1] or tables[0]]
     mask, end = _any_mask(columns), STATES + len(rule.states)
-    stretches = _Stretches(plan, rule.shader, rule.source, bound, _chunk_elements(plan.gpu))
+    size, chunk = plan.gpu.tuning.choose(UPDATE)
+    stretches = _Stretches(plan, rule.shader, rule.source, bound, chunk)
     for own, tensor, *given in zip(flags, tensors, *columns, strict=True):
         states, scales = (
             (*part, None, None, None)[:MOST_STATES] for part in (given[STATES:end], given[end:])
         )
         operands, weights = [*given[:STATES], *states], given[WEIGHTS].layout.type
         variant = _Variant._make((
-            *(plan.workgroup_size, given[GRADIENTS].layout.type.code, mask is not None),
+            *(size, given[GRADIENTS].layout.type.code, mask is not None),
             *(tables[0].layout.shape[1], weights.code, own.clear_gradient, *clipping),
             *[x is not None for x in operands[AVERAGES:]],
             nibbles(0 if x is None else x.layout.type.code for x in states),

@@ -1,0 +1,155 @@
+"""Every candidate is right, a wrong one is never used, and tuning is kept."""
+
+import numpy as np
+import pytest
+from autodiff import assert_near
+from helpers import counted, normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from shapes import SHAPES, software, with_matrix_units
+
+from vkcompute import ops
+from vkcompute._base import errors
+from vkcompute._cli import candidates, tune
+from vkcompute._cli.main import main
+from vkcompute._kernels import matmul, matmul_kernels
+from vkcompute._kernels.tuning import Candidate, Choice
+from vkcompute._vulkan.pipelines import Pipelines
+
+DEVICES = {"software": software, "card": with_matrix_units, "least": SHAPES["least limits"]}
+# The rows and the columns of the products that are each choice's.
+RANGES = {
+    matmul.LARGE: ((65, 200), (65, 200)),
+    matmul.SMALL: ((5, 16), (1, 150)),
+    matmul.NARROW: ((33, 200), (1, 32)),
+    matmul.FEW: ((1, 1), (1, 300)),
+    matmul.FLOAT16: ((33, 200), (33, 200)),
+}
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The shader and constants of each dispatch that is planned."""
+    used, real = [], Pipelines.shipped
+    monkeypatch.setattr(
+        Pipelines, "shipped", lambda s, *given: used.append(given[:2]) or real(s, *given)
+    )
+    return used
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("choice", RANGES, ids=lambda choice: choice.name)
+def test_every_candidate_for_products(narrowed, description, monkeypatch, kernels, device, choice):
+    monkeypatch.setattr(matmul, "_ENOUGH_TILES", 1)
+    gpu = narrowed(**DEVICES[device](description))
+    backend, dtype = gpu._backend, np.float16 if choice is matmul.FLOAT16 else np.float32
+    assert all(backend.usable(choice).values())
+
+    @settings(max_examples=3)
+    @given(*(st.integers(*own) for own in RANGES[choice]), st.integers(1, 150), st.integers(0, 7))
+    def check(m, n, k, layout):
+        if layout < 4:  # Aligned operands are loaded in another way.
+            m, n, k = (x if x < 4 else -(-x // 4) * 4 for x in (m, n, k))
+        a, b, bias = normal((m, k)).astype(dtype), normal((k, n), 1).astype(dtype), normal(n, 2)
+        left = gpu.array(a.T).T if layout & 1 else gpu.array(a)
+        right = gpu.array(b.T).T if layout & 2 else gpu.array(b)
+        for name, candidate in backend.tuning.candidates(choice).items():
+            with candidates.using(backend, choice, name):
+                assert_near(ops.matmul(left, right, bias), a.astype(float) @ b + bias)
+            (shader, constants), kernel = kernels[-1], candidate.settings
+            if kernel is not matmul_kernels.AS_FLOAT32:
+                assert (shader, constants[1:3], constants[9:]) == (
+                    kernel.shader,
+                    kernel.blocks,
+                    kernel.constants,
+                )
+
+    check()
+
+
+def test_matrix_units_are_a_default_only_where_they_are_known_to_be_good(
+    narrowed, description, kernels
+):
+    if not description.info.matrix_shapes:
+        pytest.skip("this device has no cooperative matrices")
+    for shape, dtype, expected in [
+        (with_matrix_units, np.float16, True),
+        (with_matrix_units, np.float32, False),
+        (SHAPES["discrete"], np.float16, False),
+    ]:
+        x = narrowed(**shape(description)).ones((64, 64), dtype)
+        assert ((x @ x).numpy() == 64).all()
+        assert (kernels[-1][0] == "matmul-cooperative") == expected
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_wrong_candidate_is_never_used_and_is_tried_only_once(
+    narrowed, description, monkeypatch, caplog, captured
+):
+    def with_a_broken_one(description):
+        right = matmul_kernels.for_small(description)
+        kernel = next(iter(right.values())).settings
+        broken = kernel._replace(height=4 * kernel.height)  # It leaves out most tiles.
+        return {"broken": Candidate(broken, matmul_kernels.trials_of(13, 68))} | right
+
+    monkeypatch.setattr(
+        matmul, "SMALL", Choice("small product", with_a_broken_one, matmul.Matmul())
+    )
+    errors.warn_once.cache_clear()
+    a, b, dispatches = normal((13, 8)), normal((8, 68), 1), []
+    for _ in range(2):
+        gpu = narrowed(**software(description), driver_id=900 + captured)
+        multiply, results = (gpu.capture if captured else lambda f: f)(lambda x: x @ b), []
+        work = counted(gpu, lambda g=gpu, f=multiply, r=results: r.append(f(g.array(a))))
+        assert_near(results[0], a.astype(float) @ b)
+        dispatches.append(work.dispatches)
+    assert dispatches == [2, 1]
+    assert '"small product: broken" gives wrong results' in caplog.text
+    monkeypatch.setitem(candidates.WORKLOADS, matmul.SMALL, None)
+    with pytest.raises(errors.Error, match="never used"):
+        dict(candidates.candidate_checks(gpu._backend))["small product: broken"](gpu)
+
+
+def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
+    narrowed, description, monkeypatch, capsys, caplog, kernels
+):
+    def open_device(**fields):
+        return narrowed(**software(description), driver_id=910, **fields)
+
+    def rows_in_use(gpu):
+        assert ((gpu.ones((12, 8)) @ gpu.ones((8, 40))).numpy() == 8).all()
+        return 4 * kernels[-1][1][1]
+
+    def timed(gpu, work, budget, real=tune._seconds):
+        """The work really runs, but the one of 16 rows seems twice as fast."""
+        assert real(gpu, work, 0) > 0
+        return 1 / (1 + (kernels[-1][1][1] == 4))
+
+    monkeypatch.setattr(tune, "WORKLOADS", {matmul.SMALL: candidates.WORKLOADS[matmul.SMALL]})
+    monkeypatch.setattr(tune, "_seconds", timed)
+    gpu = open_device()
+    assert rows_in_use(gpu) == 4
+    tune.run(gpu, 1)
+    output = capsys.readouterr().out
+    assert "16 rows" in output
+    assert rows_in_use(gpu) == rows_in_use(open_device()) == 16
+    assert not caplog.text
+    assert rows_in_use(open_device(driver_build=b"newer")) == 4
+    assert "so it is ignored" in caplog.text
+    path = gpu._backend.device.description.cache_entry("tuning").path
+    assert str(path) in output
+    path.write_bytes(path.read_bytes()[:-2])
+    assert rows_in_use(open_device()) == 4
+
+
+@pytest.mark.slow
+def test_the_command_tunes_every_choice(gpu, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("VKCOMPUTE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tune, "_ROUNDS", 1)
+    try:
+        assert main(["tune", "--device", gpu.device, "--seconds", "0.1"]) == 0
+    finally:
+        gpu._backend.retune({})
+    output = capsys.readouterr().out
+    assert all(name in output for name in ("small product", "optimizer step", str(tmp_path)))
+    assert main(["tune", "--device", "cpu"]) == 1

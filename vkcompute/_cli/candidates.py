@@ -1,0 +1,116 @@
+"""Work that reaches each choice of kernels: small for the selftest, and large for tuning."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import nn, ops
+from .._array.array import Array
+from .._array.compute import Compute, backend_behind
+from .._array.modes import autocast
+from .._base.dtypes import HostArray
+from .._base.errors import Error
+from .._engine.vulkan import VulkanBackend
+from .._kernels import attention, matmul
+from .._kernels.tuning import Choice
+from .._kernels.update.tables import UPDATE
+from ..optim import AdamW
+from .checks import Check
+
+# It makes its arrays, and returns a function that does the work on them. The number is a size:
+# 0 for a check, 1 to time a software driver, and 2 to time a GPU.
+Workload = Callable[[Compute, int], Callable[[], list[Array]]]
+
+
+def _random(compute: Compute, *shape: int, dtype: Any = np.float32) -> Array:
+    """Exact in float16, so that no result depends on how autocast rounds."""
+    values = np.random.default_rng(shape).integers(-64, 65, shape, np.int8) / np.float32(64)
+    return compute.array(values, dtype)
+
+
+def _products(shapes: list[tuple[int, int, int]], dtype: Any = np.float32) -> Workload:
+    def prepare(compute: Compute, size: int) -> Callable[[], list[Array]]:
+        m, k, n = shapes[size]
+        x, w, bias = (_random(compute, *shape, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
+        # The layouts of a linear layer's three products.
+        others = (_random(compute, k, m, dtype=dtype).T, _random(compute, k, n, dtype=dtype))
+        pairs = [(x, w.T), others, (x, others[1])][: 3 if size else 2]
+        return lambda: [ops.matmul(a, b, bias) for a, b in pairs]
+
+    return prepare
+
+
+def _attention(is_narrow: bool) -> Workload:
+    def prepare(compute: Compute, size: int) -> Callable[[], list[Array]]:
+        batch, heads, length = [(1, 2, 70), (1, 4, 256), (4, 12, 1024)][size]
+        x = _random(compute, 3, batch, heads, length, 64)
+
+        def attend() -> list[Array]:
+            inputs = [x[i].detach() for i in range(3)]
+            for own in inputs:
+                own.requires_grad = True
+            # The forms round at different places, so a check has autocast's operands without it.
+            with autocast(enabled=is_narrow and size > 0):
+                q, k, v = [z.astype(np.float16) if is_narrow else z for z in inputs]
+                result = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
+            result.backward(x[0])
+            return [result, *(own.grad for own in inputs)]
+
+        return attend
+
+    return prepare
+
+
+def _update(compute: Compute, size: int) -> Callable[[], list[Array]]:
+    sizes = [[3, 70_001], [2**21] + [768] * 20, [2**23] * 3 + [2**19] * 20 + [768] * 50][size]
+    weights, gradients = ([_random(compute, n) for n in sizes] for _ in range(2))
+    optimizer = AdamW(weights, max_grad_norm=1.0)
+
+    def step() -> list[Array]:
+        optimizer.step(gradients=gradients)
+        return weights
+
+    return step
+
+
+WORKLOADS: dict[Choice[Any], Workload] = {
+    matmul.LARGE: _products([(1030, 8, 1028), (256, 512, 768), (4096, 768, 3072)]),
+    matmul.SMALL: _products([(13, 70, 66), (12, 512, 768), (256, 384, 512)]),
+    matmul.NARROW: _products([(133, 70, 18), (512, 768, 16), (4096, 2048, 16)]),
+    matmul.FEW: _products([(1, 300, 70), (1, 768, 2048), (1, 2048, 8192)]),
+    matmul.FLOAT16: _products([(132, 72, 140), (256, 256, 256), (4096, 768, 3072)], np.float16),
+    attention.ATTENTION: _attention(is_narrow=False),
+    attention.NARROW_ATTENTION: _attention(is_narrow=True),
+    UPDATE: _update,
+}
+
+
+@contextmanager
+def using(backend: VulkanBackend, choice: Choice[Any], name: str) -> Iterator[None]:
+    before = backend.tuning.winners
+    backend.retune(before | {choice.name: name})
+    try:
+        yield
+    finally:
+        backend.retune(before)
+
+
+def _check(choice: Choice[Any], name: str, compute: Compute) -> list[HostArray]:
+    def results() -> list[HostArray]:
+        return [x.numpy() for x in WORKLOADS[choice](compute, 0)()]
+
+    if not isinstance(backend := backend_behind(compute), VulkanBackend):
+        return results()
+    if not backend.usable(choice)[name]:
+        raise Error("it gave wrong results on its first use, and is never used on this device")
+    with using(backend, choice, name):
+        return results()
+
+
+def candidate_checks(backend: VulkanBackend) -> Iterator[tuple[str, Check]]:
+    for choice in WORKLOADS:
+        for name in backend.tuning.candidates(choice):
+            yield f"{choice.name}: {name}", partial(_check, choice, name)
