@@ -203,6 +203,8 @@ def test_a_request_beyond_the_device_never_reaches_the_driver(gpu, spy):
     calls = spy("vkCreateBuffer", "vkAllocateMemory", "vkWaitForFences")
     with pytest.raises(vkc.OutOfMemoryError, match=r"4,294,967,296\.0 MiB.*MiB"):
         gpu.zeros((2**25, 2**25))
+    with pytest.raises(vkc.OutOfMemoryError):
+        gpu.capture(lambda: gpu.ones((2**25, 2**25)))()
     assert not calls
 
 

@@ -139,7 +139,9 @@ def test_attention_of_matrices_with_a_scale_and_of_nothing(anywhere):
     agrees(anywhere, *(lambda *x, f=f: f(*x, scale=0.3) for f in functions), *inputs)
     q, none = anywhere.ones((2, 3, 4)), anywhere.ones((2, 0, 4))
     assert nn.scaled_dot_product_attention(none, q, q).shape == (2, 0, 4)
-    assert not nn.scaled_dot_product_attention(q, none, none).numpy().any()
+    q.requires_grad = True
+    (result := nn.scaled_dot_product_attention(q, none, none)).sum().backward()
+    assert not result.numpy().any() and not q.grad.numpy().any()
 
 
 @pytest.mark.parametrize("captured", [False, True])
@@ -328,6 +330,25 @@ def test_operands_beyond_a_binding_or_a_dispatch(narrowed, description, shape):
         *(normal((170, 36)), normal((36, 36), 1), normal(36, 2)),
     )
     agrees(gpu, nn.rope, their_rope, normal((3, 90, 20)), normal((90, 20), 1), normal((90, 20), 2))
+
+
+def test_views_that_reach_beyond_a_binding(narrowed, description):
+    gpu = narrowed(**SHAPES["tiny and discrete"](description))
+    attentions = nn.scaled_dot_product_attention, F.scaled_dot_product_attention
+    mask, x = normal((32, 32), 1), normal((8, 1, 32, 4))
+    masks = gpu.array(mask), torch.tensor(mask).double()
+    agrees(
+        gpu,
+        *(lambda x, f=f, m=m: f(x, x, x, m.T) for f, m in zip(attentions, masks, strict=True)),
+        x,
+    )
+    agrees(
+        gpu,
+        lambda x, first: ops.concatenate([first, attentions[0](x, x, x)], 2),
+        lambda x, first: torch.cat([first, attentions[1](x, x, x)], 2),
+        *(x[:1], normal((1, 1, 1024, 4))),
+    )
+    agrees(gpu, nn.rope, their_rope, normal((128, 64)), normal((128, 32), 1), normal((128, 32), 2))
 
 
 def test_wrong_arguments_are_named(backend):

@@ -41,6 +41,7 @@ LIBRARIES = {
     "safetensors": {"_base"},
     "platformdirs": {"_base"},
     "ml_dtypes": {"_base", "torch", "_cli"},
+    "tqdm": {"_cli"},
 }
 # An import by a computed name would get past this test.
 MAY_COMPUTE_IMPORTS = {"vkcompute", "vkcompute._base.extras"}

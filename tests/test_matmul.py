@@ -12,6 +12,7 @@ from shapes import SHAPES, discrete, software
 
 import vkcompute as vkc
 from vkcompute import nn, ops
+from vkcompute._array.matmul import multiply_into
 
 
 @pytest.fixture(
@@ -77,6 +78,17 @@ def test_a_gpu_splits_a_long_inner_axis(narrowed, description, shape, inner, dis
     assert work.dispatches == dispatches or shape != "discrete"
     weight, _ = compute.learning.dense_gradients(a, b)
     assert_near(weight, a.T.astype(float) @ b / inner)
+
+
+def test_a_gpu_also_splits_a_product_that_has_terms(narrowed, description):
+    gpu, results = narrowed(**discrete(description)), []
+    a, b, bias, residual = normal((8, 2100)), normal((2100, 12), 1), normal(12), normal((8, 12), 2)
+    own = [*map(gpu.array, (a, b, bias, residual))]
+    work = counted(gpu, lambda: results.append(ops.matmul(*own[:3], residual=own[3])))
+    assert_near(results[0], a.astype(float) @ b + bias + residual)
+    assert work.dispatches == 5
+    multiply_into(results[0], own[0], own[1], scale=-1, adds=True)
+    assert_near(results[0] + 100, bias + residual + 100)
 
 
 def test_a_nan_spoils_only_its_own_row(multiplier):

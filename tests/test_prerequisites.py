@@ -64,7 +64,7 @@ def suite(gpu, tmp_path):
     """Runs the samples under the real conftest.py, without torch. Returns what pytest prints."""
     tests = tmp_path / "tests"
     tests.mkdir()
-    for name in ("conftest.py", "helpers.py", "prerequisites.py"):
+    for name in ("conftest.py", "helpers.py", "prerequisites.py", "shapes.py"):
         shutil.copy(ROOT / "tests" / name, tests)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = vulkan")
     (tmp_path / "sitecustomize.py").write_text(HIDE_TORCH)

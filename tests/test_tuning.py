@@ -110,6 +110,22 @@ def test_a_wrong_candidate_is_never_used_and_is_tried_only_once(
         dict(candidates.candidate_checks(gpu._backend))["small product: broken"](gpu)
 
 
+def test_a_candidate_fails_if_it_leaves_anothers_result_or_does_not_compile(
+    narrowed, description, vk, monkeypatch, caplog
+):
+    def three(description):
+        right, other = (x.settings for x in matmul_kernels.for_small(description).values())
+        kernels = dict(right=right, lazy=right._replace(height=64), refused=other)
+        return {name: Candidate(x, matmul_kernels.trials_of(13, 68)) for name, x in kernels.items()}
+
+    monkeypatch.setattr(matmul, "SMALL", Choice("small product", three, matmul.Matmul()))
+    backend = narrowed(**software(description))._backend
+    assert backend.tuning.is_right(matmul.SMALL, "right")
+    monkeypatch.setattr(vk, "vkCreateComputePipelines", lambda *_: vk.VK_ERROR_UNKNOWN)
+    assert backend.usable(matmul.SMALL) == dict(right=True, lazy=False, refused=False)
+    assert "the driver cannot compile matmul-software" in caplog.text
+
+
 def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
     narrowed, description, monkeypatch, capsys, caplog, kernels
 ):

@@ -43,7 +43,7 @@ def _products(shapes: list[tuple[int, int, int]], dtype: Any = np.float32) -> Wo
     return prepare
 
 
-def _attention(is_narrow: bool) -> Workload:
+def _attention(has_autocast: bool) -> Workload:
     def prepare(compute: Compute, size: int) -> Callable[[], list[Array]]:
         batch, heads, length = [(1, 2, 70), (1, 4, 256), (4, 12, 1024)][size]
         x = _random(compute, 3, batch, heads, length, 64)
@@ -52,9 +52,8 @@ def _attention(is_narrow: bool) -> Workload:
             inputs = [x[i].detach() for i in range(3)]
             for own in inputs:
                 own.requires_grad = True
-            # The forms round at different places, so a check has autocast's operands without it.
-            with autocast(enabled=is_narrow and size > 0):
-                q, k, v = [z.astype(np.float16) if is_narrow else z for z in inputs]
+            q, k, v = inputs
+            with autocast(enabled=has_autocast):
                 result = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
             result.backward(x[0])
             return [result, *(own.grad for own in inputs)]
@@ -82,8 +81,8 @@ WORKLOADS: dict[Choice[Any], Workload] = {
     matmul.NARROW: _products([(133, 70, 18), (512, 768, 16), (4096, 2048, 16)]),
     matmul.FEW: _products([(1, 300, 70), (1, 768, 2048), (1, 2048, 8192)]),
     matmul.FLOAT16: _products([(132, 72, 140), (256, 256, 256), (4096, 768, 3072)], np.float16),
-    attention.ATTENTION: _attention(is_narrow=False),
-    attention.NARROW_ATTENTION: _attention(is_narrow=True),
+    attention.ATTENTION: _attention(has_autocast=False),
+    attention.AUTOCAST_ATTENTION: _attention(has_autocast=True),
     UPDATE: _update,
 }
 

@@ -16,12 +16,14 @@ from .._base.device_info import MatrixShape
 from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
+from .._kernels.attention import AUTOCAST_ATTENTION
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags
 from .candidates import candidate_checks
 from .checks import Check, all_checks
 
 _TOLERANCE = 2e-5
+_AUTOCAST_TOLERANCE = 4e-3  # Attention's forms round to float16 at different places.
 _OFFER = ("features", "matrix_shapes")
 
 
@@ -38,7 +40,8 @@ def _run(name: str, check: Check, gpu: Compute) -> dict[str, Any]:
     except Error as error:
         return {"name": name, "passed": False, "difference": None, "error": repr(error)}
     difference = max(_difference(actual, expected) for actual, expected in pairs)
-    return {"name": name, "passed": difference <= _TOLERANCE, "difference": difference}
+    tolerance = _AUTOCAST_TOLERANCE if name.startswith(AUTOCAST_ATTENTION.name) else _TOLERANCE
+    return {"name": name, "passed": difference <= tolerance, "difference": difference}
 
 
 def report(gpu: Compute) -> dict[str, Any]:

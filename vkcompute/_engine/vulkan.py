@@ -65,13 +65,14 @@ class VulkanBackend(TunedGpu, Backend):
         """Runs it in the middle of planning something else, and so under the lock."""
         forms = [(x.shape, element_type(x.dtype)) for x in trial.inputs] + [(trial.shape, FLOAT32)]
         *given, target = self._allocate(forms)
-        inputs = []
+        result, inputs = np.full(trial.shape, np.nan, np.float32), []
+        # The memory may still hold the same result, from another candidate.
+        self.transfers.write(target.storage.memory, as_bytes(result))
         for tensor, values in zip(given, trial.inputs, strict=True):
             self.transfers.write(tensor.storage.memory, as_bytes(values.ravel("K")))
             strides = tuple(stride // values.itemsize for stride in values.strides)
             inputs.append(tensor.at(strided(values.shape, strides, 0, tensor.layout.type)))
         self._queue(self._new_plan(op, 1, *[x.layout for x in (target, *inputs)]), [target], inputs)
-        result = np.empty(trial.shape, np.float32)
         self.transfers.read(target.storage.memory, as_bytes(result), 0)
         return result
 
@@ -85,7 +86,11 @@ class VulkanBackend(TunedGpu, Backend):
         return self._cached_plan(cast(Hashable, op), len(outputs), *layouts)
 
     def _new_plan(self, op: Op, output_count: int, *layouts: Layout | None) -> Plan:
-        return Plan(self, op, layouts[:output_count], layouts[output_count:])
+        outputs, pool = layouts[:output_count], self.pools.arrays
+        size = max([x.end * x.type.itemsize for x in outputs if x], default=0)
+        if size > pool.capacity:  # Planning takes time in proportion to the size.
+            raise pool.out_of_memory(size)
+        return Plan(self, op, outputs, layouts[output_count:])
 
     def run_under_lock(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         self._queue(self.plan(op, outputs, inputs), outputs, inputs)

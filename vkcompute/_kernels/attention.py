@@ -17,7 +17,7 @@ from .tuning import Candidate, Choice
 
 if TYPE_CHECKING:
     from .._vulkan.description import Description
-    from .plan import Plan
+    from .plan import Plan, Region
 
 QUERY_BLOCK = 256  # The composite takes this many at once. Dropout's numbers depend on it.
 _RESULT, _OF_QUERIES, _OF_KEYS, _OF_VALUES = 0, 1, 2, 4
@@ -36,7 +36,7 @@ def _forms(description: Description) -> dict[str, Candidate[int]]:
 
 
 # Under autocast the composite's products can use matrix units, so it may be the faster there.
-ATTENTION, NARROW_ATTENTION = Choice("attention", _forms), Choice("16-bit attention", _forms)
+ATTENTION, AUTOCAST_ATTENTION = Choice("attention", _forms), Choice("16-bit attention", _forms)
 
 
 def can_fuse(
@@ -44,7 +44,7 @@ def can_fuse(
 ) -> bool:
     if backend.info is None or largest_bytes > backend.largest_binding:
         return False
-    return bool(head_size <= backend.tuning.choose(NARROW_ATTENTION if autocast else ATTENTION))
+    return bool(head_size <= backend.tuning.choose(AUTOCAST_ATTENTION if autocast else ATTENTION))
 
 
 class Attend(NamedTuple):
@@ -89,7 +89,10 @@ def _dispatch(
     words = [heads, heads // groups, queries, keys, float_bits(op.scale), float_bits(factor), 0]
     words += [word for x in strided for word in ((x.offset, *x.strides[:3]) if x else (0,) * 4)]
     bound = [*targets, q, k, v, g, mask, statistics, along, None if is_pushed else key]
-    regions = [x and plan.whole(x)[0] for x in bound]
+    regions: list[Region | None] = []
+    for x in bound:
+        (region,) = [None] if x is None else plan.whole(x)  # `can_fuse` has seen to that.
+        regions.append(region)
     query_tiles, key_tiles = -(-queries // _TILE), -(-keys // _TILE)
     owners = batch * (groups * key_tiles if mode >= _OF_KEYS else heads * query_tiles)
     scores = batch * heads * query_tiles * key_tiles * _TILE**2

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import NUMBER, HostArray
+from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._base.slices import PART_ELEMENTS
 from .loops import Axis, slices
-from .op import Operand, Strided, float_bits
+from .op import Operand, absent, float_bits
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -26,8 +26,7 @@ def _plan(
     op: CrossEntropy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     logits, gradient = inputs[0].layout, inputs[2] is not None
-    absent = Strided(-1, NUMBER, 0, (0,))
-    operands = [absent if x is None else x.over(x.layout.shape) for x in (*outputs, *inputs)]
+    operands = [absent(1) if x is None else x.over(x.layout.shape) for x in (*outputs, *inputs)]
     rows, classes = logits.shape
     workgroup_per_row = classes > (4096 if plan.software else 32)
     size = max(128, plan.workgroup_size) if workgroup_per_row else plan.workgroup_size

@@ -13,7 +13,7 @@ from .._base.dtypes import FLOAT32, INT32, NUMBER, ElementType, HostArray
 from .._base.slices import PART_ELEMENTS, blocks
 from .._base.tensor import Shape, broadcast_shape
 from .loops import Axis, at_rank, axes_of, merged, slices
-from .op import Operand, Strided, float_bits
+from .op import Operand, Strided, absent, float_bits
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -119,7 +119,7 @@ def _converted(operand: Any, dtype: Any) -> Any:
 
 def plan_elementwise(op: Elementwise, plan: Plan, shape: Shape, given: Sequence[Strided]) -> None:
     """`given` has the target and then the inputs."""
-    operands = [*given, *[Strided(-1, NUMBER, 0, (0,) * len(shape))] * 3][:_OPERANDS]
+    operands = [*given, *[absent(len(shape))] * 3][:_OPERANDS]
     axes = merged(axes_of(shape, operands))
     reduced = [index for index, axis in enumerate(axes) if axis.strides[0] == 0]
     if not reduced:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NUMBER, ElementType, HostArray
+from .._base.dtypes import FLOAT32, ElementType, HostArray
 from .._base.slices import PART_ELEMENTS
 from .._base.tensor import Shape
 from . import matmul_kernels as kernels
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
 from .loops import at_rank, axes_of, merged, slices
-from .op import Operand, Strided, float_bits
+from .op import Operand, Strided, absent, float_bits
 from .tuning import Choice
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ _FEW_ROWS, _NARROW, _ENOUGH_TILES = 4, 32, 64
 # has about this many large tiles. One pass of the elementwise shader can add up to 32 parts.
 _TILES_AFTER_A_SPLIT = 256
 _SHORTEST_PART, _MOST_PARTS = 256, 32
+_PARTS_WORTH_A_COPY = 8  # of a bias, a residual or the sum so far
 
 
 def _has_vec4s(shape: Shape, offset: int, strides: Shape, axis: int) -> bool:
@@ -62,34 +63,40 @@ def _loops(outputs: Sequence[Operand], inputs: Sequence[Operand]) -> tuple[Shape
     return (*batch, rows, columns, inner), operands
 
 
-def _parts(shape: Shape) -> int:
+def _part_count(shape: Shape) -> int:
     *_, rows, columns, inner = shape
     tiles = -(-rows // 128) * -(-columns // 128)
     return min(_TILES_AFTER_A_SPLIT // tiles, inner // _SHORTEST_PART, _MOST_PARTS)
 
 
-def _plan_split(plan: Plan, shape: Shape, scale: float, given: Sequence[Strided]) -> None:
+def _plan_split(
+    plan: Plan, shape: Shape, scale: float, given: Sequence[Strided], terms: Sequence[Strided]
+) -> None:
     """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
     target, *factors = (x._replace(strides=x.strides[-3:]) for x in given)
-    (rows, columns, inner), parts = shape[-3:], _parts(shape)
+    (rows, columns, inner), parts = shape[-3:], min(_part_count(shape), _MOST_PARTS - len(terms))
     length = -(-inner // (32 * parts)) * 32  # Whole strips keep the loads aligned.
     whole, rest = divmod(inner, length)
-    stack = (whole + (rest > 0), rows, columns)
+    stack = (whole + (rest > 0) + len(terms), rows, columns)
     partials = plan.allocate(stack, FLOAT32).over(stack)
     operands = [partials._replace(strides=(*partials.strides, 0))]
     operands += [x._replace(strides=(length * x.strides[-1], *x.strides)) for x in factors]
-    _multiply(plan, (whole, rows, columns, length), 1.0, operands)
+    _multiply(plan, (whole, rows, columns, length), scale, operands)
     if rest:
         last = [x._replace(offset=x.offset + whole * x.strides[0]) for x in operands]
-        _multiply(plan, (1, rows, columns, rest), 1.0, last)
+        _multiply(plan, (1, rows, columns, rest), scale, last)
+    for index, term in enumerate(terms, whole + (rest > 0)):
+        layer = partials._replace(offset=index * rows * columns, strides=partials.strides[1:])
+        own = term._replace(strides=term.strides[-3:-1])
+        plan_elementwise(Elementwise(COPY), plan, stack[1:], (layer, own))
     target = target._replace(strides=(0, *target.strides[:2]))
-    plan_elementwise(Elementwise(COPY, scale=scale), plan, stack, (target, partials))
+    plan_elementwise(Elementwise(COPY), plan, stack, (target, partials))
 
 
 def _multiply(
     plan: Plan, shape: Shape, scale: float, given: Sequence[Strided], adds: bool = False
 ) -> None:
-    operands = (*given, *[Strided(-1, NUMBER, 0, (0,) * len(shape))] * 2)[:5]
+    operands = (*given, *[absent(len(shape))] * 2)[:5]
     kernel = _kernel_for(plan, shape, [x.type for x in given[1:3]])
     all_axes = axes_of(shape, operands)
     for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
@@ -140,9 +147,10 @@ class Matmul(NamedTuple):
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         shape, operands = _loops(outputs, inputs)
-        is_plain = len(operands) == 3 and not self.adds and prod(shape[:-3]) == 1
-        if is_plain and not plan.software and shape[-3] > _FEW_ROWS and _parts(shape) > 1:
-            _plan_split(plan, shape, self.scale, operands)
+        terms = operands[:1] if self.adds else operands[3:]
+        may_split = prod(shape[:-3]) == 1 and not plan.software and shape[-3] > _FEW_ROWS
+        if may_split and _part_count(shape) >= (_PARTS_WORTH_A_COPY if terms else 2):
+            _plan_split(plan, shape, self.scale, operands[:3], terms)
         else:
             _multiply(plan, shape, self.scale, operands, self.adds)
 
@@ -184,7 +192,7 @@ FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
 FLOAT16 = Choice("float16 product", kernels.for_float16, Matmul())
 
 
-def _kernel_for(plan: Plan, shape: Shape, types: Sequence[ElementType]) -> kernels.Kernel:
+def _kernel_for(plan: Plan, shape: Shape, types: Sequence[ElementType]) -> kernels.Tiling:
     """`shape` ends with the rows, the columns and the inner length."""
     (rows, columns, _), choose = shape[-3:], plan.gpu.tuning.choose
     if rows <= (1 if plan.software else _FEW_ROWS):

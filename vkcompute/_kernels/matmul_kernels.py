@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._base.tensor import Shape
+from .plan import workgroup_size
 from .tuning import Candidate, Trial
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _GOOD_AT_MATRICES = _RADV, _NVIDIA, _NVK
 _GOOD_AT_LARGE_TILES = _NVIDIA, _NVK
 
 
-class Kernel(NamedTuple):
+class Tiling(NamedTuple):
     shader: str
     workgroup_size: int
     height: int  # of a workgroup's tile of the result
@@ -38,24 +39,19 @@ class Kernel(NamedTuple):
         return prod(shape[:-3]) * -(-shape[-3] // self.height) * -(-shape[-2] // self.width)
 
 
-AS_FLOAT32 = Kernel("", 0, 0, 0, 0, (0, 0), ())  # leaves a product to the other choices
-Candidates = dict[str, Candidate[Kernel]]
-
-
-def _size(description: Description) -> int:
-    limits = description.limits
-    return 256 if min(limits.invocations, limits.workgroup_size[0]) >= 256 else 128
+AS_FLOAT32 = Tiling("", 0, 0, 0, 0, (0, 0), ())  # leaves a product to the other choices
+Candidates = dict[str, Candidate[Tiling]]
 
 
 def _for_gpus(
     description: Description, across: int, blocks: tuple[int, int], depth: int = 16
 ) -> Candidates:
     """Its strips are padded if there is room."""
-    size = _size(description)
+    size = workgroup_size(description)
     down = size // across * blocks[0]
     padding = int((down + across * blocks[1] + 1) * depth <= 1024)
     height, width = 4 * down, 4 * across * blocks[1]
-    kernel = Kernel("matmul-gpu", size, height, width, depth, blocks, (across, depth, padding))
+    kernel = Tiling("matmul-gpu", size, height, width, depth, blocks, (across, depth, padding))
     return {f"{height}x{width}x{depth}": Candidate(kernel)}
 
 
@@ -65,7 +61,7 @@ def _lanes(d: Description) -> int:
 
 
 def _for_software(d: Description, rows: int) -> Candidates:
-    kernel = Kernel("matmul-software", _lanes(d), rows, 64 * _lanes(d), 4, (rows // 4, 16), ())
+    kernel = Tiling("matmul-software", _lanes(d), rows, 64 * _lanes(d), 4, (rows // 4, 16), ())
     return {f"{rows} rows": Candidate(kernel)}
 
 
@@ -74,24 +70,28 @@ def _by_address(d: Description, rows: int, across: int, trials: Any) -> Candidat
         return {}
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
     tile = rows, 4 * size * across, 4
-    kernel = Kernel("matmul-software-addresses", size, *tile, blocks, (min(4, rows),), True, 2**14)
+    kernel = Tiling("matmul-software-addresses", size, *tile, blocks, (min(4, rows),), True, 2**14)
     return {f"{rows}x{kernel.width} by address": Candidate(kernel, trials)}
 
 
 def _in_teams(d: Description, team: int) -> Candidates:
-    kernel = Kernel("matmul-thin", _size(d), 4, 4 * _size(d) // team, 4, (1, 1), (team,))
+    kernel = Tiling(
+        "matmul-thin", workgroup_size(d), 4, 4 * workgroup_size(d) // team, 4, (1, 1), (team,)
+    )
     return {f"teams of {team}": Candidate(kernel)}
 
 
 def trials_of(rows: int, columns: int, dtype: Any = np.float32) -> Callable[[], Iterator[Trial]]:
-    """One with aligned operands that are both transposed, and one with ragged edges."""
+    """A linear layer's three layouts, which compile to different loads, and ragged edges."""
 
     def trials() -> Iterator[Trial]:
         rng = np.random.default_rng(0)
-        for order, inner, n in [("F", 64, columns), ("C", 71, columns - 1)]:
-            shapes = (rows, inner), (inner, n)
-            a, b = (rng.standard_normal(shape).astype(dtype, order) for shape in shapes)  # type: ignore[call-overload]
-            yield Trial((rows, n), [a, b, rng.standard_normal(n, np.float32)])
+        for orders, ragged in [("CF", 0), ("CC", 0), ("FC", 0), ("CC", 1)]:
+            inner, n = 64 + 7 * ragged, columns - ragged
+            shapes = (rows, inner), (inner, n), n, (rows, n)
+            a, b, *terms = (rng.standard_normal(shape, np.float32) for shape in shapes)
+            factors = [x.astype(dtype, order) for x, order in zip((a, b), orders, strict=True)]  # type: ignore[call-overload]
+            yield Trial((rows, n), factors + terms * (orders == "CF"))
 
     return trials
 
@@ -129,6 +129,8 @@ def _cooperative(d: Description) -> Candidates:
     if not sizes or not d.has("shaderFloat16") or d.limits.shared_bytes < 2**15:
         return {}
     n, lanes, found = max(sizes), d.info.subgroup_size, Candidates()
+    if d.info.kind == "software" and lanes != n:  # With wider vectors, lavapipe crashes on them.
+        return {}
     for subgroups, blocks in [((2, 4), (4, 2)), ((2, 2), (4, 4)), ((2, 2), (2, 2))]:
         size = prod(subgroups) * lanes
         height, width = (n * count * own for count, own in zip(subgroups, blocks, strict=True))
@@ -139,10 +141,9 @@ def _cooperative(d: Description) -> Candidates:
             and prod(blocks) * n * n <= 64 * lanes
             and max(height, width) <= size
         ):
-            kernel = Kernel("matmul-cooperative", size, height, width, 32, blocks, (n, *subgroups))
-            found[f"cooperative {height}x{width}"] = Candidate(
-                kernel, trials_of(132, 136, np.float16)
-            )
+            kernel = Tiling("matmul-cooperative", size, height, width, 32, blocks, (n, *subgroups))
+            trials = trials_of(132, 136, np.float16)
+            found[f"cooperative {height}x{width} by {size}"] = Candidate(kernel, trials)
     return found
 
 

@@ -36,6 +36,11 @@ class Operand(NamedTuple):
 NUMBER_LAYOUT = dense((), NUMBER)
 
 
+def absent(rank: int) -> Strided:
+    """Takes the place of an operand that a shader is not given."""
+    return Strided(-1, NUMBER, 0, (0,) * rank)
+
+
 class Op(Protocol):
     """An operation without its operands. It writes to any number of outputs.
 

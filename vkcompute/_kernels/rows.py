@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NUMBER, HostArray
+from .._base.dtypes import FLOAT32, HostArray
 from .._base.tensor import Shape
 from .elementwise import COPY, Elementwise, access, nibbles, plan_elementwise
 from .loops import Axis, Slice, at_rank, axes_of, merged, slices
-from .op import Operand, Strided, float_bits
+from .op import Operand, Strided, absent, float_bits
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -35,19 +35,25 @@ def _team(plan: Plan, rows: int, width: int) -> int:
 
 
 def _over(shape: Shape, operands: Sequence[Operand | None]) -> list[Strided]:
-    absent = Strided(-1, NUMBER, 0, (0,) * len(shape))
-    return [absent if x is None else x.over(shape) for x in (*operands, None, None)[:4]]
+    return [absent(len(shape)) if x is None else x.over(shape) for x in (*operands, None, None)[:4]]
 
 
 def _parts(
-    plan: Plan, shape: Shape, operands: Sequence[Strided], targets: Sequence[int] = (0,)
+    plan: Plan,
+    shape: Shape,
+    operands: Sequence[Strided],
+    targets: Sequence[int] = (0,),
+    within_a_row: Sequence[Axis] = (),
 ) -> Iterator[tuple[list[Axis], Slice]]:
-    """Each has three axes of rows, and then whole rows. The caller has limited their width."""
+    """Each has three axes of rows, and then whole rows. The caller has limited their width.
+
+    `within_a_row` is for operands that a row's columns do not simply step through.
+    """
     *outer, columns = axes_of(shape, operands)
     for rows, offsets in at_rank(merged(outer), [x.offset for x in operands], 3):
-        axes = [*rows, columns]
+        axes = [*rows, *(within_a_row or [columns])]
         for part in slices(plan, axes, operands, offsets, [inf, inf, _MOST_ROWS], targets, 3):
-            yield axes, part
+            yield [*rows, columns], part._replace(shape=(*part.shape[:3], columns.length))
 
 
 def _dispatch(
@@ -58,13 +64,12 @@ def _dispatch(
     operands: Sequence[Strided],
     constants: Sequence[int],
     *,
-    width: int | None = None,
     epsilon: float = 0.0,
     geometry: tuple[int, int] | None = None,
     also_aligned: int = 0,
 ) -> None:
     """`geometry` is the size of a team and the number of workgroups."""
-    size, rows, width = plan.workgroup_size, prod(part.shape[:3]), width or part.shape[3]
+    size, rows, width = plan.workgroup_size, prod(part.shape[:3]), part.shape[3]
     team = _team(plan, rows, width)
     team, groups = geometry or (team, -(-rows * team // size))
     strides = [axis.strides[:4] for axis in axes]
@@ -256,9 +261,11 @@ class Rope(NamedTuple):
         operands = [x.over(shape) for x in (*outputs, inputs[0])] + [
             x.over(table) for x in inputs[1:]
         ]
-        for axes, part in _parts(plan, shape, operands):
+        steps, half = tuple(x.strides[-1] for x in operands), width // 2
+        jumps = tuple(half * step * (i < 2 or table == shape) for i, step in enumerate(steps))
+        for axes, part in _parts(plan, shape, operands, (0,), [Axis(2, jumps), Axis(half, steps)]):
             constants = self.gradient, table != shape
-            _dispatch(plan, "rope", axes, part, operands, constants, also_aligned=width // 2)
+            _dispatch(plan, "rope", axes, part, operands, constants, also_aligned=half)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         half = outputs[0].shape[-1] // 2

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from .._base.dtypes import HostArray
-from .._base.errors import warn_once
+from .._base.errors import ShaderError, warn_once
 from .._base.tensor import Shape
 from .op import Op
 
@@ -96,7 +96,7 @@ class Tuning:
         return self._candidates[choice.name]
 
     def choose(self, choice: Choice[_Settings]) -> _Settings:
-        """Call under the device's lock, if any candidate has trials."""
+        """The settings of the best one that is right. If any has trials, call under the lock."""
         candidates = self.candidates(choice)
         for candidate in candidates.values():
             if candidate in self._on_trial:
@@ -111,7 +111,7 @@ class Tuning:
         )
 
     def is_right(self, choice: Choice[Any], name: str) -> bool:
-        """Call under the device's lock."""
+        """Whether it passes its trials, now or on an earlier day. Call under the lock."""
         candidate, key = self.candidates(choice)[name], f"{choice.name}: {name}"
         if candidate.trials is None:
             return True
@@ -119,6 +119,9 @@ class Tuning:
             self._on_trial.append(candidate)
             try:
                 self._verdicts[key] = all(self._passes(choice.op, x) for x in candidate.trials())
+            except ShaderError as error:
+                warn_once(str(error))
+                self._verdicts[key] = False
             finally:
                 self._on_trial.pop()
             self._description.cache_entry("checked", self._version).store(
@@ -127,8 +130,9 @@ class Tuning:
         if not self._verdicts[key]:
             info = self._description.info
             warn_once(
-                f'The kernel "{key}" gives wrong results on {info.name} with driver {info.driver}, '
-                "so another is used. Please report this, with the output of `vkcompute selftest`."
+                f'The kernel "{key}" gives wrong results, or none, on {info.name} with driver '
+                f"{info.driver}, so another is used. Please report this, with the output of "
+                "`vkcompute selftest`."
             )
         return self._verdicts[key]
 

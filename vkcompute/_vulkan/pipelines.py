@@ -173,7 +173,12 @@ class Pipeline:
             pSpecializationInfo=specialization if constants else vk.NULL,
         )
         info = vk.struct("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
-        self.handle = device.create("Pipeline", cache, 1, info)
+        try:
+            self.handle = device.create("Pipeline", cache, 1, info)
+        except Error as error:
+            if type(error) is Error:  # Neither memory nor the device is at fault.
+                raise ShaderError(f"the driver cannot compile {shader.name}: {error}") from error
+            raise
         device.finalizers.add(self, partial(device.destroy, "Pipeline"), self.handle)
 
 

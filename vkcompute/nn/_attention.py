@@ -11,12 +11,21 @@ from typing import Any, NamedTuple
 
 from .._array.arithmetic import MULTIPLY, WHERE, add_into
 from .._array.array import Array, backend_of, tensor_of, wrap
-from .._array.autograd import record, record_jointly, wants_gradient
+from .._array.autograd import Sparse, record, record_jointly, wants_gradient
 from .._array.backward import summed_to
 from .._array.joining import concatenate
 from .._array.matmul import multiply_into, narrowed, product
 from .._array.modes import mode, no_grad
-from .._array.operands import apply, arrays, as_floats, computed, is_mask, store, with_rows
+from .._array.operands import (
+    apply,
+    arrays,
+    as_floats,
+    computed,
+    converted,
+    is_mask,
+    store,
+    with_rows,
+)
 from .._array.shapes import broadcast_to
 from .._base.checks import finite, flag, up_to_one
 from .._base.dtypes import ElementType
@@ -186,18 +195,20 @@ def scaled_dot_product_attention(
     shape = *batch, heads, q.shape[-2], v.shape[-1]
     mask = [_additive(x, (*shape[:-1], k.shape[-2])) for x in mask]
     if not (prod(shape) and k.shape[-2]):
-        return record(wrap(backend_of(q).zeros(shape)), *[(x, lambda _: None) for x in (q, k, v)])
+        no_change = Sparse(lambda total: None)
+        return record(
+            wrap(backend_of(q).zeros(shape)), *[(x, lambda _: no_change) for x in (q, k, v)]
+        )
 
     q, k, v = inputs = [
         broadcast_to(as_floats(x), (*batch, count, *x.shape[-2:]))
         for x, count in ((q, heads), (k, groups), (v, groups))
     ]
     noise = dropout_key(backend_of(q), None) if op.dropout_p else 0
-    # The kernel's largest operands are these, their gradients and the result.
-    sizes = [
-        4 * prod(shape),
-        *[max(4 * x.size, tensor_of(x).storage.nbytes) for x in inputs + mask],
-    ]
+    # The kernel's largest operands are these, their gradients and the result. To join several
+    # batch axes, it may have to repeat the mask along them.
+    sizes = [4 * prod(shape), *[4 * prod(batch) * prod(x.shape[-3:]) for x in mask if batch[1:]]]
+    sizes += [max(4 * x.size, tensor_of(x).storage.nbytes) for x in inputs + mask]
     is_fused = can_fuse(backend_of(q), max(q.shape[-1], v.shape[-1]), max(sizes), mode.autocast)
     attend = _fused if is_fused and not any(map(wants_gradient, mask)) else _in_blocks
     return attend(op, q, k, v, mask[0] if mask else None, noise).reshape(shape)
@@ -237,6 +248,7 @@ def _fused(op: Attend, q: Array, k: Array, v: Array, mask: Array | None, noise: 
 
     def pull_back(g: Array, wanted: Sequence[bool], result: Array, *given: Any) -> list[Any]:
         g = with_rows(narrowed(g, type_))
+        g = converted(g) if tensor_of(g).storage.nbytes > 4 * g.size else g  # to fit one binding
         along = apply(MULTIPLY, g, result, over=[3])
         gradients = [new(x.shape) for x in given[:3]]
         launch(AttendGradients(op), gradients, *given, g, along)
@@ -244,7 +256,7 @@ def _fused(op: Attend, q: Array, k: Array, v: Array, mask: Array | None, noise: 
 
     inputs = [*map(with_one_batch_axis, (q, k, v))]
     given = [with_rows(narrowed(x, type_)) for x in inputs]
-    own = None if mask is None else with_rows(with_one_batch_axis(mask))
+    own = None if mask is None else with_one_batch_axis(with_rows(mask))
     result = new((*given[0].shape[:3], v.shape[-1]))
     statistics = wrap(empty(backend, (*result.shape[:3], 2)))
     launch(op, [result, statistics], *given, own, noise)
