@@ -2,10 +2,13 @@
 PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 WITH := $(PYTHON) scripts/bootstrap.py
 
-.PHONY: demo test test-drivers hardware lint shaders bench
+.PHONY: demo finetune-demo test test-drivers hardware lint shaders bench
 
 demo:
 	@$(WITH) demo examples/digits.py
+
+finetune-demo:
+	@$(WITH) lm examples/bookings.py $(ARGS)
 
 test:
 	$(WITH) dev -m pytest -q -n auto --maxprocesses 4

@@ -99,6 +99,15 @@ def workloads(gpu, peer):
     for kind in ("float32", "float16")[: 1 + (peer != "cpu")]:
         yield f"GPT-2 step in {kind}, {size}", partial(gpt2_steps, size, kind == "float16"), None
 
+    def lora_steps():
+        import language  # transformers takes seconds to import.
+
+        shape, length = (language.SMALL, 64) if peer == "cpu" else (language.SMOLLM2_1_7B, 1024)
+        return language.random_lora_race(gpu, peer, shape, length, ROUNDS, SECONDS_A_RACE)
+
+    name = "a tiny Llama, 1 x 64" if peer == "cpu" else "a 1.7B Llama in float16, 1 x 1,024"
+    yield f"LoRA step of {name}", lora_steps, None
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)

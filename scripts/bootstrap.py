@@ -26,6 +26,7 @@ OLDEST_PYTHON, OLDEST_TORCH = (3, 10), (2, 6)
 VULKAN = ["libvulkan1", "mesa-vulkan-drivers", "glslang-tools", "vulkan-validationlayers"]
 SYSTEM_PACKAGES = {
     "demo": VULKAN,
+    "lm": VULKAN,
     "dev": [*VULKAN, "git", "spirv-tools", "spirv-cross"],
     "bench": VULKAN,
 }

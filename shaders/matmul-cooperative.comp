@@ -33,10 +33,12 @@ struct Block {
 };
 
 uvec2 four_halves(uint operand, uvec4 at, bool is_vec4) {
+    if (operand == B && nibble(TYPES, B) == NF4) {
+        vec4 values = is_vec4 ? load_vec4(B, at.x) : words(B, at);
+        return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+    }
     if (is_vec4) return operand == A ? a_pairs[at.x / 4] : b_pairs[at.x / 4];
-    uvec4 own = at / 2, bits = uvec4(
-        word(operand, own.x), word(operand, own.y), word(operand, own.z), word(operand, own.w));
-    bits = bits >> at % 2 * 16 & 0xffffu;
+    uvec4 bits = four_words(operand, at / 2) >> at % 2 * 16 & 0xffffu;
     return bits.xz | bits.yw << 16;
 }
 

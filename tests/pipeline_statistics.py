@@ -152,6 +152,11 @@ def products(compute):
         if shape == shapes[0]:
             with vkc.autocast():
                 ops.matmul(a, b)
+        if not turn_a and not turn_b:
+            layer, a.requires_grad = nn.LinearNF4(np.zeros((n, k), "f2")).to(compute), True
+            for enabled in (False, True)[: 1 + (shape == shapes[0])]:
+                with vkc.autocast(enabled=enabled):
+                    layer(a).sum().backward()
         compute.synchronize()
 
 

@@ -82,3 +82,14 @@ def test_an_overflow_lowers_the_loss_scale_and_skips_the_step(maths):
 def test_it_takes_only_16_bit_floats():
     with pytest.raises(ValueError, match="float16"), vkc.autocast("float32"):
         pass
+
+
+def test_one_autocast_serves_many_blocks_and_a_wrong_type_is_named():
+    x, context = vkc.Compute("cpu").array([[1.0001]]), vkc.autocast(torch.float16)
+    for _ in range(2):
+        with context, context:
+            assert float(x @ x) == 1
+        assert float(x @ x) > 1
+    for wrong in ("cuda", None, lambda x: x):
+        with pytest.raises(ValueError, match="autocast takes"):
+            vkc.autocast(wrong)

@@ -356,6 +356,8 @@ def test_wrong_arguments_are_named(backend):
     for call, error, message in [
         (lambda: attend(x, x[:, :3], x[:, :3]), ValueError, "4 query heads cannot share 3"),
         (lambda: attend(x, x[..., :4], x), ValueError, "the query's size"),
+        (lambda: attend(x, x[:, :2], x), ValueError, "as many key heads as value heads"),
+        (lambda: nn.rope(x, x[0, 0, :2], x[0, 0, :2]), ValueError, "cos and sin of shapes"),
         (lambda: attend(x, x[0], x), ValueError, "same number of axes"),
         (lambda: attend(x, x, x, np.ones((2, 3), bool)), ValueError, "mask of shape"),
         (lambda: attend(x, x, x, np.ones((3, 3), int)), TypeError, "mask != 0"),

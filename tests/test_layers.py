@@ -10,6 +10,8 @@ from pathlib import PurePath
 import pytest
 from helpers import ROOT
 
+import vkcompute
+
 PACKAGE = ROOT / "vkcompute"
 SOURCES = {p.relative_to(PACKAGE): p.read_text("utf-8") for p in PACKAGE.rglob("*.py")}
 CORE = ["_base", "_vulkan", "_kernels", "_engine", "_array"]
@@ -22,7 +24,8 @@ LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "torch": [*CORE, "learning", "optim"],
     "thinc": [*CORE, "learning"],
     "__init__": [*CORE, "ops", "nn", "learning", "optim"],
-    "_cli": [*CORE, "ops", "nn", "optim", "__version__"],
+    "lm": [*vkcompute.__all__],
+    "_cli": [*CORE, "ops", "nn", "optim", "lm", "__version__"],
     "__main__": ["_cli"],
 }
 THE_ONE_WAY_UP = (
@@ -38,10 +41,12 @@ LIBRARIES = {
     "llvmlite": {"_kernels"},
     "torch": {"torch"},
     "thinc": {"thinc"},
-    "safetensors": {"_base"},
+    "safetensors": {"_base", "lm"},
     "platformdirs": {"_base"},
-    "ml_dtypes": {"_base", "torch", "_cli"},
-    "tqdm": {"_cli"},
+    "ml_dtypes": {"_base", "torch", "_cli", "lm"},
+    "tqdm": {"_cli", "lm"},
+    "psutil": {"_cli"},
+    **{x: {"lm"} for x in ("filelock", "huggingface_hub", "jinja2", "matplotlib", "transformers")},
 }
 # An import by a computed name would get past this test.
 MAY_COMPUTE_IMPORTS = {"vkcompute", "vkcompute._base.extras"}
@@ -78,6 +83,8 @@ def imported(path, source):
 
 def may_import(own, name):
     top, layer, *_ = *name.split("."), None
+    if top == "vkcompute" and own == "lm" and layer != own and "._" in name:
+        return False  # Users could have written it.
     if top == "vkcompute":
         return layer in (own, *LAYERS[own])
     if top in LIBRARIES:
@@ -142,6 +149,8 @@ def test_the_check_finds_a_circle_within_a_layer(back):
         ("optim/_adam.py", "def f():\n    from .. import nn"),
         ("_array/array.py", "import vkcompute.optim"),
         ("nn/_module.py", "import torch.nn"),
+        ("lm/_model.py", "from ..nn._module import Module"),
+        ("lm/_model.py", "from .._base import files"),
         ("optim/_adam.py", "import transformers"),
         ("optim/_adam.py", "importlib.import_module(name)"),
         ("optim/_prepared.py", "on_gpu = backend.info is not None"),

@@ -13,6 +13,7 @@ layout(constant_id = 7) const uint TERMS = 2;  // none, the bias, or that and th
 layout(constant_id = 8) const uint TYPES = 0;  // four bits for each operand
 
 #include "formats.glsl"
+#include "nf4.glsl"
 
 // The axis along which an operand has whole, aligned vec4s. Outer means A's rows or B's columns.
 const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
@@ -45,6 +46,8 @@ layout(push_constant) uniform Constants {
 #ifdef BY_ADDRESS
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Vec4s { vec4 items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer Pairs { uvec2 items[]; };
+layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint items[]; };
+#define b_words Words(addresses[B]).items
 #define a_vec4s Vec4s(addresses[A]).items
 #define b_vec4s Vec4s(addresses[B]).items
 #define a_pairs Pairs(addresses[A]).items
@@ -69,6 +72,10 @@ Tile find_tile(uint height, uint width) {
 vec4 load_vec4(uint operand, uint at) {
     uint type = nibble(TYPES, operand);
     if (type == FLOAT32) return operand == A ? a_vec4s[at / 4] : b_vec4s[at / 4];
+    if (operand == B && type == NF4) {
+        uvec4 codes = uvec4(b_words[NF4_CODE_WORD(at)] >> at % 8 * 4);
+        return nf4_values(codes >> uvec4(0, 4, 8, 12)) * uintBitsToFloat(b_words[NF4_SCALE_WORD(at)]);
+    }
     return uintBitsToFloat(widen(operand == A ? a_pairs[at / 4] : b_pairs[at / 4], type));
 }
 
@@ -76,11 +83,17 @@ uint word(uint operand, uint at) {
     return operand == A ? a_words[at] : operand == B ? b_words[at] : bias_words[at];
 }
 
+uvec4 four_words(uint operand, uvec4 at) {
+    return uvec4(word(operand, at.x), word(operand, at.y), word(operand, at.z), word(operand, at.w));
+}
+
 vec4 words(uint operand, uvec4 at) {
     uint type = nibble(TYPES, operand);
-    uvec4 own = type == FLOAT32 ? at : at / 2;
-    uvec4 bits = uvec4(
-        word(operand, own.x), word(operand, own.y), word(operand, own.z), word(operand, own.w));
+    if (operand == B && type == NF4) {
+        vec4 scales = uintBitsToFloat(four_words(B, NF4_SCALE_WORD(at)));
+        return nf4_values(four_words(B, NF4_CODE_WORD(at)) >> at % 8 * 4) * scales;
+    }
+    uvec4 bits = four_words(operand, type == FLOAT32 ? at : at / 2);
     if (type != FLOAT32) bits = bits >> at % 2 * 16 & 0xffffu;
     if (type == FLOAT16) bits = float16_to_bits(bits);
     return uintBitsToFloat(type == BFLOAT16 ? bits << 16 : bits);

@@ -1,5 +1,7 @@
 """Reverse-mode differentiation: one walk over the graph, from the latest node to the earliest."""
 
+from collections import Counter
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
@@ -11,7 +13,7 @@ from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import CHANGED, Fused, Node, Sparse, source_of
-from .modes import no_grad, refuse_reading
+from .modes import mode, no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
 
 
@@ -38,9 +40,9 @@ def _first_gradient(result: Array, given: Any) -> Array:
     return converted(gradient, FLOAT32)
 
 
-def _check_graph(root: Any) -> None:
-    """Before any of it is freed."""
-    waiting, seen = [root], {id(root)}
+def _checked_graph(root: Any) -> Counter[int]:
+    """Checks it before any of it is freed. Counts the edges to each source, by its id."""
+    waiting, uses = [root], Counter[int]()
     while waiting:
         if not isinstance(node := waiting.pop(), Node):
             continue
@@ -49,9 +51,10 @@ def _check_graph(root: Any) -> None:
         for edge in node.edges:
             if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
                 raise Error(CHANGED)
-            if id(edge.source) not in seen:
-                seen.add(id(edge.source))
+            if id(edge.source) not in uses:
                 waiting.append(edge.source)
+            uses[id(edge.source)] += 1
+    return uses
 
 
 def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
@@ -64,7 +67,8 @@ def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
     )
 
 
-def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
+def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tuple[Any, Array]]:
+    """Each comes as soon as it is complete."""
     # By the id of a source: that, its gradient so far, and whether no other array shares that.
     gradients: dict[int, tuple[Any, Array, bool]] = {}
     waiting: list[tuple[int, Node]] = []
@@ -98,7 +102,11 @@ def _leaf_gradients(root: Any, first: Array) -> list[tuple[Any, Array]]:
             saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
             if (term := pull_back(gradient, *saved)) is not None:
                 send(source, shape, term, is_own and _is_rearranged(term, gradient, shape))
-    return [(leaf, gradient) for leaf, gradient, _ in gradients.values()]
+            del term, saved
+            uses[key := id(source)] -= 1
+            if not uses[key] and not isinstance(source, Node) and key in gradients:
+                yield gradients.pop(key)[:2]
+    yield from (own[:2] for own in gradients.values())  # The root may be a leaf.
 
 
 def _check_accumulator(leaf: Any, gradient: Array) -> None:
@@ -135,11 +143,22 @@ def backward(self: Array, gradient: Any = None) -> None:
             "or it was made under no_grad() or in a captured function"
         )
     root = source_of(*arrays(self))
-    _check_graph(root)
-    with held, no_grad():
-        leaves = interruptible(lambda: _leaf_gradients(root, _first_gradient(self, gradient)))
-        for leaf, total in leaves:
+    uses, adopted = _checked_graph(root), set[Storage]()
+
+    def walk() -> list[tuple[Any, Array]]:
+        """All the gradients change together, or none. A capture is all or nothing anyway."""
+        waiting = []
+        for leaf, total in _leaf_gradients(root, _first_gradient(self, gradient), uses):
             _check_accumulator(leaf, total)
-        adopted: set[Storage] = set()
+            old = leaf.grad
+            if mode.capturing and isinstance(old, Array) and not tensor_of(old).storage.saved:
+                _accumulate(leaf, total, adopted)  # This way it takes no memory until the end.
+            else:
+                waiting.append((leaf, total))
+            del total
+        return waiting
+
+    with held, no_grad():
+        leaves = interruptible(walk)
         for leaf, total in leaves:
             _accumulate(leaf, total, adopted)

@@ -2,8 +2,8 @@
 
 import threading
 from _thread import RLock
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator
 from functools import wraps
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -88,6 +88,7 @@ class _Mode(threading.local):
 
     def __init__(self) -> None:
         self.no_grad = NoGrad()
+        self.outer_autocasts: list[ElementType | None] = []
 
 
 mode = _Mode()
@@ -102,20 +103,24 @@ def tracks_gradients() -> bool:
     return not mode.no_grad._is_owned()
 
 
-@contextmanager
-def autocast(dtype: Any = "float16", enabled: bool = True) -> Iterator[None]:
+class autocast(ContextDecorator):
     """In this block, products round their operands to "float16" or "bfloat16".
 
     They still sum in float32 and give float32, and so do the products of their gradients.
     """
-    type_, before = named_type(dtype), mode.autocast
-    if not type_.is_shader_float or type_.itemsize != 2:
-        raise ValueError(f'autocast takes "float16" or "bfloat16", not {type_}')
-    try:
-        mode.autocast = type_ if flag("enabled", enabled) else None
-        yield
-    finally:
-        mode.autocast = before
+
+    def __init__(self, dtype: Any = "float16", enabled: bool = True) -> None:
+        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+        if name not in ("float16", "bfloat16"):
+            raise ValueError(f'autocast takes "float16" or "bfloat16", not {dtype!r}')
+        self._type = named_type(name) if flag("enabled", enabled) else None
+
+    def __enter__(self) -> None:
+        mode.outer_autocasts.append(mode.autocast)
+        mode.autocast = self._type
+
+    def __exit__(self, *exception: object) -> None:
+        mode.autocast = mode.outer_autocasts.pop()
 
 
 def settings() -> tuple[object, ...]:

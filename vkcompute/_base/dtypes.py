@@ -18,13 +18,19 @@ NO_CODE = 15
 class ElementType:
     """A NumPy type and what shaders can do with it. There is one object for each."""
 
-    __slots__ = ("code", "dtype", "is_integer", "is_readable", "is_shader_float", "itemsize")
-
-    def __init__(self, dtype: DType, code: int) -> None:
+    def __init__(self, dtype: DType, code: int, block: tuple[int, int] | None = None) -> None:
+        """A quantized type lies in blocks, each of so many elements and bytes."""
         self.dtype, self.code, self.itemsize = dtype, code, dtype.itemsize
+        self.block_elements, self.block_bytes = block or (1, self.itemsize)
         self.is_integer = dtype.kind in "biu"
         self.is_shader_float = code <= _LAST_FLOAT
         self.is_readable = code <= _LAST_READABLE  # by arithmetic; any type can be copied
+
+    def bytes_for(self, elements: int) -> int:
+        return -(-elements // self.block_elements) * self.block_bytes
+
+    def elements_in(self, size: int) -> int:
+        return size // self.block_bytes * self.block_elements
 
     def __deepcopy__(self, memo: object) -> "ElementType":
         return self
@@ -43,6 +49,8 @@ FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, BOOL = (
 )
 # The result of a comparison. Users see int32, but `~` negates it and it cannot be an index.
 MASK = ElementType(INT32.dtype, INT32.code)
+# Only the right operand of a product has this type. Its tensor is one of int32 words.
+NF4 = ElementType(FLOAT32.dtype, 9, block=(64, 36))
 # Operands with no memory: a Python number, and integers that equal their own positions.
 NUMBER, IOTA = ElementType(INT32.dtype, 13), ElementType(INT32.dtype, 14)
 

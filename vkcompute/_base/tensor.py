@@ -70,6 +70,11 @@ def broadcast_shape(*shapes: Shape) -> Shape:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)
+
+
 _broadcast_shapes = lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 

@@ -133,6 +133,16 @@ def _products(compute: Compute) -> list[HostArray]:
     return results
 
 
+def _quantized(compute: Compute) -> list[HostArray]:
+    rng, results = np.random.default_rng(0), []
+    for rows, inputs, outputs in ((1, 70, 33), (72, 128, 68)):
+        x = compute.array(rng.standard_normal((rows, inputs), np.float32), requires_grad=True)
+        y = nn.LinearNF4(rng.standard_normal((outputs, inputs))).to(compute)(x)
+        y.backward(y.detach())
+        results += [y.numpy(), x.grad.numpy()]
+    return results
+
+
 def _transformer(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
     x, angles = (
@@ -178,6 +188,7 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "functions and reductions", _functions
     yield "indexing and 16-bit arrays", _indexing
     yield "matrix products", _products
+    yield "4-bit weights", _quantized
     yield "a transformer's operations", _transformer
     yield "a captured network", _network
     for name, cls in classes().items():

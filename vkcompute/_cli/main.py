@@ -11,7 +11,7 @@ from .._base.errors import Error, NoDeviceError
 from .._engine.devices import choose, device_name
 from .._engine.runtime import runtime
 from .._vulkan.loader import what_to_install
-from . import bench, selftest, tune
+from . import bench, language, selftest, tune
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--seconds", type=float, default=40, help="to spend on timing, besides compiling"
     )
     tuning.set_defaults(run=_run_tune)
+    language.add_commands(commands)
     parser.set_defaults(run=_info, device=None)
     arguments = parser.parse_args(argv)
     try:

@@ -3,11 +3,11 @@
 import sys
 import time
 from collections.abc import Callable
+from math import inf
 from statistics import median
 from typing import Any
 
 from .._array.compute import Compute, backend_behind
-from .._base.checks import positive
 from .._base.errors import Error, OutOfMemoryError
 from .._engine.vulkan import VulkanBackend
 from .._kernels.tuning import Choice
@@ -49,11 +49,15 @@ def run(gpu: Compute, seconds: float) -> None:
 
     if not isinstance(backend := backend_behind(gpu), VulkanBackend):
         raise Error("tune chooses among a Vulkan device's kernels; choose a Vulkan device")
+    if not 0 < seconds < inf:
+        raise Error(f"--seconds must be a number above 0, not {seconds}")
     print(f"Tuning {gpu.name}. Other programs that use it meanwhile would spoil the times.")
     usable = {c: [name for name, ok in backend.usable(c).items() if ok] for c in WORKLOADS}
     races = {choice: names for choice, names in usable.items() if len(names) > 1}
+    for choice in [choice for choice in usable if choice not in races]:
+        print(f"{choice.name:22}{usable[choice][0]:24}the only candidate here")
     turns, winners = _ROUNDS * sum(map(len, races.values())), dict[str, str]()
-    budget = positive("--seconds", seconds) / turns
+    budget = seconds / turns
     with tqdm(total=turns, file=sys.stderr, leave=False, unit="turn") as bar:
         for choice, names in races.items():
             bar.set_description(choice.name)

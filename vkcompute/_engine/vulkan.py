@@ -61,6 +61,10 @@ class VulkanBackend(TunedGpu, Backend):
         """Whether each of its candidates that the device can run gives right results."""
         return {name: self.tuning.is_right(choice, name) for name in self.tuning.candidates(choice)}
 
+    @exclusive
+    def chosen(self, choice: Choice[Any]) -> Any:
+        return self.tuning.choose(choice)
+
     def _try(self, op: Op, trial: Trial) -> HostArray:
         """Runs it in the middle of planning something else, and so under the lock."""
         forms = [(x.shape, element_type(x.dtype)) for x in trial.inputs] + [(trial.shape, FLOAT32)]

@@ -107,6 +107,9 @@ def _longest_for_links(plan: Plan, outer: Sequence[Axis]) -> list[float]:
 def _link(plan: Plan, axes: list[Axis], part: Slice, operands: list[Strided]) -> Operand:
     lines = (n if axis.strides[2] else 1 for n, axis in zip(part.shape[:2], axes, strict=False))
     links = plan.allocate((*lines, part.shape[2]), INT32, "links")
+    if part.shape[2] == 1:  # as for one token of a key-value cache
+        plan.fill(plan.whole(links)[0], 0)
+        return links
     regions = [*plan.whole(links), *part.regions[1:]]
     own = part._replace(shape=(*links.layout.shape, 1, 1), regions=regions)
     _dispatch(plan, _LINK, axes, own, operands, links)

@@ -8,7 +8,7 @@ from operator import mul
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.tensor import Shape, extent
-from .op import Strided
+from .op import Strided, alignment
 
 if TYPE_CHECKING:
     from .plan import Plan, Region
@@ -85,11 +85,12 @@ def slices(
                 part.regions.append(None)
                 part.offsets.append(first)
                 continue
-            ends = first * type_.itemsize, (first + extent(shape, strides)) * type_.itemsize
-            region, start, copies = plan.binding(slot, *ends, purpose=("window", index))
+            start = type_.bytes_for(first - first % alignment(type_))
+            stop = type_.bytes_for(first + extent(shape, strides))
+            region, copies = plan.binding(slot, start, stop, purpose=("window", index))
             copies_back += copies * (index in targets)
             part.regions.append(region)
-            part.offsets.append(first - start // type_.itemsize)
+            part.offsets.append(first - type_.elements_in(start))
         yield part
         for source, target in copies_back:
             plan.copy(source, target)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, ElementType, HostArray
-from .._base.slices import PART_ELEMENTS
+from .._base.dtypes import FLOAT32, NF4, ElementType, HostArray
+from .._base.slices import BLOCK_ELEMENTS, PART_ELEMENTS
 from .._base.tensor import Shape
 from . import matmul_kernels as kernels
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
@@ -157,32 +157,36 @@ class Matmul(NamedTuple):
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), (a, b, *terms) = outputs, inputs
         with np.errstate(all="ignore"):
-            # To add to a large output, a piece of it at a time stays in the cache.
-            for rows in _pieces(result if self.adds and a.itemsize == 4 else a, -2, self.adds):
-                left = a[..., rows, :].astype(np.float32, copy=False)
-                for columns in _pieces(b, -1):
-                    right, own = (
-                        b[..., columns].astype(np.float32, copy=False),
-                        result[..., rows, columns],
-                    )
-                    part = np.matmul(left, right, out=None if self.adds else own)
-                    if self.scale != 1:
-                        part *= self.scale
-                    if self.adds:
-                        own += part
+            if b.itemsize < 4 and b.ndim == 2 and b.strides[0] > b.strides[1] and a.itemsize == 4:
+                # Whole rows of b are the quickest to widen, so this takes the inner axis in parts.
+                for inner in pieces(len(b), b.shape[1], prod(a.shape[:-1])):
+                    own = self._replace(adds=self.adds or inner.start > 0)
+                    own._in_pieces(result, a[..., inner], b[inner].astype(np.float32))
+            else:
+                self._in_pieces(result, a, b)
             for term in terms:
                 result += term
 
+    def _in_pieces(self, result: HostArray, a: HostArray, b: HostArray) -> None:
+        """A 16-bit operand is widened a piece at a time, and a large output is added to so."""
+        (height, width), whole = result.shape[-2:], [slice(None)]
+        across = a if a.itemsize < 4 else result if self.adds else None
+        for rows in whole if across is None else pieces(height, across.size // height):
+            left = a[..., rows, :].astype(np.float32, copy=False)
+            for columns in whole if b.itemsize == 4 else pieces(width, b.size // width, height):
+                right = b[..., columns].astype(np.float32, copy=False)
+                own = result[..., rows, columns]
+                part = np.matmul(left, right, out=None if self.adds else own)
+                if self.scale != 1:
+                    part *= self.scale
+                if self.adds:
+                    own += part
 
-def _pieces(operand: HostArray, axis: int, always: bool = False) -> list[slice]:
-    """A 16-bit operand is widened a piece at a time."""
-    length = operand.shape[axis]
-    step = (
-        length
-        if operand.itemsize == 4 and not always
-        else max(1, PART_ELEMENTS * length // operand.size)
-    )
-    return [slice(start, start + step) for start in range(0, length, step)]
+
+def pieces(count: int, size: int, uses: float = inf) -> list[slice]:
+    """Of `count` lines of this size. If each element has few uses, a piece fits the cache."""
+    step = max(1, (2 * BLOCK_ELEMENTS if uses <= _FEW_ROWS else PART_ELEMENTS) // size)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 LARGE = Choice("large product", kernels.for_large, Matmul())
@@ -199,7 +203,9 @@ def _kernel_for(plan: Plan, shape: Shape, types: Sequence[ElementType]) -> kerne
         return choose(FEW)
     if columns <= _NARROW < rows:
         return choose(NARROW)
-    is_float16 = min(rows, columns) > _NARROW and all(x.dtype == np.float16 for x in types)
+    is_float16 = min(rows, columns) > _NARROW and all(
+        x.dtype == np.float16 or x is NF4 for x in types
+    )
     if is_float16 and (kernel := choose(FLOAT16)) is not kernels.AS_FLOAT32:
         return kernel
     if plan.software:

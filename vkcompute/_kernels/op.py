@@ -2,10 +2,12 @@
 
 import array
 from collections.abc import Sequence
+from math import lcm
 from typing import Any, NamedTuple, Protocol
 
 from .._base.dtypes import IOTA, NUMBER, ElementType
 from .._base.tensor import Layout, Shape, dense
+from .._vulkan.blocks import ALIGNMENT
 
 Number = int | float
 
@@ -34,6 +36,11 @@ class Operand(NamedTuple):
 
 
 NUMBER_LAYOUT = dense((), NUMBER)
+
+
+def alignment(type_: ElementType) -> int:
+    """A binding may start at each multiple of this many elements."""
+    return type_.elements_in(lcm(ALIGNMENT, type_.block_bytes))
 
 
 def absent(rank: int) -> Strided:

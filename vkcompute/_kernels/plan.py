@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, cast
 
 from .._base.dtypes import UINT8, ElementType, HostArray
 from .._base.tensor import Shape, dense, extent
-from .._vulkan.blocks import ALIGNMENT, Span
+from .._vulkan.blocks import Span
 from .._vulkan.commands import Command, CopyBuffer, DivisibleDispatch, FillBuffer
 from .._vulkan.description import Description
 from .._vulkan.gpu import Gpu
 from .._vulkan.pools import padded
 from .._vulkan.watchdog import SECONDS_PER_FLOP, cost_of, seconds_per_byte
-from .op import Op, Operand, Strided, float_bits
+from .op import Op, Operand, Strided, alignment, float_bits
 from .tuning import Tuning
 
 
@@ -89,15 +89,14 @@ class Plan:
 
     def binding(
         self, slot: int, start: int, stop: int, purpose: object
-    ) -> tuple[Region, int, list[tuple[Region, Region]]]:
-        """One region with these bytes of an operand, and the byte at which it starts.
+    ) -> tuple[Region, list[tuple[Region, Region]]]:
+        """One region with these bytes of an operand, whose start is aligned.
 
-        What straddles two blocks is copied to scratch memory. The copies that undo that come third.
+        What straddles two blocks is copied to scratch memory. The copies that undo that follow.
         """
-        start = start // ALIGNMENT * ALIGNMENT
         regions = self.regions(slot, start, size := padded(stop - start))
         if len(regions) == 1:
-            return regions[0], start, []
+            return regions[0], []
         window = self.allocate((size,), UINT8, purpose).slot
         parts = [
             Region(window, 0, at, x.size)
@@ -105,17 +104,15 @@ class Plan:
         ]
         for region, part in zip(regions, parts, strict=True):
             self.copy(region, part)
-        return Region(window, 0, 0, size), start, [*zip(parts, regions, strict=True)]
+        return Region(window, 0, 0, size), [*zip(parts, regions, strict=True)]
 
     def capacity(self, operand: Strided, shape: Sequence[int]) -> float:
         """How many of its elements in a row one binding can hold, wherever they start."""
-        largest, size = self.gpu.largest_binding, operand.type.itemsize
-        if (
-            not operand.has_memory
-            or (operand.offset + extent(shape, operand.strides)) * size <= largest
-        ):
+        largest, type_ = self.gpu.largest_binding, operand.type
+        end = operand.offset + extent(shape, operand.strides)
+        if not operand.has_memory or type_.bytes_for(end) <= largest:
             return inf
-        return (largest - ALIGNMENT) // size
+        return type_.elements_in(largest) - alignment(type_)
 
     def regions(self, slot: int, start: int, size: int) -> list[Region]:
         """Those that hold these bytes of an operand."""

@@ -146,6 +146,13 @@ class Heaps:
             self._used[heap] += size
         return block
 
+    def free_bytes(self) -> int:
+        """That arrays can still take without a spill."""
+        return sum(
+            min(self._available(heap), self._budget(heap) if self.heeds_budget else 2**63)
+            for heap in self._device.description.own_heaps
+        )
+
     def _available(self, heap: int) -> int:
         return self._ceilings[heap] - self._used[heap]
 

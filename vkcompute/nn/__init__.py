@@ -24,6 +24,7 @@ from ._layers import (
 from ._losses import binary_cross_entropy_with_logits, cross_entropy, linear_cross_entropy, mse_loss
 from ._module import Module
 from ._normalizing import log_softmax, softmax
+from ._quantized import LinearNF4
 from ._random import manual_seed
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Identity",
     "LayerNorm",
     "Linear",
+    "LinearNF4",
     "Module",
     "Parameter",
     "RMSNorm",

@@ -29,7 +29,7 @@ from .._array.operands import (
 from .._array.shapes import broadcast_to
 from .._base.checks import finite, flag, up_to_one
 from .._base.dtypes import ElementType
-from .._base.tensor import Shape, broadcast_shape, empty, iota
+from .._base.tensor import Shape, broadcast_shape, broadcasts_to, empty, iota
 from .._kernels.attention import QUERY_BLOCK, Attend, AttendGradients, can_fuse
 from .._kernels.random import NOISE_STEP
 from .._kernels.rows import Rope, Softmax, SoftmaxGradient
@@ -141,6 +141,11 @@ def _check_shapes(q: Array, k: Array, v: Array) -> None:
         raise ValueError(
             f"the key must have the query's size and the value's length, but attention got {shapes}"
         )
+    batches = zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)
+    if any(len({*lengths} - {1}) > 1 for lengths in (*batches, k.shape[-3:-2] + v.shape[-3:-2])):
+        raise ValueError(
+            f"attention needs one batch, and as many key heads as value heads, but got {shapes}"
+        )
     if not q.shape[-1]:
         raise ValueError(f"attention needs heads of size 1 or more, not {shapes}")
     most = backend_of(q).widest_row
@@ -150,9 +155,7 @@ def _check_shapes(q: Array, k: Array, v: Array) -> None:
 
 def _additive(mask: Array, scores: Shape) -> Array:
     """With the rank of the scores."""
-    if mask.ndim > len(scores) or any(
-        n not in (1, wanted) for n, wanted in zip(mask.shape[::-1], scores[::-1], strict=False)
-    ):
+    if not broadcasts_to(mask.shape, scores):
         raise ValueError(f"a mask of shape {mask.shape} does not fit scores of shape {scores}")
     if is_mask(mask):
         mask = apply(WHERE, mask, 0.0, -inf)
@@ -278,7 +281,7 @@ def rope(x: Any, cos: Any, sin: Any) -> Array:
     if (
         cos.shape != sin.shape
         or cos.shape[-1:] not in ((size,), (size // 2,))
-        or broadcast_shape(x.shape[:-1], cos.shape[:-1]) != x.shape[:-1]
+        or not broadcasts_to(cos.shape[:-1], x.shape[:-1])
     ):
         raise ValueError(f"cos and sin of shapes {cos.shape} and {sin.shape} do not fit {x.shape}")
 

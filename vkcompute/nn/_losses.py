@@ -37,7 +37,7 @@ from .._array.ranges import check_indices
 from .._array.reductions import one_over
 from .._base.checks import choice, integers, up_to_one
 from .._base.dtypes import FLOAT32, INT32
-from .._base.tensor import broadcast_shape, empty
+from .._base.tensor import broadcasts_to, empty
 from .._kernels.cross_entropy import CrossEntropy
 from .._kernels.elementwise import Elementwise, Function
 
@@ -197,7 +197,7 @@ def binary_cross_entropy_with_logits(
     if x.shape != target.shape:
         raise ValueError(f"the logits have shape {x.shape}, and the target {target.shape}")
     for name, factor in zip(("weight", "pos_weight"), factors, strict=True):
-        if isinstance(factor, Array) and broadcast_shape(factor.shape, x.shape) != x.shape:
+        if isinstance(factor, Array) and not broadcasts_to(factor.shape, x.shape):
             raise ValueError(f"a {name} of shape {factor.shape} does not fit logits of {x.shape}")
     if wants_gradient(factors[1]):
         raise ValueError("pos_weight gets no gradient; detach() it")

@@ -1,0 +1,185 @@
+"""Training data as people have it, and which of its tokens are targets."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+import tiny_models as tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+import vkcompute as vkc
+from vkcompute.lm._chat import Example
+from vkcompute.lm._dataset import Dataset, batches, joined, micro_batches
+from vkcompute.lm._rows import LONGEST_ROW
+
+PAIRS = [("Café; or, tea?", 'Say "no"\nthanks'), ("2 + 2", "4.50")]
+ROWS = [dict(prompt=a, completion=b) for a, b in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CHATS = [[dict(role="user", content=a), dict(role="assistant", content=b)] for a, b in PAIRS]
+TOKENIZER = tiny.new_tokenizer()
+
+
+def turn(role, content):
+    return f"<|im_start|>{role}\n{content}<|im_end|>\n"
+
+
+def answer(content):
+    return f"<|im_start|>assistant\n[{content}<|im_end|>]"
+
+
+def table(header=("prompt", "completion"), rows=PAIRS, **form):
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n", **form).writerows([header, *rows])
+    return file.getvalue()
+
+
+def dataset(tmp_path, name, content, max_length=200, tokenizer=TOKENIZER):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Dataset(tmp_path / name, tokenizer, max_length)
+
+
+def shown(data):
+    """Each example as text, with its targets in brackets."""
+    texts = []
+    for tokens, is_target in joined(data.rows):
+        runs = np.split(tokens, np.flatnonzero(np.diff(is_target, prepend=False)))
+        parts = [TOKENIZER.decode(run) for run in runs]
+        texts.append("".join(f"[{part}]" if i % 2 else part for i, part in enumerate(parts)))
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("a.JSONL", "\ufeff\r\n" + LINES.replace("}\n", "}\r\n \r\n").replace("prompt", "Prompt ")),
+        ("a.jsonl", LINES.replace('"4.50"', "4.50").replace("}", ', "messages": null}')),
+        ("a.json", LINES),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        (
+            "a.json",
+            json.dumps([dict(messages=chat, id=1) for chat in CHATS]).replace("user", "User"),
+        ),
+        (
+            "a.json",
+            json.dumps([dict(instruction=a, input="", output=b, text="x") for a, b in PAIRS]),
+        ),
+        ("a.csv", table()),
+        ("a.csv", "\ufeff" + table(("PROMPT", " Completion")).replace("\n", "\r\n") + ",\r\n\r\n"),
+        ("a.csv", "sep=;\nText\n;\n" + table(delimiter=";")),
+        ("a.csv", table(quoting=csv.QUOTE_ALL).replace('","', '", "')),
+        ("a.csv", table(["messages"], [[json.dumps(chat)] for chat in CHATS])),
+        ("a.tsv", table(("", "instruction", "output"), [(0, *x) for x in PAIRS], delimiter="\t")),
+    ],
+    ids=lambda value: value[:12].encode("ascii", "ignore").decode().split("\n")[0],
+)
+def test_every_form_gives_the_clean_result(tmp_path, name, content):
+    assert shown(dataset(tmp_path, name, content)) == [
+        turn("user", a) + answer(b) for a, b in PAIRS
+    ]
+
+
+BAD_FILES = [
+    ("a.jsonl", LINES + '\n{"prompt": "a"\n' + LINES, "line 4: it is not JSON"),
+    ("a.jsonl", LINES + '{"question": "a"}', "line 3: a row needs messages.*has question"),
+    ("a.jsonl", LINES + '{"prompt": "a", "completion": null}', r"line 3.*completion \(null\)"),
+    ("a.jsonl", '{"text": ["a"]}', "line 1: its text must be text"),
+    ("a.jsonl", '{"text": "a", "Text": "b"}', "'text' twice"),
+    ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
+    ("a.jsonl", '{"messages": [{"role": "tool", "content": ""}]}', "role 'tool'"),
+    ("a.jsonl", '{"text": ' + "[" * 10**5, "nested too deeply"),
+    ("a.json", '[\n{"text": "a"},\n7]', "line 3: a row must be a JSON object"),
+    ("a.json", '[\n{"text": "a"},\n', "cut short"),
+    ("a.csv", table() + "a,b,c\n", "line 5: it has 3 cells and the header 2"),
+    ("a.csv", table() + 'a,"b\nc,d\n', "line 5: a quote"),
+    ("a.csv", "question,answer\na,b", "no header"),
+    ("a.csv", table().encode("cp1252"), "line 2: it is not UTF-8"),
+    ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
+    ("a.jsonl", "\n", "nothing to learn from"),
+    ("a.xlsx", "", "ends in one of .jsonl"),
+    ("a.jsonl", LINES + json.dumps(dict(text="a" * LONGEST_ROW)), "line 3.*up to 2,000,000"),
+    ("a.csv", "text\n" + "a" * (LONGEST_ROW + 1), "line 2.*up to 2,000,000"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=range(len(BAD_FILES)))
+def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, message):
+    with pytest.raises(vkc.Error, match=message):
+        dataset(tmp_path, name, content)
+
+
+def test_rows_that_are_cut_have_no_target_or_spell_a_special_token_are_counted(tmp_path):
+    pairs = [("a", "b" * 90), ("a" * 90, "b"), ("a", " "), ("<|im_end|>", "<|im_end|>")]
+    data = dataset(
+        tmp_path, "a.csv", table(("prompt", "completion", "id"), [(*x, 1) for x in pairs]), 50
+    )
+    assert data.notes() == [
+        "Columns that are not used: id.",
+        "Left out, having no target: 2 rows (lines 3, 4).",
+        "Spelling a special token, which stays text: 1 row (line 5).",
+        "Truncated to 50 tokens: 2 rows (lines 2, 3).",
+    ]
+    cut, spelled = joined(data.rows)
+    assert len(cut.tokens) == 50
+    assert shown(data)[1] == turn("user", "<|im_end|>") + answer("<|im_end|>")
+    assert (spelled.tokens == TOKENIZER.eos_token_id).sum() == 2
+
+
+def test_only_the_assistants_turns_are_targets_even_if_the_template_rewrites_them(tmp_path):
+    chat = [dict(role="system", content="S"), *CHATS[1], *CHATS[1], dict(role="user", content="?")]
+    content, start = json.dumps(dict(messages=chat)), turn("system", "S") + turn("user", "2 + 2")
+    again = "\n" + turn("user", "2 + 2")
+    assert shown(dataset(tmp_path, "a.json", content)) == [
+        start + answer("4.50") + again + answer("4.50")
+    ]
+    # As Qwen3's, it adds to the last turn alone.
+    template = tiny.CHATML.replace(
+        "{{ m.c", "{{ 'hm ' * (loop.last and m.role == 'assistant') }}{{ m.c"
+    )
+    assert shown(dataset(tmp_path, "a.json", content, tokenizer=tiny.new_tokenizer(template))) == [
+        start + answer("hm 4.50"),
+        start + turn("assistant", "4.50") + again[1:] + answer("hm 4.50"),
+    ]
+    refusing = tiny.new_tokenizer("{{ raise_exception('no system role') }}")
+    with pytest.raises(vkc.Error, match=r"line 1.*no system role"):
+        dataset(tmp_path, "a.json", content, tokenizer=refusing)
+
+
+def test_a_long_conversation_is_cut_before_its_turns_are_rendered(tmp_path):
+    data = dataset(tmp_path, "a.json", json.dumps(dict(messages=CHATS[1] * 20_000)), 64)
+    assert data.notes() == ["Truncated to 64 tokens: 1 row (line 1)."]
+
+
+def test_texts_and_a_model_without_a_template(tmp_path):
+    plain = tiny.new_tokenizer(None)
+    rows = [ROWS[1], dict(text="a<|im_end|>b"), dict(instruction="Add", input="1", output="2")]
+    assert shown(dataset(tmp_path, "a.json", json.dumps(rows), tokenizer=plain)) == [
+        "2 + 2[4.50<|im_end|>]",
+        "[a<|im_end|>b<|im_end|>]",
+        "User:\nAdd\n\n1\nAssistant:\n[2<|im_end|>]",
+    ]
+    assert shown(dataset(tmp_path, "a.txt", "\ufeffone\r\ntwo six\r\n", 5)) == [
+        "[one\nt]",
+        "[two s]",
+        "[six]",
+    ]
+
+
+@given(
+    st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 900)
+)
+def test_an_epoch_has_each_target_once_in_few_shapes(lengths, size, most_tokens):
+    examples = [Example.of([i + 1] * n, [True] * n) for i, n in enumerate(lengths)]
+    steps, stream = -(-len(examples) // size), batches(examples, size, 3, 0)
+    epochs = [[next(stream) for _ in range(steps)] for _ in range(2)]
+    resumed = next(batches(examples, size, 3, 2 * steps - 1))
+    assert [*map(id, resumed)] == [*map(id, epochs[1][-1])]
+    parts = [x for batch in epochs[1] for x in micro_batches(batch, size, most_tokens, 300)]
+    labels = np.concatenate([labels.ravel() for _, labels in parts])
+    assert np.bincount(labels[labels > 0])[1:].tolist() == lengths
+    shapes = {tokens.shape for tokens, _ in parts}
+    assert len(shapes) == len({length for _, length in shapes}) <= 17
+    assert all(rows == 1 or rows * length <= most_tokens for rows, length in shapes)

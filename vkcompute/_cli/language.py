@@ -1,0 +1,212 @@
+"""The commands for language models: their arguments, and what they decide about the device."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._array.compute import Compute, backend_behind
+from .._base.errors import Error
+from .._engine.devices import device_name, devices
+from .._engine.vulkan import VulkanBackend
+from .._kernels import attention, matmul, matmul_kernels
+
+if TYPE_CHECKING:
+    from ..lm._settings import Machine
+
+_MODEL = "a folder, or a name on the Hugging Face hub"
+_SHARE_OF_FREE_MEMORY = 0.85  # The estimate may be 10% short, and the driver needs some too.
+_ONLY_FOR_LORA = "quantize", "rank", "alpha", "targets", "dropout"
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _compute(device: str | None) -> Compute:
+    name = device_name(device, default="auto")
+    if name == "auto" and (found := devices()) and all(x.kind == "software" for x in found):
+        _note("The only Vulkan driver is a software one, so this runs on the CPU, which is faster.")
+        name = "cpu"
+    compute = Compute(name)
+    backend = backend_behind(compute)
+    if isinstance(backend, VulkanBackend) and _is_gpu(backend) and not backend.tuning.winners:
+        _note(f"{compute.name} is not tuned yet. `vkcompute tune` takes a minute, and may help.")
+    return compute
+
+
+def _is_gpu(backend: VulkanBackend) -> bool:
+    return backend.info.kind != "software"
+
+
+def describe_machine(
+    compute: Compute, most_gigabytes: float | None, float16: bool | None
+) -> "Machine":
+    import psutil
+
+    from ..lm._settings import Machine
+
+    backend, free = backend_behind(compute), psutil.virtual_memory().available
+    is_gpu, largest_head = False, 0
+    if isinstance(backend, VulkanBackend):
+        is_gpu, own = _is_gpu(backend), backend.pools.heaps.free_bytes()
+        free = own if backend.info.kind == "discrete" else min(own, free)
+        if float16 is None:  # It pays only with matrix units.
+            float16 = is_gpu and backend.chosen(matmul.FLOAT16) is not matmul_kernels.AS_FLOAT32
+        largest_head = backend.chosen(
+            attention.AUTOCAST_ATTENTION if float16 else attention.ATTENTION
+        )
+    memory = most_gigabytes * 1e9 if most_gigabytes else _SHARE_OF_FREE_MEMORY * free
+    return Machine(compute, int(memory), bool(float16), is_gpu, largest_head)
+
+
+def _finetune(arguments: argparse.Namespace) -> int:
+    from ..lm._finetune import Finetuning
+    from ..lm._settings import Settings
+
+    given = {k: x for k, x in vars(arguments).items() if k in Settings._fields and x is not None}
+    if arguments.full and (others := [name for name in _ONLY_FOR_LORA if name in given]):
+        raise Error(f"--{others[0]} is for LoRA, so it cannot go with --full")
+    compute, out = _compute(arguments.device), arguments.out
+    run = Finetuning(arguments.model, arguments.data, arguments.held_out, out, Settings(**given))
+    if run.is_finished():
+        print(f"This run has already finished. The result is in {out}.")
+        return 0
+    float16 = {"float16": True, "float32": False}.get(arguments.precision)
+    if (earlier := run.earlier_float16()) is not None:
+        if float16 not in (None, earlier):
+            raise Error(
+                f"the run in {out} has another --precision; to change it, use another --out"
+            )
+        float16 = earlier
+    print(f"Device: {compute.name}")
+    machine = describe_machine(compute, arguments.max_memory, float16)
+    plan = run.plan(machine, arguments.gradient_checkpointing)
+    if arguments.dry_run:
+        return 0
+    signal_number = run.run(machine, plan, 60 * arguments.checkpoint_minutes)
+    return signal_number and 128 + signal_number
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    from ..lm import generate, load
+
+    compute = _compute(arguments.device)
+    model, tokenizer = load(arguments.model, compute, arguments.quantize, arguments.adapter)
+    prompt: Any = arguments.prompt
+    if arguments.system is not None or (tokenizer.chat_template and not arguments.raw):
+        turns = ("system", arguments.system), ("user", prompt)
+        prompt = [dict(role=role, content=text) for role, text in turns if text is not None]
+    options = dict(top_p=arguments.top_p, seed=arguments.seed)
+    options["on_text"] = lambda text: print(text, end="", flush=True)
+    generate(model, tokenizer, prompt, arguments.max_tokens, arguments.temperature, **options)
+    print()
+    return 0
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    from ..lm import load, save_merged
+    from ..lm._run_folder import require_empty
+
+    require_empty(arguments.out)
+    save_merged(*load(arguments.model, "cpu", adapter=arguments.adapter), arguments.out)
+    print(f"The merged model is in {arguments.out}.")
+    return 0
+
+
+def _reporting(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
+    def run(arguments: argparse.Namespace) -> int:
+        # Without this, transformers warns that it finds no torch.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        try:
+            return command(arguments)
+        except (OSError, ModuleNotFoundError) as error:
+            raise Error(str(error)) from error
+        except KeyboardInterrupt:
+            _note("\nStopped.")
+            return 130
+
+    return run
+
+
+def _number(kind: type, least: float, below: float = inf, strictly: bool = False) -> Any:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < below or (strictly and value == least):
+            limits = f"above {least}" if strictly else f"at least {least}"
+            limits += f" and below {below}" * (below < inf)
+            raise argparse.ArgumentTypeError(f"it must be {limits}, not {text}")
+        return value
+
+    number.__name__ = "whole number" if kind is int else "number"  # for argparse's message
+    return number
+
+
+_COUNT, _POSITIVE = _number(int, 1), _number(float, 0, strictly=True)
+_SEED = _number(int, 0, 2**31)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _add_finetune(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=_MODEL)
+    add("data", type=_path, help="a .jsonl, .json, .csv, .tsv or .txt file")
+    add("--out", type=_path, required=True, metavar="FOLDER", help="for checkpoints and the result")
+    add("--held-out", type=_path, metavar="FILE", help="data to test on (default: 5%% of DATA)")
+    add("--dry-run", action="store_true", help="check the data, print the memory needed, and stop")
+
+    group = parser.add_argument_group("training")
+    add, length = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    length("--steps", type=_COUNT, metavar="N", help="of the optimizer")
+    length("--epochs", type=_POSITIVE, metavar="N", help="passes over the data (default: 3)")
+    add("--batch-size", type=_COUNT, metavar="N", help="examples in one step (default: 8)")
+    add("--learning-rate", type=_POSITIVE, metavar="X", help="default: 2e-4, or with --full 2e-5")
+    add("--max-length", type=_number(int, 2), metavar="N", help="in tokens (default: 2048)")
+    add("--seed", type=_SEED, metavar="N", help="default: 0")
+    add("--full", action="store_true", help="train all weights, instead of a LoRA adapter")
+
+    add = parser.add_argument_group("LoRA").add_argument
+    add("--quantize", choices=["nf4"], help="keep the frozen weights in 4 bits (QLoRA)")
+    add("--rank", type=_COUNT, metavar="N", help="default: 16")
+    add("--alpha", type=_POSITIVE, metavar="X", help="default: 32")
+    add("--targets", metavar="NAMES", help="such as q_proj,v_proj (default: all-linear)")
+    add("--dropout", type=_number(float, 0, 1), metavar="P", help="default: 0")
+
+    add = parser.add_argument_group("the machine").add_argument
+    add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
+    add("--max-memory", type=_POSITIVE, metavar="GB", help="default: 85%% of what is free")
+    add("--gradient-checkpointing", action="store_true", help="by default only if memory is short")
+    add("--precision", choices=["float16", "float32"], help="of products (default: the faster)")
+    add("--checkpoint-minutes", type=_number(float, 0), default=5, metavar="N", help="default: 5")
+    parser.set_defaults(run=_reporting(_finetune))
+
+
+def add_commands(commands: Any) -> None:
+    _add_finetune(commands.add_parser("finetune", help="fine-tune a language model on your data"))
+
+    parser = commands.add_parser("generate", help="print a language model's answer to a prompt")
+    add = parser.add_argument
+    add("model", help=_MODEL)
+    add("prompt")
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--system", metavar="TEXT", help="a system message to put first")
+    form("--raw", action="store_true", help="continue the prompt, with no chat template")
+    add("--max-tokens", type=_COUNT, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=_number(float, 0), default=0.0, metavar="X", help="default: 0")
+    add("--top-p", type=_POSITIVE, default=1.0, metavar="P", help="default: 1")
+    add("--seed", type=_SEED, metavar="N", help="makes sampling repeatable")
+    add("--quantize", choices=["nf4"], help="keep the weights in 4 bits")
+    add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
+    parser.set_defaults(run=_reporting(_generate))
+
+    parser = commands.add_parser("merge", help="add an adapter to its model's weights")
+    parser.add_argument("model", help=_MODEL)
+    parser.add_argument("adapter", help="the folder of a LoRA adapter")
+    parser.add_argument("--out", type=_path, required=True, metavar="FOLDER", help="a new one")
+    parser.set_defaults(run=_reporting(_merge))

@@ -1,0 +1,122 @@
+"""LoRA adapters in peft's format."""
+
+import os
+import re
+from collections import Counter
+from math import sqrt
+from typing import Any
+
+from ._errors import InputError
+from ._files import Location, drafting, find, opened_tensors, read_json, write_json, write_tensors
+from ._gpt2 import GPT2
+from ._lora import LoRA, adapted_layers, install, target_layers
+from ._model import CausalLM
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TEMPLATE = "chat_template.jinja"
+_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# These are read, follow from the tensors, or change no result. Any other setting must be off.
+_UNDERSTOOD = """
+    alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying eva_config
+    exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha
+    lora_dropout megatron_core peft_version qalora_group_size r rank_pattern revision
+    target_modules use_rslora"""
+# The other ways to start an adapter, such as PiSSA, also change the weights under it.
+_IMPLEMENTED: dict[str, list[Any]] = dict(
+    peft_type=["LORA"],
+    task_type=["CAUSAL_LM"],
+    bias=["none"],
+    init_lora_weights=[True, "gaussian", "eva", "orthogonal"],
+)
+
+
+class Adapter:
+    """One that has been read, and checked against the outline of a model."""
+
+    def __init__(self, source: Location, model: CausalLM) -> None:
+        config, weights, template = (find(source, x) for x in (_CONFIG, _WEIGHTS, _TEMPLATE))
+        if config is None or weights is None:
+            raise InputError(f"{os.fspath(source)} has no {_WEIGHTS if config else _CONFIG}")
+        self._settings = read_json(config)
+        for name, value in self._settings.items():
+            if (
+                value
+                and name not in _UNDERSTOOD.split()
+                and value not in _IMPLEMENTED.get(name, [])
+            ):
+                raise InputError(f"the adapter's {name} is {value!r}, which is not implemented")
+        self._template = template.read_text("utf-8-sig") if template else None
+        self._factors: dict[str, dict[str, Any]] = {}
+        layers = target_layers(model)
+        with opened_tensors(weights) as file:
+            for key in file.offset_keys():
+                if not (match := _KEY.fullmatch(key)) or match[1] not in layers:
+                    raise InputError(
+                        f"{weights} has {key}, which is no LoRA factor of a linear layer in this "
+                        "model's blocks"
+                    )
+                self._factors.setdefault(match[1], {})[match[2]] = file.get_tensor(key)
+        if not self._factors:
+            raise InputError(f"{weights} holds no tensors")
+        for name, factors in self._factors.items():
+            shapes, rank = {k: x.shape for k, x in factors.items()}, self._own("r", "rank", name)
+            needed = dict(A=(rank, layers[name].in_features), B=(layers[name].out_features, rank))
+            if shapes != needed:
+                raise InputError(
+                    f"the adapter does not fit this model: for {name} it has the shapes {shapes} "
+                    f"and needs {needed}"
+                )
+
+    def _own(self, setting: str, pattern: str, layer: str) -> Any:
+        patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
+        found = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
+        return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
+
+    def add_to(self, model: CausalLM) -> None:
+        layers, adapted = target_layers(model), {}
+        for name, factors in self._factors.items():
+            rank, alpha = len(factors["A"]), self._own("lora_alpha", "alpha", name)
+            alpha *= sqrt(rank) if self._settings.get("use_rslora") else 1
+            adapted[name] = LoRA(layers[name], rank, alpha, self._settings.get("lora_dropout") or 0)
+            state = {f"lora_{letter}.weight": values for letter, values in factors.items()}
+            adapted[name].load_state_dict(state, strict=False)
+        install(model, adapted)
+        model.chat_template = self._template
+
+
+def _targets(model: CausalLM, names: list[str]) -> list[str]:
+    """The last parts of the names, if those pick no other layers."""
+    short = sorted({name.rpartition(".")[2] for name in names})
+    same = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
+    return short if len(same) == len(names) else names
+
+
+def save_adapter(model: CausalLM, folder: Location) -> None:
+    """Write the model's LoRA adapter, for `load` or for peft. It replaces one that is there."""
+    if not (layers := adapted_layers(model)):
+        raise InputError("the model has no adapter; to save all its weights, use save_merged")
+    (((rank, alpha), _),) = Counter((x.rank, x.alpha) for x in layers.values()).most_common(1)
+    settings = dict(
+        peft_type="LORA",
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=model.source,
+        target_modules=_targets(model, [*layers]),
+        r=rank,
+        lora_alpha=alpha,
+        rank_pattern={name: x.rank for name, x in layers.items() if x.rank != rank},
+        alpha_pattern={name: x.alpha for name, x in layers.items() if x.alpha != alpha},
+        lora_dropout=next(iter(layers.values())).lora_dropout.p,
+        fan_in_fan_out=isinstance(model, GPT2),
+        bias="none",
+        inference_mode=True,
+    )
+    tensors = {
+        f"base_model.model.{name}.lora_{letter}.weight": factor.weight.numpy()
+        for name, layer in layers.items()
+        for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
+    }
+    with drafting(folder) as draft:
+        write_tensors(draft / _WEIGHTS, tensors)
+        write_json(draft / _CONFIG, settings)
+        if model.chat_template:
+            (draft / _TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")

@@ -1,0 +1,88 @@
+"""Files of models and adapters: finding them in a folder or on the hub, and writing them whole."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import ml_dtypes  # noqa: F401  # This teaches bfloat16 to NumPy.
+from huggingface_hub import errors, hf_hub_download
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ._errors import InputError
+
+Location = str | os.PathLike[str]
+DRAFT_PREFIX = ".draft-"
+
+
+def find(source: Location, name: str) -> Path | None:
+    """A file of a folder, or else of the hub's repository with that name. None if it has none."""
+    folder, repository = Path(source).expanduser(), os.fspath(source)
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
+    if folder.exists():
+        raise InputError(f"{repository} is a file; give the folder that it is in")
+    try:
+        return Path(hf_hub_download(repository, name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.HFValidationError:
+        raise InputError(f"there is no folder {repository}") from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        if isinstance(error, errors.LocalEntryNotFoundError) and name != "config.json":
+            return None  # Offline, the cache has to be taken as all there is.
+        raise InputError(
+            f"{repository} is no folder, and the hub did not give its {name}: {error}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+
+
+@contextmanager
+def opened_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, or is no safetensors file ({error})") from error
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # The library would leave it readable by its owner alone.
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    path.chmod(mode)
+
+
+@contextmanager
+def drafting(folder: Location) -> Iterator[Path]:
+    """A folder for new files. They move into `folder` once all are written, the JSON files last."""
+    target = Path(folder).expanduser()
+    target.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=target) as draft:
+        yield Path(draft)
+        paths = sorted(Path(draft).iterdir(), key=lambda path: path.suffix == ".json")
+        for path in filter(Path.is_file, paths):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        for path in paths:
+            os.replace(path, target / path.name)

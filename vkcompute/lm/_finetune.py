@@ -1,0 +1,209 @@
+"""`vkcompute finetune`, from the data to the saved result."""
+
+import hashlib
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import nn
+from ._adapters import save_adapter
+from ._chat import PLAIN_TEMPLATE, Example
+from ._dataset import Dataset, batches, bucket, digest, joined, micro_batch_rows
+from ._errors import InputError
+from ._loading import fill, load_tokenizer, outline, weight_files
+from ._lora import add_lora
+from ._memory import Memory, readable
+from ._merging import save_merged
+from ._run_folder import RunFolder
+from ._settings import Machine, Plan, Settings
+from ._training import Trainer
+
+_MAX_LENGTH, _PASSAGE_LENGTH = 2048, 512
+_LORA_RATE, _FULL_RATE = 2e-4, 2e-5
+
+
+class Finetuning:
+    """Making one checks the data and the folder. That needs no weights, and writes nothing."""
+
+    def __init__(
+        self, source: str, data: Path, held_out: Path | None, out: Path, settings: Settings
+    ) -> None:
+        self._model = outline(source)
+        self._tokenizer, longest = load_tokenizer(self._model), self._model.dimensions.longest
+        is_plain = data.suffix.lower() in (".txt", ".md")
+        length = settings.max_length or min(longest, _PASSAGE_LENGTH if is_plain else _MAX_LENGTH)
+        if length > longest:
+            raise InputError(f"--max-length is {length:,}, and the model takes up to {longest:,}")
+        self._training, self._held_out = self._read(data, held_out, length, settings.seed)
+        size = min(settings.batch_size, len(self._training))
+        self._steps = settings.steps or ceil(settings.epochs * ceil(len(self._training) / size))
+        self._settings = settings._replace(
+            steps=self._steps,
+            batch_size=size,
+            max_length=length,
+            learning_rate=settings.learning_rate or (_FULL_RATE if settings.full else _LORA_RATE),
+        )
+        self._lengths = {bucket(len(x.tokens), length) for x in self._training + self._held_out}
+        own = {f"--{k.replace('_', '-')}": x for k, x in self._settings._asdict().items()}
+        del own["--epochs"]
+        steps = {"--steps": own.pop("--steps")}  # It comes last, since it may follow from the rest.
+        data_digest = digest(self._training) + digest(self._held_out)
+        identity = {"model": self._model.source, **own, "the data's digest": data_digest, **steps}
+        self._folder = RunFolder(out, identity)
+
+    def _read(
+        self, data: Path, held_out: Path | None, length: int, seed: int
+    ) -> tuple[list[Example], list[Example]]:
+        sets = [Dataset(path, self._tokenizer, length) for path in (data, held_out) if path]
+        for own in sets:
+            print(own.summary(), *own.notes(), sep="\n  ")
+        highest = max(x.tokens.max() for own in sets for x in joined(own.rows))
+        if highest >= self._model.config.vocab_size:
+            raise InputError(f"the tokenizer gives token {highest}, which the model does not have")
+        if sets[0].uses_chat_template and not self._tokenizer.chat_template:
+            print("The model has no chat template, so it gets a plain one, which is saved with it.")
+            self._model.chat_template = self._tokenizer.chat_template = PLAIN_TEMPLATE
+        return (joined(sets[0].rows), joined(sets[1].rows)) if held_out else sets[0].split(seed)
+
+    def is_finished(self) -> bool:
+        return bool(self._folder.record["finished"])
+
+    def earlier_float16(self) -> bool | None:
+        """Whether the run that it resumes was under autocast."""
+        return self._folder.record.get("float16")
+
+    def plan(self, machine: Machine, must_checkpoint: bool) -> Plan:
+        """Prints it, with its memory, and raises if that is too much."""
+        settings, earlier = self._settings, self._folder.record.get("plan")
+        memory = Memory(self._model, settings, machine, self._lengths)
+        plan = memory.plan(must_checkpoint, earlier and Plan(**earlier))
+        longest, size = max(self._lengths), memory.estimate(plan)
+        rows = micro_batch_rows(settings.batch_size, longest, plan.micro_batch_tokens)
+        kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
+        print(
+            f"{kind}{' on 4-bit weights' * bool(settings.quantize)}: {self._steps:,} steps of "
+            f"{settings.batch_size} examples, with {len(self._held_out):,} held out.\n"
+            f"The longest micro-batch is {rows} x {longest:,} tokens"
+            f"{', with gradient checkpointing' * plan.gradient_checkpointing}"
+            f"{', in float16' * machine.float16}.\n"
+            f"Memory needed: {readable(size.total)} of {readable(machine.memory)} (weights "
+            f"{readable(size.weights)}, gradients and optimizer "
+            f"{readable(size.gradients_and_state)}, activations {readable(size.activations)}).",
+            flush=True,
+        )
+        memory.check(plan)
+        return plan
+
+    def run(self, machine: Machine, plan: Plan, checkpoint_seconds: float) -> int:
+        """Returns 0, or the number of the signal that stopped it."""
+        folder, model = self._folder, self._model
+        with folder.opened():
+            trainer = self._trainer(machine, plan)
+            if start := folder.record["step"]:
+                trainer.load(folder.checkpoint)
+                print(f"Resuming after step {start:,}.")
+            else:
+                folder.update(held_out_loss_before=self._held_out_loss(trainer, "before"))
+            folder.update(plan=plan._asdict(), float16=machine.float16)
+            with _noting_signals() as signals:
+                self._train(trainer, checkpoint_seconds, signals)
+            losses = {0: folder.record["held_out_loss_before"]}
+            if not signals:
+                losses[self._steps] = self._held_out_loss(trainer, "after")
+                if self._settings.full:
+                    save_merged(model, self._tokenizer, folder.path)
+                else:
+                    save_adapter(model, folder.path)
+                folder.update(finished=True, held_out_loss_after=losses[self._steps])
+            folder.plot(losses if self._held_out else {})
+        if signals:
+            print(
+                f"Stopped and saved after step {folder.record['step']:,}. The same command resumes."
+            )
+            return signals[0]
+        peak = readable(model.compute.stats().peak_bytes)
+        print(f"Peak memory: {peak}. The result is in {folder.path}.")
+        return 0
+
+    def _trainer(self, machine: Machine, plan: Plan) -> Trainer:
+        model, settings, folder = self._model, self._settings, self._folder
+        weights = _fingerprint(weight_files(model.source))
+        folder.require_same("the weights' digest", folder.record.get("weights", weights), weights)
+        folder.update(weights=weights)
+        # Autocast would round frozen weights to this anyway, at each use.
+        dtype = np.float16 if machine.float16 and not settings.full else None
+        machine.compute.reset_peak()
+        fill(model, machine.compute, settings.quantize, dtype)
+        nn.manual_seed(settings.seed << 32)
+        if not settings.full:
+            add_lora(model, settings.rank, settings.alpha, settings.target_names, settings.dropout)
+        return Trainer(model, settings, plan, machine.float16)
+
+    def _held_out_loss(self, trainer: Trainer, when: str) -> float | None:
+        if not self._held_out:
+            return None
+        loss = trainer.mean_loss(self._held_out)
+        print(f"Held-out loss {when}: {loss:.4f}", flush=True)
+        return loss
+
+    def _train(self, trainer: Trainer, checkpoint_seconds: float, signals: list[int]) -> None:
+        folder, settings, saved_at = self._folder, self._settings, time.monotonic()
+        start, interval = folder.record["step"], 0.1 if sys.stderr.isatty() else 10
+        stream = batches(self._training, settings.batch_size, settings.seed, start)
+        form = "Step {n}/{total} |{bar}| {remaining} left{postfix}"
+        with tqdm(initial=start, total=self._steps, bar_format=form, mininterval=interval) as bar:
+            for step, batch in zip(range(start + 1, self._steps + 1), stream, strict=False):
+                began = time.perf_counter()
+                result = trainer.step(step - 1, batch)
+                speed = sum(len(x.tokens) for x in batch) / (time.perf_counter() - began)
+                peak = self._model.compute.stats().peak_bytes
+                folder.log(
+                    dict(result._asdict(), step=step, tokens_per_second=speed, peak_bytes=peak)
+                )
+                state = f"loss {result.loss:.3f}, {speed:,.0f} tokens/s, {readable(peak)}"
+                bar.set_postfix_str(state, refresh=False)
+                bar.update()
+                is_due = time.monotonic() - saved_at >= checkpoint_seconds
+                if signals or is_due or step == self._steps:
+                    folder.save_checkpoint(step, trainer.save)
+                    saved_at = time.monotonic()
+                if signals and folder.record["step"] == step:
+                    return
+
+
+def _fingerprint(paths: Sequence[Path]) -> str:
+    """Of samples from all over the files, since to read them whole once more would be slow."""
+    total = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for at in range(0, size, max(4096, size // 1024)):
+                file.seek(at)
+                total.update(file.read(4096))
+    return total.hexdigest()[:16]
+
+
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM is only noted, so that the step can end. A second one raises."""
+    signals: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if signals:
+            raise KeyboardInterrupt
+        signals.append(number)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

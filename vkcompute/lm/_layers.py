@@ -1,0 +1,44 @@
+"""Layers that start with the shapes of their weights alone. Loading gives them the values."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import Array, Parameter, nn, ops
+
+
+def _placeholder(*shape: int) -> Parameter:
+    return Parameter(np.broadcast_to(np.float32(0), shape))  # It takes no memory.
+
+
+class Embedding(nn.Module):
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        self.weight = _placeholder(num_embeddings, embedding_dim)
+
+    def forward(self, indices: Any) -> Array:
+        return ops.take(self.weight, indices)
+
+
+class Linear(nn.Module):
+    """With `fan_in_fan_out` its weight is stored transposed, as GPT-2's are."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool, fan_in_fan_out: bool = False
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.fan_in_fan_out = fan_in_fan_out
+        shape = (in_features, out_features) if fan_in_fan_out else (out_features, in_features)
+        self.weight = _placeholder(*shape)
+        self.bias = _placeholder(out_features) if bias else None
+
+    def forward(self, x: Array, residual: Array | None = None) -> Array:
+        weight = self.weight if self.fan_in_fan_out else self.weight.T
+        return ops.matmul(x, weight, self.bias, residual=residual)
+
+
+def replace(model: nn.Module, name: str, layer: nn.Module) -> None:
+    """Puts the layer in the place of the one with this dotted name."""
+    *path, own = name.split(".")
+    for part in path:
+        model = getattr(model, part)
+    setattr(model, own, layer)

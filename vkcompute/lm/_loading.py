@@ -1,0 +1,159 @@
+"""From a model's files to a model on a device, a tensor at a time."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, AutoTokenizer
+
+from .. import Compute, DeviceInfo, Parameter, nn
+from ._adapters import Adapter
+from ._errors import InputError
+from ._files import Location, find, opened_tensors, read_json
+from ._gpt2 import GPT2
+from ._layers import replace
+from ._llama import Llama
+from ._lora import target_layers
+from ._model import CausalLM, require_setting
+
+# By model_type: our class, and the names of transformers' classes whose weights it takes.
+_FAMILIES: dict[str, tuple[Any, list[str]]] = {
+    "gpt2": (GPT2, ["GPT2LMHeadModel", "GPT2Model"]),
+    **{
+        name.lower(): (Llama, [f"{name}ForCausalLM", f"{name}Model"])
+        for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+    },
+}
+# Older files also hold these, which follow from the configuration.
+_DERIVED = ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def outline(source: Location) -> CausalLM:
+    """The model with the shapes of its weights, for which none have to be downloaded."""
+    if (path := find(source, "config.json")) is None:
+        is_adapter = find(source, "adapter_config.json") is not None
+        hint = ". It holds an adapter, so give it as that, beside its model" * is_adapter
+        raise InputError(f"{os.fspath(source)} has no config.json{hint}")
+    settings = read_json(path)
+    require_setting("model_type", settings.get("model_type"), *_FAMILIES)
+    family, architectures = _FAMILIES[settings["model_type"]]
+    for name in settings.get("architectures") or ():
+        require_setting("architecture", name, *architectures)
+    if settings.get("quantization_config"):
+        raise InputError(
+            "the model has a quantization_config, which is not implemented; load its 16-bit "
+            'original, and quantize that with "nf4"'
+        )
+    require_setting("auto_map", settings.get("auto_map") or None, None)  # It names remote code.
+    require_setting("is_causal", settings.get("is_causal", True), True)
+    try:
+        config = AutoConfig.for_model(**settings)
+    except (StrictDataclassError, ValueError, KeyError) as error:
+        raise InputError(f"{path} has a wrong setting: {error}") from error
+    model: CausalLM = family(config)
+    folder, path = Path(source).expanduser(), find(source, "generation_config.json")
+    model.source = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
+    model.generation_config = read_json(path) if path else {}
+    return model
+
+
+def load_tokenizer(model: CausalLM) -> Any:
+    # Without its files, transformers would make up an empty one.
+    if not any(find(model.source, x) for x in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise InputError(f"{model.source} has no tokenizer.json")
+    return AutoTokenizer.from_pretrained(model.source, config=model.config, trust_remote_code=False)
+
+
+def weight_files(source: str) -> list[Path]:
+    if path := find(source, WEIGHTS):
+        return [path]
+    if (index := find(source, INDEX)) is None:
+        raise InputError(
+            f"{source} has no {WEIGHTS}. Other formats, such as the pickle in a .bin file, are "
+            "never loaded"
+        )
+    paths = []
+    for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+        if Path(name).name != name or (path := find(source, name)) is None:
+            raise InputError(f"{index} names {name}, which is not a file beside it")
+        paths.append(path)
+    return paths
+
+
+def _matched(model: CausalLM, paths: list[Path]) -> dict[Path, dict[str, Parameter]]:
+    """The parameter for each tensor of each file. It reads only their headers."""
+    parameters = dict(model.named_parameters()) | {"lm_head.weight": model.lm_head.weight}
+    found: dict[Path, dict[str, Parameter]] = {path: {} for path in paths}
+    for path in paths:
+        with opened_tensors(path) as file:
+            for name in [name for name in file.offset_keys() if not name.endswith(_DERIVED)]:
+                parameter = parameters.get(name, parameters.get(model.prefix + name))
+                if parameter is None:
+                    raise InputError(f"{path} has {name}, which is no weight of this model")
+                header = file.get_slice(name)
+                require_setting(f"type of {name}", header.get_dtype(), "F32", "F16", "BF16")
+                if (shape := tuple(header.get_shape())) != parameter.shape:
+                    raise InputError(
+                        f"{name} has shape {shape} in {path}, and {parameter.shape} in config.json"
+                    )
+                found[path][name] = parameter
+    given = {id(parameter) for own in found.values() for parameter in own.values()}
+    if missing := [name for name, parameter in parameters.items() if id(parameter) not in given]:
+        raise InputError(f"{model.source} lacks {len(missing)} weights, such as {missing[0]}")
+    return found
+
+
+def fill(model: CausalLM, compute: Compute, quantize: str | None, dtype: Any = None) -> None:
+    """Gives an outline its weights. Matrices keep their type, unless there is a `dtype`."""
+    layers = target_layers(model) if quantize else {}
+    quantized, filled = {id(x.weight): name for name, x in layers.items()}, set[int]()
+    model.compute = compute
+    for path, parameters in _matched(model, weight_files(model.source)).items():
+        for name, parameter in parameters.items():
+            # While a file is open, all that has been read of it counts as this process's memory.
+            with opened_tensors(path) as file:
+                values = file.get_tensor(name)
+            if id(parameter) in filled:
+                _check_tied(parameter, values)
+            elif own := quantized.get(id(parameter)):
+                layer = nn.LinearNF4(values.T if layers[own].fan_in_fan_out else values)
+                layer.to(compute).bias = layers[own].bias
+                replace(model, own, layer)
+            else:
+                parameter.data = compute.array(values, dtype if values.ndim > 1 else None)
+            filled.add(id(parameter))
+    model.eval()
+
+
+def _check_tied(parameter: Parameter, values: Any) -> None:
+    if not np.array_equal(parameter.numpy(), values.astype(parameter.dtype)):
+        raise InputError(
+            "config.json sets tie_word_embeddings, but the files have different weights for the "
+            "embedding and the output layer; set it to false"
+        )
+
+
+def load(
+    name_or_folder: Location,
+    device: str | DeviceInfo | Compute = "auto",
+    quantize: str | None = None,
+    adapter: Location | None = None,
+) -> tuple[CausalLM, Any]:
+    """A model, in eval mode, and its tokenizer, from a folder or by their name on the hub.
+
+    `quantize="nf4"` keeps the linear layers of its blocks in 4 bits. `adapter` is the folder or
+    name of a LoRA adapter, ours or peft's.
+    """
+    if quantize not in (None, "nf4"):
+        raise ValueError(f'quantize must be None or "nf4", not {quantize!r}')
+    compute = device if isinstance(device, Compute) else Compute(device)
+    model = outline(name_or_folder)
+    tokenizer, read = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
+    fill(model, compute, quantize)
+    if read is not None:
+        read.add_to(model)
+        tokenizer.chat_template = model.chat_template or tokenizer.chat_template
+    return model, tokenizer

@@ -1,0 +1,89 @@
+"""Saving a whole model as transformers does, with any adapter added to its weights."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ._files import Location, drafting, write_json, write_tensors
+from ._gpt2 import GPT2
+from ._loading import INDEX, WEIGHTS
+from ._lora import LoRA, adapted_layers
+from ._model import CausalLM
+
+_SHARD_BYTES = 2 * 10**9  # Each is whole in the host's memory as it is written.
+
+
+def _tensors(model: CausalLM) -> Iterator[tuple[str, Any]]:
+    adapted, dtype = adapted_layers(model), model.lm_head.weight.dtype
+    changed: dict[str, Any] = {
+        name: x for name, x in model.named_modules() if isinstance(x, nn.LinearNF4 | LoRA)
+    }
+    for name, layer in changed.items():
+        if name.endswith(".base_layer"):
+            continue
+        base = layer.base_layer if name in adapted else layer
+        is_quantized = isinstance(base, nn.LinearNF4)
+        weight = base.dequantize() if is_quantized else base.weight.numpy()
+        if isinstance(model, GPT2) and not is_quantized:
+            weight = weight.T
+        merged = weight + layer.weight_change() if name in adapted else weight
+        merged = merged.T if isinstance(model, GPT2) else merged
+        yield (
+            f"{name}.weight",
+            np.ascontiguousarray(merged, dtype if is_quantized else weight.dtype),
+        )
+    for name, parameter in model.named_parameters():
+        own = name.replace(".base_layer.", ".")
+        if ".lora_" not in name and own.removesuffix(".weight") not in changed:
+            yield own, parameter.numpy()
+
+
+def _shards(model: CausalLM) -> Iterator[dict[str, Any]]:
+    shard, size = dict[str, Any](), 0
+    for name, values in _tensors(model):
+        if shard and size + values.nbytes > _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = values, size + values.nbytes
+    yield shard
+
+
+def _write_weights(model: CausalLM, folder: Path) -> set[str]:
+    """Returns the names of the files."""
+    names, total = list[list[str]](), 0
+    for shard in _shards(model):
+        write_tensors(folder / str(len(names)), shard)
+        names.append([*shard])
+        total += sum(values.nbytes for values in shard.values())
+        shard.clear()
+    count = len(names)
+    files = [f"model-{1 + i:05}-of-{count:05}.safetensors" for i in range(count)]
+    for i, file in enumerate(files if count > 1 else [WEIGHTS]):
+        (folder / str(i)).rename(folder / file)
+    if count == 1:
+        return {WEIGHTS}
+    weight_map = {name: file for file, own in zip(files, names, strict=True) for name in own}
+    write_json(folder / INDEX, dict(metadata=dict(total_size=total), weight_map=weight_map))
+    return {INDEX, *files}
+
+
+def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
+    """Write a folder that transformers and `load` take. It replaces a model that is there.
+
+    The weights keep their type, and 4-bit ones get that of the output layer.
+    """
+    with drafting(folder) as draft:
+        written = _write_weights(model, draft)
+        settings = model.config.to_diff_dict() | dict(dtype=model.lm_head.weight.dtype.name)
+        write_json(draft / "config.json", settings)
+        if model.generation_config:
+            write_json(draft / "generation_config.json", model.generation_config)
+        tokenizer.save_pretrained(draft)
+    # Those of an earlier model could be loaded in the place of these.
+    for pattern in (WEIGHTS, INDEX, "model-*-of-*.safetensors"):
+        for path in draft.parent.glob(pattern):
+            if path.name not in written:
+                path.unlink()

@@ -1,0 +1,165 @@
+"""What all the language models share: the stack of blocks, the loss, and causal attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .. import Array, Compute, Parameter, nn, ops
+from ._errors import InputError
+from ._layers import Embedding, Linear
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+IGNORED = -100
+
+
+class Dimensions(NamedTuple):
+    width: int
+    mlp_width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    windows: Sequence[int | None]  # of each block: how many of the latest tokens a query sees
+    longest: int  # the most positions that the model was made for
+
+
+class KeyValueCache(NamedTuple):
+    """For one sequence. Each block has its keys and values as (1, heads, capacity, head size)."""
+
+    blocks: list[tuple[Array, Array]]
+    position_table: Array
+
+
+class Context(NamedTuple):
+    """What one block needs to know of the tokens' places."""
+
+    position_table: Array  # with a row for each token
+    mask: Array | None
+    positions: Array | None = None
+    cached: tuple[Array, Array] | None = None
+
+    def attend(self, q: Array, k: Array, v: Array, dropout_p: float, scale: float) -> Array:
+        """From (batch, heads, length, head size) to (batch, length, width)."""
+        if self.cached is not None:
+            self.cached[0][:, :, self.positions], self.cached[1][:, :, self.positions] = k, v
+            k, v = self.cached
+        is_causal = self.cached is None
+        heads = nn.scaled_dot_product_attention(q, k, v, self.mask, dropout_p, is_causal, scale)
+        return heads.swapaxes(1, 2).reshape(q.shape[0], q.shape[2], -1)
+
+
+def split_heads(x: Array, head_size: int) -> Array:
+    """To (batch, length, heads, head size)."""
+    return x.reshape(*x.shape[:2], -1, head_size)
+
+
+def require_setting(name: str, value: object, *implemented: object) -> None:
+    if value not in implemented:
+        raise InputError(
+            f"the model's {name} is {value!r}, which is not implemented; it must be "
+            + " or ".join(map(repr, implemented))
+        )
+
+
+class CausalLM(nn.Module):
+    """Calling it with tokens of shape (batch, length) gives the logits of each next token.
+
+    Its weights have transformers' names. With `gradient_checkpointing` it keeps only each block's
+    input for `backward()`, and computes the rest again.
+    """
+
+    prefix: ClassVar[str]  # of all weights but the output layer's
+    gradient_checkpointing = False
+    compute: Compute
+    source = ""  # the name or folder that it was loaded from
+    generation_config: dict[str, Any]
+    chat_template: str | None = None  # that its adapter was trained with, if it has none itself
+
+    def __init__(self, config: Any, dimensions: Dimensions) -> None:
+        self.config, self.dimensions = config, dimensions
+        self.lm_head = Linear(dimensions.width, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.parts()[0].weight
+
+    def parts(self) -> tuple[Embedding, nn.Sequential, nn.Module]:
+        """The embedding of tokens, the blocks and the last norm."""
+        raise NotImplementedError
+
+    def position_table(self, length: int) -> Array:
+        raise NotImplementedError
+
+    def embedded(self, tokens: Array, position_table: Array) -> Array:
+        return self.parts()[0](tokens)  # type: ignore[no-any-return]
+
+    def to(self, device: Any) -> Self:
+        compute = device if isinstance(device, Compute) else Compute(device or "auto")
+        super().to(compute).compute = compute
+        return self
+
+    def forward(self, tokens: Any) -> Array:
+        return self._logits(self._hidden(self._integers("tokens", tokens)))
+
+    def loss(self, tokens: Any, labels: Any, reduction: str = "mean") -> Array:
+        """The cross-entropy of each label but the first, given the tokens before it.
+
+        A label of −100 is ignored. `reduction` is "mean" or "sum".
+        """
+        tokens, labels = self._integers("tokens", tokens), self._integers("labels", labels)
+        if labels.shape != tokens.shape:
+            raise ValueError(f"the labels have shape {labels.shape}, the tokens {tokens.shape}")
+        hidden = self.parts()[2](self._hidden(tokens)[:, :-1])
+        weight = self.lm_head.weight
+        return nn.linear_cross_entropy(hidden, weight, labels[:, 1:], IGNORED, reduction=reduction)
+
+    def new_cache(self, capacity: int) -> KeyValueCache:
+        table, own = self.position_table(capacity), self.dimensions
+        shape, zeros = (1, own.key_heads, capacity, own.head_size), self.compute.zeros
+        return KeyValueCache([(zeros(shape), zeros(shape)) for _ in own.windows], table)
+
+    def next_logits(self, tokens: Any, positions: Any, cache: KeyValueCache) -> Array:
+        """Adds tokens of one sequence to the cache. Returns the logits after the last."""
+        tokens, positions = (self._integers("tokens", x[None]) for x in (tokens, positions))
+        table, capacity = cache.position_table[positions[0]], len(cache.position_table)
+        windows, x = self.dimensions.windows, self.embedded(tokens, table)
+        masks = {window: self._mask(positions[0], capacity, window) for window in set(windows)}
+        for block, window, cached in zip(self.parts()[1], windows, cache.blocks, strict=True):
+            x = block(x, Context(table, masks[window], positions[0], cached))
+        return self._logits(x[0, -1:])[0]
+
+    def _hidden(self, tokens: Array) -> Array:
+        length, windows = tokens.shape[1], self.dimensions.windows
+        table = self.position_table(length)
+        masks = {
+            window: self._mask(self.compute.arange(length), length, window)
+            for window in set(windows)
+            if window is not None and window < length
+        }
+        x = self.embedded(tokens, table)
+        for block, window in zip(self.parts()[1], windows, strict=True):
+            context = Context(table, masks.get(window) if window else None)
+            if self.gradient_checkpointing:
+                x = nn.checkpoint(block, x, context)
+            else:
+                x = block(x, context)
+        return x
+
+    def _logits(self, hidden: Array) -> Array:
+        return self.lm_head.forward(self.parts()[2](hidden))
+
+    def _mask(self, positions: Array, keys: int, window: int | None) -> Array:
+        distances = positions[:, None] - self.compute.arange(keys)
+        is_seen = distances >= 0 if window is None else (distances >= 0) & (distances < window)
+        return ops.where(is_seen, 0.0, -inf)
+
+    def _integers(self, name: str, values: Any) -> Array:
+        given = values if isinstance(values, Array | Parameter) else np.asarray(values)
+        if given.ndim != 2 or not given.size:
+            raise ValueError(f"the {name} must have the shape (batch, length), not {given.shape}")
+        if given.dtype.kind not in "iu":
+            raise TypeError(f"the {name} must be integers, not {given.dtype}")
+        return given if isinstance(given, Array) else self.compute.array(given, np.int64)

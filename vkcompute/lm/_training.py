@@ -1,0 +1,108 @@
+"""The steps of a fine-tuning run, and the state that it resumes from."""
+
+from collections.abc import Iterator, Sequence
+from math import isfinite
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import Array, Error, autocast, nn, no_grad, optim
+from ..optim import schedules
+from ._chat import Example
+from ._dataset import micro_batches, target_count
+from ._files import write_tensors
+from ._model import CausalLM
+from ._settings import Plan, Settings
+
+_WARM_UP_SHARE, _LAST_RATE_SHARE = 0.05, 0.1
+_WEIGHTS, _OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+
+
+class StepResult(NamedTuple):
+    loss: float
+    learning_rate: float
+    grad_norm: float
+
+
+def _schedule(peak: float, steps: int) -> Any:
+    warm_up = int(_WARM_UP_SHARE * steps)
+    decay = schedules.cosine(peak, steps - warm_up, _LAST_RATE_SHARE * peak)
+    return schedules.warmup(decay, warm_up, peak / (1 + warm_up)) if warm_up else decay
+
+
+class Trainer:
+    def __init__(self, model: CausalLM, settings: Settings, plan: Plan, float16: bool) -> None:
+        """The settings have no defaults left to fill in."""
+        assert settings.steps and settings.learning_rate and settings.max_length
+        self._model, self._seed, self._float16 = model, settings.seed, float16
+        self._cuts = settings.batch_size, plan.micro_batch_tokens, settings.max_length
+        model.gradient_checkpointing = plan.gradient_checkpointing
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        # The optimizer clears these, so a step's first micro-batch needs no recording of its own.
+        for parameter in self._parameters.values():
+            parameter.grad = model.compute.zeros(parameter.shape)
+        self._optimizer = optim.AdamW(
+            self._parameters,
+            _schedule(settings.learning_rate, settings.steps),
+            weight_decay=0,
+            max_grad_norm=1.0,
+            clear_grad=True,
+            skip_nonfinite=True,
+            grad_scale=schedules.LossScale(4096, interval=200) if float16 else 1.0,
+            state_dtype="int8" if settings.full else "float32",
+            seed=settings.seed,
+        )
+        self._add_gradients: Any = None
+
+    def _summed_loss(self, tokens: Any, labels: Any) -> Array:
+        with autocast("float16", enabled=self._float16):
+            return self._model.loss(tokens, labels, reduction="sum")
+
+    def _captured(self) -> Any:
+        def add_gradients(tokens: Any, labels: Any, factor: Any) -> Array:
+            loss = self._summed_loss(tokens, labels)
+            loss.backward(factor)
+            return loss
+
+        return self._model.compute.capture(add_gradients)
+
+    def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
+        return micro_batches(examples, *self._cuts)
+
+    def step(self, number: int, examples: Sequence[Example]) -> StepResult:
+        """Each target of the batch has the same weight, whichever micro-batch it is in."""
+        if self._add_gradients is None:
+            self._add_gradients = self._captured()
+            self._model.train()
+        nn.manual_seed(self._seed << 32 | number + 1)  # So that a resumed run drops the same.
+        now, count = self._optimizer.settings(), target_count(examples)
+        factor = np.float32(now["grad_scale"] / count)
+        losses = [self._add_gradients(*own, factor) for own in self._micro_batches(examples)]
+        self._optimizer.step()
+        loss, norm = sum(map(float, losses)) / count, float(self._optimizer.grad_norm or 0)
+        # In float16 a gradient may overflow. That step is skipped, and the loss scale is lowered.
+        if not isfinite(loss) or not (self._float16 or isfinite(norm)):
+            advice = "--precision float32, or " * self._float16
+            raise Error(
+                f"step {number + 1} has a loss of {loss} and a gradient norm of {norm}. Try "
+                f"{advice}a lower --learning-rate."
+            )
+        return StepResult(loss, now["lr"], norm)
+
+    def mean_loss(self, examples: Sequence[Example]) -> float:
+        self._add_gradients = None  # This frees the recordings' memory.
+        self._model.eval()
+        with no_grad():
+            total = sum(float(self._summed_loss(*own)) for own in self._micro_batches(examples))
+        return total / target_count(examples)
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder / _WEIGHTS, {name: p.numpy() for name, p in self._parameters.items()})
+        self._optimizer.save(folder / _OPTIMIZER)
+
+    def load(self, folder: Path) -> None:
+        self._optimizer.load(folder / _OPTIMIZER)
+        missing, unexpected = self._model.load(folder / _WEIGHTS, strict=False)
+        if wrong := [*unexpected, *(name for name in missing if name in self._parameters)]:
+            raise Error(f"{folder / _WEIGHTS} does not fit this run, as {wrong[0]} shows")
