@@ -67,7 +67,8 @@ def our_step(device, source, adapter, tokens, float16):
 def torch_step(device, source, adapter, tokens, float16):
     dtype, kind = torch.float16 if float16 else torch.float32, torch.device(device).type
     base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).to(device)
+    model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, torch_device="cpu")
+    model = model.to(device)
     form = dict(foreach=True) if device == "vulkan" else dict(fused=True)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, **form)
     scaler = torch.amp.GradScaler(kind, LOSS_SCALE, enabled=float16)
@@ -128,7 +129,7 @@ def show_memory(gpu, source, quantize, length=1024):
     gc.collect()
     gpu.reset_peak()
     model, tokenizer = lm.load(source, gpu, quantize)
-    tokens = np.array([tokenizer(topics["specialnames"]).input_ids[:length]])
+    tokens = np.array([tokenizer(topics["specialnames"][:20_000]).input_ids[:length]])
     model.gradient_checkpointing = True
     loss = stepping(lm.add_lora(model), tokens)()()
     settings, machine = (

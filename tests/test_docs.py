@@ -3,14 +3,17 @@
 import importlib
 import re
 import runpy
+import shlex
 import signal
 import sys
 
 import numpy as np
 import pytest
+import tiny_models
 from helpers import NO_DRIVER, ROOT, run
 
 from vkcompute import optim
+from vkcompute._cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,14 +22,31 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def put_a_tiny_model_under_the_hubs_name(folder):
+    tiny_models.save(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.name)
 def test_a_pages_examples_run_in_order(gpu, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
+    if page.name == "language-models.md":
+        put_a_tiny_model_under_the_hubs_name(tmp_path)
     namespace, before = {}, gpu.stats().dispatches
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
     assert gpu.stats().dispatches > before
+
+
+def test_the_commands_for_language_models_run_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
+    put_a_tiny_model_under_the_hubs_name(tmp_path)
+    tiny_models.write_rows(tmp_path / "data.jsonl")
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    commands = re.findall(r"^vkcompute ((?:finetune|generate|merge) .*)", text, re.MULTILINE)
+    assert [main(shlex.split(command)) for command in commands] == [0] * 5
+    assert (tmp_path / "merged/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -96,7 +116,7 @@ def test_the_reference_has_every_public_name():
     sections = re.findall(
         r"^## `(.+)`\n((?:\n|\|.*)+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M
     )
-    assert len(sections) == 8
+    assert len(sections) == 9
     for module, table in sections:
         listed = {*re.findall(r"`(\w+)", table), *(optim.__all__ if "torch" in module else ())}
         assert set(importlib.import_module(module).__all__) <= listed, module

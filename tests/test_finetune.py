@@ -3,8 +3,10 @@
 import csv
 import json
 import re
+import runpy
 import shutil
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +14,7 @@ import peft
 import pytest
 import tiny_models as tiny
 from filelock import FileLock
-from helpers import ROOT, run, run_python
+from helpers import ROOT, run_python
 from shapes import with_matrix_units
 
 import vkcompute as vkc
@@ -115,8 +117,10 @@ def test_a_run_that_is_stopped_or_killed_resumes_exactly(
     assert (whole / weights).read_bytes() == (parts / weights).read_bytes()
     assert column(whole) == column(parts)
     assert (parts / "loss.png").stat().st_size > 1000
-    assert not [*parts.glob("checkpoint*")]
+    assert not [*parts.glob("resume*")]
     assert "already finished" in train()
+    (parts / weights).unlink()
+    assert "lost its result" in train(status=1)
 
 
 def test_the_loss_is_pefts_whatever_the_micro_batches(finetune, model, tmp_path):
@@ -164,6 +168,11 @@ def test_other_results_are_never_overwritten(finetune, command, model, tmp_path,
     with FileLock(tmp_path / "out/.lock"):
         assert "another process" in finetune(copy, "--steps", 2, status=1)
     assert contents() == before
+    at_step(monkeypatch, 1, sys.exit)
+    with pytest.raises(SystemExit):
+        finetune(copy, out="failed")
+    (tmp_path / "failed/adapter_config.json").touch()
+    assert "already holds adapter_config" in finetune(copy, out="failed", status=1)
 
 
 def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, model, tmp_path):
@@ -239,8 +248,10 @@ def test_it_needs_no_torch_and_prefers_the_cpu_to_a_software_driver(model, tmp_p
         assert "which is faster" in result.stderr
 
 
-@pytest.mark.slow
-def test_the_demo_runs(model, tmp_path):
-    flags = "--model", model, "--folder", tmp_path, "--examples", 4, "--tests", 1
-    printed = run(sys.executable, ROOT / "examples/bookings.py", *flags).stdout
+def test_the_demo_runs(model, command, tmp_path, monkeypatch, capsys):
+    flags = "--model", model, "--examples", 4, "--tests", 1
+    monkeypatch.setattr(sys, "argv", ["bookings.py", *map(str, flags)])
+    monkeypatch.setattr(subprocess, "call", lambda line: main([*map(str, line[3:])]))
+    runpy.run_path(ROOT / "examples/bookings.py", run_name="__main__")
+    printed = capsys.readouterr().out
     assert re.findall(r"Exactly right (\w+): \d of 1", printed) == ["before", "after"]

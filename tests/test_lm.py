@@ -122,7 +122,7 @@ def test_shards_come_from_the_hub_and_keep_their_16_bits(maths, tmp_path, monkey
     def download(repository, name):
         asked.append(name)
         if not (folder / name).exists():
-            raise errors.LocalEntryNotFoundError(name)
+            raise errors.RemoteEntryNotFoundError.__new__(errors.RemoteEntryNotFoundError)
         return folder / name
 
     monkeypatch.setattr(_files, "hf_hub_download", download)
@@ -219,6 +219,18 @@ def test_one_recording_of_17_dispatches_a_block_serves_all_positions(gpu, folder
     )
     assert len(calls) == 4  # Each call runs it for the prompt, and to record it.
     assert 0 < long.dispatches - short.dispatches <= 10 * (2 * 17 + 10)
+
+
+def test_a_continuation_keeps_its_space_and_an_answer_ends_with_its_turn(
+    tmp_path_factory, tmp_path, monkeypatch
+):
+    model, tokenizer = lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")
+    monkeypatch.setattr(lm._generation, "_tokens", lambda *_: iter([100, 1, 100]))
+    assert lm.generate(model, tiny.sentencepiece_tokenizer(), "is") == " 1 1"
+    tokenizer.chat_template = tiny.CHATML.replace("im_end", "im_start")  # which is token 1
+    assert len(lm.generate(model, tokenizer, [dict(role="user", content="Hi")])) == 1
+    lm.save_merged(model, tokenizer, tmp_path)
+    assert tiny.theirs(tmp_path).generation_config.eos_token_id == [2, 1]
 
 
 def test_sampling_follows_the_temperature_top_p_and_the_seed(tmp_path_factory):

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkcompute as vkc
+from vkcompute.lm._batches import batches, micro_batches
 from vkcompute.lm._chat import Example
-from vkcompute.lm._dataset import Dataset, batches, joined, micro_batches
+from vkcompute.lm._dataset import Dataset, joined
 from vkcompute.lm._rows import LONGEST_ROW
 
 PAIRS = [("Café; or, tea?", 'Say "no"\nthanks'), ("2 + 2", "4.50")]
@@ -164,8 +165,26 @@ def test_texts_and_a_model_without_a_template(tmp_path):
     assert shown(dataset(tmp_path, "a.txt", "\ufeffone\r\ntwo six\r\n", 5)) == [
         "[one\nt]",
         "[two s]",
-        "[six]",
+        "[six<|im_end|>]",
     ]
+
+
+def test_a_tokenizer_and_a_template_like_mistrals(tmp_path):
+    def pieces(name, content, template=None):
+        tokenizer = tiny.sentencepiece_tokenizer(template)
+        examples = joined(dataset(tmp_path, name, content, 30 if template else 6, tokenizer).rows)
+        return ["".join(tokenizer.convert_ids_to_tokens(x.tokens.tolist())) for x in examples]
+
+    template = (
+        "<s>{{ strftime_now('%y') }}{% for m in messages %}{% if m.role == 'user' %}"
+        "{{ messages[0].content if loop.last else '' }}{{ m.content }}:"
+        "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    row = json.dumps(dict(system="S", prompt="P", completion="a</s>"))
+    assert pieces("a.json", row, template) == ["<s>24SP:▁a</s></s>"]
+    assert pieces("a.tsv", "prompt\tcompletion\n2=\t4") == ["<s>▁2=4</s>"]
+    assert pieces("a.tsv", "text\na,b") == ["<s>▁a,b</s>"]
+    assert pieces("a.txt", "one two") == ["<s>▁one▁", "<s>two</s>"]
 
 
 @given(

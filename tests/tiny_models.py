@@ -44,6 +44,19 @@ def new_tokenizer(template=CHATML):
     )
 
 
+def sentencepiece_tokenizer(template=None):
+    """As Llama 2's, it starts a text with <s> and a space."""
+    letters = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 127))]
+    letters += [f"▁{i}" for i in range(VOCABULARY - len(letters))]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(letters)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    inner.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
 def save(folder, family="llama", dtype="float32", template=CHATML, shard="1GB", **changes):
     """All its weights are random, the norms and biases too."""
     model_type, settings = FAMILIES[family]

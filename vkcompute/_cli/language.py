@@ -71,12 +71,12 @@ def _finetune(arguments: argparse.Namespace) -> int:
     if arguments.full and (others := [name for name in _ONLY_FOR_LORA if name in given]):
         raise Error(f"--{others[0]} is for LoRA, so it cannot go with --full")
     compute, out = _compute(arguments.device), arguments.out
-    run = Finetuning(arguments.model, arguments.data, arguments.held_out, out, Settings(**given))
-    if run.is_finished():
+    job = Finetuning(arguments.model, arguments.data, arguments.held_out, out, Settings(**given))
+    if job.is_finished():
         print(f"This run has already finished. The result is in {out}.")
         return 0
     float16 = {"float16": True, "float32": False}.get(arguments.precision)
-    if (earlier := run.earlier_float16()) is not None:
+    if (earlier := job.earlier_float16()) is not None:
         if float16 not in (None, earlier):
             raise Error(
                 f"the run in {out} has another --precision; to change it, use another --out"
@@ -84,10 +84,10 @@ def _finetune(arguments: argparse.Namespace) -> int:
         float16 = earlier
     print(f"Device: {compute.name}")
     machine = describe_machine(compute, arguments.max_memory, float16)
-    plan = run.plan(machine, arguments.gradient_checkpointing)
+    plan = job.plan(machine, arguments.gradient_checkpointing)
     if arguments.dry_run:
         return 0
-    signal_number = run.run(machine, plan, 60 * arguments.checkpoint_minutes)
+    signal_number = job.run(machine, plan, 60 * arguments.checkpoint_minutes)
     return signal_number and 128 + signal_number
 
 

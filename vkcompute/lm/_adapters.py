@@ -8,7 +8,6 @@ from typing import Any
 
 from ._errors import InputError
 from ._files import Location, drafting, find, opened_tensors, read_json, write_json, write_tensors
-from ._gpt2 import GPT2
 from ._lora import LoRA, adapted_layers, install, target_layers
 from ._model import CausalLM
 
@@ -106,7 +105,7 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
         rank_pattern={name: x.rank for name, x in layers.items() if x.rank != rank},
         alpha_pattern={name: x.alpha for name, x in layers.items() if x.alpha != alpha},
         lora_dropout=next(iter(layers.values())).lora_dropout.p,
-        fan_in_fan_out=isinstance(model, GPT2),
+        fan_in_fan_out=model.fan_in_fan_out,
         bias="none",
         inference_mode=True,
     )

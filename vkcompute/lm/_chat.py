@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +40,9 @@ class Tokenizing:
     In a plain text it is that token, since such a text may be a conversation that is written out.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        """Some templates write the date, which `today` fixes."""
+        self.tokenizer, self._today = tokenizer, today or date.today()
         added = [str(x) for x in tokenizer.added_tokens_decoder.values() if x.special]
         specials = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
@@ -52,6 +54,17 @@ class Tokenizing:
         options = dict(add_special_tokens=starts, split_special_tokens=literally, verbose=False)
         tokens: list[int] = self.tokenizer(text, **options)["input_ids"]
         return tokens
+
+    def _continuing(self, text: str) -> list[int]:
+        """Its tokens in the middle of other text. Alone, SentencePiece would put a space first."""
+        anchor, both = self.encode("\n"), self.encode(f"\n{text}", literally=True)
+        is_apart = both[: len(anchor)] == anchor
+        return both[len(anchor) :] if is_apart else self.encode(text, literally=True)
+
+    def end_of_turn(self) -> list[int]:
+        """The token after an answer, if any. Some base models do not list it as an end."""
+        found = self.special.findall(self._answer([dict(role="user", content="?")], "!") or "")
+        return [self.tokenizer.convert_tokens_to_ids(token) for token in found[-1:]]
 
     def prompt(self, prompt: str | Messages) -> list[int]:
         if isinstance(prompt, str):
@@ -73,7 +86,7 @@ class Tokenizing:
     def completion(self, prompt: str, completion: str) -> Example:
         """The prompt has the tokens that it will have when text is generated from it."""
         before = self.encode(prompt, starts=True, literally=True)
-        answer = self.encode(completion, literally=True) + self.end
+        answer = self._continuing(completion) + self.end
         return Example.of(before + answer, [False] * len(before) + [True] * len(answer))
 
     def conversation(self, messages: Messages) -> Iterator[Example]:
@@ -85,19 +98,27 @@ class Tokenizing:
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not index or not message["content"].strip():
                 continue
-            before, after = (
-                self._render(messages[:index], True),
-                self._render(messages[: index + 1]),
-            )
-            if not after.startswith(before):
-                after = before + message["content"] + (self.tokenizer.eos_token or "")
+            # Mistral's template drops the system message once there is an answer.
+            earlier, content = messages[:index], message["content"]
+            answer = self._answer(earlier, content) or self._answer(earlier[-1:], content)
+            if answer is None:
+                raise InputError(
+                    "the model's chat template does not put an answer after its prompt"
+                )
+            before = self._render(earlier, True)
             if not before.startswith(text):
                 yield self._example(text, targets)
                 targets = []
-            text = after.rstrip()
+            text = before + answer
             targets.append(range(len(before), len(text)))
         if targets:
             yield self._example(text, targets)
+
+    def _answer(self, earlier: Messages, content: str) -> str | None:
+        """What the template adds to its prompt. None if it does not just add."""
+        before = self._render(earlier, True)
+        after = self._render([*earlier, dict(role="assistant", content=content)])
+        return after[len(before) :].rstrip() if after.startswith(before) else None
 
     def _disguised(self, messages: Messages) -> Messages:
         def disguise(match: re.Match[str]) -> str:
@@ -108,7 +129,10 @@ class Tokenizing:
         return [{**x, "content": self.special.sub(disguise, x["content"])} for x in messages]
 
     def _render(self, messages: Messages, prompts: bool = False) -> str:
-        options = dict(chat_template=self._template, add_generation_prompt=prompts, tokenize=False)
+        options: dict[str, Any] = dict(
+            chat_template=self._template, add_generation_prompt=prompts, tokenize=False
+        )
+        options["strftime_now"] = self._today.strftime
         try:
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except TemplateError as error:
@@ -127,7 +151,7 @@ class Tokenizing:
             is_spelled = text[start:stop] != plain[start:stop] and self.special.search(
                 plain[start:stop]
             )
-            own = self.encode(plain[start:stop], literally=True) if is_spelled else [token]
+            own = self._continuing(plain[start:stop]) if is_spelled else [token]
             tokens += own
             is_target += [in_target[max(start, stop - 1)]] * len(own)
         return Example.of(tokens, is_target)

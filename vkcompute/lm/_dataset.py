@@ -1,8 +1,9 @@
-"""From rows to examples of limited length, and from those to each step's batch."""
+"""From rows to examples of limited length."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,62 +11,74 @@ import numpy as np
 
 from ._chat import Example, Messages, Tokenizing
 from ._errors import InputError
-from ._model import IGNORED
 from ._rows import Row, read_rows
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
-_BATCHES_SORTED_TOGETHER = 50
+_TODAY = date(2024, 7, 26)  # for templates that write one, so that a run can resume another day
 
 
 class Dataset:
     """A file's examples, with what a person should know about them."""
 
     def __init__(self, path: Path, tokenizer: Any, max_length: int) -> None:
-        self.path, self._max_length, self._tokenizing = path, max_length, Tokenizing(tokenizer)
+        self.path, self._max_length = path, max_length
+        self._tokenizing = Tokenizing(tokenizer, _TODAY)
         self.rows: list[list[Example]] = []  # One conversation may give several.
-        self.uses_chat_template = False
         self._lines: dict[str, list[int]] = defaultdict(list)  # by what is to be said of them
         self._columns: dict[str, None] = {}
         self._unused: dict[str, None] = {}
-        # All of the file is checked before the slow part.
-        for row in list(read_rows(path)):
+        rows = list(read_rows(path))  # All of the file is checked before the slow part.
+        kinds = {row.kind for row in rows}
+        self.uses_chat_template = "messages" in kinds or (
+            "completion" in kinds and bool(tokenizer.chat_template)
+        )
+        for row in rows:
             try:
-                self._add(row)
+                self._add(row, is_last=row is rows[-1])
             except InputError as error:
                 raise InputError(f"{path}, line {row.line}: {error}") from None
         if not self.rows:
             raise InputError("\n".join([f"{path} has nothing to learn from.", *self.notes()]))
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: Row, is_last: bool) -> None:
         self._columns |= dict.fromkeys(row.columns)
         self._unused |= dict.fromkeys(row.unused)
-        tokenizing, length, first = self._tokenizing, self._max_length, row.messages[:1]
+        tokenizing, length = self._tokenizing, self._max_length
         if any(tokenizing.special.search(message["content"]) for message in row.messages):
             fate = "counts as that token" if row.kind in ("text", "passage") else "stays text"
             self._lines[f"Spelling a special token, which {fate}"].append(row.line)
         if row.kind == "passage":
-            tokens = tokenizing.encode(first[0]["content"], starts=True)
-            # A piece's last token is the next one's first, so that each is a target once.
-            pieces = (tokens[at : at + length] for at in range(0, len(tokens) - 1, length - 1))
-            self.rows += [[Example.of(piece, [True] * len(piece))] for piece in pieces]
+            self._add_passage(row.messages[0]["content"], is_last)
             return
         whole, is_cut = self._examples(row)
         if is_cut or any(len(x.tokens) > length for x in whole):
             self._lines[f"Truncated to {length:,} tokens"].append(row.line)
+        if len(whole) > 1:
+            self._lines["Split by turn, as the template rewrites earlier ones"].append(row.line)
         cut = [Example(x.tokens[:length].copy(), x.is_target[:length].copy()) for x in whole]
         if kept := [x for x in cut if x.is_target[1:].any()]:
             self.rows.append(kept)
         else:
             self._lines["Left out, having no target"].append(row.line)
 
+    def _add_passage(self, text: str, is_last: bool) -> None:
+        tokenizing = self._tokenizing
+        start, tokens = tokenizing.encode("", starts=True)[:1], tokenizing.encode(text)
+        tokens += tokenizing.end * is_last
+        # A piece begins with the model's start token or else with the last of the piece before,
+        # so that each token is a target once.
+        step = self._max_length - 1
+        for at in range(0 if start else 1, len(tokens), step):
+            piece = (start or [tokens[at - 1]]) + tokens[at : at + step]
+            self.rows.append([Example.of(piece, [True] * len(piece))])
+
     def _examples(self, row: Row) -> tuple[list[Example], bool]:
         """Also whether turns were dropped."""
         tokenizing, texts = self._tokenizing, [message["content"] for message in row.messages]
         if row.kind == "text":
             return [tokenizing.text(text) for text in texts if text.strip()], False
-        if row.kind == "completion" and not tokenizing.tokenizer.chat_template:
+        if row.kind == "completion" and not self.uses_chat_template:
             return [tokenizing.completion(*texts)] if texts[1].strip() else [], False
-        self.uses_chat_template = True
         messages = self._turns_that_may_fit(row.messages)
         return [*tokenizing.conversation(messages)], len(messages) < len(row.messages)
 
@@ -116,51 +129,3 @@ def digest(examples: Sequence[Example]) -> str:
     for example in examples:
         total.update(np.append(example.tokens * 2 + example.is_target, -1).astype("<i4").tobytes())
     return total.hexdigest()[:16]
-
-
-def batches(
-    examples: Sequence[Example], size: int, seed: int, first: int
-) -> Iterator[list[Example]]:
-    """From step `first` on, without end. The examples of a batch have similar lengths."""
-    epoch, skipped = divmod(first, -(-len(examples) // size))
-    lengths, pool = np.array([len(x.tokens) for x in examples]), size * _BATCHES_SORTED_TOGETHER
-    while True:
-        rng = np.random.default_rng([seed, epoch])
-        order = rng.permutation(len(examples))
-        order = order[np.lexsort((lengths[order], np.arange(len(order)) // pool))]
-        for start in rng.permutation(np.arange(0, len(order), size))[skipped:]:
-            yield [examples[i] for i in order[start : start + size]]
-        epoch, skipped = epoch + 1, 0
-
-
-def bucket(length: int, longest: int) -> int:
-    """The length that it is padded to. There are four to each doubling, so recordings are few."""
-    step = max(8, 1 << max(0, (length - 1).bit_length() - 3))
-    return min(-(-length // step) * step, longest)
-
-
-def micro_batch_rows(batch_size: int, length: int, most_tokens: int) -> int:
-    """As few micro-batches as may be, and then as little padding."""
-    count = -(-batch_size // max(1, most_tokens // length))
-    return -(-batch_size // count)
-
-
-def micro_batches(
-    examples: Sequence[Example], batch_size: int, most_tokens: int, longest: int
-) -> Iterator[tuple[Any, Any]]:
-    """Tokens and labels, with one shape for each bucket.
-
-    The padding follows the tokens, where causal attention needs no mask for it.
-    """
-    waiting = sorted(examples, key=lambda x: len(x.tokens))
-    while waiting:
-        length = bucket(len(waiting[-1].tokens), longest)
-        tokens = np.zeros((micro_batch_rows(batch_size, length, most_tokens), length), np.int32)
-        labels = np.full_like(tokens, IGNORED)
-        for row in range(min(len(tokens), len(waiting))):
-            own, is_target = waiting.pop()
-            tokens[row, : len(own)], labels[row, : len(own)] = (
-                own,
-                np.where(is_target, own, IGNORED),
-            )
-        yield tokens, labels

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # This teaches bfloat16 to NumPy.
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -33,8 +33,8 @@ def find(source: Location, name: str) -> Path | None:
     except errors.HFValidationError:
         raise InputError(f"there is no folder {repository}") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        if isinstance(error, errors.LocalEntryNotFoundError) and name != "config.json":
-            return None  # Offline, the cache has to be taken as all there is.
+        if not isinstance(try_to_load_from_cache(repository, name), str | None):
+            return None  # Offline, the cache remembers that there is no such file.
         raise InputError(
             f"{repository} is no folder, and the hub did not give its {name}: {error}"
         ) from error

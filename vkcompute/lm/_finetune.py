@@ -15,13 +15,15 @@ from tqdm import tqdm
 
 from .. import nn
 from ._adapters import save_adapter
+from ._batches import batches, bucket, micro_batch_rows
 from ._chat import PLAIN_TEMPLATE, Example
-from ._dataset import Dataset, batches, bucket, digest, joined, micro_batch_rows
+from ._dataset import Dataset, digest, joined
 from ._errors import InputError
 from ._loading import fill, load_tokenizer, outline, weight_files
 from ._lora import add_lora
 from ._memory import Memory, readable
 from ._merging import save_merged
+from ._rows import PLAIN_SUFFIXES
 from ._run_folder import RunFolder
 from ._settings import Machine, Plan, Settings
 from ._training import Trainer
@@ -38,7 +40,7 @@ class Finetuning:
     ) -> None:
         self._model = outline(source)
         self._tokenizer, longest = load_tokenizer(self._model), self._model.dimensions.longest
-        is_plain = data.suffix.lower() in (".txt", ".md")
+        is_plain = data.suffix.lower() in PLAIN_SUFFIXES
         length = settings.max_length or min(longest, _PASSAGE_LENGTH if is_plain else _MAX_LENGTH)
         if length > longest:
             raise InputError(f"--max-length is {length:,}, and the model takes up to {longest:,}")
@@ -74,7 +76,22 @@ class Finetuning:
         return (joined(sets[0].rows), joined(sets[1].rows)) if held_out else sets[0].split(seed)
 
     def is_finished(self) -> bool:
-        return bool(self._folder.record["finished"])
+        folder = self._folder
+        if not folder.record["finished"]:
+            return False
+        if not any(folder.path.glob("*.safetensors")):
+            raise InputError(f"the run in {folder.path} has lost its result; use another --out")
+        if Path(self._model.source).is_dir():
+            self._check_weights()
+        return True
+
+    def _check_weights(self) -> str:
+        """Returns their digest."""
+        now = _fingerprint(weight_files(self._model.source))
+        self._folder.require_same(
+            "the weights' digest", self._folder.record.get("weights", now), now
+        )
+        return now
 
     def earlier_float16(self) -> bool | None:
         """Whether the run that it resumes was under autocast."""
@@ -112,7 +129,12 @@ class Finetuning:
                 print(f"Resuming after step {start:,}.")
             else:
                 folder.update(held_out_loss_before=self._held_out_loss(trainer, "before"))
-            folder.update(plan=plan._asdict(), float16=machine.float16)
+            how = dict(plan=plan._asdict(), device=machine.compute.name)
+            if start and (changed := [name for name in how if folder.record[name] != how[name]]):
+                print(
+                    f"The {changed[0]} has changed, so the last bits will differ too."
+                )
+            folder.update(**how, float16=machine.float16)
             with _noting_signals() as signals:
                 self._train(trainer, checkpoint_seconds, signals)
             losses = {0: folder.record["held_out_loss_before"]}
@@ -129,15 +151,15 @@ class Finetuning:
                 f"Stopped and saved after step {folder.record['step']:,}. The same command resumes."
             )
             return signals[0]
+        if trainer.skipped_steps:
+            print(f"Steps that were skipped, since float16 overflowed: {trainer.skipped_steps:,}.")
         peak = readable(model.compute.stats().peak_bytes)
         print(f"Peak memory: {peak}. The result is in {folder.path}.")
         return 0
 
     def _trainer(self, machine: Machine, plan: Plan) -> Trainer:
         model, settings, folder = self._model, self._settings, self._folder
-        weights = _fingerprint(weight_files(model.source))
-        folder.require_same("the weights' digest", folder.record.get("weights", weights), weights)
-        folder.update(weights=weights)
+        folder.update(weights=self._check_weights())
         # Autocast would round frozen weights to this anyway, at each use.
         dtype = np.float16 if machine.float16 and not settings.full else None
         machine.compute.reset_peak()

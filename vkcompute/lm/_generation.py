@@ -1,6 +1,7 @@
 """Text from a model, a token at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -12,6 +13,7 @@ from ._errors import InputError
 from ._model import CausalLM
 
 _PROMPT_PIECE = 256  # tokens at once, which bounds the memory that a long prompt takes
+_CONTEXT = 8
 
 
 def _sample(logits: Any, temperature: float, top_p: float, rng: np.random.Generator) -> int:
@@ -65,14 +67,18 @@ def generate(
         raise InputError(f"the temperature must be 0 or more, not {temperature!r}")
     if not 0 < top_p <= 1:
         raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-    ids, longest = Tokenizing(tokenizer).prompt(prompt), model.dimensions.longest
+    tokenizing, longest = Tokenizing(tokenizer), model.dimensions.longest
+    ids, is_text = tokenizing.prompt(prompt), isinstance(prompt, str)
     if not 0 < len(ids) <= longest:
         raise InputError(f"the prompt has {len(ids):,} tokens; this model takes 1 to {longest:,}")
-    ends = model.generation_config.get("eos_token_id", model.config.eos_token_id)
-    stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    stops = {*model.end_tokens(), *tokenizing.end, *([] if is_text else tokenizing.end_of_turn())}
+    decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    # Without the tokens before it, a continuation would lose its first space.
+    tokens = ids[-_CONTEXT:] if is_text else []
+    skipped = len(decode(tokens))
     rng, count = np.random.default_rng(seed), min(max_tokens, longest + 1 - len(ids))
     modes = [(module, module.training) for _, module in model.named_modules()]
-    new, text, shown = [], "", 0
+    text, shown = "", 0
     try:
         with no_grad():
             for token in _tokens(
@@ -80,10 +86,8 @@ def generate(
             ):
                 if token in stops:
                     break
-                new.append(token)
-                text = tokenizer.decode(
-                    new, skip_special_tokens=True, clean_up_tokenization_spaces=False
-                )
+                tokens.append(token)
+                text = decode(tokens)[skipped:]
                 # A token may end in the middle of a character.
                 if on_text and text[shown:] and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                     on_text(text[shown:])

@@ -63,7 +63,7 @@ class Decoder(nn.Module):
 
 
 class GPT2(CausalLM):
-    prefix = "transformer."
+    prefix, fan_in_fan_out = "transformer.", True
 
     def __init__(self, config: Any) -> None:
         require_setting("activation_function", config.activation_function, *_APPROXIMATIONS)

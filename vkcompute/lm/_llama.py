@@ -93,12 +93,11 @@ class Llama(CausalLM):
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if not config.model_type.startswith("qwen"):
-        window = config.sliding_window if config.model_type == "mistral" else None
-        return tuple([window] * config.num_hidden_layers)
-    for kind in config.layer_types:
+    window = None if config.model_type == "llama" else config.sliding_window
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    for kind in kinds:
         require_setting("layer_types", kind, "full_attention", "sliding_attention")
-    return tuple(config.sliding_window if "sliding" in x else None for x in config.layer_types)
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
 def _frequencies(rope: dict[str, Any], head_size: int) -> Any:

@@ -151,9 +151,9 @@ def load(
         raise ValueError(f'quantize must be None or "nf4", not {quantize!r}')
     compute = device if isinstance(device, Compute) else Compute(device)
     model = outline(name_or_folder)
-    tokenizer, read = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
+    tokenizer, lora = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
     fill(model, compute, quantize)
-    if read is not None:
-        read.add_to(model)
+    if lora is not None:
+        lora.add_to(model)
         tokenizer.chat_template = model.chat_template or tokenizer.chat_template
     return model, tokenizer

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ._dataset import micro_batch_rows
+from ._batches import micro_batch_rows
 from ._errors import InputError
 from ._gpt2 import GPT2
 from ._lora import target_layers

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import nn
+from ._chat import Tokenizing
 from ._files import Location, drafting, write_json, write_tensors
-from ._gpt2 import GPT2
 from ._loading import INDEX, WEIGHTS
 from ._lora import LoRA, adapted_layers
 from ._model import CausalLM
@@ -27,10 +27,10 @@ def _tensors(model: CausalLM) -> Iterator[tuple[str, Any]]:
         base = layer.base_layer if name in adapted else layer
         is_quantized = isinstance(base, nn.LinearNF4)
         weight = base.dequantize() if is_quantized else base.weight.numpy()
-        if isinstance(model, GPT2) and not is_quantized:
+        if model.fan_in_fan_out and not is_quantized:
             weight = weight.T
         merged = weight + layer.weight_change() if name in adapted else weight
-        merged = merged.T if isinstance(model, GPT2) else merged
+        merged = merged.T if model.fan_in_fan_out else merged
         yield (
             f"{name}.weight",
             np.ascontiguousarray(merged, dtype if is_quantized else weight.dtype),
@@ -70,6 +70,15 @@ def _write_weights(model: CausalLM, folder: Path) -> set[str]:
     return {INDEX, *files}
 
 
+def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
+    ends = model.end_tokens()
+    of_turns = Tokenizing(tokenizer).end_of_turn() if tokenizer.chat_template else []
+    ends = ends + [token for token in of_turns if token not in ends]
+    # With this flag, transformers would go back to the ends in config.json.
+    settings = {k: x for k, x in model.generation_config.items() if k != "_from_model_config"}
+    return settings | dict(eos_token_id=ends[0] if len(ends) == 1 else ends or None)
+
+
 def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
     """Write a folder that transformers and `load` take. It replaces a model that is there.
 
@@ -79,8 +88,7 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
         written = _write_weights(model, draft)
         settings = model.config.to_diff_dict() | dict(dtype=model.lm_head.weight.dtype.name)
         write_json(draft / "config.json", settings)
-        if model.generation_config:
-            write_json(draft / "generation_config.json", model.generation_config)
+        write_json(draft / "generation_config.json", _generation_config(model, tokenizer))
         tokenizer.save_pretrained(draft)
     # Those of an earlier model could be loaded in the place of these.
     for pattern in (WEIGHTS, INDEX, "model-*-of-*.safetensors"):

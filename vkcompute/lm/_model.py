@@ -74,6 +74,7 @@ class CausalLM(nn.Module):
     """
 
     prefix: ClassVar[str]  # of all weights but the output layer's
+    fan_in_fan_out = False  # whether its blocks' linear layers store their weights transposed
     gradient_checkpointing = False
     compute: Compute
     source = ""  # the name or folder that it was loaded from
@@ -95,6 +96,10 @@ class CausalLM(nn.Module):
 
     def embedded(self, tokens: Array, position_table: Array) -> Array:
         return self.parts()[0](tokens)  # type: ignore[no-any-return]
+
+    def end_tokens(self) -> list[int]:
+        ends = self.generation_config.get("eos_token_id", self.config.eos_token_id)
+        return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
     def to(self, device: Any) -> Self:
         compute = device if isinstance(device, Compute) else Compute(device or "auto")

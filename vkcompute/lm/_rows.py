@@ -3,7 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from ._errors import InputError
 
 LONGEST_ROW = 2_000_000  # characters. Tokenizing takes some hundred bytes for each.
+PLAIN_SUFFIXES = ".txt", ".md"
 _PASSAGE = 100_000  # characters of a plain text that are tokenized at once
 _MOST_TITLE_ROWS = 20
 # The columns that each layout needs, and those that it may have. The first that fits counts.
@@ -102,10 +104,10 @@ def _json_rows(text: str) -> Iterator[Row]:
         raise _RowError(line, "the file ends before its list does, so it may have been cut short")
 
 
-def _table_rows(text: str) -> Iterator[Row]:
+def _table_rows(delimiters: str, text: str) -> Iterator[Row]:
     limit = csv.field_size_limit(LONGEST_ROW)
     try:
-        skipped, dialect, header = _header(text)
+        skipped, dialect, header = _header(text, delimiters)
         lines = islice((match[0] for match in _LINE.finditer(text)), skipped, None)
         reader, line = csv.reader(lines, strict=True, **dialect), skipped + 1
         try:
@@ -126,13 +128,13 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _header(text: str) -> tuple[int, dict[str, Any], list[str]]:
+def _header(text: str, delimiters: str) -> tuple[int, dict[str, Any], list[str]]:
     """The number of lines up to it, the form of its cells, and their names."""
     lines = [match[0][:_PASSAGE] for match in islice(_LINE.finditer(text), _MOST_TITLE_ROWS)]
     # A title may be the single word "Text" or "Messages", so a header of one name comes last.
     for least in (2, 1):
         for number, line in enumerate(lines, 1):
-            for delimiter in ",\t;|":
+            for delimiter in delimiters:
                 names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
                 if _layout(names) and sum(map(bool, names)) >= least:
                     is_spaced = f"{delimiter} " in line
@@ -222,8 +224,9 @@ def _row(line: int, fields: Mapping[str, Any]) -> Row:
     return Row(line, "completion" if is_plain else "messages", system + turns, columns, unused)
 
 
-_READERS = {
+_READERS: dict[str, Callable[[str], Iterator[Row]]] = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), _json_rows),
-    **dict.fromkeys((".csv", ".tsv"), _table_rows),
-    **dict.fromkeys((".txt", ".md"), _passages),
+    ".csv": partial(_table_rows, ",;\t|"),
+    ".tsv": partial(_table_rows, "\t,;|"),
+    **dict.fromkeys(PLAIN_SUFFIXES, _passages),
 }

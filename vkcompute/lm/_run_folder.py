@@ -7,7 +7,7 @@ be killed at any moment.
 import csv
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,15 @@ from ._errors import InputError
 from ._files import DRAFT_PREFIX, drafting, read_json, write_json
 
 _FORMAT = 1
-_RECORD, _METRICS, _PLOT, _CHECKPOINT = "run.json", "metrics.csv", "loss.png", "checkpoint-"
+_RECORD, _METRICS, _PLOT, _CHECKPOINT = "run.json", "metrics.csv", "loss.png", "resume-"
 _COLUMNS = "step,loss,learning_rate,grad_norm,tokens_per_second,peak_bytes"
 
 
-def require_empty(folder: Path) -> None:
+def require_empty(folder: Path, but: Sequence[str] = ()) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder")
-    if names := sorted(path.name for path in folder.glob("[!.]*")):
+    others = (path for path in folder.glob("[!.]*") if not any(map(path.match, but)))
+    if names := sorted(path.name for path in others):
         raise InputError(f"{folder} already holds {names[0]}; give --out an empty or new folder")
 
 
@@ -46,6 +47,7 @@ class RunFolder:
         if record["vkcompute_run"] != _FORMAT:
             raise InputError(f"{self.path} holds the run of a later version of vkcompute")
         if not record["step"]:  # It has no results.
+            require_empty(self.path, but=[_RECORD, _METRICS, f"{_CHECKPOINT}[0-9]*"])
             return new
         for name, value in self._identity.items():
             self.require_same(name, record["identity"].get(name), value)

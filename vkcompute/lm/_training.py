@@ -9,8 +9,9 @@ import numpy as np
 
 from .. import Array, Error, autocast, nn, no_grad, optim
 from ..optim import schedules
+from ._batches import micro_batches
 from ._chat import Example
-from ._dataset import micro_batches, target_count
+from ._dataset import target_count
 from ._files import write_tensors
 from ._model import CausalLM
 from ._settings import Plan, Settings
@@ -36,7 +37,7 @@ class Trainer:
         """The settings have no defaults left to fill in."""
         assert settings.steps and settings.learning_rate and settings.max_length
         self._model, self._seed, self._float16 = model, settings.seed, float16
-        self._cuts = settings.batch_size, plan.micro_batch_tokens, settings.max_length
+        self._batch_limits = settings.batch_size, plan.micro_batch_tokens, settings.max_length
         model.gradient_checkpointing = plan.gradient_checkpointing
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         # The optimizer clears these, so a step's first micro-batch needs no recording of its own.
@@ -68,7 +69,7 @@ class Trainer:
         return self._model.compute.capture(add_gradients)
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
-        return micro_batches(examples, *self._cuts)
+        return micro_batches(examples, *self._batch_limits)
 
     def step(self, number: int, examples: Sequence[Example]) -> StepResult:
         """Each target of the batch has the same weight, whichever micro-batch it is in."""
@@ -86,9 +87,13 @@ class Trainer:
             advice = "--precision float32, or " * self._float16
             raise Error(
                 f"step {number + 1} has a loss of {loss} and a gradient norm of {norm}. Try "
-                f"{advice}a lower --learning-rate."
+                f"{advice}a lower --learning-rate, with another --out."
             )
         return StepResult(loss, now["lr"], norm)
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._optimizer.skipped_steps
 
     def mean_loss(self, examples: Sequence[Example]) -> float:
         self._add_gradients = None  # This frees the recordings' memory.

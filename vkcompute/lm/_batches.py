@@ -1,0 +1,59 @@
+"""Each step's batch of examples, and its micro-batches of padded tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._chat import Example
+from ._model import IGNORED
+
+_BATCHES_SORTED_TOGETHER = 50
+
+
+def batches(
+    examples: Sequence[Example], size: int, seed: int, first: int
+) -> Iterator[list[Example]]:
+    """From step `first` on, without end. The examples of a batch have similar lengths."""
+    epoch, skipped = divmod(first, -(-len(examples) // size))
+    lengths, pool = np.array([len(x.tokens) for x in examples]), size * _BATCHES_SORTED_TOGETHER
+    while True:
+        rng = np.random.default_rng([seed, epoch])
+        order = rng.permutation(len(examples))
+        order = order[np.lexsort((lengths[order], np.arange(len(order)) // pool))]
+        for start in rng.permutation(np.arange(0, len(order), size))[skipped:]:
+            yield [examples[i] for i in order[start : start + size]]
+        epoch, skipped = epoch + 1, 0
+
+
+def bucket(length: int, longest: int) -> int:
+    """The length that it is padded to. There are four to each doubling, so recordings are few."""
+    step = max(8, 1 << max(0, (length - 1).bit_length() - 3))
+    return min(-(-length // step) * step, longest)
+
+
+def micro_batch_rows(batch_size: int, length: int, most_tokens: int) -> int:
+    """As few micro-batches as may be, and then as little padding."""
+    count = -(-batch_size // max(1, most_tokens // length))
+    return -(-batch_size // count)
+
+
+def micro_batches(
+    examples: Sequence[Example], batch_size: int, most_tokens: int, longest: int
+) -> Iterator[tuple[Any, Any]]:
+    """Tokens and labels, with one shape for each bucket.
+
+    The padding follows the tokens, where causal attention needs no mask for it.
+    """
+    waiting = sorted(examples, key=lambda x: len(x.tokens))
+    while waiting:
+        length = bucket(len(waiting[-1].tokens), longest)
+        tokens = np.zeros((micro_batch_rows(batch_size, length, most_tokens), length), np.int32)
+        labels = np.full_like(tokens, IGNORED)
+        for row in range(min(len(tokens), len(waiting))):
+            own, is_target = waiting.pop()
+            tokens[row, : len(own)], labels[row, : len(own)] = (
+                own,
+                np.where(is_target, own, IGNORED),
+            )
+        yield tokens, labels
