@@ -11,10 +11,10 @@ finetune-demo:
 	@$(WITH) lm examples/bookings.py $(ARGS)
 
 test:
-	$(WITH) dev -m pytest -q -n auto --maxprocesses 4
+	$(WITH) dev -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-drivers:
-	$(WITH) dev scripts/drivers.py -q -n auto --maxprocesses 4 $(ARGS)
+	$(WITH) dev scripts/drivers.py -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 hardware:
 	$(WITH) dev benchmarks/hardware.py $(ARGS)

@@ -17,7 +17,7 @@ from wine import windows_python
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
 # For --quick: what a driver can get wrong. Every shader and option, transfers, barriers and limits.
 MOST = """arrays autocast barriers capture device_shapes direct_calls features fused_operations
-    fused_options host_arrays kernels low_precision matmul nn ops optimizers parameters
+    fused_options host_arrays kernels low_precision matmul nf4 nn ops optimizers parameters
     pipeline_cache profile memory tuning"""
 # SwiftShader takes a second to compile each variant of a shader.
 FEW = """arrays barriers direct_calls kernels matmul.py::test_a_nan_spoils_only_its_own_row

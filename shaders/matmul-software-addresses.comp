@@ -13,17 +13,20 @@
 #include "include/matmul.glsl"
 
 layout(constant_id = 9) const uint ROWS_OF_A_BLOCK = 4;  // or fewer, for a product of one row
+// A workgroup takes this many tiles, one below the other, and a part of the inner axis at a time.
+// So B's part is still in the cache for all but the first of them.
+layout(constant_id = 10) const uint TILES = 1;
+const uint PART = 256;
 
 const uint MOST_BLOCKS = 32;
 
-void main() {
+void multiply(Tile tile, uint first, uint end) {
     uint stride = 4 * gl_WorkGroupSize.x;
-    Tile tile = find_tile(ROWS_OF_A_BLOCK * ROW_BLOCKS, stride * COLUMN_BLOCKS);
     uint column = tile.column + 4 * gl_LocalInvocationID.x;
 
     mat4 sums[MOST_BLOCKS];
     [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) sums[i] = mat4(0);
-    for (uint turn = 0; turn < inner; turn += 4) {
+    for (uint turn = first; turn < end; turn += 4) {
         // A driver may load once more as the loop ends, and nothing checks these addresses.
         uint k = min(turn, (inner - 1) & ~3u);
         [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
@@ -39,7 +42,19 @@ void main() {
     [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
         [[unroll]] for (uint i = 0; i < ROWS_OF_A_BLOCK * ROW_BLOCKS; i++) {
             vec4 row = sums[j * ROW_BLOCKS + i / 4][i % 4];
-            store_row(tile.starts, tile.row + i, column + j * stride, row, resumes != 0);
+            store_row(tile.starts, tile.row + i, column + j * stride, row, resumes != 0 || first > 0);
         }
+    }
+}
+
+void main() {
+    uint height = ROWS_OF_A_BLOCK * ROW_BLOCKS;
+    Tile top = find_tile(TILES * height, 4 * gl_WorkGroupSize.x * COLUMN_BLOCKS);
+    uint part = TILES > 1 && B_VEC4_AXIS != ALONG_INNER ? PART : inner;
+    uint tiles = min(TILES, (rows - top.row + height - 1) / height);
+    for (uint turn = 0; turn < (inner + part - 1) / part * tiles; turn++) {
+        uint first = turn / tiles * part;
+        Tile tile = Tile(top.starts, top.row + turn % tiles * height, top.column);
+        multiply(tile, first, min(first + part, inner));
     }
 }

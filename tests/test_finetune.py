@@ -202,7 +202,11 @@ def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, mod
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_the_peak(finetune, maths, family, flags, tmp_path):
-    wider = dict(n_layer=6) if family == "gpt2" else dict(num_hidden_layers=6, intermediate_size=96)
+    wider = (
+        dict(n_layer=6)
+        if family == "gpt2"
+        else dict(num_hidden_layers=6, intermediate_size=96, num_attention_heads=2)
+    )
     folder, others = tiny.save(tmp_path / "model", family, **wider), maths.stats().bytes_allocated
     (tmp_path / "text.txt").write_text("word " * 300)
     flags = "--steps", 2, "--max-length", 64, "--batch-size", 16, *flags

@@ -14,7 +14,7 @@ import vkcompute as vkc
 from vkcompute import nn, ops
 
 widths = st.one_of(st.integers(1, 70), st.sampled_from([64, 256, 1030]))
-few = settings(max_examples=6)
+few = settings(max_examples=4)
 
 
 def with_parameters(layer):

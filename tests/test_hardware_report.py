@@ -9,9 +9,17 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import ROOT, run
+from helpers import ROOT
 
 import vkcompute as vkc
+
+# test_selftest.py runs the whole of it.
+SHORT_SELFTEST = """
+from vkcompute._cli import main, selftest
+checks = [*selftest.all_checks()][:2]
+selftest.all_checks, selftest.candidate_checks = lambda: checks, lambda backend: []
+raise SystemExit(main.main())
+"""
 
 
 @pytest.fixture
@@ -22,10 +30,20 @@ def benchmark_module(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.any_driver
-def test_the_report_runs_from_end_to_end(gpu, tmp_path):
-    command = [sys.executable, "benchmarks/hardware.py", "--device", gpu.device]
-    brief = ["--only", "4 tensors", "-n0", "tests/test_barriers.py"]
-    run(*command, "--out", tmp_path / "report.md", *brief)
+def test_the_report_runs_from_end_to_end(gpu, tmp_path, benchmark_module, monkeypatch):
+    def with_a_short_selftest(*arguments, **options):
+        is_selftest = "selftest" in arguments
+        return real(
+            *(("-c", SHORT_SELFTEST, *arguments[2:]) if is_selftest else arguments), **options
+        )
+
+    hardware = benchmark_module("hardware")
+    real, brief = hardware.run_python, ["--only", "4 tensors", "-n0", "tests/test_barriers.py"]
+    monkeypatch.setattr(hardware, "run_python", with_a_short_selftest)
+    flags = "--device", gpu.device, "--out", str(tmp_path / "report.md"), *brief
+    monkeypatch.setattr(sys, "argv", ["hardware.py", *flags])
+    with pytest.raises(SystemExit, match="False"):
+        hardware.main()
     report = (tmp_path / "report.md").read_text("utf-8")
     assert report.startswith(f"# vkcompute {vkc.__version__} on {gpu.name}\n")
     assert re.search(r"\| Selftest \| passed \| (\d+) of \1 checks passed", report)

@@ -156,10 +156,14 @@ def test_a_long_conversation_is_cut_before_its_turns_are_rendered(tmp_path):
 
 def test_texts_and_a_model_without_a_template(tmp_path):
     plain = tiny.new_tokenizer(None)
-    rows = [ROWS[1], dict(text="a<|im_end|>b"), dict(instruction="Add", input="1", output="2")]
+    rows = [ROWS[1], dict(text="a<|im_end|>b")]
     assert shown(dataset(tmp_path, "a.json", json.dumps(rows), tokenizer=plain)) == [
         "2 + 2[4.50<|im_end|>]",
         "[a<|im_end|>b<|im_end|>]",
+    ]
+    rows = [ROWS[1], dict(instruction="Add", input="1", output="2")]
+    assert shown(dataset(tmp_path, "a.json", json.dumps(rows), tokenizer=plain)) == [
+        "User:\n2 + 2\nAssistant:\n[4.50<|im_end|>]",
         "User:\nAdd\n\n1\nAssistant:\n[2<|im_end|>]",
     ]
     assert shown(dataset(tmp_path, "a.txt", "\ufeffone\r\ntwo six\r\n", 5)) == [
@@ -176,7 +180,7 @@ def test_a_tokenizer_and_a_template_like_mistrals(tmp_path):
         return ["".join(tokenizer.convert_ids_to_tokens(x.tokens.tolist())) for x in examples]
 
     template = (
-        "<s>{{ strftime_now('%y') }}{% for m in messages %}{% if m.role == 'user' %}"
+        "<s>{{ strftime_now('%d %b %Y')[-2:] }}{% for m in messages %}{% if m.role == 'user' %}"
         "{{ messages[0].content if loop.last else '' }}{{ m.content }}:"
         "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}{% endfor %}"
     )

@@ -91,6 +91,17 @@ def test_a_gpu_also_splits_a_product_that_has_terms(narrowed, description):
     assert_near(results[0] + 100, bias + residual + 100)
 
 
+def test_several_tiles_and_parts_of_the_inner_axis_with_terms(multiplier):
+    a, b, bias, residual = (
+        normal((140, 601)),
+        normal((601, 40), 1),
+        normal(40),
+        normal((140, 40), 2),
+    )
+    result = ops.matmul(multiplier.array(a), b, bias, residual=residual)
+    assert_near(result, a.astype(float) @ b + bias + residual)
+
+
 def test_a_nan_spoils_only_its_own_row(multiplier):
     a = np.ones((5, 6), np.float32)
     a[1] = np.nan

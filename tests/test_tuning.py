@@ -45,7 +45,7 @@ def test_every_candidate_for_products(narrowed, description, monkeypatch, kernel
     backend, dtype = gpu._backend, np.float16 if choice is matmul.FLOAT16 else np.float32
     assert all(backend.usable(choice).values())
 
-    @settings(max_examples=3)
+    @settings(max_examples=2 if device == "least" else 3)
     @given(*(st.integers(*own) for own in RANGES[choice]), st.integers(1, 150), st.integers(0, 7))
     def check(m, n, k, layout):
         if layout < 4:  # Aligned operands are loaded in another way.

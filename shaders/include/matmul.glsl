@@ -47,6 +47,7 @@ layout(push_constant) uniform Constants {
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Vec4s { vec4 items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer Pairs { uvec2 items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint items[]; };
+#define a_words Words(addresses[A]).items
 #define b_words Words(addresses[B]).items
 #define a_vec4s Vec4s(addresses[A]).items
 #define b_vec4s Vec4s(addresses[B]).items

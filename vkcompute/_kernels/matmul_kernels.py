@@ -65,13 +65,14 @@ def _for_software(d: Description, rows: int) -> Candidates:
     return {f"{rows} rows": Candidate(kernel)}
 
 
-def _by_address(d: Description, rows: int, across: int, trials: Any) -> Candidates:
+def _by_address(d: Description, rows: int, across: int, trials: Any, tiles: int = 1) -> Candidates:
     if not d.has("bufferDeviceAddress") or d.limits.push_bytes < 168:
         return {}
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
-    tile = rows, 4 * size * across, 4
-    kernel = Tiling("matmul-software-addresses", size, *tile, blocks, (min(4, rows),), True, 2**14)
-    return {f"{rows}x{kernel.width} by address": Candidate(kernel, trials)}
+    tile = tiles * rows, 4 * size * across, 4
+    constants = min(4, rows), tiles
+    kernel = Tiling("matmul-software-addresses", size, *tile, blocks, constants, True, 2**14)
+    return {f"{kernel.height}x{kernel.width} by address": Candidate(kernel, trials)}
 
 
 def _in_teams(d: Description, team: int) -> Candidates:
@@ -99,7 +100,11 @@ def trials_of(rows: int, columns: int, dtype: Any = np.float32) -> Callable[[], 
 def for_large(d: Description) -> Candidates:
     if d.info.kind == "software":
         trials = trials_of(36, 68)
-        return _by_address(d, 32, 2, trials) | _by_address(d, 64, 2, trials) | _for_software(d, 16)
+        return (
+            _by_address(d, 32, 2, trials, tiles=4)
+            | _by_address(d, 64, 2, trials)
+            | _for_software(d, 16)
+        )
     largest = _for_gpus(d, 16, (2, 2)) | _for_gpus(d, 16, (2, 2), 8)
     others = _for_gpus(d, 16, (2, 1)) | _for_gpus(d, 16, (1, 1))
     return largest | others if d.driver_id in _GOOD_AT_LARGE_TILES else others | largest

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,9 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+# Llama 3.2's template writes the date. In training it gets its own default for that, so that a run
+# can resume on another day.
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro +%}"
 # While a template is applied, a special token that a message spells starts with a private-use
 # character instead: its own first character, plus this.
 _DISGUISE = 0x100000
@@ -40,13 +42,13 @@ class Tokenizing:
     In a plain text it is that token, since such a text may be a conversation that is written out.
     """
 
-    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
-        """Some templates write the date, which `today` fixes."""
-        self.tokenizer, self._today = tokenizer, today or date.today()
+    def __init__(self, tokenizer: Any, for_training: bool = False) -> None:
+        self.tokenizer = tokenizer
         added = [str(x) for x in tokenizer.added_tokens_decoder.values() if x.special]
         specials = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._template = None if tokenizer.chat_template else PLAIN_TEMPLATE
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
+        self._template = _FIXED_DATE * for_training + template
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(self, text: str, starts: bool = False, literally: bool = False) -> list[int]:
@@ -129,10 +131,7 @@ class Tokenizing:
         return [{**x, "content": self.special.sub(disguise, x["content"])} for x in messages]
 
     def _render(self, messages: Messages, prompts: bool = False) -> str:
-        options: dict[str, Any] = dict(
-            chat_template=self._template, add_generation_prompt=prompts, tokenize=False
-        )
-        options["strftime_now"] = self._today.strftime
+        options = dict(chat_template=self._template, add_generation_prompt=prompts, tokenize=False)
         try:
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except TemplateError as error:

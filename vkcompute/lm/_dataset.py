@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from ._errors import InputError
 from ._rows import Row, read_rows
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
-_TODAY = date(2024, 7, 26)  # for templates that write one, so that a run can resume another day
 
 
 class Dataset:
@@ -22,7 +20,7 @@ class Dataset:
 
     def __init__(self, path: Path, tokenizer: Any, max_length: int) -> None:
         self.path, self._max_length = path, max_length
-        self._tokenizing = Tokenizing(tokenizer, _TODAY)
+        self._tokenizing = Tokenizing(tokenizer, for_training=True)
         self.rows: list[list[Example]] = []  # One conversation may give several.
         self._lines: dict[str, list[int]] = defaultdict(list)  # by what is to be said of them
         self._columns: dict[str, None] = {}

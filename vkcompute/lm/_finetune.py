@@ -131,9 +131,7 @@ class Finetuning:
                 folder.update(held_out_loss_before=self._held_out_loss(trainer, "before"))
             how = dict(plan=plan._asdict(), device=machine.compute.name)
             if start and (changed := [name for name in how if folder.record[name] != how[name]]):
-                print(
-                    f"The {changed[0]} has changed, so the last bits will differ too."
-                )
+                print(f"The {changed[0]} has changed, so the last bits will differ too.")
             folder.update(**how, float16=machine.float16)
             with _noting_signals() as signals:
                 self._train(trainer, checkpoint_seconds, signals)
