@@ -175,6 +175,17 @@ def test_other_results_are_never_overwritten(finetune, command, model, tmp_path,
     assert "already holds adapter_config" in finetune(copy, out="failed", status=1)
 
 
+def test_it_saves_when_ctrl_c_has_also_broken_its_output(finetune, model, monkeypatch):
+    def broken(bar):
+        signal.raise_signal(signal.SIGINT)
+        raise BrokenPipeError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tqdm.tqdm.update", broken)
+        finetune(model, "--steps", 2, status=1)
+    assert "Resuming after step 1" in finetune(model, "--steps", 2)
+
+
 def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "8b", ignore=lambda *_: ["model.safetensors"])
     tiny.edit_json(folder / "config.json", **LLAMA_8B)

@@ -100,6 +100,8 @@ def test_adapters_travel_both_ways_and_merge(folder, settings, tmp_path, monkeyp
         assert_near(tiny.logits(tiny.theirs(tmp_path / "merged"), ids).numpy(), expected)
         assert_near(lm.load(tmp_path / "merged", "cpu")[0](ids), expected)
     assert not (tmp_path / "merged/model.safetensors").exists()
+    with pytest.raises(ValueError, match="a folder each"):
+        lm.save_merged(model, tokenizer, tmp_path / "ours")
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -219,6 +221,19 @@ def test_one_recording_of_17_dispatches_a_block_serves_all_positions(gpu, folder
     )
     assert len(calls) == 4  # Each call runs it for the prompt, and to record it.
     assert 0 < long.dispatches - short.dispatches <= 10 * (2 * 17 + 10)
+
+
+def test_an_adapter_for_another_model_is_noticed(tmp_path_factory, tmp_path, caplog):
+    model = lm.add_lora(lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")[0])
+    (tmp_path / "chat_template.jinja").write_text("of an earlier adapter")
+    lm.save_adapter(model, tmp_path)
+    assert (
+        lm.load(tiny.save(tmp_path / "twin"), "cpu", adapter=tmp_path)[1].chat_template
+        == tiny.CHATML
+    )
+    assert "was trained on" in caplog.text
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.2"):
+        lm.load(tiny.save(tmp_path / "deep", num_hidden_layers=3), "cpu", adapter=tmp_path)
 
 
 def test_a_continuation_keeps_its_space_and_an_answer_ends_with_its_turn(

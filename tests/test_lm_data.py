@@ -69,6 +69,8 @@ def shown(data):
             json.dumps([dict(instruction=a, input="", output=b, text="x") for a, b in PAIRS]),
         ),
         ("a.csv", table()),
+        ("a.csv", table(rows=PAIRS[:1]) + table(("completion", "prompt"), [PAIRS[1][::-1]])),
+        ("a.csv", table(("messages", "prompt", "completion"), [("", *x) for x in PAIRS])),
         ("a.csv", "\ufeff" + table(("PROMPT", " Completion")).replace("\n", "\r\n") + ",\r\n\r\n"),
         ("a.csv", "sep=;\nText\n;\n" + table(delimiter=";")),
         ("a.csv", table(quoting=csv.QUOTE_ALL).replace('","', '", "')),
@@ -96,6 +98,7 @@ BAD_FILES = [
     ("a.json", '[\n{"text": "a"},\n', "cut short"),
     ("a.csv", table() + "a,b,c\n", "line 5: it has 3 cells and the header 2"),
     ("a.csv", table() + 'a,"b\nc,d\n', "line 5: a quote"),
+    ("a.csv", "sentence,type\nhello,text\na cat,image", "no header"),
     ("a.csv", "question,answer\na,b", "no header"),
     ("a.csv", table().encode("cp1252"), "line 2: it is not UTF-8"),
     ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
@@ -121,7 +124,7 @@ def test_rows_that_are_cut_have_no_target_or_spell_a_special_token_are_counted(t
         "Columns that are not used: id.",
         "Left out, having no target: 2 rows (lines 3, 4).",
         "Spelling a special token, which stays text: 1 row (line 5).",
-        "Truncated to 50 tokens: 2 rows (lines 2, 3).",
+        "Truncated to --max-length 50: 2 rows (lines 2, 3).",
     ]
     cut, spelled = joined(data.rows)
     assert len(cut.tokens) == 50
@@ -131,7 +134,10 @@ def test_rows_that_are_cut_have_no_target_or_spell_a_special_token_are_counted(t
 
 def test_only_the_assistants_turns_are_targets_even_if_the_template_rewrites_them(tmp_path):
     chat = [dict(role="system", content="S"), *CHATS[1], *CHATS[1], dict(role="user", content="?")]
-    content, start = json.dumps(dict(messages=chat)), turn("system", "S") + turn("user", "2 + 2")
+    content, start = (
+        json.dumps(dict(system="S", messages=chat[1:])),
+        turn("system", "S") + turn("user", "2 + 2"),
+    )
     again = "\n" + turn("user", "2 + 2")
     assert shown(dataset(tmp_path, "a.json", content)) == [
         start + answer("4.50") + again + answer("4.50")
@@ -151,7 +157,7 @@ def test_only_the_assistants_turns_are_targets_even_if_the_template_rewrites_the
 
 def test_a_long_conversation_is_cut_before_its_turns_are_rendered(tmp_path):
     data = dataset(tmp_path, "a.json", json.dumps(dict(messages=CHATS[1] * 20_000)), 64)
-    assert data.notes() == ["Truncated to 64 tokens: 1 row (line 1)."]
+    assert data.notes() == ["Truncated to --max-length 64: 1 row (line 1)."]
 
 
 def test_texts_and_a_model_without_a_template(tmp_path):
@@ -181,7 +187,7 @@ def test_a_tokenizer_and_a_template_like_mistrals(tmp_path):
 
     template = (
         "<s>{{ strftime_now('%d %b %Y')[-2:] }}{% for m in messages %}{% if m.role == 'user' %}"
-        "{{ messages[0].content if loop.last else '' }}{{ m.content }}:"
+        "{{ messages[0].content if loop.last and not loop.first else '' }}{{ m.content }}:"
         "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}{% endfor %}"
     )
     row = json.dumps(dict(system="S", prompt="P", completion="a</s>"))

@@ -6,14 +6,14 @@ from math import prod
 from typing import Any
 
 from .._base.dtypes import FLOAT32, ElementType
-from .._base.tensor import broadcast_shape, empty
+from .._base.tensor import Shape, broadcast_shape, dense, empty, strided
 from .._kernels.matmul import Matmul
 from .arithmetic import ADD
 from .array import Array, backend_of, tensor_of, wrap
 from .autograd import Fused, record, unchanged
 from .modes import mode
 from .operands import apply, arrays, as_floats, converted, is_integer, store, type_of
-from .shapes import reshape, swapaxes
+from .shapes import reshape
 
 
 def product(a: Array, b: Array, *bias: Array, scale: float = 1.0) -> Array:
@@ -37,7 +37,18 @@ def multiply_into(
 
 
 def _flipped(x: Array) -> Array:
-    return swapaxes(x, -1, -2)
+    """The transposed matrices, with no history."""
+    tensor = tensor_of(x)
+    shape, strides = ((*own[:-2], own[-1], own[-2]) for own in tensor.layout[:2])
+    return wrap(tensor.at(strided(shape, strides, tensor.layout.offset, tensor.layout.type)))
+
+
+def _reshaped(x: Array, shape: Shape) -> Array:
+    """With no history, and quicker than `reshape`, which a model would call thousands of times."""
+    tensor = tensor_of(x)
+    if not tensor.layout.contiguous:
+        return reshape(wrap(tensor), shape)
+    return wrap(tensor.at(dense(shape, tensor.layout.type, tensor.layout.offset)))
 
 
 def _gradient_of(x: Array) -> Callable[[Array, Array], Any]:
@@ -64,12 +75,12 @@ def narrowed(x: Array, type_: ElementType | None) -> Array:
     if type_ is None or type_of(x) is type_:
         return x
     if x.ndim > 1 and tensor_of(x).layout.strides[-1] > 1:
-        return _flipped(converted(_flipped(x.detach()), type_))
+        return _flipped(converted(_flipped(x), type_))
     return converted(x, type_)
 
 
 def _rows(x: Array) -> Array:
-    return x if x.ndim < 3 else reshape(x.detach(), (prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim < 3 else _reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _matmul(a: Array, b: Array, *bias: Array) -> Array:
@@ -89,11 +100,11 @@ def _matmul(a: Array, b: Array, *bias: Array) -> Array:
         term = of_a(shared(g), _flipped(right))
         if not is_tall:
             return term
-        return Fused(lambda *total: term.plus(*map(_rows, total)).reshape(shape))
+        return Fused(lambda *total: _reshaped(term.plus(*map(_rows, total)), shape))
 
     result = product(left, right, *map(matrix, bias))
     return record(
-        wrap(tensor_of(result.reshape(whole))) if is_tall else result,
+        _reshaped(result, whole) if is_tall else result,
         (a, to_a, right),
         (b, lambda g, left: of_b(_flipped(left), shared(g)), left),
         *((term, unchanged) for term in bias),

@@ -1,6 +1,7 @@
 """The commands for language models: their arguments, and what they decide about the device."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -91,11 +92,23 @@ def _finetune(arguments: argparse.Namespace) -> int:
     return signal_number and 128 + signal_number
 
 
-def _generate(arguments: argparse.Namespace) -> int:
-    from ..lm import generate, load
+def _load(arguments: argparse.Namespace, compute: Compute) -> tuple[Any, Any]:
+    from ..lm import load
+    from ..lm._run_folder import quantization_of
 
-    compute = _compute(arguments.device)
-    model, tokenizer = load(arguments.model, compute, arguments.quantize, arguments.adapter)
+    if (
+        arguments.adapter
+        and not arguments.quantize
+        and (used := quantization_of(arguments.adapter))
+    ):
+        _note(f"The adapter was trained on 4-bit weights. To use those, add --quantize {used}.")
+    return load(arguments.model, compute, arguments.quantize, arguments.adapter)
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    from ..lm import generate
+
+    model, tokenizer = _load(arguments, _compute(arguments.device))
     prompt: Any = arguments.prompt
     if arguments.system is not None or (tokenizer.chat_template and not arguments.raw):
         turns = ("system", arguments.system), ("user", prompt)
@@ -108,11 +121,11 @@ def _generate(arguments: argparse.Namespace) -> int:
 
 
 def _merge(arguments: argparse.Namespace) -> int:
-    from ..lm import load, save_merged
+    from ..lm import save_merged
     from ..lm._run_folder import require_empty
 
     require_empty(arguments.out)
-    save_merged(*load(arguments.model, "cpu", adapter=arguments.adapter), arguments.out)
+    save_merged(*_load(arguments, Compute("cpu")), arguments.out)
     print(f"The merged model is in {arguments.out}.")
     return 0
 
@@ -121,6 +134,8 @@ def _reporting(command: Callable[[argparse.Namespace], int]) -> Callable[[argpar
     def run(arguments: argparse.Namespace) -> int:
         # Without this, transformers warns that it finds no torch.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return command(arguments)
         except (OSError, ModuleNotFoundError) as error:
@@ -209,4 +224,5 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("model", help=_MODEL)
     parser.add_argument("adapter", help="the folder of a LoRA adapter")
     parser.add_argument("--out", type=_path, required=True, metavar="FOLDER", help="a new one")
+    parser.add_argument("--quantize", choices=["nf4"], help="first round the weights, as QLoRA did")
     parser.set_defaults(run=_reporting(_merge))

@@ -1,9 +1,11 @@
 """LoRA adapters in peft's format."""
 
+import logging
 import os
 import re
 from collections import Counter
 from math import sqrt
+from pathlib import Path, PurePath
 from typing import Any
 
 from ._errors import InputError
@@ -12,7 +14,7 @@ from ._lora import LoRA, adapted_layers, install, target_layers
 from ._model import CausalLM
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_TEMPLATE = "chat_template.jinja"
+TEMPLATE = "chat_template.jinja"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # These are read, follow from the tensors, or change no result. Any other setting must be off.
 _UNDERSTOOD = """
@@ -33,7 +35,7 @@ class Adapter:
     """One that has been read, and checked against the outline of a model."""
 
     def __init__(self, source: Location, model: CausalLM) -> None:
-        config, weights, template = (find(source, x) for x in (_CONFIG, _WEIGHTS, _TEMPLATE))
+        config, weights, template = (find(source, x) for x in (_CONFIG, _WEIGHTS, TEMPLATE))
         if config is None or weights is None:
             raise InputError(f"{os.fspath(source)} has no {_WEIGHTS if config else _CONFIG}")
         self._settings = read_json(config)
@@ -66,6 +68,23 @@ class Adapter:
                     f"and needs {needed}"
                 )
 
+        self._check_base(model, [*layers])
+
+    def _check_base(self, model: CausalLM, layers: list[str]) -> None:
+        settings, targets = self._settings, self._settings.get("target_modules")
+        is_partial = (
+            settings.get("exclude_modules") or settings.get("layers_to_transform") is not None
+        )
+        if isinstance(targets, list) and not is_partial:
+            ends = tuple(f".{target}" for target in targets)
+            if lacking := [x for x in layers if x.endswith(ends) and x not in self._factors]:
+                raise InputError(f"the adapter does not fit this model: it lacks {lacking[0]}")
+        base = settings.get("base_model_name_or_path") or model.source
+        if PurePath(base).name.lower() != PurePath(model.source).name.lower():
+            logging.getLogger("vkcompute").warning(
+                "The adapter was trained on %s, and is used on %s.", base, model.source
+            )
+
     def _own(self, setting: str, pattern: str, layer: str) -> Any:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
         found = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
@@ -88,6 +107,14 @@ def _targets(model: CausalLM, names: list[str]) -> list[str]:
     short = sorted({name.rpartition(".")[2] for name in names})
     same = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
     return short if len(same) == len(names) else names
+
+
+def refuse_to_mix(folder: Location, other: str = _CONFIG) -> None:
+    """transformers would add an adapter to the model beside it, even to a merged one."""
+    if (Path(folder).expanduser() / other).exists():
+        raise InputError(
+            f"{os.fspath(folder)} has {other}; a model and an adapter need a folder each"
+        )
 
 
 def save_adapter(model: CausalLM, folder: Location) -> None:
@@ -114,8 +141,11 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
         for name, layer in layers.items()
         for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
     }
+    refuse_to_mix(folder, "config.json")
     with drafting(folder) as draft:
         write_tensors(draft / _WEIGHTS, tensors)
         write_json(draft / _CONFIG, settings)
         if model.chat_template:
-            (draft / _TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")
+            (draft / TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")
+    if not model.chat_template:
+        (draft.parent / TEMPLATE).unlink(missing_ok=True)  # That of an earlier adapter.

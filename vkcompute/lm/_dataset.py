@@ -48,9 +48,11 @@ class Dataset:
         if row.kind == "passage":
             self._add_passage(row.messages[0]["content"], is_last)
             return
+        if any(x.get("role") == "user" and not x["content"].strip() for x in row.messages):
+            self._lines["With an empty prompt"].append(row.line)
         whole, is_cut = self._examples(row)
         if is_cut or any(len(x.tokens) > length for x in whole):
-            self._lines[f"Truncated to {length:,} tokens"].append(row.line)
+            self._lines[f"Truncated to --max-length {length}"].append(row.line)
         if len(whole) > 1:
             self._lines["Split by turn, as the template rewrites earlier ones"].append(row.line)
         cut = [Example(x.tokens[:length].copy(), x.is_target[:length].copy()) for x in whole]

@@ -67,6 +67,10 @@ class Finetuning:
         sets = [Dataset(path, self._tokenizer, length) for path in (data, held_out) if path]
         for own in sets:
             print(own.summary(), *own.notes(), sep="\n  ")
+        if held_out:
+            seen = {x.tokens.tobytes() for x in joined(sets[0].rows)}
+            if both := sum(x.tokens.tobytes() in seen for x in joined(sets[1].rows)):
+                print(f"  Also in the training data, so not really held out: {both:,} examples.")
         highest = max(x.tokens.max() for own in sets for x in joined(own.rows))
         if highest >= self._model.config.vocab_size:
             raise InputError(f"the tokenizer gives token {highest}, which the model does not have")
@@ -190,11 +194,13 @@ class Finetuning:
                 )
                 state = f"loss {result.loss:.3f}, {speed:,.0f} tokens/s, {readable(peak)}"
                 bar.set_postfix_str(state, refresh=False)
-                bar.update()
-                is_due = time.monotonic() - saved_at >= checkpoint_seconds
-                if signals or is_due or step == self._steps:
-                    folder.save_checkpoint(step, trainer.save)
-                    saved_at = time.monotonic()
+                try:
+                    bar.update()
+                finally:  # A Ctrl-C also ends a `tee` that the bar goes to, and then that raises.
+                    is_due = time.monotonic() - saved_at >= checkpoint_seconds
+                    if signals or is_due or step == self._steps:
+                        folder.save_checkpoint(step, trainer.save)
+                        saved_at = time.monotonic()
                 if signals and folder.record["step"] == step:
                     return
 
@@ -213,15 +219,18 @@ def _fingerprint(paths: Sequence[Path]) -> str:
 
 @contextmanager
 def _noting_signals() -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM is only noted, so that the step can end. A second one raises."""
+    """A request to stop is only noted, so that the step can end. A second Ctrl-C raises."""
     signals: list[int] = []
 
     def note(number: int, frame: Any) -> None:
-        if signals:
+        if signals and number == signal.SIGINT:
             raise KeyboardInterrupt
         signals.append(number)
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as by nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield signals
     finally:

@@ -76,7 +76,9 @@ class Memory:
         for length in (n for n in (4096, 2048, 1024, 512, 256, 128) if n < max(lengths)):
             remedies.append(([f"set --max-length {length}"], settings, [length]))
             remedies.append(([*nf4, f"set --max-length {length}"], remedies[1][1], [length]))
-        advice = "No flag makes it fit; choose a smaller model, or another --device"
+        advice = (
+            "No flag makes it fit; choose a smaller model, another --device or more --max-memory"
+        )
         for flags, own, own_lengths in remedies:
             other = Memory(self._model, own, self._machine, own_lengths)
             if other._fits(other.plan(must_checkpoint=True)):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn
+from ._adapters import TEMPLATE, refuse_to_mix
 from ._chat import Tokenizing
 from ._files import Location, drafting, write_json, write_tensors
 from ._loading import INDEX, WEIGHTS
@@ -51,8 +52,7 @@ def _shards(model: CausalLM) -> Iterator[dict[str, Any]]:
     yield shard
 
 
-def _write_weights(model: CausalLM, folder: Path) -> set[str]:
-    """Returns the names of the files."""
+def _write_weights(model: CausalLM, folder: Path) -> None:
     names, total = list[list[str]](), 0
     for shard in _shards(model):
         write_tensors(folder / str(len(names)), shard)
@@ -64,10 +64,9 @@ def _write_weights(model: CausalLM, folder: Path) -> set[str]:
     for i, file in enumerate(files if count > 1 else [WEIGHTS]):
         (folder / str(i)).rename(folder / file)
     if count == 1:
-        return {WEIGHTS}
+        return
     weight_map = {name: file for file, own in zip(files, names, strict=True) for name in own}
     write_json(folder / INDEX, dict(metadata=dict(total_size=total), weight_map=weight_map))
-    return {INDEX, *files}
 
 
 def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
@@ -84,14 +83,16 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
 
     The weights keep their type, and 4-bit ones get that of the output layer.
     """
+    refuse_to_mix(folder)
     with drafting(folder) as draft:
-        written = _write_weights(model, draft)
+        _write_weights(model, draft)
         settings = model.config.to_diff_dict() | dict(dtype=model.lm_head.weight.dtype.name)
         write_json(draft / "config.json", settings)
         write_json(draft / "generation_config.json", _generation_config(model, tokenizer))
         tokenizer.save_pretrained(draft)
+        written = {path.name for path in draft.iterdir()}
     # Those of an earlier model could be loaded in the place of these.
-    for pattern in (WEIGHTS, INDEX, "model-*-of-*.safetensors"):
+    for pattern in (WEIGHTS, INDEX, TEMPLATE, "model-*-of-*.safetensors"):
         for path in draft.parent.glob(pattern):
             if path.name not in written:
                 path.unlink()

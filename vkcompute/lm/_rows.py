@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _PASSAGE = 100_000  # characters of a plain text that are tokenized at once
 _MOST_TITLE_ROWS = 20
 # The columns that each layout needs, and those that it may have. The first that fits counts.
 _LAYOUTS = [
-    (("messages",), ()),
+    (("messages",), ("system",)),
     (("prompt", "completion"), ("system",)),
     (("instruction", "output"), ("input", "system")),
     (("text",), ()),
@@ -51,7 +51,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         line = 1 + error.object.count(b"\n", 0, error.start)
         raise InputError(f"{path}, line {line}: it is not UTF-8; save the file as that") from None
     if "\0" in text[:1000]:
-        raise InputError(f"{path} is not UTF-8 text; save it as that")
+        raise InputError(f"{path} has a NUL character, so it is not UTF-8 text; save it as that")
     try:
         yield from reader(text)
     except _RowError as error:
@@ -112,7 +112,9 @@ def _table_rows(delimiters: str, text: str) -> Iterator[Row]:
         reader, line = csv.reader(lines, strict=True, **dialect), skipped + 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)) and _names(cells) != header:
+                if sorted(_names(cells)) == sorted(header):  # where two exports were joined
+                    header = _names(cells)
+                elif any(map(str.strip, cells)):
                     yield _table_row(line, header, cells, dialect["delimiter"])
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
@@ -131,14 +133,20 @@ def _names(cells: list[str]) -> list[str]:
 def _header(text: str, delimiters: str) -> tuple[int, dict[str, Any], list[str]]:
     """The number of lines up to it, the form of its cells, and their names."""
     lines = [match[0][:_PASSAGE] for match in islice(_LINE.finditer(text), _MOST_TITLE_ROWS)]
+    rows = {
+        delimiter: [
+            _names(next(csv.reader([x], delimiter=delimiter, skipinitialspace=True))) for x in lines
+        ]
+        for delimiter in delimiters
+    }
     # A title may be the single word "Text" or "Messages", so a header of one name comes last.
-    for least in (2, 1):
-        for number, line in enumerate(lines, 1):
-            for delimiter in delimiters:
-                names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-                if _layout(names) and sum(map(bool, names)) >= least:
-                    is_spaced = f"{delimiter} " in line
-                    return number, dict(delimiter=delimiter, skipinitialspace=is_spaced), names
+    for least, index, delimiter in product((2, 1), range(len(lines)), delimiters):
+        *above, width = (sum(map(bool, names)) for names in rows[delimiter][: index + 1])
+        layout = _layout(names := rows[delimiter][index])
+        # Under a row that is as wide, a cell "text" is more likely data than a header.
+        if layout and width >= least and not (len(layout) == 1 < width and width in above):
+            is_spaced = f"{delimiter} " in lines[index]
+            return index + 1, dict(delimiter=delimiter, skipinitialspace=is_spaced), names
     raise _RowError(1, f"no header here names the columns {_EXPECTED}. It starts {text[:80]!r}")
 
 
@@ -151,6 +159,12 @@ def _table_row(line: int, header: list[str], cells: list[str], delimiter: str) -
             "a line break needs quotes",
         )
     fields = _fields(line, tuple(x for x in zip(header, cells, strict=False) if x[0]), "a row")
+    if (
+        "messages" in fields
+        and not fields["messages"].strip()
+        and _layout(fields.keys() - {"messages"})
+    ):
+        del fields["messages"]
     if "messages" in fields:
         try:
             fields["messages"] = _JSON.decode(fields["messages"])
@@ -209,16 +223,22 @@ def _row(line: int, fields: Mapping[str, Any]) -> Row:
         found = ", ".join(name + " (null)" * (x is None) for name, x in islice(fields.items(), 20))
         raise _RowError(line, f"a row needs {_EXPECTED}. This one has {found}")
     unused = tuple(name for name in fields if name not in columns and fields[name] is not None)
+    texts = {name: _text(line, name, fields[name]) for name in columns if name != "messages"}
+    system = [dict(role="system", content=x) for x in [texts.get("system", "")] if x.strip()]
     if columns[0] == "messages":
         if not isinstance(fields["messages"], list):
             raise _RowError(line, "its messages must be a list")
         messages = [_message(line, pairs) for pairs in fields["messages"]]
-        return Row(line, "messages", messages, columns, unused)
-    texts = {name: _text(line, name, fields[name]) for name in columns}
+        if system and messages and messages[0]["role"] == "system":
+            if messages[0] != system[0]:
+                raise _RowError(
+                    line, "it has one system message in a column, and another in messages"
+                )
+            system = []
+        return Row(line, "messages", system + messages, columns, unused)
     if columns[0] == "text":
         return Row(line, "text", [dict(content=texts["text"])], columns, unused)
     prompt = "\n\n".join(x for x in (texts[columns[0]], texts.get("input", "")) if x.strip())
-    system = [dict(role="system", content=x) for x in [texts.get("system", "")] if x.strip()]
     turns = [dict(role="user", content=prompt), dict(role="assistant", content=texts[columns[1]])]
     is_plain = columns[0] == "prompt" and not system
     return Row(line, "completion" if is_plain else "messages", system + turns, columns, unused)

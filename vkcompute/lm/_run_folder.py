@@ -23,11 +23,17 @@ _COLUMNS = "step,loss,learning_rate,grad_norm,tokens_per_second,peak_bytes"
 
 
 def require_empty(folder: Path, but: Sequence[str] = ()) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file, not a folder")
+    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise InputError(f"--out must be a folder, but {file} is a file")
     others = (path for path in folder.glob("[!.]*") if not any(map(path.match, but)))
     if names := sorted(path.name for path in others):
         raise InputError(f"{folder} already holds {names[0]}; give --out an empty or new folder")
+
+
+def quantization_of(adapter: str) -> str | None:
+    """That of the weights on which the adapter in this folder was trained, if that is known."""
+    path = Path(adapter).expanduser() / _RECORD
+    return read_json(path).get("identity", {}).get("--quantize") if path.is_file() else None
 
 
 class RunFolder:
