@@ -91,7 +91,8 @@ void main() {
             sum += four(VALUES, position * position_strides[VALUES], columns);
             position = links[position].in_window & ~FOLLOWS;
         } while (position != 0);
-        for (uint i = 0; i < 4; i++) partials[at[i]] = sum[i];
+        // Lanes past the row's end share its last place, but a vec4 load has filled them otherwise.
+        for (uint i = 0; i < 4; i++) if (column + i < width) partials[at[i]] = sum[i];
     } else if ((links[position].in_row & FOLLOWS) == 0) {
         do {
             at = position * width + columns;

@@ -2,7 +2,8 @@
 #extension GL_GOOGLE_include_directive : require
 
 // Turns runs of partial sums into norms: one run over everything, and perhaps one for each tensor.
-// Here a chunk is a run: `elements` partial sums, starting at `row`.
+// Here a stretch is a run: `elements` partial sums, starting at `row`.
+// The sums with which a whole-tensor rule measures its tensors are only added up.
 
 #include "include/variant.glsl"
 #include "include/table.glsl"
@@ -12,6 +13,7 @@
 
 layout(binding = 1, std430) restrict readonly buffer Partials { Squares partials[]; };
 layout(binding = 2, std430) restrict writeonly buffer Norms { Norm norms[]; };
+layout(binding = 2, std430) restrict writeonly buffer Totals { Squares totals[]; };
 
 const float TORCH_EPSILON = 1e-6;
 const float BEYOND_ANY_ROOT = 1e37;
@@ -37,7 +39,7 @@ Norm finish(Squares total) {
 }
 
 void main() {
-    Chunk run = own_chunk();
+    Chunk run = own_stretch();
     vec3 sums = vec3(0), error = vec3(0);
     uint largest = 0;
     for (uint i = gl_LocalInvocationID.x; i < run.elements; i += gl_WorkGroupSize.x) {
@@ -46,5 +48,7 @@ void main() {
         largest = max(largest, partial.largest);
     }
     Squares total = sum_over_workgroup(Squares(sums, largest));
-    if (gl_LocalInvocationID.x == 0) norms[run.slot] = finish(total);
+    if (gl_LocalInvocationID.x != 0) return;
+    if (STAGE == MEASURING) totals[run.slot] = total;
+    else norms[run.slot] = finish(total);
 }

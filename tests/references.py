@@ -1,6 +1,7 @@
 """The table that drives the tests of all optimizers: settings to try, and an outside reference."""
 
 import lion_pytorch
+import schedulefree
 import torch
 
 from vkcompute import optim
@@ -33,6 +34,31 @@ class ReferenceLion(lion_pytorch.Lion):
         super().step()
 
 
+class LambFormula(torch.optim.Optimizer):
+    """Algorithm 2 of the paper, with φ the identity."""
+
+    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-6, weight_decay=0.0):
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
+
+    def step(self):
+        (group,) = self.param_groups
+        beta1, beta2 = group["betas"]
+        for w in (w for w in group["params"] if w.grad is not None):
+            state = self.state[w]
+            t = state["step"] = state.get("step", 0) + 1
+            m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * w.grad
+            v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * w.grad**2
+            u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
+            u += group["weight_decay"] * w
+            w -= group["lr"] * u * (w.norm() / u.norm() if w.norm() and u.norm() else 1)
+
+
+def schedule_free(params, **settings):
+    optimizer = schedulefree.AdamWScheduleFree(params, **settings)
+    optimizer.train()
+    return optimizer
+
+
 ADAM_SETTINGS = [
     dict(lr=0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1),
     dict(lr=0.01, betas=(0.0, 0.5), amsgrad=True),
@@ -60,6 +86,8 @@ TABLE = {
         [dict(lr=0.1, lr_decay=0.05, weight_decay=0.1, initial_accumulator_value=0.5, eps=1e-3)],
     ),
     "Adadelta": (torch.optim.Adadelta, [dict(lr=0.5, rho=0.8, eps=1e-4, weight_decay=0.1)]),
+    "ASGD": (torch.optim.ASGD, [dict(lr=0.05, lambd=0.1, alpha=1.5, t0=3, weight_decay=0.1)]),
+    "Rprop": (torch.optim.Rprop, [dict(lr=0.05, etas=(0.4, 1.5), step_sizes=(0.01, 0.1))]),
     "Lion": (ReferenceLion, [dict(lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)]),
     "Momentum": (MomentumFormula, [dict(lr=0.05, beta=0.5, weight_decay=0.1)]),
     "RMSprop": (
@@ -74,14 +102,38 @@ TABLE = {
 }
 
 # test_newer_optimizers.py has these, whose states or steps have a shape of their own.
-NEWER = ["LAMB", "Adafactor", "Muon", "ScheduleFreeAdamW"]
+NEWER_TABLE = {
+    "LAMB": (LambFormula, dict(lr=0.05, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)),
+    "Adafactor": (
+        torch.optim.Adafactor,
+        dict(lr=0.5, beta2_decay=-0.5, eps=(1e-3, 0.9), d=1.1, weight_decay=0.1),
+    ),
+    "Muon": (
+        torch.optim.Muon,
+        dict(
+            lr=0.05,
+            momentum=0.8,
+            nesterov=False,
+            ns_coefficients=(1.5, -0.5, 0.1),
+            ns_steps=3,
+            adjust_lr_fn="match_rms_adamw",
+        ),
+    ),
+    "ScheduleFreeAdamW": (
+        schedule_free,
+        dict(lr=0.05, betas=(0.8, 0.9), weight_decay=0.1, warmup_steps=3, r=0.5, weight_lr_power=1),
+    ),
+}
+NEWER = list(NEWER_TABLE)
+# These take other gradients, or a closure: see test_sparse.py and test_lbfgs.py.
+WITH_OWN_FILES = ["SparseAdam", "LBFGS"]
 # Found, not listed: a new optimizer fails here until it has a row above.
 NAMES = [
     name
     for name, value in vars(optim).items()
     if isinstance(value, type)
     and issubclass(value, optim.Optimizer)
-    and name not in ("Optimizer", *NEWER)
+    and name not in ("Optimizer", *NEWER, *WITH_OWN_FILES)
 ]
 CASES = [
     (name, settings)

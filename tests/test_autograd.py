@@ -146,3 +146,11 @@ def test_a_custom_backward_is_checked(maths):
         ops.custom(abs, lambda g, y, x: (g, g))(x).sum().backward()
     with pytest.raises(ValueError, match="shape"):
         ops.custom(abs, lambda g, y, x: g[:1])(x).sum().backward()
+
+
+@pytest.mark.parametrize("width", [2, 5, 6, 7])
+def test_the_gradient_of_one_row_that_is_no_whole_vec4s(maths, width):
+    table, expected = maths.array(normal((3, width)), requires_grad=True), np.zeros((3, width))
+    expected[1] = normal(width, 1)
+    table[[1]].backward(normal((1, width), 1))
+    assert_close(table.grad, expected)

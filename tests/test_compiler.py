@@ -16,7 +16,9 @@ from vkcompute._kernels.update.rule import CommonScalars, Rule
 from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY, compiler
 from vkcompute._vulkan.shaders.compiler import Source, compile_cached
 from vkcompute._vulkan.shaders.reflection import _instructions, reflect
-from vkcompute.learning._composite_rules import MUON_MOMENTUM
+from vkcompute.learning._adafactor import ADAFACTOR_RULE
+from vkcompute.learning._lamb import LAMB_RULE
+from vkcompute.learning._muon import MUON_MOMENTUM
 from vkcompute.optim._registry import classes
 
 INCLUDING = """#version 450
@@ -135,7 +137,7 @@ def member_names(code, struct_name):
 
 RULES = {
     r.shader: r
-    for r in (MUON_MOMENTUM, *(c._rule for c in classes().values()))
+    for r in (MUON_MOMENTUM, LAMB_RULE, ADAFACTOR_RULE, *(c._rule for c in classes().values()))
     if isinstance(r, Rule)
 }
 

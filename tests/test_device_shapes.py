@@ -12,6 +12,7 @@ from shapes import MIB, SHAPES, discrete
 import vkcompute as vkc
 from vkcompute._base.dtypes import FLOAT32
 from vkcompute._base.tensor import dense
+from vkcompute._kernels.op import Operand
 from vkcompute._kernels.update import tables
 from vkcompute._vulkan.description import Limits
 from vkcompute._vulkan.intervals import FreeList, Intervals
@@ -102,7 +103,7 @@ def test_too_few_storage_buffers_are_named(narrowed):
 def test_huge_tensors_are_planned_without_overflow(n, binding_range):
     largest = largest_block(Limits(storage_range=binding_range, allocation_size=2**40))
     gpu = SimpleNamespace(largest_binding=largest)
-    starts, lengths = np.array([*tables._stretches(gpu, [dense((n,), FLOAT32)])]).T
+    starts, lengths = np.array([*tables.cut_at_blocks(gpu, [Operand(0, dense((n,), FLOAT32))])]).T
     assert (starts == lengths.cumsum() - lengths).all()
     assert (4 * lengths).tolist()[:-1] == split(4 * n, largest)[:-1]
     assert (lengths.sum(), 4 * lengths.max() <= min(binding_range, 2**31)) == (n, True)

@@ -6,70 +6,17 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-import schedulefree
 import torch
 from helpers import EVERYTHING, assert_close, counted, joined, normal, snapshot
 from recipe import Recipe
-from references import NEWER
+from references import NEWER, LambFormula, schedule_free
+from references import NEWER_TABLE as TABLE
 from shapes import SHAPES
 
 import vkcompute as vkc
 from vkcompute import Parameter, nn, optim
 
-
-class LambFormula(torch.optim.Optimizer):
-    """Algorithm 2 of the paper, with φ the identity."""
-
-    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-6, weight_decay=0.0):
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
-
-    def step(self):
-        (group,) = self.param_groups
-        beta1, beta2 = group["betas"]
-        for w in (w for w in group["params"] if w.grad is not None):
-            state = self.state[w]
-            t = state["step"] = state.get("step", 0) + 1
-            m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * w.grad
-            v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * w.grad**2
-            u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
-            u += group["weight_decay"] * w
-            w -= group["lr"] * u * (w.norm() / u.norm() if w.norm() and u.norm() else 1)
-
-
-def schedule_free(params, **settings):
-    optimizer = schedulefree.AdamWScheduleFree(params, **settings)
-    optimizer.train()
-    return optimizer
-
-
-@pytest.fixture(autouse=True)
-def _muon_in_full_precision(monkeypatch):
-    """torch orthogonalizes in bfloat16, which would hide small errors."""
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-
-
-TABLE = {
-    "LAMB": (LambFormula, dict(lr=0.05, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)),
-    "Adafactor": (
-        torch.optim.Adafactor,
-        dict(lr=0.5, beta2_decay=-0.5, eps=(1e-3, 0.9), d=1.1, weight_decay=0.1),
-    ),
-    "Muon": (
-        torch.optim.Muon,
-        dict(
-            lr=0.05,
-            momentum=0.8,
-            nesterov=False,
-            ns_coefficients=(1.5, -0.5, 0.1),
-            ns_steps=3,
-            adjust_lr_fn="match_rms_adamw",
-        ),
-    ),
-    "ScheduleFreeAdamW": (
-        schedule_free,
-        dict(lr=0.05, betas=(0.8, 0.9), weight_decay=0.1, warmup_steps=3, r=0.5, weight_lr_power=1),
-    ),
-}
+pytestmark = pytest.mark.usefixtures("muon_in_full_precision")
 
 
 def shapes_for(name):

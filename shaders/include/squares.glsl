@@ -21,7 +21,6 @@ void accumulate(inout vec3 total, inout vec3 error, vec3 term) {
     error = lost;
 }
 
-const uint LARGEST_WORKGROUP = 256;
 shared Squares of_invocation[LARGEST_WORKGROUP];
 
 // The result is complete in the first invocation. The workgroup's size is a power of two.

@@ -6,6 +6,10 @@ struct Chunk {
     uint row;  // of hyperparameters
     uint slot;  // among the partial sums or the norms
     uint noise;  // where its random numbers start, in blocks of 256 elements
+    // Only whole-tensor rules use the next five.
+    uint start;  // its first element's place in the tensor
+    uint partial;  // its first among their partial sums
+    uint matrices, height, width;
     uint position;  // of a stretch, its first workgroup; of a chunk, its place in the stretch
     uint gradient;
     uint mask;
@@ -22,15 +26,23 @@ layout(binding = 0, std430) restrict readonly buffer Owners { uint owners[]; };
 // A dispatch that is too long for one submit runs in parts.
 layout(push_constant) uniform Constants { uint first_group, first_owner, chunk_elements; };
 
-Chunk own_chunk() {
+// Its position is that of this workgroup within it.
+Chunk own_stretch() {
     uint group = first_group + gl_WorkGroupID.x;
-    Chunk c = stretches[owners[first_owner + group]];
-    uint position = group - c.position, start = position * chunk_elements;
-    uint vec4s = start / 4, blocks = start / 256;
+    Chunk stretch = stretches[owners[first_owner + group]];
+    stretch.position = group - stretch.position;
+    return stretch;
+}
+
+Chunk own_chunk() {
+    Chunk c = own_stretch();
+    uint start = c.position * chunk_elements, vec4s = start / 4, blocks = start / 256;
+    uint first_two = FACTORED ? 0 : vec4s;
     return Chunk(
-        min(c.elements - start, chunk_elements), c.row, c.slot, c.noise + blocks, position,
+        min(c.elements - start, chunk_elements), c.row, c.slot, c.noise + blocks,
+        c.start + start, c.partial + c.position, c.matrices, c.height, c.width, c.position,
         c.gradient + vec4s, c.mask + vec4s, c.weights + vec4s, c.average + vec4s,
-        uint[](c.states[0] + vec4s, c.states[1] + vec4s, c.states[2] + vec4s),
+        uint[](c.states[0] + first_two, c.states[1] + first_two, c.states[2] + vec4s),
         uint[](c.scales[0] + blocks, c.scales[1] + blocks, c.scales[2] + blocks));
 }
 

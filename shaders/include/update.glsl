@@ -3,32 +3,18 @@
 // A shader includes variant.glsl, defines `struct Scalars`, the number of STATES, and
 //     void rule(Scalars s, inout vec4 w, vec4 g, inout vec4 state0, ...)
 // and then includes this file.
+//
+// If it defines WHOLE_TENSOR, its rule replaces w by a direction u, and the weights move along that by
+//     float step_size(Scalars s, float w_size, float u_size)
+// The sizes are root mean squares over the tensor. So the shader runs twice, first only to measure.
 
 #extension GL_EXT_control_flow_attributes : require
 
 #define GRADIENT_ACCESS
-#include "table.glsl"
-#include "gradients.glsl"
-#include "norm.glsl"
+#include "clipping.glsl"
 #include "random.glsl"
 #include "states.glsl"
 
-// The scalars of the code around the rule, as in _kernels/update/rule.py.
-struct CommonScalars {
-    float gradient_factor;
-    float l2, shrink;
-    float root_max_norm, root_max_tensor_norm, max_value;
-    float average_rate, start_average;
-    float step;
-};
-
-struct Hyperparameters {
-    CommonScalars around;
-    Scalars scalars;
-};
-
-layout(binding = 1, std430) restrict readonly buffer Rows { Hyperparameters rows[]; };
-layout(binding = 2, std430) restrict readonly buffer Norms { Norm norms[]; };
 layout(binding = 5, std430) restrict buffer Weights { uvec4 weights[]; };
 layout(binding = 5, std430) restrict buffer Weights16 { uvec2 weights16[]; };
 layout(binding = 6, std430) restrict buffer Averages { vec4 averages[]; };
@@ -48,26 +34,10 @@ void clear_gradient(uint at) {
     else gradients16[at] = uvec2(0);
 }
 
-// The square root of the factor that clips to a norm. The factor itself could underflow.
-float root_of_clip(float root_limit, uint slot) {
-    return norms[slot].root > root_limit ? root_limit / norms[slot].root : 1.0;
-}
+#ifdef WHOLE_TENSOR
+#include "whole-tensor.glsl"
+#endif
 
-vec4 clipped(vec4 g, float root, float max_value) {
-    if (CLIP_NORM || CLIP_TENSOR_NORM) {
-        precise vec4 scaled = g * root * root;
-        g = scaled;
-    }
-    // Unlike clamp(), this keeps a NaN.
-    if (CLIP_VALUE) g = mix(g, sign(g) * max_value, greaterThan(abs(g), vec4(max_value)));
-    return g;
-}
-
-// What stays the same throughout a workgroup.
-Chunk chunk;
-CommonScalars around;
-Scalars scalars;
-float root;
 uvec4 keys;
 
 // See _kernels/random.py. Stream 0 is for the weights, and the next ones for the states.
@@ -79,22 +49,8 @@ uvec4 noise(uint stream, uint i) {
     return stream + 4 * NOISE_STEP * (i % BLOCK_VEC4S) + NOISE_STEP * uvec4(0, 1, 2, 3);
 }
 
-// Does all for vec4 i but store its 8-bit states. Returns the new states.
-mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
-    vec4 old_w = load_weights(chunk.weights + i);
-    vec4 g = uintBitsToFloat(load_gradient_bits(chunk.gradient + i)) * around.gradient_factor;
-    vec4 average = HAS_AVERAGE ? averages[chunk.average + i] : vec4(0);
-    bvec4 trained = load_trained(chunk.mask + i);
-    mat3x4 old = mat3x4(0);
-    [[unroll]] for (uint k = 0; k < STATES; k++) {
-        old[k] = load_state(k, chunk.states[k] + i, old_scales[k]);
-    }
-
-    g = clipped(g, root, around.max_value);
-    // Without the test, an infinite weight would turn into NaN.
-    g = around.l2 != 0.0 ? g + around.l2 * old_w : g;
-    vec4 w = old_w * around.shrink;
-    mat3x4 states = old;
+// Returns the weights that the rule makes of these.
+vec4 apply_rule(vec4 w, vec4 g, inout mat3x4 states) {
 #if STATES == 0
     rule(scalars, w, g);
 #elif STATES == 1
@@ -104,10 +60,54 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
 #else
     rule(scalars, w, g, states[0], states[1], states[2]);
 #endif
+    return w;
+}
+
+bool is_factor(uint k) {
+    return FACTORED && k < 2;
+}
+
+mat3x4 load_states(uint i, ivec3 scales) {
+    mat3x4 states = mat3x4(0);
+    [[unroll]] for (uint k = 0; k < STATES; k++) {
+        if (!is_factor(k)) states[k] = load_state(k, chunk.states[k] + i, scales[k]);
+    }
+#ifdef WHOLE_TENSOR
+    if (FACTORED) load_factors(i, states[0], states[1]);
+#endif
+    return states;
+}
+
+ivec3 load_scales(uint block) {
+    ivec3 scales = ivec3(0);
+    [[unroll]] for (uint k = 0; k < STATES; k++) {
+        if (has_codes(k)) scales[k] = LOAD(scales, k, chunk.scales[k] + block);
+    }
+    return scales;
+}
+
+bvec4 is_inside(uint i) {
+    return lessThan(4 * i + uvec4(0, 1, 2, 3), uvec4(chunk.elements));
+}
+
+// Does all for vec4 i but store its 8-bit states. Returns the new states.
+mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
+    vec4 old_w = load_weights(chunk.weights + i), g = load_gradient(chunk.gradient + i);
+    vec4 average = HAS_AVERAGE ? averages[chunk.average + i] : vec4(0);
+    bvec4 trained = load_trained(chunk.mask + i);
+    mat3x4 old = load_states(i, old_scales), states = old;
+
+#ifdef WHOLE_TENSOR
+    vec4 w = old_w * around.shrink - own_step_size * apply_rule(old_w, g, states);
+#else
+    // Without the test, an infinite weight would turn into NaN.
+    g = around.l2 != 0.0 ? g + around.l2 * old_w : g;
+    vec4 w = apply_rule(old_w * around.shrink, g, states);
+#endif
 
     [[unroll]] for (uint k = 0; k < STATES; k++) {
         states[k] = mix(old[k], states[k], trained);
-        if (has_state(k) && !has_codes(k)) {
+        if (has_state(k) && !has_codes(k) && !is_factor(k)) {
             store_floats(k, chunk.states[k] + i, states[k], noise(streams[1 + k], i));
         }
     }
@@ -123,7 +123,6 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
 
 // The codes of a block depend on its largest value, so a team of invocations takes it together:
 // 64 on a GPU, and on a software driver the whole workgroup of 8.
-const uint LARGEST_WORKGROUP = 256;
 shared ivec2 waiting_levels[3][LARGEST_WORKGROUP];  // Four of 16 bits, until the scale is known.
 shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
 
@@ -148,15 +147,12 @@ void update_block(uint block, uint team) {
     uint member = gl_LocalInvocationID.x % team_size(), start = block * BLOCK_VEC4S;
     uint end = min(start + BLOCK_VEC4S, vec4s_in(chunk)), first_level = team * BLOCK_VEC4S;
     uvec4 streams = streams_of(block);
-    ivec3 old_scales = ivec3(0);
-    [[unroll]] for (uint k = 0; k < STATES; k++) {
-        if (has_codes(k) && start < end) old_scales[k] = LOAD(scales, k, chunk.scales[k] + block);
-    }
+    ivec3 old_scales = start < end ? load_scales(block) : ivec3(0);
 
     ivec4 top = ivec4(0);
     for (uint i = start + member; i < end; i += team_size()) {
         mat3x4 states = update_vec4(i, old_scales, streams);
-        bvec4 inside = lessThan(4 * i + uvec4(0, 1, 2, 3), uvec4(chunk.elements));
+        bvec4 inside = is_inside(i);
         [[unroll]] for (uint k = 0; k < STATES; k++) {
             if (!has_codes(k)) continue;
             ivec4 level = levels_of(k, mix(vec4(0), states[k], inside), noise(streams[1 + k], i));
@@ -189,22 +185,29 @@ void main() {
     chunk = own_chunk();
     uint id = gl_LocalInvocationID.x, end = vec4s_in(chunk), size = gl_WorkGroupSize.x;
 
-    if (SKIP_NONFINITE) {
-        if (norms[0].largest >= INFINITE) {
-            // Left in place, the bad values would spoil every later sum of gradients.
-            if (CLEAR_GRADIENT) {
-                for (uint i = id; i < end; i += size) clear_gradient(chunk.gradient + i);
-            }
-            return;
+    if (is_skipped()) {
+        // Left in place, the bad values would spoil every later sum of gradients.
+        if (CLEAR_GRADIENT) {
+            for (uint i = id; i < end; i += size) clear_gradient(chunk.gradient + i);
         }
+        return;
     }
-
-    around = rows[chunk.row].around;
-    scalars = rows[chunk.row].scalars;
+    load_hyperparameters();
     keys = scrambled(4 * uint(around.step) + uvec4(0, 1, 2, 3));
-    root = 1.0;
-    if (CLIP_NORM) root = root_of_clip(around.root_max_norm, 0);
-    if (CLIP_TENSOR_NORM) root = min(root, root_of_clip(around.root_max_tensor_norm, chunk.slot));
+
+#ifdef WHOLE_TENSOR
+    if (STAGE == MEASURING) {
+        for (uint i = id; i < end; i += size) {
+            mat3x4 states = load_states(i, load_scales(i / BLOCK_VEC4S));
+            vec4 w = load_weights(chunk.weights + i);
+            vec4 u = apply_rule(w, load_gradient(chunk.gradient + i), states);
+            measure(w, u, mix(bvec4(false), is_inside(i), load_trained(chunk.mask + i)));
+        }
+        store_measures();
+        return;
+    }
+    find_step_size();
+#endif
 
     if (has_codes(0) || has_codes(1) || has_codes(2)) {
         uint teams = size / team_size(), team = teams > 1 ? id / team_size() : 0;

@@ -17,3 +17,8 @@ layout(constant_id = 13) const bool HAS_STATE1 = true;
 layout(constant_id = 14) const bool HAS_STATE2 = true;
 layout(constant_id = 15) const uint STATE_FORMATS = 0;  // four bits for each
 layout(constant_id = 16) const bool STOCHASTIC = true;  // rounding of 16-bit weights
+layout(constant_id = 17) const bool FACTORED = true;  // Two states are by row and by column.
+layout(constant_id = 18) const uint STAGE = 0;  // of a shader that has several
+
+const uint MEASURING = 1;  // the stage before the update of a whole-tensor rule
+const uint LARGEST_WORKGROUP = 256;

@@ -39,6 +39,10 @@ class Saved:
     def unpack(self) -> Array:
         return wrap(self.tensor)
 
+    def storages(self) -> list[int]:
+        """The serial numbers of those that unpacking it reads."""
+        return [self.tensor.storage.serial_number]
+
 
 def save(array: Array) -> Any:
     checkpoint = mode.checkpoint
@@ -56,7 +60,7 @@ def preserve_saved(storage: Storage) -> None:
             saved.tensor, saved.version = copies[layout], 0
 
 
-class Sparse(NamedTuple):
+class InPlace(NamedTuple):
     """A gradient that is 0 in most places. It costs only as much as the places that it adds to."""
 
     add_to: Callable[[Array], object]
@@ -75,6 +79,7 @@ class Edge(NamedTuple):
     shape: Shape
     pull_back: Callable[..., Any]  # takes the result's gradient and the saved values
     saved: list[Any]  # numbers, or what can be unpacked
+    is_sparse: bool = False  # whether the pull-back returns a SparseGradient
 
 
 class Node:
@@ -95,7 +100,7 @@ def record(result: Array, *inputs: tuple[Any, ...]) -> Array:
     """Each entry is an input, its pull-back, and the values that the pull-back needs.
 
     Nothing is kept for an input that wants no gradient. A pull-back may return the broadcast
-    shape, a Sparse or a Fused, and must hold no array but through the saved values.
+    shape, an InPlace or a Fused, and must hold no array but through the saved values.
     """
     edges = []
     for entry in inputs:

@@ -2,19 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from heapq import heappop, heappush
+from itertools import count
+from math import inf
 from typing import Any
+from weakref import WeakSet
 
 from .._base.dtypes import FLOAT32
 from .._base.errors import Error
 from .._base.interrupts import held, interruptible
+from .._base.nests import map_nest
 from .._base.tensor import Shape, Storage
 from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
-from .autograd import CHANGED, Fused, Node, Sparse, source_of
+from .autograd import CHANGED, Edge, Fused, InPlace, Node, source_of
 from .modes import mode, no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
+from .sparse import SparseGradient, add_to_dense, densified, summed
 
 
 def summed_to(gradient: Array, shape: Shape) -> Array:
@@ -40,9 +46,9 @@ def _first_gradient(result: Array, given: Any) -> Array:
     return converted(gradient, FLOAT32)
 
 
-def _checked_graph(root: Any) -> Counter[int]:
-    """Checks it before any of it is freed. Counts the edges to each source, by its id."""
-    waiting, uses = [root], Counter[int]()
+def _edges(root: Any) -> Iterator[tuple[Node, Edge]]:
+    """All that lead from the root, each once. It checks them, so it comes before any is freed."""
+    waiting, seen = [root], set[int]()
     while waiting:
         if not isinstance(node := waiting.pop(), Node):
             continue
@@ -51,10 +57,19 @@ def _checked_graph(root: Any) -> Counter[int]:
         for edge in node.edges:
             if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
                 raise Error(CHANGED)
-            if id(edge.source) not in uses:
+            if id(edge.source) not in seen:
+                seen.add(id(edge.source))
                 waiting.append(edge.source)
-            uses[id(edge.source)] += 1
-    return uses
+            yield node, edge
+
+
+def _root(result: Array) -> Any:
+    if not result.requires_grad:
+        raise Error(
+            "this array has no gradient to pass on: nothing that it came from has requires_grad, "
+            "or it was made under no_grad() or in a captured function"
+        )
+    return source_of(*arrays(result))
 
 
 def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
@@ -67,18 +82,28 @@ def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
     )
 
 
-def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tuple[Any, Array]]:
-    """Each comes as soon as it is complete."""
+def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tuple[Any, Any, int]]:
+    """Each comes as soon as it is complete, with the serial number of the node that is under way.
+
+    `uses` counts the edges to each source, by its id.
+    """
     # By the id of a source: that, its gradient so far, and whether no other array shares that.
-    gradients: dict[int, tuple[Any, Array, bool]] = {}
+    gradients: dict[int, tuple[Any, Any, bool]] = {}
     waiting: list[tuple[int, Node]] = []
     backend = backend_of(first)
 
-    def send(source: Any, shape: Shape, term: Array | Sparse | Fused, is_new: bool) -> None:
+    def send(source: Any, shape: Shape, term: Any, is_new: bool) -> None:
         _, total, is_own = gradients.pop(id(source), (None, None, False))
         if total is None and isinstance(source, Node):
             heappush(waiting, (-source.serial_number, source))
-        if isinstance(term, Sparse):
+        if type(term) is SparseGradient:
+            if isinstance(source, Node) or isinstance(total, Array):
+                term = InPlace(partial(add_to_dense, gradient=term))
+        elif type(total) is SparseGradient:
+            total, is_own = densified(total), True
+        if type(term) is SparseGradient:
+            gradients[id(source)] = source, term if total is None else summed(total, term), True
+        elif isinstance(term, InPlace):
             if total is None or not is_own:
                 total = wrap(backend.zeros(shape)) if total is None else converted(total, FLOAT32)
             term.add_to(total)
@@ -98,27 +123,46 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
         (_, gradient, is_own), edges, node.edges = gradients.pop(id(node)), node.edges or [], None
         is_own = is_own and len(edges) == 1
         while edges:
-            source, shape, pull_back, saved = edges.pop()
+            source, shape, pull_back, saved, _ = edges.pop()
             saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
             if (term := pull_back(gradient, *saved)) is not None:
                 send(source, shape, term, is_own and _is_rearranged(term, gradient, shape))
             del term, saved
             uses[key := id(source)] -= 1
             if not uses[key] and not isinstance(source, Node) and key in gradients:
-                yield gradients.pop(key)[:2]
-    yield from (own[:2] for own in gradients.values())  # The root may be a leaf.
+                yield *gradients.pop(key)[:2], node.serial_number
+    yield from ((*own[:2], -1) for own in gradients.values())  # The root may be a leaf.
 
 
-def _check_accumulator(leaf: Any, gradient: Array) -> None:
-    if leaf.grad is not None and arrays(gradient, leaf.grad)[1].shape != gradient.shape:
+def _check_accumulator(leaf: Any, gradient: Any) -> None:
+    if (old := leaf.grad) is None:
+        return
+    own, other = (x.values if type(x) is SparseGradient else x for x in (gradient, old))
+    other = arrays(own, other)[1]
+    if (old if type(old) is SparseGradient else other).shape != gradient.shape:
         raise ValueError(
             f"a grad has shape {leaf.grad.shape}, and its array {gradient.shape}; set it to None"
         )
 
 
-def _accumulate(leaf: Any, gradient: Array, adopted: set[Storage]) -> None:
-    old, tensor = leaf.grad, tensor_of(gradient)
-    if isinstance(leaf, Parameter) and not isinstance(leaf.data, Array):
+def _is_on_host(leaf: Any) -> bool:
+    return isinstance(leaf, Parameter) and not isinstance(leaf.data, Array)
+
+
+def _accumulate_sparse(leaf: Any, gradient: Any) -> None:
+    if _is_on_host(leaf):
+        refuse_reading("the gradient of a NumPy parameter")
+    total = gradient if leaf.grad is None else summed(leaf.grad, gradient)
+    leaf.grad = map_nest(
+        lambda x: x.numpy() if isinstance(x, Array) and _is_on_host(leaf) else x, total
+    )
+
+
+def _accumulate(leaf: Any, gradient: Any, adopted: WeakSet[Storage]) -> None:
+    if SparseGradient in (type(old := leaf.grad), type(gradient)):
+        return _accumulate_sparse(leaf, gradient)
+    tensor = tensor_of(gradient)
+    if _is_on_host(leaf):
         refuse_reading("the gradient of a NumPy parameter")
         leaf.grad = gradient.numpy() if old is None else old + gradient.numpy()
     elif isinstance(old, Array) and tensor_of(old).whole and old.dtype == FLOAT32.dtype:
@@ -137,18 +181,13 @@ def backward(self: Array, gradient: Any = None) -> None:
 
     `gradient` is that of this array. It may be left out for a single number.
     """
-    if not self.requires_grad:
-        raise Error(
-            "this array has no gradient to pass on: nothing that it came from has requires_grad, "
-            "or it was made under no_grad() or in a captured function"
-        )
-    root = source_of(*arrays(self))
-    uses, adopted = _checked_graph(root), set[Storage]()
+    root, adopted = _root(self), WeakSet[Storage]()
+    uses = Counter(id(edge.source) for _, edge in _edges(root))
 
     def walk() -> list[tuple[Any, Array]]:
         """All the gradients change together, or none. A capture is all or nothing anyway."""
         waiting = []
-        for leaf, total in _leaf_gradients(root, _first_gradient(self, gradient), uses):
+        for leaf, total, _ in _leaf_gradients(root, _first_gradient(self, gradient), uses):
             _check_accumulator(leaf, total)
             old = leaf.grad
             if mode.capturing and isinstance(old, Array) and not tensor_of(old).storage.saved:
@@ -162,3 +201,44 @@ def backward(self: Array, gradient: Any = None) -> None:
         leaves = interruptible(walk)
         for leaf, total in leaves:
             _accumulate(leaf, total, adopted)
+
+
+class EarlyGradients:
+    """A backward pass during which leaves may be changed. Making one only checks the graph."""
+
+    def __init__(self, loss: Array) -> None:
+        if loss.size != 1:
+            raise ValueError(f"the loss must be one number, not an array of shape {loss.shape}")
+        self._loss, self._root, self._uses = loss, _root(loss), Counter[int]()
+        # By a leaf's id, whether its gradient will be sparse.
+        self.is_sparse = {} if isinstance(self._root, Node) else {id(self._root): False}
+        # By a storage's serial number, that of the last node in the pass that reads it.
+        self._last_readers: dict[int, float] = {}
+        for node, edge in _edges(self._root):
+            self._uses[key := id(edge.source)] += 1
+            if not isinstance(edge.source, Node):
+                self.is_sparse[key] = self.is_sparse.get(key, True) and edge.is_sparse
+            for number in (n for x in edge.saved if hasattr(x, "unpack") for n in x.storages()):
+                self._last_readers[number] = min(
+                    self._last_readers.get(number, inf), node.serial_number
+                )
+
+    def _last_reader(self, leaf: Any) -> float:
+        if _is_on_host(leaf):  # A checkpoint might read it again, and would not say so.
+            return -1
+        data = leaf.data if isinstance(leaf, Parameter) else leaf
+        return self._last_readers.get(tensor_of(data).storage.serial_number, inf)
+
+    def accumulate(self) -> Iterator[Any]:
+        """Gives each leaf once its `grad` is complete, and no derivative needs its values."""
+        first, adopted = _first_gradient(self._loss, None), WeakSet[Storage]()
+        waiting: list[tuple[float, int, Any]] = []
+        order = count()
+        for leaf, total, now in _leaf_gradients(self._root, first, self._uses):
+            _check_accumulator(leaf, total)
+            _accumulate(leaf, total, adopted)
+            del total
+            heappush(waiting, (-self._last_reader(leaf), next(order), leaf))
+            while waiting and -waiting[0][0] > now:
+                yield heappop(waiting)[2]
+        yield from (leaf for _, _, leaf in sorted(waiting))

@@ -14,6 +14,7 @@ from .._base.checks import finite, flag, integers, positive, real_array
 from .._base.device_info import DeviceInfo, KernelTime, Stats
 from .._base.dtypes import named_type, operand_values
 from .._base.errors import Error
+from .._base.nests import leaves_of
 from .._base.tensor import Shape, Storage
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
@@ -229,7 +230,9 @@ def prepare_move(values: Iterable[Any], compute: Compute) -> Callable[[], None]:
     Views of one storage go on sharing it.
     """
     backend = compute._open_backend()
-    given = [x for x in values if isinstance(x, Array) and backend_of(x) is not backend]
+    given = [
+        x for x in leaves_of([*values]) if isinstance(x, Array) and backend_of(x) is not backend
+    ]
     copies: dict[Storage, Storage] = {}
     for array in given:
         if (storage := tensor_of(array).storage) not in copies:

@@ -10,7 +10,7 @@ from .._base.tensor import Layout, Tensor, broadcast_shape, empty, strided
 from .._kernels.index import Gather, Scatter
 from .arithmetic import add_into
 from .array import Array, Operators, backend_of, tensor_of, wrap
-from .autograd import Sparse, record, view
+from .autograd import InPlace, record, view
 from .modes import mode
 from .operands import arrays, is_mask, result_type
 from .ranges import check_fits_int32, check_indices
@@ -73,8 +73,8 @@ def sliced(layout: Layout, items: Sequence[Any]) -> Layout:
 
 
 def slice_of(x: Array, items: Sequence[Any]) -> Array:
-    def pull_back(g: Array) -> Sparse:
-        return Sparse(lambda total: add_into(slice_of(total, items), g))
+    def pull_back(g: Array) -> InPlace:
+        return InPlace(lambda total: add_into(slice_of(total, items), g))
 
     return record(view(x, sliced(tensor_of(x).layout, items)), (x, pull_back))
 
@@ -108,8 +108,8 @@ def gathered(table: Array, indices: Array, axis: int) -> Array:
         backend.launch(Gather(axis), [result], [source, tensor_of(indices)])
         result.storage.bounds = source.storage.bounds if mode.capture is None else None
 
-    def pull_back(g: Array, indices: Array) -> Sparse:
-        return Sparse(lambda total: scatter(tensor_of(total), g, indices, axis, adds=True))
+    def pull_back(g: Array, indices: Array) -> InPlace:
+        return InPlace(lambda total: scatter(tensor_of(total), g, indices, axis, adds=True))
 
     return record(wrap(result), (table, pull_back, indices))
 

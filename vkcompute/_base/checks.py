@@ -103,7 +103,7 @@ def real_array(name: str, values: object) -> HostArray:
 def saved_array(name: str, values: Any) -> HostArray:
     """It may be a torch tensor, on a GPU or of a type that NumPy lacks."""
     if hasattr(values, "is_floating_point"):
-        values = values.detach().cpu()
+        values = values.detach().cpu().to_dense()
         if values.is_floating_point() and values.element_size() == 2:
             values = values.float()
     return real_array(name, values)

@@ -11,7 +11,7 @@ from .. import nn, ops
 from .._array.array import Parameter
 from .._array.compute import Compute
 from .._base.dtypes import HostArray, named_type
-from ..optim import SGD, Adafactor, Optimizer
+from ..optim import LBFGS, SGD, Adafactor, Optimizer, SparseAdam
 from ..optim._registry import classes
 
 # A check does the same work on any device, and returns the numbers that came of it.
@@ -19,7 +19,6 @@ Check = Callable[[Compute], list[HostArray]]
 
 _SHAPES = ((1, 1), (3, 1), (1, 257), (7, 10_001))
 _RECIPE: dict[str, Any] = dict(
-    weight_decay=0.1,
     max_grad_norm=50,
     max_tensor_grad_norm=5,
     max_grad_value=0.2,
@@ -47,6 +46,8 @@ def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
         # Where weight decay all but cancels a gradient, a smaller one would magnify the last bit,
         # in which GPUs that fuse a multiplication and an addition differ from the CPU.
         switches["eps"] = 1e-4
+    if "weight_decay" in signature(cls).parameters:
+        switches["weight_decay"] = 0.1
     optimizer: Optimizer = cls(
         params, 0.01, device=compute, **(_RECIPE | switches) if recipe else {}
     )
@@ -57,6 +58,19 @@ def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
         optimizer.step()
     arrays = [{"weights": p.data, "gradient": p.grad, **optimizer.state[p]} for p in params]
     return [np.concatenate([np.asarray(a[key]).ravel() for a in arrays]) for key in arrays[0]]
+
+
+def _sparse(compute: Compute) -> list[HostArray]:
+    """On the touched rows alone, and with an average on the whole table."""
+    rng, results = np.random.default_rng(0), []
+    for ema_decay in (None, 0.5):
+        table = nn.Embedding(300, 6, sparse=True).to(compute)
+        table.weight.data.write(rng.standard_normal(table.weight.shape))
+        optimizer = SparseAdam(table.parameters(), 0.1, eps=1e-4, ema_decay=ema_decay)
+        for _ in range(3):
+            optimizer.minimize((table(rng.integers(300, size=500)) ** 2).sum())
+        results.append(table.weight.numpy())
+    return results
 
 
 def _norms(compute: Compute) -> list[HostArray]:
@@ -191,6 +205,9 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "4-bit weights", _quantized
     yield "a transformer's operations", _transformer
     yield "a captured network", _network
+    yield "sparse gradients", _sparse
     for name, cls in classes().items():
+        if cls in (LBFGS, SparseAdam):  # The first has no kernel of its own.
+            continue
         yield name, partial(_train, cls, False)
         yield f"{name}, all options", partial(_train, cls, True)

@@ -71,12 +71,17 @@ def _finetune(arguments: argparse.Namespace) -> int:
     given = {k: x for k, x in vars(arguments).items() if k in Settings._fields and x is not None}
     if arguments.full and (others := [name for name in _ONLY_FOR_LORA if name in given]):
         raise Error(f"--{others[0]} is for LoRA, so it cannot go with --full")
+    if arguments.minimize and not arguments.full:
+        raise Error("--minimize saves memory only with --full")
+    if arguments.minimize and arguments.precision == "float16":
+        raise Error("--minimize cannot skip a step that overflows, so it needs --precision float32")
     compute, out = _compute(arguments.device), arguments.out
     job = Finetuning(arguments.model, arguments.data, arguments.held_out, out, Settings(**given))
     if job.is_finished():
         print(f"This run has already finished. The result is in {out}.")
         return 0
     float16 = {"float16": True, "float32": False}.get(arguments.precision)
+    float16 = False if arguments.minimize else float16
     if (earlier := job.earlier_float16()) is not None:
         if float16 not in (None, earlier):
             raise Error(

@@ -31,7 +31,8 @@ class Backend(ABC):
         """For prepared work that has no owner of its own."""
         return self.new_cache(_MOST_DIRECT_CALLS)
 
-    def new_cache(self, capacity: int) -> Cache[Any]:
+    def new_cache(self, capacity: int, workspace: Any = None) -> Cache[Any]:
+        """It has a workspace of its own, unless it is given another cache's."""
         return Cache(capacity, None)
 
     @property

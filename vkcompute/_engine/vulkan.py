@@ -40,8 +40,8 @@ class VulkanBackend(TunedGpu, Backend):
         self.pools.on_shortage = self._shrink_caches
         self._cached_plan = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
 
-    def new_cache(self, capacity: int) -> Cache[Any]:
-        self._caches.add(cache := Cache[Any](capacity, Workspace(self)))
+    def new_cache(self, capacity: int, workspace: Any = None) -> Cache[Any]:
+        self._caches.add(cache := Cache[Any](capacity, workspace or Workspace(self)))
         return cache
 
     def _shrink_caches(self) -> None:

@@ -58,12 +58,12 @@ def _plan(
         if isinstance(op, Scatter) and op.adds and outer[0].length * outer[1].length == 1:
             _add_to_rows(plan, axes[2:], operands, offsets)
             continue
-        longest = [] if gathers else _longest_for_links(plan, outer)
+        longest = [] if isinstance(op, Gather) else _longest_for_links(plan, outer, op.unique)
         for part in slices(plan, axes, operands, offsets, longest):
             if isinstance(op, Gather):
                 _dispatch(plan, _GATHER, axes, part, operands, None)
             else:
-                links = _link(plan, axes, part, operands)
+                links = _link(plan, axes, part, operands, op.unique)
                 _dispatch(plan, _SCATTER_ADD if op.adds else _SCATTER, axes, part, operands, links)
 
 
@@ -93,21 +93,23 @@ def _add_to_rows(
             )
 
 
-def _longest_for_links(plan: Plan, outer: Sequence[Axis]) -> list[float]:
+def _longest_for_links(plan: Plan, outer: Sequence[Axis], unique: bool) -> list[float]:
     """The links of a slice must fit in one binding."""
     words = plan.gpu.largest_binding // 4
     first, second = (axis.length if axis.strides[2] else 1 for axis in outer)
-    count = min(_LINKED_AT_ONCE, words)
+    count = words if unique else min(_LINKED_AT_ONCE, words)
     if first * second == 1:
         return [inf, inf, count]
     second = min(second, words // count)
     return [words // count // second, second if outer[1].strides[2] else inf, count]
 
 
-def _link(plan: Plan, axes: list[Axis], part: Slice, operands: list[Strided]) -> Operand:
+def _link(
+    plan: Plan, axes: list[Axis], part: Slice, operands: list[Strided], unique: bool
+) -> Operand:
     lines = (n if axis.strides[2] else 1 for n, axis in zip(part.shape[:2], axes, strict=False))
     links = plan.allocate((*lines, part.shape[2]), INT32, "links")
-    if part.shape[2] == 1:  # as for one token of a key-value cache
+    if unique or part.shape[2] == 1:  # as for one token of a key-value cache
         plan.fill(plan.whole(links)[0], 0)
         return links
     regions = [*plan.whole(links), *part.regions[1:]]
@@ -164,11 +166,13 @@ class Gather(NamedTuple):
 class Scatter(NamedTuple):
     """The reverse of `Gather`, into a table, from inputs (values, indices).
 
-    Of equal indices the last one counts or, with `adds`, all are added in their order.
+    Of equal indices the last one counts or, with `adds`, all are added in their order. With
+    `unique`, the caller knows that there are none.
     """
 
     axis: int
     adds: bool = False
+    unique: bool = False
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         _plan(self, plan, outputs, inputs)
@@ -181,3 +185,31 @@ class Scatter(NamedTuple):
                 np.add.at(table, index, values)
             else:
                 table[index] = values
+
+
+class FirstEqual(NamedTuple):
+    """For each of a list of int32 indices, the first position that has the same one.
+
+    The second output has the indices, with −1 in the place of each repeat.
+    """
+
+    @staticmethod
+    def fits(count: int, largest_binding: int) -> bool:
+        return 32 * count <= largest_binding
+
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        count, size = inputs[0].layout.size, plan.workgroup_size
+        bits = count.bit_length() + 1  # The hash table is at most half full.
+        operands = inputs[0], plan.allocate((1 << bits, 2), INT32), *outputs
+        regions = [plan.whole(x)[0] for x in operands]
+        plan.fill(regions[1], 0)
+        for looks_up in (False, True):
+            groups, words = -(-count // size), [count, bits]
+            plan.dispatch(
+                "first-equal", (size, looks_up), regions, groups, words, traffic=128 * count
+            )
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
+        _, firsts, places = np.unique(inputs[0], return_index=True, return_inverse=True)
+        outputs[0][...] = firsts[places]
+        outputs[1][...] = np.where(outputs[0] == np.arange(len(places)), inputs[0], -1)

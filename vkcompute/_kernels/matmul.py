@@ -94,10 +94,15 @@ def _plan_split(
 
 
 def _multiply(
-    plan: Plan, shape: Shape, scale: float, given: Sequence[Strided], adds: bool = False
+    plan: Plan,
+    shape: Shape,
+    scale: float,
+    given: Sequence[Strided],
+    adds: bool = False,
+    ignores_batch: bool = False,
 ) -> None:
     operands = (*given, *[absent(len(shape))] * 2)[:5]
-    kernel = _kernel_for(plan, shape, [x.type for x in given[1:3]])
+    kernel = _kernel_for(plan, shape[-3:] if ignores_batch else shape, [x.type for x in given[1:3]])
     all_axes = axes_of(shape, operands)
     for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
         axes = batch + all_axes[-3:]
@@ -139,20 +144,23 @@ class Matmul(NamedTuple):
     """output = scale · a @ b + bias + residual. It sums in float32.
 
     The inputs are (a, b), (a, b, bias) or (a, b, bias, residual). The residual is float32, with the
-    output's strides. With `adds`, the output's own values take the place of both.
+    output's strides. With `adds`, the output's own values take the place of both. With
+    `ignores_batch`, a matrix's result has the same bits however many others are beside it.
     """
 
     scale: float = 1.0
     adds: bool = False
+    ignores_batch: bool = False
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         shape, operands = _loops(outputs, inputs)
         terms = operands[:1] if self.adds else operands[3:]
         may_split = prod(shape[:-3]) == 1 and not plan.software and shape[-3] > _FEW_ROWS
+        may_split &= not self.ignores_batch
         if may_split and _part_count(shape) >= (_PARTS_WORTH_A_COPY if terms else 2):
             _plan_split(plan, shape, self.scale, operands[:3], terms)
         else:
-            _multiply(plan, shape, self.scale, operands, self.adds)
+            _multiply(plan, shape, self.scale, operands, self.adds, self.ignores_batch)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), (a, b, *terms) = outputs, inputs

@@ -10,11 +10,13 @@ from .._array.modes import no_grad
 from .._array.operands import as_array, backend_for
 from .._engine.backend import Backend
 from . import (
+    _adafactor,
     _adagrad,
     _adam,
     _adam_variants,
-    _composite_rules,
+    _lamb,
     _lion,
+    _muon,
     _rmsprop,
     _schedule_free,
     _sgd,
@@ -41,9 +43,9 @@ class Learning(DirectCalls):
     lion_update = _lion.lion_update
     schedule_free_adamw_update = _schedule_free.schedule_free_adamw_update
     sgd_update = _sgd.sgd_update
-    lamb_update = _composite_rules.lamb_update
-    adafactor_update = _composite_rules.adafactor_update
-    muon_update = _composite_rules.muon_update
+    lamb_update = _lamb.lamb_update
+    adafactor_update = _adafactor.adafactor_update
+    muon_update = _muon.muon_update
 
     def dense_gradients(self, delta: AnyArray, inputs: AnyArray) -> tuple[Array, Array]:
         """The gradients of y = inputs @ weight.T + bias, averaged over the batch, on the device.

@@ -16,8 +16,9 @@ from .._base.dtypes import DType, HostArray, is_real, is_trainable
 from .._base.errors import Error, warn_once
 from .._base.tensor import Shape, Tensor
 from .._engine.backend import Backend
-from .._engine.cpu import CPU, host_array
+from .._engine.cpu import CPU
 from .._engine.devices import device_name
+from ._composite import as_operand
 
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
@@ -68,8 +69,7 @@ def _as_gradient(value: Any, label: str) -> HostArray:
 
 def operand_of(array: Array) -> Any:
     """An update takes a Vulkan array as its tensor, and one on the CPU as its NumPy array."""
-    tensor = whole_tensor(array)
-    return host_array(tensor) if tensor.storage.backend is CPU else tensor
+    return as_operand(whole_tensor(array))
 
 
 def _operands(

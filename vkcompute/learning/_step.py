@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._array.modes import in_mode, mode
 from .._base.tensor import Tensor, empty
 from .._engine.backend import Backend
 from .._engine.trace import local
@@ -13,14 +14,13 @@ from .._kernels.update.ops import NORM_WIDTH, ApplyRule, FinishNorms, SumSquares
 from .._kernels.update.rule import (
     GRADIENTS,
     MASKS,
-    WEIGHTS,
     Clipping,
     Columns,
     Hyperparameters,
     Rule,
     TensorFlags,
 )
-from ._composite import Composite, CompositeStep, RowsOf, WholeTensor, hyperparameter_table
+from ._composite import Composite, RowsOf, Stages, hyperparameter_table
 
 AnyRule = Rule | Composite
 # Waits for the latest step, and gives the norm of all its gradients: NaN or inf if any is.
@@ -37,7 +37,10 @@ def _read_norm(backend: Backend, norm: Tensor) -> float:
 
 
 class Step:
-    """It serves one set of layouts. `structures` has each tensor's settings of a composite rule."""
+    """It serves one set of layouts, under one autocast.
+
+    `structures` has each tensor's settings of a composite rule.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,8 @@ class Step:
         self.backend, self.rule, self.flags, self.clipping = backend, rule, flags, clipping
         self._structures, self._row_count = structures, 1 + max(own.row for own in flags)
         self._ops: tuple[SumSquares | None, ApplyRule | None] | None = None
+        self._stage_ops: dict[object, Any] = {}
+        self._autocast = mode.autocast
         self.read_norm: NormReader | None = None
         if clipping.needs_norms:
             (self._norm,) = backend.allocate(
@@ -79,11 +84,10 @@ class Step:
             norms = self.finish_norms(sum_squares.counts, partials)
         if apply_rule is not None:
             return backend.launch(apply_rule, *apply_rule.operands(table, norms, columns))
-        rule = cast(Composite, self.rule)
-        shared = CompositeStep(backend, rule, self.clipping, norms, rows_of, self._row_count)
-        for i, operands in enumerate(zip(*columns, strict=True)):
-            if operands[WEIGHTS].size:
-                WholeTensor(shared, i, operands, self.flags[i], self._structures[i]).move()
+        shared = backend, self.flags, self.clipping, self._structures, table, norms, rows_of
+        stages = Stages(*shared, self._stage_ops)
+        launch = partial(cast(Composite, self.rule).launch, stages, columns)
+        in_mode(launch, autocast=self._autocast)
 
     def run_on_cpu(self, columns: Columns, rows: Sequence[Hyperparameters]) -> None:
         """As `launch`, without making tensors, which would double the time of a small step."""

@@ -64,7 +64,7 @@ class StreamedStep:
             for wave in waves:
                 firsts[wave] = sum(counts) * NORM_WIDTH
                 for (tensor, _, _), count in zip(
-                    wave.stretches, partial_counts(backend, wave.columns), strict=True
+                    wave.stretches, partial_counts(backend, wave.columns[:WEIGHTS]), strict=True
                 ):
                     counts[tensor] += count
             shapes = (max(1, sum(counts)), NORM_WIDTH), FinishNorms(counts, step.clipping).shape

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from .._array.modes import mode
 from .._base.dtypes import FLOAT32, DType, maths_dtype, shader_type
 from .._base.errors import Error
 from .._base.interrupts import held_firmly
@@ -153,7 +154,7 @@ def prepared(
 ) -> Update:
     """From the device's own cache. `check` is skipped for layouts that have passed it."""
     cache, operands = backend.cache, [*chain(*columns)]
-    key = rule, layouts(backend, operands), flags, clipping, structures
+    key = rule, layouts(backend, operands), flags, clipping, structures, mode.autocast
     if backend.current_trace() is not None:
         check_capturable(operands)
     if (update := cache.find(key)) is None:

@@ -58,6 +58,9 @@ class Memory:
         longest, most = max(self._lengths), _MOST_TOKENS
         most = _MOST_TOKENS_ON_A_GPU if self._machine.is_gpu else most
         for checkpointing in (False, True):
+            if self._settings.minimize:  # It cannot add up the gradients of several micro-batches.
+                yield Plan(longest * self._settings.batch_size, checkpointing)
+                continue
             tokens = min(most, longest * self._settings.batch_size)
             while tokens > longest:
                 yield Plan(tokens, checkpointing)
@@ -69,13 +72,18 @@ class Memory:
         if self._fits(plan):
             return
         settings, lengths = self._settings, self._lengths
-        lora = settings._replace(full=False)
-        without = "leave out --full" if settings.full else ""
+        lora = settings._replace(full=False, minimize=False)
+        without = "leave out --full" * settings.full + " and --minimize" * settings.minimize
         nf4 = [without, "add --quantize nf4" * (not settings.quantize)]
-        remedies = [([without], lora, lengths), (nf4, lora._replace(quantize="nf4"), lengths)]
+        quantized = lora._replace(quantize="nf4")
+        remedies = [([without], lora, lengths), (nf4, quantized, lengths)]
+        if settings.full:
+            lean = settings._replace(minimize=True)
+            one = ["add --minimize" * (not settings.minimize), "set --batch-size 1"]
+            remedies[:0] = [(one[:1], lean, lengths), (one, lean._replace(batch_size=1), lengths)]
         for length in (n for n in (4096, 2048, 1024, 512, 256, 128) if n < max(lengths)):
             remedies.append(([f"set --max-length {length}"], settings, [length]))
-            remedies.append(([*nf4, f"set --max-length {length}"], remedies[1][1], [length]))
+            remedies.append(([*nf4, f"set --max-length {length}"], quantized, [length]))
         advice = (
             "No flag makes it fit; choose a smaller model, another --device or more --max-memory"
         )
@@ -97,13 +105,14 @@ class Memory:
         weights = (count - quantized) * (2 if self._is_16_bit or is_narrowed else 4)
         ends = sum(x.in_features + x.out_features for x in self._trained.values())
         adapter = 0 if settings.full else 4 * settings.rank * ends
+        kept_gradients = 0 if settings.minimize else 4
         shapes = [
             (micro_batch_rows(settings.batch_size, n, plan.micro_batch_tokens), n)
             for n in self._lengths
         ]
         return Estimate(
             weights + quantized * _NF4_BYTES + adapter,
-            (4 + _INT8_STATE_BYTES) * count if settings.full else 3 * adapter,
+            (kept_gradients + _INT8_STATE_BYTES) * count if settings.full else 3 * adapter,
             4 * max(self._activations(*shape, plan.gradient_checkpointing) for shape in shapes),
         )
 

@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     max_length: int | None = None
     seed: int = 0
     full: bool = False
+    minimize: bool = False  # with `full`: each gradient is applied as soon as it is complete
     quantize: str | None = None
     rank: int = 16
     alpha: float = 32

@@ -40,19 +40,21 @@ class Trainer:
         self._batch_limits = settings.batch_size, plan.micro_batch_tokens, settings.max_length
         model.gradient_checkpointing = plan.gradient_checkpointing
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        # The optimizer clears these, so a step's first micro-batch needs no recording of its own.
-        for parameter in self._parameters.values():
-            parameter.grad = model.compute.zeros(parameter.shape)
+        self._minimizes = settings.minimize
+        options: dict[str, Any] = dict(max_tensor_grad_norm=1.0)
+        if not settings.minimize:
+            options = dict(max_grad_norm=1.0, clear_grad=True, skip_nonfinite=True)
+            # With these, a step's first micro-batch needs no recording of its own.
+            for parameter in self._parameters.values():
+                parameter.grad = model.compute.zeros(parameter.shape)
         self._optimizer = optim.AdamW(
             self._parameters,
             _schedule(settings.learning_rate, settings.steps),
             weight_decay=0,
-            max_grad_norm=1.0,
-            clear_grad=True,
-            skip_nonfinite=True,
             grad_scale=schedules.LossScale(4096, interval=200) if float16 else 1.0,
             state_dtype="int8" if settings.full else "float32",
             seed=settings.seed,
+            **options,
         )
         self._add_gradients: Any = None
 
@@ -63,7 +65,10 @@ class Trainer:
     def _captured(self) -> Any:
         def add_gradients(tokens: Any, labels: Any, factor: Any) -> Array:
             loss = self._summed_loss(tokens, labels)
-            loss.backward(factor)
+            if self._minimizes:  # Then the plan has made the whole batch one micro-batch.
+                self._optimizer.minimize(loss * factor)
+            else:
+                loss.backward(factor)
             return loss
 
         return self._model.compute.capture(add_gradients)
@@ -80,7 +85,8 @@ class Trainer:
         now, count = self._optimizer.settings(), target_count(examples)
         factor = np.float32(now["grad_scale"] / count)
         losses = [self._add_gradients(*own, factor) for own in self._micro_batches(examples)]
-        self._optimizer.step()
+        if not self._minimizes:
+            self._optimizer.step()
         loss, norm = sum(map(float, losses)) / count, float(self._optimizer.grad_norm or 0)
         # In float16 a gradient may overflow. That step is skipped, and the loss scale is lowered.
         if not isfinite(loss) or not (self._float16 or isfinite(norm)):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .._array.arithmetic import MULTIPLY, WHERE, add_into
 from .._array.array import Array, backend_of, tensor_of, wrap
-from .._array.autograd import Sparse, record, record_jointly, wants_gradient
+from .._array.autograd import InPlace, record, record_jointly, wants_gradient
 from .._array.backward import summed_to
 from .._array.joining import concatenate
 from .._array.matmul import multiply_into, narrowed, product
@@ -198,7 +198,7 @@ def scaled_dot_product_attention(
     shape = *batch, heads, q.shape[-2], v.shape[-1]
     mask = [_additive(x, (*shape[:-1], k.shape[-2])) for x in mask]
     if not (prod(shape) and k.shape[-2]):
-        no_change = Sparse(lambda total: None)
+        no_change = InPlace(lambda total: None)
         return record(
             wrap(backend_of(q).zeros(shape)), *[(x, lambda _: no_change) for x in (q, k, v)]
         )

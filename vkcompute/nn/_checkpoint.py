@@ -40,6 +40,9 @@ class _Placeholder(NamedTuple):
     def unpack(self) -> Array:
         return self.call.recomputed(self.number)
 
+    def storages(self) -> list[int]:
+        return self.call.storages()
+
 
 class _FirstRun:
     def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
@@ -95,6 +98,11 @@ class _FirstRun:
             if storage.version != version and number not in self._overwritten:
                 return False
         return all(x.is_intact() for x in arguments)
+
+    def storages(self) -> list[int]:
+        """The serial numbers of those that the second run reads."""
+        arguments = [x.saved for x in leaves_of(self._arguments) if isinstance(x, _Argument)]
+        return [*self.read, *(number for x in arguments for number in x.storages())]
 
     def recomputed(self, number: int) -> Array:
         if self._values is None:

@@ -14,6 +14,7 @@ from .._array.matmul import matmul
 from .._array.operands import arrays
 from .._array.places import guarded
 from .._array.shapes import axes_of_array
+from .._array.sparse import take_sparsely
 from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
 from .._base.dtypes import HostArray
 from ._module import Module
@@ -134,9 +135,16 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A table of vectors, looked up by integers of any shape."""
+    """A table of vectors, looked up by integers of any shape.
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    With `sparse`, the weight's gradient holds only the rows that were looked up.
+    `optim.SparseAdam`, `SGD` and `Adagrad` take such gradients.
+    """
+
+    sparse = False
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, *, sparse: bool = False) -> None:
+        self.sparse = flag("sparse", sparse)
         self.num_embeddings = count("num_embeddings", num_embeddings, least=1)
         self.embedding_dim = count("embedding_dim", embedding_dim, least=1)
         shape = self.num_embeddings, self.embedding_dim
@@ -144,10 +152,10 @@ class Embedding(Module):
 
     def forward(self, indices: Any) -> Array:
         indices, table = _with_parameter(indices, self.weight)
-        return take(table, indices)
+        return (take_sparsely if self.sparse else take)(table, indices)
 
     def _arguments(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
+        return f"{self.num_embeddings}, {self.embedding_dim}" + ", sparse=True" * self.sparse
 
 
 class _Norm(Module):

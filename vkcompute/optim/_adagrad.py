@@ -24,6 +24,7 @@ class Adagrad(Optimizer):
 
     _rule = ADAGRAD
     _states = (("sum", None),)
+    _sparse_gradients = "taken"
     _if_unsaved: ClassVar[Settings] = {"initial_accumulator_value": 0.0}
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from ..learning._adam_variants import (
     ADAMAX,
@@ -13,6 +13,7 @@ from ..learning._adam_variants import (
     nadam_scalars,
     radam_scalars,
 )
+from ..learning._sparse_adam import SPARSE_ADAM, sparse_adam_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -135,3 +136,32 @@ class Adamax(Optimizer):
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
         return adamax_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
+
+
+class SparseAdam(Optimizer):
+    """Adam for sparse gradients. Only the rows that a gradient has are moved, with their moments.
+
+    w ← w − lr · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · m / (√v + ε),  where t counts the tensor's steps
+    """
+
+    _rule = SPARSE_ADAM
+    _decay_kind = "own"
+    _states = (("exp_avg", None), ("exp_avg_sq", None))
+    _plain_in_torch = ("step",)
+    _sparse_gradients = "needed"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Real = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Real = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        given = cast(Options, dict(options, maximize=maximize))
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps), given)
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        return sparse_adam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._array.array import Operators
-from .._array.modes import CaptureContext, trace_hooks
+from .._array.modes import CaptureContext, mode, trace_hooks
 from .._base.errors import Error
 from .._base.finalizers import Registry
 from .._kernels.update.rule import Columns, Hyperparameters
 from ._core import OptimizerCore
-from ._prepared import PreparedStep, config_of
+from ._prepared import EagerStep, PreparedStep, config_of
 from ._settings import Settings
-from ._timeline import Advances
 
 # All that exist, since a capture cannot know beforehand whose settings it must see to.
 optimizers = Registry[OptimizerCore]()
@@ -42,54 +41,53 @@ def _watch_for_edits(capture: CaptureContext) -> Callable[[], None]:
 trace_hooks.append(_watch_for_edits)
 
 
-def prepare_capture(capture: CaptureContext, optimizer: OptimizerCore) -> None:
+def begin_step(optimizer: OptimizerCore) -> EagerStep:
+    """Eager or captured, as the thread is."""
+    if (capture := mode.capture) is None:
+        return EagerStep(optimizer, optimizer._current_settings())
     if optimizer in capture.stepped:
         raise Error("a captured function can take only one step of each optimizer")
     capture.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
         if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours report themselves.
             capture.guards.follow(entry.parameter, entry.label, ["data", "grad"])
+    return CapturedStep(optimizer, optimizer._current_settings())
 
 
-class CapturedStep:
-    def __init__(
-        self,
-        capture: CaptureContext,
-        optimizer: OptimizerCore,
-        prepared: PreparedStep,
-        columns: Columns,
-        groups: list[Settings],
+class CapturedStep(EagerStep):
+    """Its parts join the trace. Each replay derives their hyperparameters, and counts the step."""
+
+    def __init__(self, optimizer: OptimizerCore, groups: list[Settings]) -> None:
+        super().__init__(optimizer, groups)
+        self._rows: list[Sequence[Hyperparameters]] = []
+
+    def add(
+        self, prepared: PreparedStep, columns: Columns, addresses: list[bytes] | None = None
     ) -> None:
-        self._optimizer, self._prepared, self._groups = optimizer, prepared, groups
-        self._rows: Sequence[Hyperparameters] = ()
-        self._advances: Advances = ()
-        prepared.update.step.launch(columns, lambda _: self._rows)
+        number = self.part_count
+        prepared.step.launch(columns, lambda _: self._rows[number])
+        self._parts.append(prepared)
+
+    def finish(self) -> None:
+        capture = cast(CaptureContext, mode.capture)
         capture.conditions.append(self._still_fits)
         capture.invalidations.append(self._is_outdated)
         capture.before.append(self._derive_rows)
-        capture.after.append(self._count)
+        capture.after.append(super().finish)
 
     def _still_fits(self) -> bool:
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         optimizer._refresh()
-        self._groups = optimizer._current_settings()
-        return (
-            not self._is_outdated()
-            and [config_of(optimizer, group) for group in self._groups] == self._prepared.configs
-        )
+        self.groups = optimizer._current_settings()
+        configs = [config_of(optimizer, group) for group in self.groups]
+        return not self._is_outdated() and all(part.configs == configs for part in self._parts)
 
     def _is_outdated(self) -> bool:
-        return (
-            self._optimizer._parameters.version != self._prepared.version
-            or not self._prepared.has_its_clocks()
-        )
+        version = self.optimizer._parameters.version
+        return any(part.version != version or not part.has_its_clocks() for part in self._parts)
 
     def _derive_rows(self) -> None:
-        self._optimizer._refuse_while_averaged("step()")
-        self._rows, self._advances = self._prepared.next_rows(self._optimizer, self._groups)
-
-    def _count(self) -> None:
-        may_skip = self._prepared.clipping.skip_nonfinite
-        self._optimizer._timeline.record(
-            self._advances, self._prepared.update.step.read_norm, may_skip
-        )
+        self.optimizer._refuse_while_averaged("step()")
+        derived = [part.next_rows(self.optimizer, self.groups) for part in self._parts]
+        self._rows = [rows for rows, _ in derived]
+        self._advances = [*chain(*(advances for _, advances in derived))]

@@ -1,6 +1,6 @@
 """What an optimizer knows. Its steps, its state and its checkpoints are all built on this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from .._array.array import Parameter
@@ -31,6 +31,10 @@ class OptimizerCore:
     _checks: ClassVar[Checks] = CHECKS
     _numbers: ClassVar[tuple[str, ...]] = ()  # that `_advance` keeps on the host
     _structure: ClassVar[tuple[str, ...]] = ()  # settings that decide a composite rule's work
+    _lags: ClassVar[bool] = False  # whether a step uses the numbers that the one before has left
+    _plain_in_torch: ClassVar[tuple[str, ...]] = ()  # numbers that torch does not keep as tensors
+    _further_states: ClassVar[tuple[str, ...]] = ()  # that are not the rule's
+    _sparse_gradients: ClassVar[Literal["refused", "taken", "needed"]] = "refused"
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
     _guarded_properties = ("param_groups",)  # A captured function that reads this depends on it.
 
@@ -47,6 +51,20 @@ class OptimizerCore:
 
     def _advance(self, group: Settings, before: Progress) -> Progress:
         return Progress(before.step + 1, before.untouched)
+
+    def _shown(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A parameter's state as torch has it, from its numbers and arrays by name."""
+        return state
+
+    def _stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The reverse of `_shown`."""
+        return state
+
+    def _further_forms(
+        self, entry: Entry, progress: Progress, names: Collection[str]
+    ) -> dict[str, Any]:
+        """The shape and type of each further state that a saved one with these names must have."""
+        return {}
 
     @staticmethod
     def _check_together(group: Settings) -> None:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .._array.array import Operators
 from .._array.compute import backend_behind, prepare_move
-from .._array.modes import mode, refuse_reading
+from .._array.modes import refuse_reading
 from .._base.checks import flag
 from .._base.errors import warn_once
 from .._base.interrupts import held
 from ..learning._operands import check_type, compute_for
 from ..learning._update import check_rule
-from ._captured import optimizers, prepare_capture
+from ._captured import begin_step, optimizers
 from ._core import OptimizerCore
 from ._groups import GroupReader
 from ._options import Device, Options, refuse_unknown_options, requested_device
@@ -137,26 +137,27 @@ class Optimizer(OptimizerCore):
         self._refuse_while_averaged("step()")
         result = None if closure is None else closure()
         self._refresh()
-        if mode.capture is not None:
-            prepare_capture(mode.capture, self)
-        groups = self._current_settings()
+        step = begin_step(self)
         entries, given = self._parameters.with_gradients(gradients)
         if self._other_shards is not None:
-            entries, given = self._other_shards.joined(groups, entries, given)
+            entries, given = self._other_shards.joined(step.groups, entries, given)
         if entries:
-            self._stepper.step(self, groups, entries, given)
+            self._stepper.apply(step, entries, given)
             return result
         if gradients is None and not self._parameters.can_hold_gradients():
             warn_once("step() did nothing: plain arrays have no .grad. Use step(gradients=[...]).")
-        if mode.capture is None:
-            self._count_empty_step()
-        else:
-            mode.capture.after.append(self._count_empty_step)
+        step.finish()
         return result
 
-    def _count_empty_step(self) -> None:
-        self._timeline.settle()
-        self._timeline.record((), None, may_skip=False)
+    def minimize(self, loss: Any) -> None:
+        """`loss.backward()`, `step()` and `zero_grad()` in one pass, with the same bits.
+
+        Each gradient is applied and freed as soon as it is complete, so they are never all in
+        memory. It refuses `max_grad_norm` and `skip_nonfinite`, which need them all first.
+        """
+        from ._minimize import minimize
+
+        minimize(self, self._stepper, loss)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""

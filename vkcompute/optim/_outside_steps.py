@@ -14,6 +14,7 @@ from .._base.interrupts import held_firmly
 from .._engine.backend import Backend
 from ..learning._operands import check_shape, check_writable, clear, note_changes, weight_operands
 from ..learning._packed import stored_arrays
+from ..learning._sparse import drop_sparse, sparse_among
 from ._state import AVERAGE, Entry
 
 
@@ -43,6 +44,11 @@ def set_mask(backend: Backend, entry: Entry, mask: Any) -> None:
 
 
 def zero_gradients(entries: Sequence[Entry]) -> None:
+    sparse = sparse_among([entry.parameter.grad for entry in entries])
+    dropped, entries = (
+        [entries[i] for i in sparse],
+        [e for i, e in enumerate(entries) if i not in sparse],
+    )
     gradients = [entry.parameter.grad for entry in entries]
     labels = [f"the gradient of {entry.label}" for entry in entries]
     memories = weight_operands(gradients, labels)
@@ -51,6 +57,8 @@ def zero_gradients(entries: Sequence[Entry]) -> None:
     for memory in memories:
         clear(memory)
     note_changes(gradients)
+    for entry in dropped:
+        drop_sparse(entry.parameter)
 
 
 def _assign(target: Any, source: Any) -> None:

@@ -2,17 +2,19 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from math import inf, sqrt
 from typing import Any
 
 from .._array.compute import backend_behind
 from .._base.interrupts import held
 from .._engine.cache import Cache
+from .._kernels.update.norms import combined
 from .._kernels.update.rule import Clipping, Columns, CommonScalars, Hyperparameters, TensorFlags
 from ..learning._direct_calls import decay
 from ..learning._operands import check_gradient, check_shape, check_weights, operand_of
 from ..learning._packed import StateArray, codes_and_scales
-from ..learning._step import Step
+from ..learning._step import NormReader, Step
 from ..learning._update import Update, check_fit
 from ._core import OptimizerCore
 from ._settings import Settings, refuse_disagreement
@@ -32,6 +34,7 @@ def clipping_of(group: Settings) -> Clipping:
 
 def config_of(optimizer: OptimizerCore, group: Settings) -> GroupConfig:
     states = [name if not switch or group[switch] else None for name, switch in optimizer._states]
+    states += [None] * (len(optimizer._rule.states) - len(states))
     return GroupConfig(
         (None if group["ema_decay"] is None else AVERAGE, *states),
         group.get("initial_accumulator_value", 0.0),
@@ -51,17 +54,36 @@ def _decay(optimizer: OptimizerCore, group: Settings) -> tuple[float, float]:
     return decay(group["lr"], group["weight_decay"], decoupled)
 
 
+def check_sparsity(
+    optimizer: OptimizerCore, group: Settings, entry: Entry, is_sparse: bool
+) -> None:
+    kind, name = optimizer._sparse_gradients, type(optimizer).__name__
+    if kind == ("refused" if is_sparse else "needed"):
+        advice = "SparseAdam, SGD or Adagrad, or sparse=False" if is_sparse else "Adam"
+        found = "sparse" if is_sparse else "dense"
+        raise TypeError(
+            f"the gradient of {entry.label} is {found}, which {name} does not take; use {advice}"
+        )
+    if is_sparse and group.get("weight_decay"):
+        raise ValueError(
+            f"the gradient of {entry.label} is sparse, and weight_decay would change all its rows; "
+            "put it in a group with weight_decay=0"
+        )
+
+
+def average_rate(group: Settings, t: int) -> float:
+    ema_decay: float = group["ema_decay"] or 0.0
+    return 1 - (min(ema_decay, (1 + t) / (10 + t)) if group["ema_warmup"] else ema_decay)
+
+
 def _common_scalars(optimizer: OptimizerCore, group: Settings, now: Progress) -> CommonScalars:
-    ema_decay = group["ema_decay"] or 0.0
-    if group["ema_warmup"]:
-        ema_decay = min(ema_decay, (1 + now.step) / (10 + now.step))
     return CommonScalars(
         (-1 if group["maximize"] else 1) / (group["grad_scale"] or 1),
         *_decay(optimizer, group),
         sqrt(group["max_grad_norm"] or inf),
         sqrt(group["max_tensor_grad_norm"] or inf),
         group["max_grad_value"] or inf,
-        1 - ema_decay,
+        average_rate(group, now.step),
         float(AVERAGE in now.untouched),
         now.step % 2**24,
     )
@@ -78,14 +100,20 @@ class PreparedStep:
         entries: Sequence[Entry],
         weights: Sequence[Any],
         gradients: Sequence[Any],
+        sparse: dict[int, bool],
     ) -> None:
+        """`sparse` says of each tensor that has a sparse gradient whether that is kept compact."""
         backend, rule = backend_behind(optimizer.compute), optimizer._rule
         self.configs, self.version = configs, optimizer._parameters.version
         self.clipping = _any_clipping(configs)
         self.clears_gradients = any(group.clear_grad for group in configs)
-        for entry, memory, gradient in zip(entries, weights, gradients, strict=True):
+        self._sparse_entries = [entries[i] for i in sparse]
+        for i, (entry, memory) in enumerate(zip(entries, weights, strict=True)):
             check_weights(backend, memory, entry.label)
-            check_gradient(backend, gradient, memory, entry.label, configs[entry.group].clear_grad)
+            if i not in sparse:
+                check_sparsity(optimizer, {}, entry, False)
+                clears = configs[entry.group].clear_grad
+                check_gradient(backend, gradients[i], memory, entry.label, clears)
             check_fit(rule, memory.shape, entry.label)
             if entry.mask is not None:
                 check_shape(entry.mask, memory, f"the mask of {entry.label}")
@@ -117,7 +145,8 @@ class PreparedStep:
         columns = self.columns(weights, gradients)
         structures = [configs[entry.group].structure for entry in entries]
         step = Step(backend, rule, flags, self.clipping, structures)
-        self.update = Update(step, cache.workspace, columns, keeps_state=True)
+        self.step, self._workspace = step, cache.workspace
+        self._update = None if sparse else Update(step, cache.workspace, columns, keeps_state=True)
 
         members: list[list[Entry]] = [[] for _ in rows]
         for entry, own_flags in zip(entries, flags, strict=True):
@@ -140,11 +169,14 @@ class PreparedStep:
         self, optimizer: OptimizerCore, groups: list[Settings]
     ) -> tuple[list[Hyperparameters], Advances]:
         """The hyperparameters of the next step, and where each clock will stand after it."""
+        for entry in self._sparse_entries:
+            check_sparsity(optimizer, groups[entry.group], entry, True)
         rows, advances = [], []
         for index, clock in self.cohorts:
             group = groups[index]
             now = optimizer._advance(group, clock.progress)
-            rows.append((_common_scalars(optimizer, group, now), optimizer._scalars(group, now)))
+            own = optimizer._scalars(group, clock.progress if optimizer._lags else now)
+            rows.append((_common_scalars(optimizer, group, now), own))
             if now.untouched:
                 now = now._replace(untouched=now.untouched.difference(self.configs[index].arrays))
             advances.append((clock, now))
@@ -152,6 +184,47 @@ class PreparedStep:
 
     def columns(self, weights: Sequence[Any], gradients: Sequence[Any]) -> Columns:
         return [gradients, self._masks, weights, *self._arrays]
+
+    def run(
+        self,
+        columns: Columns,
+        rows: Sequence[Hyperparameters],
+        addresses: list[bytes] | None = None,
+    ) -> None:
+        """With sparse gradients, the columns are known only now, and all of them vary."""
+        self._update = self._update or Update(self.step, self._workspace, columns)
+        self._update.run(columns, rows, addresses)
+
+
+class EagerStep:
+    """One step of an optimizer, in one part or several. It counts once it is finished."""
+
+    def __init__(self, optimizer: OptimizerCore, groups: list[Settings]) -> None:
+        self.optimizer, self.groups = optimizer, groups
+        self._parts: list[PreparedStep] = []
+        self._advances: list[tuple[Clock, Progress]] = []
+
+    @property
+    def part_count(self) -> int:
+        return len(self._parts)
+
+    def add(
+        self, prepared: PreparedStep, columns: Columns, addresses: list[bytes] | None = None
+    ) -> None:
+        rows, advances = prepared.next_rows(self.optimizer, self.groups)
+        prepared.run(columns, rows, addresses)
+        self._parts.append(prepared)
+        self._advances += advances
+
+    def finish(self) -> None:
+        readers = [part.step.read_norm for part in self._parts if part.step.read_norm]
+        read = partial(_total_norm, readers) if len(readers) > 1 else next(iter(readers), None)
+        may_skip = bool(readers) and self._parts[0].clipping.skip_nonfinite
+        self.optimizer._timeline.record(self._advances, read, may_skip)
+
+
+def _total_norm(readers: Sequence[NormReader]) -> float:
+    return combined([read() for read in readers])
 
 
 def _operands(state: StateArray | None) -> tuple[Any, ...]:

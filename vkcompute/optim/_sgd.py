@@ -1,15 +1,16 @@
-"""Gradient descent and momentum."""
+"""Gradient descent: plain, with momentum, and averaged."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..learning import _sgd_rule
+from .._base.checks import non_negative
+from ..learning import _asgd, _sgd_rule
 from ..learning._sgd import check_nesterov, sgd_scalars
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
-from ._settings import Real, Settings
+from ._settings import CHECKS, Checks, Real, Settings
 from ._state import Progress
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class SGD(Optimizer):
 
     _rule = _sgd_rule.SGD
     _states = (("momentum_buffer", "momentum"),)
+    _sparse_gradients = "taken"
     _if_unsaved: ClassVar[Settings] = {"nesterov": False}
 
     def __init__(
@@ -82,3 +84,42 @@ class Momentum(Optimizer):
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
         beta = group["beta"]
         return sgd_scalars(group["lr"], beta, beta, nesterov=False, first_step=False)
+
+
+class ASGD(Optimizer):
+    """Averaged gradient descent (Polyak and Juditsky, 1992). The state `ax` is the average.
+
+        w ← (1 − lambd · η)w − ηg;  ax ← ax + μ(w − ax)
+        η ← lr / (1 + lambd · lr · t)^alpha;  μ ← 1 / max(1, t − t0)
+
+    η starts as lr and μ as 1. So, as in torch, a new rate takes effect a step late.
+    """
+
+    _rule = _asgd.ASGD
+    _states = (("ax", None),)
+    _starting_as_weights = ("ax",)
+    _numbers = ("eta", "mu")
+    _lags = True
+    _checks: ClassVar[Checks] = {**CHECKS, **dict.fromkeys(("lambd", "alpha", "t0"), non_negative)}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Real = 1e-2,
+        lambd: Real = 1e-4,
+        alpha: Real = 0.75,
+        t0: Real = 1e6,
+        weight_decay: Real = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = dict(lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay)
+        super().__init__(params, settings, options)
+
+    def _advance(self, group: Settings, before: Progress) -> Progress:
+        t, lr = before.step + 1, group["lr"]
+        eta = lr * (1 + group["lambd"] * lr * t) ** -group["alpha"]
+        return Progress(t, before.untouched, (("eta", eta), ("mu", 1 / max(1, t - group["t0"]))))
+
+    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+        numbers = dict(eta=group["lr"], mu=1.0) | dict(now.numbers)
+        return _asgd.AsgdScalars(numbers["eta"], 1 - group["lambd"] * numbers["eta"], numbers["mu"])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._array.array import Array
-from .._base.checks import non_negative, up_to_one
+from .._base.checks import finite, non_negative, up_to_one
 from ..learning._packed import StateArray
 
 AVERAGE = "average"  # the name of the weights' moving average among the states
@@ -20,7 +20,7 @@ class Progress(NamedTuple):
 
 
 def checked_number(name: str, value: Any) -> float:
-    return (up_to_one if name == "mu_product" else non_negative)(name, value)
+    return {"mu_product": up_to_one, "prev_loss": finite}.get(name, non_negative)(name, value)
 
 
 class Clock:

@@ -42,7 +42,7 @@ def state_forms(optimizer: OptimizerCore, weights: Any, state_dtype: str) -> dic
     rule = optimizer._rule
     shapes, full = state_layout(rule, weights)
     forms: dict[str, Form] = {AVERAGE: (weights.shape, maths_dtype(weights.dtype))}
-    for (name, _), kind, shape in zip(optimizer._states, rule.states, shapes, strict=True):
+    for (name, _), kind, shape in zip(optimizer._states, rule.states, shapes, strict=False):
         if shape is not None:
             forms[name] = shape, storage_dtype(kind, state_dtype, shape, full)
     return forms

@@ -19,7 +19,7 @@ class ParameterState(Mapping[str, Any]):
 
     def _items(self) -> dict[str, Any]:
         self._optimizer._timeline.settle()
-        return self._entry.visible_state()
+        return self._optimizer._shown(self._entry.visible_state())
 
     def __getitem__(self, key: str) -> Any:
         items = self._items()
@@ -32,6 +32,8 @@ class ParameterState(Mapping[str, Any]):
         if isinstance(self[key], Array | Packed):
             self[key].write(value)
             return
+        if isinstance(self[key], list):
+            raise TypeError(f"{key} is a list, so it can be changed only through load_state_dict")
         progress = self._entry.clock.progress
         if key == "step":
             progress = progress._replace(step=count(key, value))

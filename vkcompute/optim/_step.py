@@ -21,9 +21,8 @@ from ..learning._operands import (
     weight_operands,
 )
 from ..learning._overlaps import Overlaps, plainly_apart
-from ._captured import CapturedStep
-from ._core import OptimizerCore
-from ._prepared import PreparedStep, config_of
+from ..learning._sparse import TouchedRows, drop_sparse, on_touched_rows, sparse_among
+from ._prepared import EagerStep, PreparedStep, check_sparsity, config_of
 from ._settings import Settings
 from ._state import Entry
 from ._state_arrays import GroupConfig
@@ -34,8 +33,9 @@ _MOST_PREPARED = 4  # Some parameters may have a gradient only at times.
 class Stepper:
     """Holds only what can be made again: the latest few prepared steps."""
 
-    def __init__(self) -> None:
-        self._cache: Cache[PreparedStep] | None = None
+    def __init__(self, cache: Cache[PreparedStep] | None = None) -> None:
+        self._cache = cache
+        self._parts: list[Stepper] = []
         self._latest: PreparedStep | None = None
         self._overlaps = Overlaps()
         self._entries: list[Entry] = []
@@ -48,13 +48,20 @@ class Stepper:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, ()
 
-    def step(
-        self,
-        optimizer: OptimizerCore,
-        groups: list[Settings],
-        entries: list[Entry],
-        given: list[Any],
+    def part(self, step: EagerStep) -> "Stepper":
+        """The one for the next part of a step that is taken in several. They share a workspace."""
+        backend = backend_behind(step.optimizer.compute)
+        self._cache = self._cache or backend.new_cache(_MOST_PREPARED)
+        if step.part_count == len(self._parts):
+            self._parts.append(Stepper(backend.new_cache(_MOST_PREPARED, self._cache.workspace)))
+        part = self._parts[step.part_count]
+        self._latest = part._latest = None  # Each may have taken the other's clocks.
+        return part
+
+    def apply(
+        self, step: EagerStep, entries: list[Entry], given: list[Any], is_last: bool = True
     ) -> None:
+        optimizer, groups = step.optimizer, step.groups
         backend, capture = backend_behind(optimizer.compute), mode.capture
         version = optimizer._parameters.version
         if entries != self._entries or version != self._version:
@@ -65,6 +72,7 @@ class Stepper:
 
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
         to_clear: list[Any]
+        sparse: dict[int, TouchedRows] = {}
         cache, count = self._cache or backend.new_cache(_MOST_PREPARED), len(entries)
         found = resident(given + values) if capture is None and cache.workspace else None
         if found is not None and self._are_apart(backend, found[0], found[2]):
@@ -72,12 +80,25 @@ class Stepper:
             gradients, weights, to_clear = tensors[:count], tensors[count:], []
             given, values = gradients, weights
         else:
+            sparse = self._touched_rows(step, backend, values, given)
+            to_drop = [
+                entries[i].parameter for i in sparse if self._configs[entries[i].group].clear_grad
+            ]
+            given = (
+                [sparse[i].gradient if i in sparse else x for i, x in enumerate(given)]
+                if sparse
+                else given
+            )
             weights, gradients, to_clear = self._operands(backend, values, given)
             own_layouts, addresses = layouts(backend, gradients + weights), None
-        self._cache, key = cache, (version, self._entries, self._configs, own_layouts)
+        forms = {i: rows.is_compact for i, rows in sparse.items()}
+        self._cache, key = (
+            cache,
+            (version, self._entries, self._configs, own_layouts, forms, mode.autocast),
+        )
         if (prepared := cache.find(key, self._is_current)) is None:
             make = partial(
-                PreparedStep, optimizer, cache, self._configs, entries, weights, gradients
+                PreparedStep, optimizer, cache, self._configs, entries, weights, gradients, forms
             )
             # New state is zeroed once, not by every replay.
             prepared = cache.add(key, partial(outside_capture, make))
@@ -86,18 +107,39 @@ class Stepper:
 
         columns = prepared.columns(weights, gradients)
         with held:
-            if capture is None:
-                rows, advances = prepared.next_rows(optimizer, groups)
-                prepared.update.run(columns, rows, addresses)
-                optimizer._timeline.record(
-                    advances, prepared.update.step.read_norm, prepared.clipping.skip_nonfinite
-                )
+            if sparse:
+                with held_firmly:
+                    on_touched_rows(sparse, columns, partial(step.add, prepared))
+                    for parameter in to_drop:
+                        drop_sparse(parameter)
             else:
-                CapturedStep(capture, optimizer, prepared, columns, groups)
+                step.add(prepared, columns, addresses)
+            if is_last:
+                step.finish()
             note_changes(values + given if prepared.clears_gradients else values)
             for gradient in to_clear:
                 with held_firmly:
                     clear(gradient)
+
+    def _touched_rows(
+        self, step: EagerStep, backend: Backend, values: list[Any], given: list[Any]
+    ) -> dict[int, TouchedRows]:
+        """Of the tensors whose gradients are sparse."""
+        found, marks_rows = {}, step.optimizer._sparse_gradients == "needed"
+        for i, gradient in sparse_among(given).items():
+            entry = self._entries[i]
+            check_sparsity(step.optimizer, step.groups[entry.group], entry, True)
+            config = self._configs[entry.group]
+            average, *states = config.arrays
+            # An average or a velocity moves every row, and rows share the scales of 8-bit codes.
+            has_codes = any(states) and config.state_dtype == "int8"
+            is_compact = not (average or "momentum_buffer" in states or has_codes)
+            (weights,), label = (
+                weight_operands([values[i]], [entry.label]),
+                f"the gradient of {entry.label}",
+            )
+            found[i] = TouchedRows(backend, gradient, weights, label, is_compact, marks_rows)
+        return found
 
     def _is_current(self, prepared: PreparedStep) -> bool:
         return prepared is self._latest or prepared.has_its_clocks()

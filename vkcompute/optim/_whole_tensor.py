@@ -12,16 +12,9 @@ from .._base.checks import (
     optional_non_negative,
     up_to_one,
 )
-from ..learning import _composite_rules
-from ..learning._composite_rules import (
-    ADAFACTOR,
-    MUON,
-    LambScalars,
-    adafactor_scalars,
-    iterations,
-    muon_scalars,
-    rate_adjustment,
-)
+from ..learning import _lamb
+from ..learning._adafactor import ADAFACTOR, adafactor_scalars
+from ..learning._muon import MUON, iterations, muon_scalars, rate_adjustment
 from ._optimizer import Optimizer
 from ._options import Options
 from ._parameters import Params
@@ -39,7 +32,7 @@ class LAMB(Optimizer):
     w ← w − lr · u · ‖w‖ / ‖u‖,  where the ratio is 1 if either norm is 0
     """
 
-    _rule = _composite_rules.LAMB
+    _rule = _lamb.LAMB
     _decay_kind = "own"
     _states = (("exp_avg", None), ("exp_avg_sq", None))
 
@@ -56,8 +49,8 @@ class LAMB(Optimizer):
         super().__init__(params, settings, options)
 
     def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
-        beta1, beta2 = group["betas"]
-        return LambScalars(group["lr"], beta1, beta2, group["eps"], group["weight_decay"], now.step)
+        (beta1, beta2), decay = group["betas"], group["weight_decay"]
+        return _lamb.lamb_scalars(group["lr"], beta1, beta2, group["eps"], decay, now.step)
 
 
 class Adafactor(Optimizer):

@@ -7,7 +7,9 @@ require("torch", "torch")
 from .. import optim as _optim  # noqa: E402
 from ._optimizer import Optimizer, adapt  # noqa: E402
 
+ASGD = adapt(_optim.ASGD)
 LAMB = adapt(_optim.LAMB)
+LBFGS = adapt(_optim.LBFGS)
 SGD = adapt(_optim.SGD)
 Adadelta = adapt(_optim.Adadelta)
 Adafactor = adapt(_optim.Adafactor)
@@ -22,10 +24,14 @@ Muon = adapt(_optim.Muon)
 NAdam = adapt(_optim.NAdam)
 RAdam = adapt(_optim.RAdam)
 RMSprop = adapt(_optim.RMSprop)
+Rprop = adapt(_optim.Rprop)
 ScheduleFreeAdamW = adapt(_optim.ScheduleFreeAdamW)
+SparseAdam = adapt(_optim.SparseAdam)
 
 __all__ = [
+    "ASGD",
     "LAMB",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
@@ -41,6 +47,8 @@ __all__ = [
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "Rprop",
     "ScheduleFreeAdamW",
+    "SparseAdam",
     "adapt",
 ]

@@ -100,13 +100,14 @@ class Optimizer(torch.optim.Optimizer):
     @untraced
     def _update(self) -> None:
         self._catch_up()
+        changed = []
+        for group in self.param_groups:
+            own = [p for p in group["params"] if p.grad is not None]
+            changed += own + [p.grad for p in own] if group.get("clear_grad") else own
         self._core.step()
         if self._shards is not None:
             self._shards.note_counts(self._core)
-        for group in self.param_groups:
-            changed = [p for p in group["params"] if p.grad is not None]
-            changed += [p.grad for p in changed] if group.get("clear_grad") else []
-            torch.autograd.graph.increment_version(changed)
+        torch.autograd.graph.increment_version(changed)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -131,7 +132,8 @@ class Optimizer(torch.optim.Optimizer):
             hook(self)
         self._catch_up()
         snapshot = self._core.state_dict()
-        snapshot["state"] = {key: as_tensors(state) for key, state in snapshot["state"].items()}
+        plain = self._core._plain_in_torch
+        snapshot["state"] = {key: as_tensors(x, plain) for key, x in snapshot["state"].items()}
         for group in snapshot["param_groups"]:
             group["vkcompute"]["masks"] = as_tensors(group["vkcompute"]["masks"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
@@ -221,9 +223,24 @@ class _WithModes(Optimizer):
                 self._core.train() if training else self._core.eval()
 
 
+class _Evaluating(Optimizer):
+    @untraced
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Iterate, and return the closure's first value."""
+
+        def evaluate() -> Any:
+            with torch.enable_grad(), self._changing_weights():
+                return closure and closure()
+
+        self._catch_up()
+        with self._changing_weights():
+            return self._core.step(evaluate if callable(closure) else closure)
+
+
 # Adapted classes inherit as ours do, so that AdamW is an Adam.
 _bases: dict[type, type[Optimizer]] = {
     optim.Optimizer: Optimizer,
+    optim.LBFGS: _Evaluating,
     optim.ScheduleFreeAdamW: _WithModes,
 }
 

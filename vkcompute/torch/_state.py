@@ -6,15 +6,18 @@ from typing import Any
 import torch
 
 from .. import optim
+from .._base.nests import leaves_of
 from ..optim._state import AVERAGE
 from ._compiling import untraced
 from ._tensors import as_tensors
 
 
-def _same(lent: dict[str, Any], current: dict[str, torch.Tensor]) -> bool:
-    return lent.keys() == current.keys() and all(
-        torch.equal(torch.as_tensor(lent[key]), value) for key, value in current.items()
-    )
+def _same(lent: dict[str, Any], current: dict[str, Any]) -> bool:
+    if lent.keys() != current.keys():
+        return False
+    given, own = ([*leaves_of([state[key] for key in current])] for state in (lent, current))
+    pairs = zip(map(torch.as_tensor, given), map(torch.as_tensor, own), strict=False)
+    return len(given) == len(own) and all(torch.equal(*pair) for pair in pairs)
 
 
 class State(MutableMapping[torch.Tensor, Any]):
@@ -25,9 +28,10 @@ class State(MutableMapping[torch.Tensor, Any]):
         self._lent: dict[torch.Tensor, dict[str, Any]] = {}
         self._foreign: dict[torch.Tensor, dict[str, Any]] = {}  # what wrappers keep here
         self._known = {"step", AVERAGE, *core._numbers, *(name for name, _ in core._states)}
+        self._known |= {*core._further_states}
 
-    def _copies(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        return as_tensors(dict(self._core.state[parameter]))
+    def _copies(self, parameter: torch.Tensor) -> dict[str, Any]:
+        return as_tensors(dict(self._core.state[parameter]), self._core._plain_in_torch)
 
     @untraced
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Between torch's tensors and NumPy's arrays, with no copy."""
 
+from collections.abc import Collection
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
+from .._array.sparse import SparseGradient
 from .._base.dtypes import HostArray
 from ..learning._operands import VIEWERS
+from ..learning._sparse import SPARSE_VIEWERS
 
 
 def as_numpy(tensor: torch.Tensor) -> HostArray:
     if not tensor.is_cpu:
         raise TypeError(f"it is on {tensor.device}, and vkcompute takes tensors on the CPU")
     if tensor.layout != torch.strided:
-        raise TypeError("it is sparse, and vkcompute takes dense tensors; use sparse=False")
+        raise TypeError(f"it is sparse, with the layout {tensor.layout}")
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.dtype == torch.bfloat16:
@@ -22,14 +25,28 @@ def as_numpy(tensor: torch.Tensor) -> HostArray:
     return tensor.numpy()
 
 
-VIEWERS[torch.Tensor] = as_numpy
+def as_sparse(tensor: torch.Tensor) -> SparseGradient | None:
+    if not tensor.is_sparse:
+        return None
+    indices, shape = as_numpy(tensor._indices()), tuple(tensor.shape)
+    axes = shape[: len(indices)]
+    rows = indices[0] if len(axes) == 1 else np.ravel_multi_index(tuple(indices), axes)
+    return SparseGradient(
+        rows if axes else np.zeros(tensor._nnz(), int), as_numpy(tensor._values()), shape
+    )
 
 
-def as_tensors(state: dict[Any, Any]) -> dict[Any, torch.Tensor]:
+VIEWERS[torch.Tensor], SPARSE_VIEWERS[torch.Tensor] = as_numpy, as_sparse
+
+
+def as_tensors(state: dict[Any, Any], plain: Collection[str] = ()) -> dict[Any, Any]:
     """As in torch, a count is a float. Other numbers stay float64, for an exact resume."""
-    return {
-        key: torch.from_numpy(
+
+    def convert(key: Any, value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(key, item) for item in value]
+        return torch.from_numpy(
             np.asarray(value, np.float32 if key == "step" and value < 2**24 else None)
         )
-        for key, value in state.items()
-    }
+
+    return {key: value if key in plain else convert(key, value) for key, value in state.items()}

@@ -53,11 +53,10 @@ def _formats(arrays: Sequence[Any]) -> tuple[str | None, ...] | None:
 class _Batch:
     """The chunks of the tensors that have the same operands."""
 
-    def __init__(self, sizes: dict[int, int], flags: Sequence[TensorFlags]) -> None:
-        # The columns: tensor, start, stop, the tensor's size, and the fields of its TensorFlags.
-        whole = np.array([(t, 0, n, n, *flags[t]) for t, n in sizes.items()], np.int64)
+    def __init__(self, sizes: dict[int, int]) -> None:
+        whole = np.array([(tensor, 0, n) for tensor, n in sizes.items()], np.int64)
         counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
-        self.chunks = chunks = np.repeat(whole, counts, axis=0)
+        self.chunks = chunks = np.repeat(whole, counts, axis=0)  # each a tensor, a start and a stop
         position = np.arange(len(chunks)) - np.repeat(counts.cumsum() - counts, counts)
         chunks[:, 1] = position * _CHUNK_ELEMENTS
         chunks[:, 2] = np.minimum(chunks[:, 2], chunks[:, 1] + _CHUNK_ELEMENTS)
@@ -67,37 +66,58 @@ class _Batch:
 class Compiled:
     """A rule's loops or, with no rule, those for norms. `rest` lists the tensors left to NumPy."""
 
-    def __init__(self, rule: Rule | None, columns: Columns, flags: Sequence[TensorFlags]) -> None:
+    def __init__(
+        self,
+        rule: Rule | None,
+        columns: Columns,
+        flags: Sequence[TensorFlags],
+        measures: bool = False,
+    ) -> None:
         sizes: dict[tuple[str | None, ...] | None, dict[int, int]] = defaultdict(dict)
         for tensor, arrays in enumerate(zip(*columns, strict=True)):
             formats = _formats(arrays)
             key = formats and formats[: STATES + len(rule.states) if rule else WEIGHTS]
             sizes[key][tensor] = arrays[WEIGHTS].size
+        # For each: its size, the height and width of its matrices, and the fields of its flags.
+        facts = zip(columns[WEIGHTS], flags, strict=True)
+        self._tensors = np.array([(x.size, *(1, 1, *x.shape)[-2:], *own) for x, own in facts], "i8")
         self.rest: list[int] = []
         self._batches: list[tuple[_Batch, Any]] = []
         for formats, members in sizes.items():
             loop = None
             if formats and (loops := find_loops()):
-                squares = formats[GRADIENTS], bool(formats[MASKS])
-                loop = loops.update_loop(rule, formats) if rule else loops.squares_loop(*squares)
+                if rule:
+                    loop = loops.update_loop(rule, formats, measures)
+                else:
+                    loop = loops.squares_loop(formats[GRADIENTS], bool(formats[MASKS]))
             if loop:
-                self._batches.append((_Batch(members, flags), loop))
+                self._batches.append((_Batch(members), loop))
             else:
                 self.rest += members
 
-    def norms(self, columns: Columns, table: HostArray) -> HostArray:
-        """Those of the tensors in `rest` are 0."""
-        norms, ids = np.zeros(len(columns[GRADIENTS])), _ids(columns)
+    def _sums(self, columns: Columns, table: HostArray, roots: HostArray, count: int) -> HostArray:
+        """So many for each tensor. Those of the tensors in `rest` are 0."""
+        totals, ids = np.zeros((count, len(roots))), _ids(columns)
         for batch, loop in self._batches:
-            chunks, sums = batch.chunks, np.empty(len(batch.chunks))
-            run_shares(partial(loop, chunks, ids, table, sums), batch.shares)
-            norms += np.sqrt(np.bincount(chunks[:, 0], sums, len(norms)))
-        return norms
+            chunks, sums = batch.chunks, np.empty((len(batch.chunks), count))
+            work = partial(loop, chunks, self._tensors, ids, table, roots, sums.reshape(-1))
+            run_shares(work, batch.shares)
+            totals += [np.bincount(chunks[:, 0], own, len(roots)) for own in sums.T]
+        return totals.T
 
-    def update(self, columns: Columns, table: HostArray, roots: HostArray) -> None:
+    def norms(self, columns: Columns, table: HostArray) -> HostArray:
+        return np.sqrt(self._sums(columns, table, np.ones(len(self._tensors)), 1)[:, 0])
+
+    def measure(self, columns: Columns, table: HostArray, roots: HostArray) -> HostArray:
+        return self._sums(columns, table, roots, 3)
+
+    def update(
+        self, columns: Columns, table: HostArray, roots: HostArray, step_sizes: HostArray
+    ) -> None:
         ids = _ids(columns)
         for batch, loop in self._batches:
-            run_shares(partial(loop, batch.chunks, ids, table, roots), batch.shares)
+            work = partial(loop, batch.chunks, self._tensors, ids, table, roots, step_sizes)
+            run_shares(work, batch.shares)
 
 
 def _ids(columns: Columns) -> HostArray:

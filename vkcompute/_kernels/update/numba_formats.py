@@ -133,6 +133,22 @@ def _store_uint8(
     _pack(data(array, np.uint8), scales, start, count, values, False, noise)
 
 
+@inlined
+def spread_factors(
+    rows: Any, columns: Any, height: int, width: int, start: int, count: int, a: Any, b: Any
+) -> None:
+    """Fills the buffers `a` and `b` with the factor of each element's row, and of its column."""
+    row, column = divmod(start, width)
+    done = 0
+    while done < count:
+        length = min(count - done, width - column)
+        by_row = data(rows, np.float32)[row]
+        by_column = moved(data(columns, np.float32), row // height * width + column)
+        for i in range(length):
+            a[done + i], b[done + i] = by_row, by_column[i]
+        row, column, done = row + 1, 0, done + length
+
+
 # By the name of the array's type.
 ACCESS: dict[str | None, tuple[Any, Any]] = {
     None: (_load_nothing, _store_nothing),

@@ -23,7 +23,7 @@ from .. import random
 from ..random import block_noise, rounding_key
 from . import formats as number_formats
 from . import numba_formats, numba_pointers
-from .numba_formats import ACCESS
+from .numba_formats import ACCESS, spread_factors
 from .numba_pointers import CACHE_LINE, address, data, fetch_block, inlined, scratch
 from .rule import (
     AVERAGES,
@@ -45,8 +45,10 @@ _INLINED = number_formats, random, numba_formats, numba_pointers
 _WHOLE_CHUNK = 2**30
 _F32 = np.float32
 
-_TABLES = types.int64[:, ::1], types.uintp[:, ::1], types.float32[:, ::1], types.float64[::1]
-_SIGNATURE = types.void(*_TABLES, types.int64, types.int64)
+# loop(chunks, tensors, ids, rows, roots, numbers, first, end) takes the chunks from first to end.
+# compiled.py makes the first three. `numbers` are the chunks' sums, or the tensors' step sizes.
+_TABLES = *[types.int64[:, ::1]] * 2, types.uintp[:, ::1], types.float32[:, ::1]
+_SIGNATURE = types.void(*_TABLES, *[types.float64[::1]] * 2, types.int64, types.int64)
 
 
 @cache
@@ -71,14 +73,17 @@ def _compiled(function: Any, key: tuple[Any, ...] | None, *calls: Any, **options
 
 @cache
 def squares_loop(gradient_format: str, masked: bool) -> Loop:
-    """loop(chunks, ids, rows, sums, first, end) gives each chunk's sum of squares, in float64."""
+    """It gives each chunk's sum of squares, in float64."""
     load, _ = ACCESS[gradient_format]
     piece = _WHOLE_CHUNK if gradient_format == "float32" else SCALED_BLOCK
 
-    def sum_squares(chunks: Any, ids: Any, rows: Any, sums: Any, first: int, end: int) -> None:
+    def sum_squares(
+        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, sums: Any, first: int, end: int
+    ) -> None:
         buffer = scratch()
         for chunk in range(first, end):
-            tensor, start, stop, _, row, _, _, _ = chunks[chunk]
+            tensor, start, stop = chunks[chunk]
+            _, _, _, row, _, _, _ = tensors[tensor]
             factor, total = rows[row, 0], 0.0
             if masked:
                 mask = data(ids[MASKS, tensor], np.uint8)
@@ -99,10 +104,10 @@ _jitable = cache(inlined)
 
 
 @cache
-def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
-    """loop(chunks, ids, rows, roots, first, end) updates the chunks. `formats` is by operand.
+def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> Loop | None:
+    """It updates the chunks, or only `measures` them for a whole-tensor rule.
 
-    None if Numba cannot compile a user's rule.
+    `formats` is by operand. None if Numba cannot compile a user's rule.
     """
     if not isinstance(rule.function, FunctionType):
         return None
@@ -112,6 +117,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
     masked, averaged = bool(formats[MASKS]), bool(formats[AVERAGES])
     state_formats = (*formats[STATES:], None, None, None)[:3]
     has_a, has_b, has_c = map(bool, state_formats)
+    gives_direction, factored = rule.step_size is not None, rule.factored and has_b
     (load_g, _), (load_w, store_w) = ACCESS[formats[GRADIENTS]], ACCESS[formats[WEIGHTS]]
     (load_a, store_a), (load_b, store_b), (load_c, store_c) = map(ACCESS.__getitem__, state_formats)
     gradient_type = _F32 if formats[GRADIENTS] == "float32" else np.uint16
@@ -122,11 +128,20 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
         for k, name in enumerate(state_formats)
     )
     g_size, w_size = (4 if formats[column] == "float32" else 2 for column in (GRADIENTS, WEIGHTS))
-    unpacked = set(formats) <= {None, "bool", "float32"}
+    unpacked = set(formats) <= {None, "bool", "float32"} and not factored
     piece = _WHOLE_CHUNK if unpacked else SCALED_BLOCK
 
     # The tests of the constants above are compiled away.
-    def update(chunks: Any, ids: Any, rows: Any, roots: Any, first: int, end: int) -> None:
+    def update(
+        chunks: Any,
+        tensors: Any,
+        ids: Any,
+        rows: Any,
+        roots: Any,
+        numbers: Any,
+        first: int,
+        end: int,
+    ) -> None:
         g_buffer, w_buffer, a_buffer, b_buffer, c_buffer = (
             scratch(),
             scratch(),
@@ -135,11 +150,14 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
             scratch(),
         )
         for chunk in range(first, end):
-            tensor, start, stop, size, row, clear, stochastic, noise = chunks[chunk]
+            tensor, start, stop = chunks[chunk]
+            size, height, width, row, clear, stochastic, noise = tensors[tensor]
             s = CommonScalars(*to_fixed_tuple(rows[row], COMMON_SCALARS))
             scalars = scalars_type(*to_fixed_tuple(rows[row, COMMON_SCALARS:], scalar_count))
             root, own = _F32(roots[tensor]), ids[:, tensor]
-            if unpacked:
+            step_size = _F32(0 if measures else numbers[tensor])
+            w_squares = u_squares = counted = _F32(0)
+            if unpacked and not measures:
                 # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
                 lead = -address(data(own[WEIGHTS], _F32)) % CACHE_LINE // 4
                 start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
@@ -156,6 +174,9 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                 weights = load_w(own[WEIGHTS], own[0], at, n, w_buffer)
                 state_a = load_a(own[a_at], own[a_scales], at, n, a_buffer)
                 state_b = load_b(own[b_at], own[b_scales], at, n, b_buffer)
+                if factored:
+                    state_a, state_b = a_buffer, b_buffer
+                    spread_factors(own[a_at], own[b_at], height, width, at, n, state_a, state_b)
                 state_c = load_c(own[c_at], own[c_scales], at, n, c_buffer)
 
                 for i in range(n):
@@ -166,16 +187,24 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                     g = gradient[i] * s.gradient_factor * root * root
                     g = s.max_value if g > s.max_value else -s.max_value if g < -s.max_value else g
                     g = g + s.l2 * old_w if s.l2 != 0 else g
+                    w = old_w if gives_direction else old_w * s.shrink
                     if no_state:
-                        w = apply(scalars, old_w * s.shrink, g)
+                        w = apply(scalars, w, g)
                     elif one_state:
-                        w, a = apply(scalars, old_w * s.shrink, g, old_a)
+                        w, a = apply(scalars, w, g, old_a)
                     elif two_states:
-                        w, a, b = apply(scalars, old_w * s.shrink, g, old_a, old_b)
+                        w, a, b = apply(scalars, w, g, old_a, old_b)
                     else:
-                        w, a, b, c = apply(scalars, old_w * s.shrink, g, old_a, old_b, old_c)
+                        w, a, b, c = apply(scalars, w, g, old_a, old_b, old_c)
 
                     trained = mask[at + i] != 0 if masked else True
+                    if measures:
+                        w_squares += old_w * old_w if trained else _F32(0)
+                        u_squares += w * w if trained else _F32(0)
+                        counted += _F32(1) if trained else _F32(0)
+                        continue
+                    if gives_direction:
+                        w = old_w * s.shrink - step_size * w
                     weights[i] = w if trained else old_w
                     if has_a:
                         state_a[i] = a if trained else old_a
@@ -187,7 +216,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                         mean = old_w if s.start_average != 0 else average[at + i]
                         average[at + i] = mean + s.average_rate * (w - mean) if trained else old_w
 
-                if not unpacked:
+                if not unpacked and not measures:
                     block = noise + at // SCALED_BLOCK
                     w_noise, a_noise = block_noise(block, w_key), block_noise(block, a_key)
                     b_noise, c_noise = block_noise(block, b_key), block_noise(block, c_key)
@@ -197,13 +226,17 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...]) -> Loop | None:
                     fetch_block(own[WEIGHTS], at + SCALED_BLOCK, w_size)
                     store_b(own[b_at], own[b_scales], at, n, state_b, True, b_noise)
                     store_c(own[c_at], own[c_scales], at, n, state_c, True, c_noise)
-            if clear:
+            if measures:
+                numbers[3 * chunk], numbers[3 * chunk + 1] = w_squares, u_squares
+                numbers[3 * chunk + 2] = counted
+            elif clear:
                 stored = data(own[GRADIENTS], gradient_type)
                 for i in range(start, stop):
                     stored[i] = 0
 
     if rule.source is None:
-        return _compiled(update, (apply.__name__, formats), rule.function)
+        sums: dict[str, Any] = dict(fastmath={"reassoc"}) if measures else {}
+        return _compiled(update, (apply.__name__, formats, measures), rule.function, **sums)
     try:
         return _compiled(update, None)
     except NumbaError as error:

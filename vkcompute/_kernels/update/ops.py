@@ -1,4 +1,6 @@
-"""The three operations of a step: two that measure the gradients' norms, and the update itself.
+"""The operations of a step: two that measure the gradients' norms, and the update itself.
+
+Before the update of a whole-tensor rule, one more measures its tensors.
 
 Each is made for given columns, and serves any others with the same layouts. A norm, and a partial
 sum, is a row of four numbers, as in shaders/include/norm.glsl and squares.glsl. Their Vulkan
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._base.dtypes import HostArray, maths_dtype
+from ..._base.dtypes import FLOAT32, HostArray, maths_dtype
 from ..._base.tensor import Tensor
 from ..op import Operand, SingleUse
 from .compiled import Compiled
@@ -47,11 +49,11 @@ def norm_from(row: Sequence[float]) -> float:
     return value * unit if isfinite(largest) else largest
 
 
-def _columns(flat: Sequence[Any], count: int) -> list[Sequence[Any]]:
+def in_columns(flat: Sequence[Any], count: int) -> list[Sequence[Any]]:
     return [flat[start : start + count] for start in range(0, len(flat), count)]
 
 
-def _is_on_cpu(columns: Columns) -> bool:
+def is_on_cpu(columns: Columns) -> bool:
     return isinstance(columns[GRADIENTS][0], np.ndarray)
 
 
@@ -60,14 +62,14 @@ class SumSquares(SingleUse):
 
     def __init__(self, backend: Any, flags: Sequence[TensorFlags], columns: Columns) -> None:
         self.data = self._flags = flags
-        if _is_on_cpu(columns):
+        if is_on_cpu(columns):
             self.counts = [1] * len(flags)
             self._dtypes = [maths_dtype(weights.dtype) for weights in columns[WEIGHTS]]
             self._compiled = Compiled(None, columns[:AVERAGES], flags)
         else:
             from .tables import partial_counts
 
-            self.counts = partial_counts(backend, columns)
+            self.counts = partial_counts(backend, columns[:WEIGHTS])
         self.shape = max(1, sum(self.counts)), NORM_WIDTH
 
     def operands(
@@ -79,12 +81,12 @@ class SumSquares(SingleUse):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_sum_squares
 
-        columns = _columns(inputs[1:], len(self._flags))
+        columns = in_columns(inputs[1:], len(self._flags))
         plan_sum_squares(plan, self._flags, inputs[0], outputs[0], columns)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         """Here a tensor has one partial sum, which is its norm."""
-        table, columns = inputs[0], _columns(inputs[1:], len(self._flags))
+        table, columns = inputs[0], in_columns(inputs[1:], len(self._flags))
         with np.errstate(all="ignore"):
             norms = self._compiled.norms(columns, table.astype(np.float32))
             for i in self._compiled.rest:
@@ -118,10 +120,29 @@ class FinishNorms(SingleUse):
         outputs[0][:, 0], outputs[0][:, 3] = norms, roots
 
 
-class ApplyRule(SingleUse):
-    """The update. `tensors` says which of the measured tensors each of its own is."""
+def roots_of_clips(
+    clipping: Clipping, table: HostArray, norms: Any, rows: HostArray, slots: HostArray
+) -> HostArray:
+    """The square roots of the factors that clip to norms. The factors could underflow."""
+    roots = np.ones(len(rows))
+    if norms is not None:
+        limits = CommonScalars(*table[rows, :COMMON_SCALARS].T)
+        if clipping.clip_norm:
+            roots = np.fmin(roots, limits.root_max_norm / norms[0, 3])
+        if clipping.clip_tensor_norm:
+            roots = np.fmin(roots, limits.root_max_tensor_norm / norms[slots, 3])
+    return roots
+
+
+def is_skipped(clipping: Clipping, norms: Any) -> bool:
+    return clipping.skip_nonfinite and not isfinite(norms[0, 0])
+
+
+class _RunRule(SingleUse):
+    """`tensors` says which of the tensors that have norms each of its own is."""
 
     data: tuple[Rule, Sequence[TensorFlags], Clipping, Sequence[int]]
+    _measures = False
 
     def __init__(
         self,
@@ -132,53 +153,87 @@ class ApplyRule(SingleUse):
         columns: Columns,
     ) -> None:
         self.data = rule, flags, clipping, tensors
-        self._rule, self._flags, self._clipping, self._tensors = self.data
+        self._rule, self._flags, self._clipping, _ = self.data
         self._clears = any(own.clear_gradient for own in flags)
         # Compiling comes first, so that nothing fails once a step has begun.
-        if _is_on_cpu(columns):
-            self._compiled = Compiled(rule, columns, flags)
+        if is_on_cpu(columns):
+            self._compiled = Compiled(rule, columns, flags, self._measures)
             self._blockwise = Blockwise(rule, columns, flags, self._compiled.rest)
             self._rows = np.array([own.row for own in flags])
             self._norm_slots = 1 + np.array(tensors)
-            self._unclipped = np.ones(len(flags))
+
+    def _roots(self, table: HostArray, norms: Any) -> HostArray:
+        return roots_of_clips(self._clipping, table, norms, self._rows, self._norm_slots)
+
+
+class MeasureRule(_RunRule):
+    """For each tensor, the sums of w², of u² and of 1, over what is not frozen."""
+
+    _measures = True
 
     def operands(
-        self, table: Tensor, norms: Tensor | None, columns: Columns
+        self, table: Tensor, norms: Tensor | None, columns: Columns, measures: Tensor
+    ) -> tuple[list[Any], list[Any]]:
+        """Its outputs and its inputs."""
+        return [measures], [table, norms, *chain(*columns)]
+
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        from .tables import partial_counts, plan_finish_norms, plan_update
+
+        columns = in_columns(inputs[2:], len(self._flags))
+        counts = partial_counts(plan.gpu, columns)
+        partials = plan.allocate((max(1, sum(counts)), NORM_WIDTH), FLOAT32)
+        plan_update(plan, *self.data, [*inputs[:2], partials], columns, measures=True)
+        plan_finish_norms(plan, counts, None, partials, outputs[0])
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
+        (table, norms), columns = inputs[:2], in_columns(inputs[2:], len(self._flags))
+        with np.errstate(all="ignore"):
+            if not is_skipped(self._clipping, norms):
+                roots = self._roots(table, norms)
+                outputs[0][:, :3] = self._compiled.measure(columns, table.astype(np.float32), roots)
+                outputs[0][:, :3] += self._blockwise.measure(columns, table, roots)
+
+
+class ApplyRule(_RunRule):
+    """The update."""
+
+    def operands(
+        self, table: Tensor, norms: Tensor | None, columns: Columns, measures: Tensor | None = None
     ) -> tuple[list[Any], list[Any]]:
         """Its outputs and its inputs."""
         outputs = [*chain(*columns[WEIGHTS:], *[columns[GRADIENTS]] * self._clears)]
-        return outputs, [table, norms, *columns[GRADIENTS], *columns[MASKS]]
+        return outputs, [table, norms, measures, *columns[GRADIENTS], *columns[MASKS]]
 
     def _columns(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Columns:
-        columns = _columns([*inputs[2:], *outputs], len(self._flags))
+        columns = in_columns([*inputs[3:], *outputs], len(self._flags))
         return columns[: len(columns) - self._clears]
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_update
 
-        columns = self._columns(outputs, inputs)
-        plan_update(plan, *self.data, *inputs[:2], columns=columns)
+        plan_update(plan, *self.data, inputs[:3], self._columns(outputs, inputs))
 
     def on_cpu(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self.apply(self._columns(outputs, inputs), *inputs[:2])
+        self.apply(self._columns(outputs, inputs), *inputs[:3])
 
-    def apply(self, columns: Columns, table: HostArray, norms: Any) -> None:
+    def apply(self, columns: Columns, table: HostArray, norms: Any, measures: Any = None) -> None:
         # A warning that the program has turned into an error would leave half a step.
         with np.errstate(all="ignore"):
-            if self._clipping.skip_nonfinite and not isfinite(norms[0, 0]):
+            if is_skipped(self._clipping, norms):
                 for gradient, own in zip(columns[GRADIENTS], self._flags, strict=True):
                     if own.clear_gradient:
                         gradient[...] = 0
                 return
-            roots = self._unclipped if norms is None else self._roots_of_clips(table, norms[:, 3])
-            self._compiled.update(columns, table.astype(np.float32), roots)
-            self._blockwise.update(columns, table, roots)
+            roots = self._roots(table, norms)
+            step_sizes = roots if measures is None else self._step_sizes(table, measures)
+            self._compiled.update(columns, table.astype(np.float32), roots, step_sizes)
+            self._blockwise.update(columns, table, roots, step_sizes)
 
-    def _roots_of_clips(self, table: HostArray, root_norms: HostArray) -> HostArray:
-        """The square roots of the factors that clip to norms. The factors could underflow."""
-        limits, roots = CommonScalars(*table[self._rows, :COMMON_SCALARS].T), self._unclipped
-        if self._clipping.clip_norm:
-            roots = np.fmin(roots, limits.root_max_norm / root_norms[0])
-        if self._clipping.clip_tensor_norm:
-            roots = np.fmin(roots, limits.root_max_tensor_norm / root_norms[self._norm_slots])
-        return roots
+    def _step_sizes(self, table: HostArray, measures: HostArray) -> HostArray:
+        rule = self._rule
+        assert rule.step_size is not None
+        scalars = [rule.scalars(*row) for row in table[:, COMMON_SCALARS:].tolist()]
+        sizes = np.sqrt(measures[:, :2] / np.maximum(measures[:, 2:3], 1)).tolist()
+        pairs = zip(self._flags, sizes, strict=True)
+        return np.array([rule.step_size(scalars[own.row], *pair) for own, pair in pairs])

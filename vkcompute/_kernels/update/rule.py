@@ -1,7 +1,7 @@
 """What an update is told: its rule, its hyperparameters, its flags and its operands."""
 
 from collections.abc import Callable, Sequence
-from math import inf
+from math import inf, prod
 from typing import Any, Literal, NamedTuple
 
 SCALED_BLOCK = 256  # This many elements of an 8-bit state share a scale.
@@ -15,6 +15,11 @@ class Rule(NamedTuple):
     `function(scalars, weights, gradient, *states)` returns the weights and the states. It may
     change those in place, but not the gradient. A state that is switched off is None.
     A user's rule has its `source`, and may lack the twin.
+
+    A whole-tensor rule has a `step_size(scalars, w_size, u_size)`, which takes root mean squares
+    over a tensor. Its function leaves the weights alone, and returns a direction u in their place.
+    If it is `factored`, its first two states have a number for each row and for each column of a
+    stack of matrices, and are only read.
     """
 
     shader: str
@@ -22,6 +27,8 @@ class Rule(NamedTuple):
     function: Callable[..., Any] | None
     states: tuple[StateKind, ...]
     source: str | None = None
+    step_size: Callable[[Any, float, float], float] | None = None
+    factored: bool = False
 
 
 class CommonScalars(NamedTuple):
@@ -55,6 +62,16 @@ def one_tensor(
     gradient: Any, weights: Any, *states: Any, mask: Any = None, average: Any = None
 ) -> Columns:
     return [[operand] for operand in (gradient, mask, weights, average, *states)]
+
+
+def has_factors(rule: Rule, operands: Sequence[Any]) -> bool:
+    """Of one tensor."""
+    return rule.factored and operands[STATES + 1] is not None
+
+
+def as_matrices(shape: Sequence[int]) -> tuple[int, int, int]:
+    """Their number, height and width."""
+    return prod(shape[:-2]), shape[-2], shape[-1]
 
 
 class TensorFlags(NamedTuple):

@@ -6,7 +6,7 @@ same variant of the shader and the same blocks.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, cast
@@ -15,7 +15,6 @@ import numpy as np
 
 from ..._base.dtypes import HostArray
 from ..._base.errors import Error
-from ..._base.tensor import Layout
 from ..._vulkan.blocks import Span
 from ..._vulkan.commands import Command, DivisibleDispatch
 from ..._vulkan.description import Description
@@ -38,15 +37,32 @@ from .rule import (
     Columns,
     Rule,
     TensorFlags,
+    as_matrices,
+    has_factors,
 )
 
-# The words of a stretch: its length, row, slot, noise and first workgroup, and then its offsets.
-_FIRST_GROUP, _OFFSETS, _WORDS = 4, 5, 15
+# The words of a stretch are those of `Words`, its first workgroup, and then its offsets.
+_FIRST_GROUP, _OFFSETS, _WORDS = 9, 10, 20
+_MEASURING = 1  # as in shaders/include/variant.glsl
+_FACTORS = STATES, STATES + 1
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
-_WHOLE_STRETCH = 2**31  # as the length of a chunk
 
 
-class _Variant(NamedTuple):
+class Words(NamedTuple):
+    """The first fields of a Chunk, in shaders/include/table.glsl."""
+
+    elements: int
+    row: int
+    slot: int
+    noise: int = 0
+    start: int = 0
+    partial: int = 0
+    matrices: int = 0
+    height: int = 0
+    width: int = 0
+
+
+class Variant(NamedTuple):
     """The specialization constants of shaders/include/variant.glsl, in the order of their ids."""
 
     workgroup_size: int
@@ -66,6 +82,8 @@ class _Variant(NamedTuple):
     has_state2: bool = False
     state_formats: int = 0
     stochastic: bool = False
+    factored: bool = False
+    stage: int = 0
 
 
 class _Geometry(NamedTuple):
@@ -85,10 +103,11 @@ def _geometries(description: Description) -> dict[str, Candidate[_Geometry]]:
 UPDATE = Choice("optimizer step", _geometries)
 
 
-def _stretches(gpu: TunedGpu, layouts: Sequence[Layout | None]) -> Iterator[tuple[int, int]]:
-    """The start and length of each. Scales pass into another block only with their codes."""
-    start, size = 0, cast(Layout, layouts[GRADIENTS]).size
-    spans = [(x.offset, gpu.largest_binding // x.type.itemsize) for x in layouts if x is not None]
+def cut_at_blocks(gpu: TunedGpu, operands: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The start and length of each. Scales and factors never pass into another block alone."""
+    start, size = 0, operands[GRADIENTS].layout.size
+    layouts = [x.layout for x in operands if x is not None and x.layout.size == size]
+    spans = [(x.offset, gpu.largest_binding // x.type.itemsize) for x in layouts]
     while start < size:
         length = min(size - start, *[most - (offset + start) % most for offset, most in spans])
         yield start, length
@@ -96,28 +115,34 @@ def _stretches(gpu: TunedGpu, layouts: Sequence[Layout | None]) -> Iterator[tupl
 
 
 def partial_counts(gpu: TunedGpu, columns: Columns) -> list[int]:
-    """How many partial sums each tensor gets: one for each chunk."""
+    """How many partial sums each tensor gets: one for each chunk of these columns."""
     chunk = gpu.tuning.choose(UPDATE).chunk_elements
     return [
-        sum(-(-length // chunk) for _, length in _stretches(gpu, [x and x.layout for x in pair]))
-        for pair in zip(columns[GRADIENTS], columns[MASKS], strict=True)
+        sum(-(-length // chunk) for _, length in cut_at_blocks(gpu, operands))
+        for operands in zip(*columns, strict=True)
     ]
 
 
-class _Stretches:
+class Stretches:
     """The step of a plan that dispatches one shader over stretches, wherever their operands lie."""
 
     def __init__(
-        self, plan: Plan, shader: str, source: str | None, bound: Sequence[Operand], chunk: int
+        self,
+        plan: Plan,
+        shader: str,
+        source: str | None,
+        bound: Sequence[Operand],
+        chunk: int,
     ) -> None:
-        """`bound` are the operands that the shader binds after the table, as they are."""
+        """The shader binds the first two of `bound` as they are after the table, and any last."""
         self.gpu, self.chunk_elements = plan.gpu, chunk
         self._plan, self._shader = plan, (shader, source)
         self.regions = [self._region(x) for x in bound]
         # Each with its kind of work, and the number of operands that it uses.
         self.pipelines: list[tuple[Pipeline, str, int]] = []
-        self._variants: dict[_Variant, int] = {}
+        self._variants: dict[Variant, int] = {}
         self._rows: list[list[int]] = []
+        self._groups: list[int] = []
         self.spans: dict[tuple[int, int], int] = {}  # numbered as they come
 
     def _region(self, operand: Operand) -> Region:
@@ -131,19 +156,24 @@ class _Stretches:
 
     def add(
         self,
-        variant: _Variant,
-        words: tuple[int, int, int, int],
+        variant: Variant,
+        words: Words,
         operands: Sequence[Operand | None] = (),
-        start: int = 0,
         any_mask: Operand | None = None,
+        whole: Container[int] = (),
+        groups: int | None = None,
     ) -> None:
-        """A stretch from element `start` of its operands, which are in the order of the columns."""
+        """The operands are in the order of the columns, and are cut but for those that are `whole`.
+
+        It takes a workgroup for each chunk, unless `groups` says otherwise.
+        """
+        self._groups.append(-(-words.elements // self.chunk_elements) if groups is None else groups)
         if variant not in self._variants:
             self._variants[variant] = len(self.pipelines)
             name, source = self._shader
             pipeline = self.gpu.pipelines.shipped(name, variant, source)
             # Packed state takes another time than float32 does.
-            kind = f"{name} {variant.state_formats:x}"
+            kind = f"{name} {variant.state_formats:x}" + f" {variant.stage}" * bool(variant.stage)
             self.pipelines.append((pipeline, kind, sum(x is not None for x in operands)))
         row = [self._variants[variant], *words]
         for column, operand in enumerate(operands):
@@ -151,9 +181,8 @@ class _Stretches:
             unmasked = column == MASKS and operand is None and any_mask is not None
             slot, layout = cast(Operand, any_mask if unmasked else operand or operands[GRADIENTS])
             is_scale = column >= STATES + MOST_STATES and operand is not None
-            element = layout.offset + (
-                0 if unmasked else start // SCALED_BLOCK if is_scale else start
-            )
+            start = 0 if unmasked or column in whole else words.start
+            element = layout.offset + (start // SCALED_BLOCK if is_scale else start)
             span, offset = divmod(element * layout.type.itemsize, self.gpu.largest_binding)
             unit = layout.type.itemsize * (1 if is_scale else 4)
             number = self.spans.setdefault((slot, span), len(self.spans))
@@ -167,17 +196,17 @@ class _Stretches:
             self.span_numbers, self.starts, self.shifts, self.flags = (
                 rows[:, 1 + _FIRST_GROUP + i :: 4].copy() for i in range(4)
             )
-            self.chunks = -(-self.words[:, 0] // self.chunk_elements)
+            self.chunks = np.array(self._groups, np.int64)
             self._plan.in_tables |= {slot for slot, _ in self.spans}
             self._plan.in_commands |= {region.slot for region in self.regions}
             self._plan.emitters.append(partial(Tables, self))
-        del self._plan, self._rows
+        del self._plan, self._rows, self._groups
 
 
 class Tables(Relocatable):
     """Dispatches and their tables. They serve as long as each operand stays in its block."""
 
-    def __init__(self, stretches: _Stretches, operands: Sequence[Any]) -> None:
+    def __init__(self, stretches: Stretches, operands: Sequence[Any]) -> None:
         self._stretches, gpu = stretches, stretches.gpu
         self.spans = [*stretches.spans]
         addresses = [operands[slot].addresses[8 * i : 8 * i + 8] for slot, i in self.spans]
@@ -229,8 +258,8 @@ class Tables(Relocatable):
         pipeline, kind, in_use = stretches.pipelines[stretches.variants[first]]
         places = [self.spans[number] for number in stretches.span_numbers[first].tolist()]
         blocks = [operands[slot].spans[span].block for slot, span in places]
-        spans = [table.spans[0], *[region.of(operands) for region in stretches.regions]]
-        spans += [Span(block, 0, block.size) for block in blocks]
+        bound = [region.of(operands) for region in stretches.regions]
+        spans = [table.spans[0], *bound[:2], *[Span(x, 0, x.size) for x in blocks], *bound[2:]]
         # At most, four bytes of each operand are read and written for every element.
         slowest = max([span.block.seconds_per_byte for span in spans])
         seconds = 8 * in_use * slowest * float(stretches.words[run, 0].sum())
@@ -240,7 +269,7 @@ class Tables(Relocatable):
         return whole.parts_of(stretches.gpu.device.limits.workgroup_count[0])
 
 
-def _any_mask(columns: Columns) -> Operand | None:
+def any_mask_of(columns: Columns) -> Operand | None:
     """If one tensor has a mask, the others use its variant too, so as to share its dispatch."""
     return next((mask for mask in columns[MASKS] if mask is not None and mask.layout.size), None)
 
@@ -249,28 +278,35 @@ def plan_sum_squares(
     plan: Plan, flags: Sequence[TensorFlags], table: Operand, partials: Operand, columns: Columns
 ) -> None:
     size, chunk = plan.gpu.tuning.choose(UPDATE)
-    mask, slot = _any_mask(columns), partials.layout.offset // 4
-    stretches = _Stretches(plan, "norm-partial", None, [table, partials], chunk)
+    mask, slot = any_mask_of(columns), partials.layout.offset // 4
+    stretches = Stretches(plan, "norm-partial", None, [table, partials], chunk)
     for own, *operands in zip(flags, *columns, strict=True):
         code = operands[GRADIENTS].layout.type.code
-        variant = _Variant(size, code, mask is not None, table.layout.shape[1])
-        for start, length in _stretches(plan.gpu, [x and x.layout for x in operands]):
-            stretches.add(variant, (length, own.row, slot, 0), operands, start, mask)
+        variant = Variant(size, code, mask is not None, table.layout.shape[1])
+        for start, length in cut_at_blocks(plan.gpu, operands):
+            stretches.add(variant, Words(length, own.row, slot, start=start), operands, mask)
             slot += -(-length // chunk)
     stretches.finish()
 
 
 def plan_finish_norms(
-    plan: Plan, counts: Sequence[int], clipping: Clipping, partials: Operand, norms: Operand
+    plan: Plan, counts: Sequence[int], clipping: Clipping | None, partials: Operand, norms: Operand
 ) -> None:
-    """Here a stretch is a run of partial sums, for one workgroup."""
-    stretches = _Stretches(plan, "norm-finish", None, [partials, norms], _WHOLE_STRETCH)
-    variant = _Variant(plan.workgroup_size, bare_norms=clipping.bare_norms)
-    runs = [(sum(counts), 0), *zip(counts, accumulate(counts, initial=0), strict=False)]
+    """Here a stretch is a run of partial sums, for one workgroup.
+
+    Without `clipping` they are the measures of a whole-tensor rule, and there is no total.
+    """
+    stretches, size = (
+        Stretches(plan, "norm-finish", None, [partials, norms], 1),
+        plan.workgroup_size,
+    )
+    runs = [*zip(counts, accumulate(counts, initial=0), strict=False)]
+    variant = Variant(size, stage=_MEASURING)
+    if clipping is not None:
+        variant, runs = Variant(size, bare_norms=clipping.bare_norms), [(sum(counts), 0), *runs]
     for slot, (count, first) in enumerate(runs[: norms.layout.shape[0]]):
-        stretches.add(variant, (count, first, slot, 0))
+        stretches.add(variant, Words(count, first, slot), groups=1)
     stretches.finish()
-    stretches.chunks[:] = 1  # An empty run has a norm too.
 
 
 def plan_update(
@@ -279,27 +315,33 @@ def plan_update(
     flags: Sequence[TensorFlags],
     clipping: Clipping,
     tensors: Sequence[int],
-    *tables: Operand,
+    tables: Sequence[Operand],
     columns: Columns,
+    measures: bool = False,
 ) -> None:
-    """`tables` are the hyperparameters and the norms. A binding needs a buffer, even unused."""
-    bound = [tables[0], tables[1] or tables[0]]
-    mask, end = _any_mask(columns), STATES + len(rule.states)
+    """`tables` are the hyperparameters, the norms, and a whole-tensor rule's measures."""
+    # A binding needs a buffer, even unused.
+    bound = [x or tables[0] for x in tables[: 3 if rule.step_size else 2]]
+    mask, end, partial_sum = any_mask_of(columns), STATES + len(rule.states), 0
     size, chunk = plan.gpu.tuning.choose(UPDATE)
-    stretches = _Stretches(plan, rule.shader, rule.source, bound, chunk)
+    stretches = Stretches(plan, rule.shader, rule.source, bound, chunk)
     for own, tensor, *given in zip(flags, tensors, *columns, strict=True):
         states, scales = (
             (*part, None, None, None)[:MOST_STATES] for part in (given[STATES:end], given[end:])
         )
-        operands, weights = [*given[:STATES], *states], given[WEIGHTS].layout.type
-        variant = _Variant._make((
-            *(size, given[GRADIENTS].layout.type.code, mask is not None),
-            *(tables[0].layout.shape[1], weights.code, own.clear_gradient, *clipping),
+        operands, weights = [*given[:STATES], *states], given[WEIGHTS].layout
+        factored = has_factors(rule, given)
+        variant = Variant._make((
+            *(size, given[GRADIENTS].layout.type.code, mask is not None, tables[0].layout.shape[1]),
+            *(weights.type.code, own.clear_gradient and not measures, *clipping),
             *[x is not None for x in operands[AVERAGES:]],
             nibbles(0 if x is None else x.layout.type.code for x in states),
-            own.stochastic and weights.itemsize == 2,
+            *(own.stochastic and weights.type.itemsize == 2, factored, _MEASURING * measures),
         ))  # fmt: skip
-        for start, length in _stretches(plan.gpu, [x and x.layout for x in operands]):
-            words = length, own.row, 1 + tensor, own.noise + start // SCALED_BLOCK
-            stretches.add(variant, words, [*operands, *scales], start, mask)
+        matrices, whole = (as_matrices(weights.shape), _FACTORS) if factored else ((), ())
+        for start, length in cut_at_blocks(plan.gpu, operands):
+            noise = own.noise + start // SCALED_BLOCK
+            words = Words(length, own.row, 1 + tensor, noise, start, partial_sum, *matrices)
+            stretches.add(variant, words, [*operands, *scales], mask, whole)
+            partial_sum += -(-length // chunk)
     stretches.finish()

@@ -82,6 +82,10 @@ class Restoration:
             for entry, weights in zip(self._entries, weights_of(self._entries), strict=True)
         ]
         for entry, saved, forms in zip(self._entries, self._saved, self._forms, strict=True):
+            further = optimizer._further_forms(entry, saved.progress, saved.sources.keys())
+            if missing := sorted(further.keys() - saved.sources.keys()):
+                raise ValueError(f"it lacks {missing[0]} of {entry.label}")
+            forms |= further
             self._check_state(entry, saved, forms)
 
     def _matched(self, saved: list[_Saved]) -> list[_Saved]:

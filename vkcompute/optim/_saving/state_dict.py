@@ -46,7 +46,8 @@ def export(optimizer: OptimizerCore) -> dict[str, Any]:
             if MASK in arrays:
                 ours["masks"][index] = arrays.pop(MASK)
             if parameter["step"] or arrays:
-                state[index] = {"step": parameter["step"], **parameter["numbers"], **arrays}
+                own = {"step": parameter["step"], **parameter["numbers"], **arrays}
+                state[index] = optimizer._shown(own)
             index += 1
         members: dict[str, Any] = {"params": list(range(first, index))}
         if any(names := [parameter["name"] for parameter in saved["parameters"]]):
@@ -107,7 +108,7 @@ def _as_snapshot(
         masks = {int(key): mask for key, mask in ours.get("masks", {}).items()}
         for key, name in zip(group["params"], names, strict=True):
             state = {MASK: masks.get(key if isinstance(key, int) else index), **states.pop(key, {})}
-            state = {field: value for field, value in state.items() if value is not None}
+            state = optimizer._stored({field: x for field, x in state.items() if x is not None})
             step = count("step", state.pop("step", 0))  # torch's SGD does not count.
             numbers = {field: state.pop(field) for field in optimizer._numbers if field in state}
             sources |= {f"{index}.{field}": _source(value, field) for field, value in state.items()}

@@ -1,0 +1,222 @@
+"""Muon. Matrices of one shape are orthogonalized together, as a stack."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import sqrt
+from typing import Any, NamedTuple, cast
+
+from .._array.arithmetic import DIVIDE, MULTIPLY, MULTIPLY_ADD, maximum
+from .._array.array import Array, backend_of, tensor_of, wrap
+from .._array.functions import sqrt as square_root
+from .._array.matmul import narrowed
+from .._array.modes import mode
+from .._array.operands import apply, run, store
+from .._base.checks import choice, count, finite, flag, non_negative, several, up_to_one
+from .._base.dtypes import FLOAT32
+from .._base.tensor import Shape, dense, empty, strided
+from .._kernels.elementwise import Elementwise
+from .._kernels.matmul import Matmul
+from .._kernels.update.rule import (
+    SCALED_BLOCK,
+    WEIGHTS,
+    Columns,
+    CommonScalars,
+    Hyperparameters,
+    Rule,
+)
+from ._composite import Composite, Stages, as_operand, picked
+from ._direct_calls import (
+    AnyArray,
+    DirectCalls,
+    Updated,
+    checked_rate,
+    required,
+    update_one,
+    with_decay,
+)
+from ._sgd_rule import SGD, Results, Values, plain_sgd
+
+_MOST_IN_A_STACK = 2**24  # elements. The scratch memory is that of a few stacks.
+
+
+class MuonMomentumScalars(NamedTuple):
+    momentum: float
+    one_minus_momentum: float
+    nesterov: float
+
+
+def muon_momentum(s: MuonMomentumScalars, result: Values, g: Values, m: Values) -> Results:
+    m *= s.momentum
+    m += s.one_minus_momentum * g
+    return s.momentum * m + s.one_minus_momentum * g if s.nesterov else m, m
+
+
+MUON_MOMENTUM = Rule("muon-momentum", MuonMomentumScalars, muon_momentum, ("signed",))
+
+
+class MuonScalars(NamedTuple):
+    lr: float
+    momentum: float
+    nesterov: float
+    a: float
+    b: float
+    c: float
+    epsilon: float
+
+
+def muon_scalars(
+    lr: float, momentum: float, nesterov: bool, coefficients: tuple[float, ...], epsilon: float
+) -> MuonScalars:
+    a, b, c = coefficients
+    return MuonScalars(lr, momentum, float(nesterov), a, b, c, epsilon)
+
+
+def iterations(name: str, value: Any) -> int:
+    if (steps := count(name, value)) >= 100:
+        raise ValueError(f"{name} must be below 100, not {steps}")
+    return steps
+
+
+def rate_adjustment(name: str, value: Any) -> Any:
+    return choice(name, value, (None, "original", "match_rms_adamw"))
+
+
+def _momentum(common: CommonScalars, s: MuonScalars) -> Hyperparameters:
+    return common._replace(shrink=1.0), MuonMomentumScalars(s.momentum, 1 - s.momentum, s.nesterov)
+
+
+def _moving(common: CommonScalars, s: MuonScalars) -> Hyperparameters:
+    return common._replace(gradient_factor=1.0, max_value=float("inf")), plain_sgd(s.lr)
+
+
+def _spacing(shape: Shape) -> int:
+    """Each matrix of a stack starts where an update's chunk can."""
+    return -(-shape[0] * shape[1] // SCALED_BLOCK) * SCALED_BLOCK
+
+
+def _stacks(stages: Stages, weights: Sequence[Any]) -> Iterator[list[int]]:
+    alike = defaultdict(list)
+    for index, own in enumerate(weights):
+        if own.size:
+            alike[own.shape, stages.structures[index]].append(index)
+    for (shape, _), tensors in alike.items():
+        parts = -(-len(tensors) // max(1, _MOST_IN_A_STACK // _spacing(shape)))
+        yield from (tensors[first::parts] for first in range(parts))
+
+
+def _product(
+    a: Array, b: Array, *bias: Array, into: Array | None = None, scale: float = 1
+) -> Array:
+    backend = backend_of(a)
+    result = tensor_of(into) if into is not None else empty(backend, (*a.shape[:2], b.shape[2]))
+    op = Matmul(
+        scale, ignores_batch=True
+    )  # so that `minimize`, with smaller stacks, has the same bits
+    backend.launch(op, [result], [tensor_of(x) for x in (a, b, *bias)])
+    return wrap(result)
+
+
+def _diagonal(numbers: Array, size: int) -> Array:
+    """Each number times the identity."""
+    stack = backend_of(numbers).zeros((len(numbers), size, size))
+    store(
+        stack.at(strided((len(numbers), 1, size), (size * size, 0, size + 1), 0, FLOAT32)), numbers
+    )
+    return wrap(stack)
+
+
+def _orthogonalize(stack: Array, scalars: MuonScalars, steps: int, scale: float) -> None:
+    """In place, by Newton and Schulz's iteration. Each scalar has a number for each matrix."""
+    s, (_, rows, columns), type_ = cast(Any, scalars), stack.shape, mode.autocast
+    norms = maximum(square_root(apply(MULTIPLY, stack, stack, over=(1, 2))), s.epsilon)
+    run(Elementwise(DIVIDE, scale=1 if steps else scale), tensor_of(stack), stack, norms)
+    x, a, b = stack, _diagonal(s.a, min(rows, columns)), _diagonal(s.b, min(rows, columns))
+    for left in reversed(range(steps)):
+        x = narrowed(x, type_)
+        flipped = x.swapaxes(1, 2)
+        gram = _product(flipped, x) if rows > columns else _product(x, flipped)
+        inner = narrowed(apply(MULTIPLY_ADD, gram, s.c, b), type_)
+        polynomial = narrowed(_product(narrowed(gram, type_), inner, a), type_)
+        del gram, inner, flipped
+        is_free = tensor_of(x).storage is not tensor_of(stack).storage
+        factors = (x, polynomial) if rows > columns else (polynomial, x)
+        x = _product(*factors, into=stack if is_free else None, scale=1 if left else scale)
+        del factors, polynomial
+    if tensor_of(x).storage is not tensor_of(stack).storage:
+        backend_of(x).copy(tensor_of(x), tensor_of(stack))
+
+
+def _scalars_of(stages: Stages, tensors: list[int]) -> MuonScalars:
+    rows_of, rows = stages.rows_of, [stages.flags[i].row for i in tensors]
+
+    def supply(argument: object) -> list[float]:
+        every = rows_of(argument)
+        return [x for field in zip(*(every[row][1] for row in rows), strict=True) for x in field]
+
+    shape = len(MuonScalars._fields), len(tensors), 1, 1
+    return MuonScalars(*cast(Any, wrap(stages.backend.fed(shape, FLOAT32, supply))))
+
+
+def _launch(stages: Stages, all_columns: Columns) -> None:
+    momentum, moving = (
+        stages.derived_table(MUON_MOMENTUM, _momentum),
+        stages.derived_table(SGD, _moving),
+    )
+    for tensors in _stacks(stages, all_columns[WEIGHTS]):
+        gradients, masks, weights, averages, *states = picked(all_columns, tensors)
+        (steps, adjustment), shape, off = (
+            stages.structures[tensors[0]],
+            weights[0].shape,
+            [None] * len(tensors),
+        )
+        spacing, memory = _spacing(shape), stages.backend.zeros((len(tensors), _spacing(shape)))
+        matrices = [
+            as_operand(memory.at(dense(shape, FLOAT32, i * spacing))) for i in range(len(tensors))
+        ]
+        stages.apply(MUON_MOMENTUM, momentum, tensors, [gradients, masks, matrices, off, *states])
+        stack = memory.at(strided((len(tensors), *shape), (spacing, shape[1], 1), 0, FLOAT32))
+        scale = (
+            0.2 * sqrt(max(shape))
+            if adjustment == "match_rms_adamw"
+            else sqrt(max(1, shape[0] / shape[1]))
+        )
+        _orthogonalize(wrap(stack), _scalars_of(stages, tensors), steps, scale)
+        stages.apply(
+            SGD, moving, tensors, [matrices, masks, weights, averages, off], on_gradients=False
+        )
+
+
+MUON = Composite(MuonScalars, _launch, ("signed",), only_matrices=True)
+
+
+def muon_update(
+    self: DirectCalls,
+    weights: AnyArray,
+    gradients: AnyArray,
+    momentum_buffer: AnyArray,
+    learning_rate: float = 1e-3,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    epsilon: float = 1e-7,
+    *,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    weight_decay: float = 0.1,
+    clear_grad: bool = False,
+) -> Updated:
+    """One step of Muon, for a matrix. Returns the weights and the buffer."""
+    scalars = muon_scalars(
+        checked_rate(learning_rate),
+        up_to_one("momentum", momentum),
+        flag("nesterov", nesterov),
+        several("ns_coefficients", ns_coefficients, (finite, finite, finite)),
+        non_negative("epsilon", epsilon),
+    )
+    structure = (
+        iterations("ns_steps", ns_steps),
+        rate_adjustment("adjust_lr_fn", adjust_lr_fn),
+    )
+    states = required(momentum_buffer=momentum_buffer)
+    row = with_decay(weight_decay, scalars.lr, True), scalars
+    return update_one(self.compute, MUON, weights, gradients, states, row, clear_grad, structure)
