@@ -12,10 +12,12 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from scripts.folders import UnavailableError, conda_create, filled
 from vkcompute import ShaderError
+from vkcompute._vulkan.shaders import WIDE_SHADERS
 from vkcompute._vulkan.shaders.compiler import TARGET, Source, compile_glsl, compiler_version
 
 ROOT = Path(__file__).resolve().parent
@@ -25,7 +27,8 @@ MANIFEST = OUTPUT / "manifest.json"
 
 
 def sources() -> dict[str, Source]:
-    return {path.stem: Source.from_file(path) for path in sorted(SOURCES.glob("*.comp"))}
+    plain = {path.stem: Source.from_file(path) for path in sorted(SOURCES.glob("*.comp"))}
+    return plain | {f"{x}-wide": replace(plain[x], defines=("WIDE=1",)) for x in WIDE_SHADERS}
 
 
 def hashes(source: Source, code: bytes) -> dict[str, str]:
@@ -33,7 +36,7 @@ def hashes(source: Source, code: bytes) -> dict[str, str]:
 
 
 def orphans() -> list[Path]:
-    return [path for path in OUTPUT.glob("*.spv") if not (SOURCES / f"{path.stem}.comp").exists()]
+    return [path for path in OUTPUT.glob("*.spv") if path.stem not in sources()]
 
 
 def problems() -> list[str]:

@@ -3,7 +3,7 @@ import gc
 import numpy as np
 import pytest
 from autodiff import agrees, assert_near
-from helpers import counted, f32, normal
+from helpers import assert_close, counted, f32, normal
 
 import vkcompute as vkc
 from vkcompute import nn, ops, optim

@@ -37,14 +37,7 @@ def test_the_number_of_threads_is_obeyed_and_changes_no_bit(monkeypatch):
         results.append(train("Adam", [300_001, 0, 5, 200_000], **EVERYTHING))
         optimizer = optim.SGD([parameter(normal(10**6), normal(10**6))], device="cpu")
         optimizer.step()
-        shares.append(
-            len(
-                optimizer._stepper._cache._items[0][1]
-                .update.step._ops[1]
-                ._compiled._batches[0][0]
-                .shares
-            )
-        )
+        shares.append(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][0].threads)
     assert (results[0] == results[1], shares) == (True, [1, 3])
     monkeypatch.setenv("VKCOMPUTE_THREADS", "many")
     with pytest.raises(ValueError, match="VKCOMPUTE_THREADS"):
@@ -87,7 +80,7 @@ def test_it_works_beside_torch_after_fork_and_at_exit():
 def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
     code = f"""{STEP}
     step()
-    print(len(optimizer._stepper._cache._items[0][1].update.step._ops[1]._compiled._batches[0][1].stats.cache_hits))
+    print(len(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][1].stats.cache_hits))
     """
     for hits in "01":
         assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", hits]

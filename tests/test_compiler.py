@@ -154,5 +154,6 @@ def test_shipped_shaders_need_no_feature_and_survive_fast_maths(path):
     code = path.read_bytes()
     op_is_nan, op_is_inf, shader_capability = 156, 157, 1
     is_optional = path.stem in ("matmul-cooperative", "matmul-software-addresses")
+    is_optional |= path.stem.endswith("-wide")
     assert (reflect(code, path.stem).capabilities == {shader_capability}) != is_optional
     assert not {op for op, _ in _instructions(code)} & {op_is_nan, op_is_inf}

@@ -5,14 +5,14 @@ const uint BLOCK_VEC4S = 64;
 const uint TOP_LEVEL = 0x7f7u;
 const int NOT_FINITE = 0x800;  // as a level
 
-layout(binding = 7, std430) restrict buffer State0 { uvec4 state_a[]; };
-layout(binding = 7, std430) restrict buffer Halves0 { uvec2 halves_a[]; };
+layout(binding = 7, std430) restrict buffer State0 { Quad state_a[]; };
+layout(binding = 7, std430) restrict buffer Halves0 { Pair halves_a[]; };
 layout(binding = 7, std430) restrict buffer Codes0 { uint codes_a[]; };
-layout(binding = 8, std430) restrict buffer State1 { uvec4 state_b[]; };
-layout(binding = 8, std430) restrict buffer Halves1 { uvec2 halves_b[]; };
+layout(binding = 8, std430) restrict buffer State1 { Quad state_b[]; };
+layout(binding = 8, std430) restrict buffer Halves1 { Pair halves_b[]; };
 layout(binding = 8, std430) restrict buffer Codes1 { uint codes_b[]; };
-layout(binding = 9, std430) restrict buffer State2 { uvec4 state_c[]; };
-layout(binding = 9, std430) restrict buffer Halves2 { uvec2 halves_c[]; };
+layout(binding = 9, std430) restrict buffer State2 { Quad state_c[]; };
+layout(binding = 9, std430) restrict buffer Halves2 { Pair halves_c[]; };
 layout(binding = 9, std430) restrict buffer Codes2 { uint codes_c[]; };
 layout(binding = 10, std430) restrict buffer Scales0 { int scales_a[]; };
 layout(binding = 11, std430) restrict buffer Scales1 { int scales_b[]; };
@@ -40,8 +40,8 @@ bool has_codes(uint k) {
 
 vec4 load_state(uint k, uint at, int scale) {
     if (!has_state(k)) return vec4(0);
-    if (format_of(k) == FLOAT32) return uintBitsToFloat(LOAD(state, k, at));
-    if (format_of(k) == INT16) return uintBitsToFloat(widen(LOAD(halves, k, at), BFLOAT16));
+    if (format_of(k) == FLOAT32) return uintBitsToFloat(from_quad(LOAD(state, k, at)));
+    if (format_of(k) == INT16) return uintBitsToFloat(widen(from_pair(LOAD(halves, k, at)), BFLOAT16));
     uvec4 bytes = uvec4(LOAD(codes, k, at)) << uvec4(24, 16, 8, 0);
     ivec4 code = format_of(k) == INT8 ? ivec4(bytes) >> 24 : ivec4(bytes >> 24);
     uvec4 bits = uvec4((format_of(k) == INT8 ? abs(code) : code) + scale) << 20;
@@ -53,10 +53,10 @@ vec4 load_state(uint k, uint at, int scale) {
 
 void store_floats(uint k, uint at, vec4 values, uvec4 noise) {
     if (format_of(k) == FLOAT32) {
-        STORE(state, k, at, floatBitsToUint(values));
+        STORE(state, k, at, to_quad(floatBitsToUint(values)));
     } else {
         uvec2 pairs = narrow(floatBitsToUint(values), BFLOAT16, true, noise);
-        STORE(halves, k, at, pairs);
+        STORE(halves, k, at, to_pair(pairs));
     }
 }
 

@@ -15,23 +15,23 @@
 #include "random.glsl"
 #include "states.glsl"
 
-layout(binding = 5, std430) restrict buffer Weights { uvec4 weights[]; };
-layout(binding = 5, std430) restrict buffer Weights16 { uvec2 weights16[]; };
-layout(binding = 6, std430) restrict buffer Averages { vec4 averages[]; };
+layout(binding = 5, std430) restrict buffer Weights { Quad weights[]; };
+layout(binding = 5, std430) restrict buffer Weights16 { Pair weights16[]; };
+layout(binding = 6, std430) restrict buffer Averages { Quad averages[]; };
 
 vec4 load_weights(uint at) {
-    if (WEIGHT_FORMAT == FLOAT32) return uintBitsToFloat(weights[at]);
-    return uintBitsToFloat(widen(weights16[at], WEIGHT_FORMAT));
+    if (WEIGHT_FORMAT == FLOAT32) return uintBitsToFloat(from_quad(weights[at]));
+    return uintBitsToFloat(widen(from_pair(weights16[at]), WEIGHT_FORMAT));
 }
 
 void store_weights(uint at, vec4 w, uvec4 noise) {
-    if (WEIGHT_FORMAT == FLOAT32) weights[at] = floatBitsToUint(w);
-    else weights16[at] = narrow(floatBitsToUint(w), WEIGHT_FORMAT, STOCHASTIC, noise);
+    if (WEIGHT_FORMAT == FLOAT32) weights[at] = to_quad(floatBitsToUint(w));
+    else weights16[at] = to_pair(narrow(floatBitsToUint(w), WEIGHT_FORMAT, STOCHASTIC, noise));
 }
 
 void clear_gradient(uint at) {
-    if (GRADIENT_FORMAT == FLOAT32) gradients[at] = uvec4(0);
-    else gradients16[at] = uvec2(0);
+    if (GRADIENT_FORMAT == FLOAT32) gradients[at] = Quad(0);
+    else gradients16[at] = Pair(0);
 }
 
 #ifdef WHOLE_TENSOR
@@ -93,7 +93,7 @@ bvec4 is_inside(uint i) {
 // Does all for vec4 i but store its 8-bit states. Returns the new states.
 mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
     vec4 old_w = load_weights(chunk.weights + i), g = load_gradient(chunk.gradient + i);
-    vec4 average = HAS_AVERAGE ? averages[chunk.average + i] : vec4(0);
+    vec4 average = HAS_AVERAGE ? uintBitsToFloat(from_quad(averages[chunk.average + i])) : vec4(0);
     bvec4 trained = load_trained(chunk.mask + i);
     mat3x4 old = load_states(i, old_scales), states = old;
 
@@ -115,7 +115,7 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
     if (HAS_AVERAGE) {
         average = around.start_average != 0.0 ? old_w : average;
         average += around.average_rate * (w - average);
-        averages[chunk.average + i] = mix(old_w, average, trained);
+        averages[chunk.average + i] = to_quad(floatBitsToUint(mix(old_w, average, trained)));
     }
     if (CLEAR_GRADIENT) clear_gradient(chunk.gradient + i);
     return states;
@@ -123,8 +123,16 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
 
 // The codes of a block depend on its largest value, so a team of invocations takes it together:
 // 64 on a GPU, and on a software driver the whole workgroup of 8.
-shared ivec2 waiting_levels[3][LARGEST_WORKGROUP];  // Four of 16 bits, until the scale is known.
 shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
+
+const uint TURNS = (BLOCK_VEC4S + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;  // of each member
+
+// Unrolling keeps the levels in registers, but takes a software driver a while to compile.
+#ifdef WIDE
+#define UNROLLED_IF_WIDE [[unroll]]
+#else
+#define UNROLLED_IF_WIDE
+#endif
 
 uint team_size() {
     return min(gl_WorkGroupSize.x, BLOCK_VEC4S);
@@ -145,18 +153,20 @@ ivec4 top_of_team(ivec4 top, uint team) {
 
 void update_block(uint block, uint team) {
     uint member = gl_LocalInvocationID.x % team_size(), start = block * BLOCK_VEC4S;
-    uint end = min(start + BLOCK_VEC4S, vec4s_in(chunk)), first_level = team * BLOCK_VEC4S;
+    uint end = min(start + BLOCK_VEC4S, vec4s_in(chunk));
     uvec4 streams = streams_of(block);
     ivec3 old_scales = start < end ? load_scales(block) : ivec3(0);
 
-    ivec4 top = ivec4(0);
-    for (uint i = start + member; i < end; i += team_size()) {
+    ivec4 top = ivec4(0), waiting_levels[TURNS * STATES + 1];  // They wait for the scale.
+    UNROLLED_IF_WIDE for (uint turn = 0; turn < TURNS; turn++) {
+        uint i = start + member + turn * team_size();
+        if (i >= end) continue;
         mat3x4 states = update_vec4(i, old_scales, streams);
         bvec4 inside = is_inside(i);
         [[unroll]] for (uint k = 0; k < STATES; k++) {
             if (!has_codes(k)) continue;
             ivec4 level = levels_of(k, mix(vec4(0), states[k], inside), noise(streams[1 + k], i));
-            waiting_levels[k][first_level + i - start] = level.xy & 0xffff | level.zw << 16;
+            waiting_levels[turn * STATES + k] = level;
             ivec4 size = (format_of(k) == INT8 ? abs(level) : level) & ~NOT_FINITE;
             top[k] = max(top[k], max(max(size.x, size.y), max(size.z, size.w)));
         }
@@ -172,11 +182,11 @@ void update_block(uint block, uint team) {
             STORE(scales, k, chunk.scales[k] + block, new_scales[k]);
         }
     }
-    for (uint i = start + member; i < end; i += team_size()) {
+    UNROLLED_IF_WIDE for (uint turn = 0; turn < TURNS; turn++) {
+        uint i = start + member + turn * team_size();
         [[unroll]] for (uint k = 0; k < STATES; k++) {
-            if (!has_codes(k)) continue;
-            ivec2 pairs = waiting_levels[k][first_level + i - start];
-            store_codes(k, chunk.states[k] + i, ivec4(pairs << 16, pairs) >> 16, new_scales[k]);
+            if (!has_codes(k) || i >= end) continue;
+            store_codes(k, chunk.states[k] + i, waiting_levels[turn * STATES + k], new_scales[k]);
         }
     }
 }

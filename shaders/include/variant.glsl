@@ -1,5 +1,9 @@
 // What a pipeline is specialized for. The driver compiles away whatever is switched off.
 
+#ifdef WIDE
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
+
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint GRADIENT_FORMAT = 0;
 layout(constant_id = 2) const bool HAS_MASK = true;

@@ -33,7 +33,7 @@ void load_factors(uint i, out vec4 by_row, out vec4 by_column) {
         uint at = chunk.start + 4 * i, row = at / chunk.width, column = at - row * chunk.width;
         if (chunk.matrices > 1) column += row / chunk.height * chunk.width;
         by_row = vec4(row_factors[first_row + row]);
-        by_column = uintBitsToFloat(state_b[(first_column + column) / 4]);
+        by_column = uintBitsToFloat(from_quad(state_b[(first_column + column) / 4]));
         return;
     }
     uvec4 at = chunk.start + min(4 * i + uvec4(0, 1, 2, 3), chunk.elements - 1);

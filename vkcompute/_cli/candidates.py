@@ -16,7 +16,7 @@ from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
 from .._kernels import attention, matmul
 from .._kernels.tuning import Choice
-from .._kernels.update.tables import UPDATE
+from .._kernels.update.tables import LOADS, UPDATE
 from ..optim import AdamW
 from .checks import Check
 
@@ -64,7 +64,7 @@ def _attention(has_autocast: bool) -> Workload:
 
 
 def _update(compute: Compute, size: int) -> Callable[[], list[Array]]:
-    sizes = [[3, 70_001], [2**21] + [768] * 20, [2**23] * 3 + [2**19] * 20 + [768] * 50][size]
+    sizes = [[3, 140_001], [2**21] + [768] * 20, [2**23] * 3 + [2**19] * 20 + [768] * 50][size]
     weights, gradients = ([_random(compute, n) for n in sizes] for _ in range(2))
     optimizer = AdamW(weights, max_grad_norm=1.0)
 
@@ -84,6 +84,7 @@ WORKLOADS: dict[Choice[Any], Workload] = {
     attention.ATTENTION: _attention(has_autocast=False),
     attention.AUTOCAST_ATTENTION: _attention(has_autocast=True),
     UPDATE: _update,
+    LOADS: _update,
 }
 
 

@@ -189,6 +189,9 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=_number(int, 2), metavar="N", help="in tokens (default: 2048)")
     add("--seed", type=_SEED, metavar="N", help="default: 0")
     add("--full", action="store_true", help="train all weights, instead of a LoRA adapter")
+    add(
+        "--minimize", action="store_true", help="with --full, free each gradient once it is applied"
+    )
 
     add = parser.add_argument_group("LoRA").add_argument
     add("--quantize", choices=["nf4"], help="keep the frozen weights in 4 bits (QLoRA)")

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._base.dtypes import DType, HostArray, element_type
 from .rule import GRADIENTS, MASKS, STATES, WEIGHTS, Columns, Rule, TensorFlags
-from .threads import run_shares, shares
+from .threads import run_together, shares
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
@@ -60,7 +60,7 @@ class _Batch:
         position = np.arange(len(chunks)) - np.repeat(counts.cumsum() - counts, counts)
         chunks[:, 1] = position * _CHUNK_ELEMENTS
         chunks[:, 2] = np.minimum(chunks[:, 2], chunks[:, 1] + _CHUNK_ELEMENTS)
-        self.shares = shares(chunks[:, 2] - chunks[:, 1])
+        self.threads = len(shares(chunks[:, 2] - chunks[:, 1]))
 
 
 class Compiled:
@@ -101,7 +101,7 @@ class Compiled:
         for batch, loop in self._batches:
             chunks, sums = batch.chunks, np.empty((len(batch.chunks), count))
             work = partial(loop, chunks, self._tensors, ids, table, roots, sums.reshape(-1))
-            run_shares(work, batch.shares)
+            run_together(work, batch.threads)
             totals += [np.bincount(chunks[:, 0], own, len(roots)) for own in sums.T]
         return totals.T
 
@@ -117,7 +117,7 @@ class Compiled:
         ids = _ids(columns)
         for batch, loop in self._batches:
             work = partial(loop, batch.chunks, self._tensors, ids, table, roots, step_sizes)
-            run_shares(work, batch.shares)
+            run_together(work, batch.threads)
 
 
 def _ids(columns: Columns) -> HostArray:

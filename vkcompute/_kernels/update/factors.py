@@ -71,7 +71,10 @@ class UpdateFactors(SingleUse):
 
         columns, size = in_columns([*inputs[2:], *outputs], len(self._flags)), plan.workgroup_size
         bound, any_mask = [inputs[0], inputs[1] or inputs[0]], any_mask_of(columns)
-        stages = [Stretches(plan, "adafactor-factors", None, bound, 1) for _ in range(3)]
+        stages = [
+            Stretches(plan, "adafactor-factors", None, bound, 1, own)
+            for own in (columns[0], (), ())
+        ]
         common = Variant(size, skip_nonfinite=self._clipping.skip_nonfinite)
         summing = common._replace(has_mask=any_mask is not None, **self._clipping._asdict())
         for own, tensor, gradient, mask, *factors in zip(

@@ -1,19 +1,14 @@
-"""How the compiled loops load and store each format.
-
-A loader gives a pointer to `count` elements as float32, from element `start` of the array with
-this id. It unpacks them into `buffer` if they are stored otherwise; its storer then packs them.
-"""
+"""How the compiled loops load and store an element of each format."""
 
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import overload
 
 from .. import random
 from . import formats
-from .numba_pointers import as_integers, data, inlined, moved
-from .rule import SCALED_BLOCK
+from .numba_pointers import data, inlined, moved
 
 _U: Any = np.uint32
 
@@ -32,105 +27,68 @@ def _select(condition: Any, a: Any, b: Any) -> Any:
 
 
 @inlined
-def _noise(first: Any, i: int) -> Any:
+def noise_at(first: Any, i: int) -> Any:
     return _U(first + _U(_U(i) * _U(random.NOISE_STEP)))
 
 
-@inlined
-def _load_nothing(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    return buffer
+class Access(NamedTuple):
+    """`decode(stored, scale)` gives a float32, and `encode(value, stochastic, noise)` the reverse.
+
+    For 8-bit codes that is a level, which `pack` stores once the block's largest is known.
+    """
+
+    dtype: Any
+    decode: Any
+    encode: Any
+    has_codes: bool = False
+    is_signed: bool = False
 
 
 @inlined
-def _load_float32(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    return moved(data(array, np.float32), start)
+def _from_float32(stored: Any, scale: Any) -> Any:
+    return stored
 
 
 @inlined
-def _store_nothing(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
-) -> None:
-    pass
+def _to_float32(value: Any, stochastic: bool, noise: Any) -> Any:
+    return value
 
 
 @inlined
-def _load_float16(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    halves = moved(data(array, np.uint16), start)
-    for i in range(count):
-        buffer[i] = formats.from_float16(halves[i])
-    return buffer
+def _from_float16(stored: Any, scale: Any) -> Any:
+    return formats.from_float16(stored)
 
 
 @inlined
-def _store_float16(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
-) -> None:
-    halves = moved(data(array, np.uint16), start)
-    for i in range(count):
-        halves[i] = formats.to_float16(values[i], stochastic, _noise(noise, i))
+def _from_bfloat16(stored: Any, scale: Any) -> Any:
+    return formats.from_bfloat16(stored)
 
 
 @inlined
-def _load_bfloat16(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    halves = moved(data(array, np.uint16), start)
-    for i in range(count):
-        buffer[i] = formats.from_bfloat16(halves[i])
-    return buffer
+def _from_int8(stored: Any, scale: Any) -> Any:
+    return formats.from_codes(stored, scale, True)
 
 
 @inlined
-def _store_bfloat16(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
-) -> None:
-    halves = moved(data(array, np.uint16), start)
-    for i in range(count):
-        halves[i] = formats.to_bfloat16(values[i], stochastic, _noise(noise, i))
+def _to_int8(value: Any, stochastic: bool, noise: Any) -> Any:
+    return formats.to_levels(value, True, noise)
 
 
 @inlined
-def _unpack(codes: Any, scales: Any, start: int, count: int, buffer: Any, signed: bool) -> Any:
-    codes, scale = moved(codes, start), data(scales, np.int32)[start // SCALED_BLOCK]
-    for i in range(count):
-        buffer[i] = formats.from_codes(codes[i], scale, signed)
-    return buffer
+def _from_uint8(stored: Any, scale: Any) -> Any:
+    return formats.from_codes(stored, scale, False)
 
 
 @inlined
-def _pack(
-    codes: Any, scales: Any, start: int, count: int, values: Any, signed: bool, noise: Any
-) -> None:
-    codes, levels, top = moved(codes, start), as_integers(values), np.int32(0)
-    for i in range(count):
-        level = formats.to_levels(values[i], signed, _noise(noise, i))
-        levels[i], top = level, max(top, formats.finite_size(level, signed))
-    scale = formats.scale_for(top, signed)
-    data(scales, np.int32)[start // SCALED_BLOCK] = scale
+def _to_uint8(value: Any, stochastic: bool, noise: Any) -> Any:
+    return formats.to_levels(value, False, noise)
+
+
+@inlined
+def pack(levels: Any, count: int, top: Any, signed: bool, codes: Any, scale_at: Any) -> None:
+    scale = scale_at[0] = formats.scale_for(top, signed)
     for i in range(count):
         codes[i] = formats.to_codes(levels[i], scale, signed)
-
-
-@inlined
-def _load_int8(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    return _unpack(data(array, np.int8), scales, start, count, buffer, True)
-
-
-@inlined
-def _store_int8(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
-) -> None:
-    _pack(data(array, np.int8), scales, start, count, values, True, noise)
-
-
-@inlined
-def _load_uint8(array: Any, scales: Any, start: int, count: int, buffer: Any) -> Any:
-    return _unpack(data(array, np.uint8), scales, start, count, buffer, False)
-
-
-@inlined
-def _store_uint8(
-    array: Any, scales: Any, start: int, count: int, values: Any, stochastic: bool, noise: Any
-) -> None:
-    _pack(data(array, np.uint8), scales, start, count, values, False, noise)
 
 
 @inlined
@@ -150,12 +108,10 @@ def spread_factors(
 
 
 # By the name of the array's type.
-ACCESS: dict[str | None, tuple[Any, Any]] = {
-    None: (_load_nothing, _store_nothing),
-    "float32": (_load_float32, _store_nothing),
-    "float16": (_load_float16, _store_float16),
-    "bfloat16": (_load_bfloat16, _store_bfloat16),
-    "int16": (_load_bfloat16, _store_bfloat16),
-    "int8": (_load_int8, _store_int8),
-    "uint8": (_load_uint8, _store_uint8),
+ACCESS: dict[str | None, Access] = {
+    **dict.fromkeys([None, "float32"], Access(np.float32, _from_float32, _to_float32)),
+    "float16": Access(np.uint16, _from_float16, formats.to_float16),
+    **dict.fromkeys(["bfloat16", "int16"], Access(np.uint16, _from_bfloat16, formats.to_bfloat16)),
+    "int8": Access(np.int8, _from_int8, _to_int8, has_codes=True, is_signed=True),
+    "uint8": Access(np.uint8, _from_uint8, _to_uint8, has_codes=True),
 }

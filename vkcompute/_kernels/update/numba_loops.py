@@ -23,8 +23,18 @@ from .. import random
 from ..random import block_noise, rounding_key
 from . import formats as number_formats
 from . import numba_formats, numba_pointers
-from .numba_formats import ACCESS, spread_factors
-from .numba_pointers import CACHE_LINE, address, data, fetch_block, inlined, scratch
+from .formats import finite_size
+from .numba_formats import ACCESS, noise_at, pack, spread_factors
+from .numba_pointers import (
+    CACHE_LINE,
+    add_atomically,
+    address,
+    as_integers,
+    data,
+    inlined,
+    moved,
+    scratch,
+)
 from .rule import (
     AVERAGES,
     COMMON_SCALARS,
@@ -37,18 +47,39 @@ from .rule import (
     Rule,
 )
 
-Loop = Callable[..., None]
+Loop = Callable[..., bool]
 
 DISABLED = bool(config.DISABLE_JIT)
 
 _INLINED = number_formats, random, numba_formats, numba_pointers
 _WHOLE_CHUNK = 2**30
-_F32 = np.float32
+_F32, _I32 = np.float32, np.int32
 
-# loop(chunks, tensors, ids, rows, roots, numbers, first, end) takes the chunks from first to end.
-# compiled.py makes the first three. `numbers` are the chunks' sums, or the tensors' step sizes.
+# loop(chunks, tensors, ids, rows, roots, numbers, progress) takes chunks until none is left, so any
+# number of threads may call it. It returns whether all are done. compiled.py makes the first three
+# arguments. `numbers` are the chunks' sums, or the tensors' step sizes.
 _TABLES = *[types.int64[:, ::1]] * 2, types.uintp[:, ::1], types.float32[:, ::1]
-_SIGNATURE = types.void(*_TABLES, *[types.float64[::1]] * 2, types.int64, types.int64)
+_SIGNATURE = types.boolean(*_TABLES, *[types.float64[::1]] * 2, types.int64[::1])
+_TAKEN, _DONE = range(2)  # the counts of chunks in `progress`
+_MOST_AT_ONCE, _FEWEST_AT_ONCE = 256, 4
+_SPINS = 5000  # some tens of microseconds, which is less than to sleep and be woken
+
+
+@inlined
+def _next_run(progress: Any, count: int, finished: int) -> tuple[int, int]:
+    """The first and the end of this thread's next chunks. Runs get shorter toward the end."""
+    add_atomically(progress, _DONE, finished)
+    length = min(max((count - progress[_TAKEN]) // 32, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    first = min(add_atomically(progress, _TAKEN, length), count)
+    return first, min(first + length, count)
+
+
+@inlined
+def _all_done(progress: Any, count: int) -> bool:
+    for _ in range(_SPINS):  # noqa: SIM110
+        if add_atomically(progress, _DONE, 0) == count:
+            return True
+    return False
 
 
 @cache
@@ -74,28 +105,28 @@ def _compiled(function: Any, key: tuple[Any, ...] | None, *calls: Any, **options
 @cache
 def squares_loop(gradient_format: str, masked: bool) -> Loop:
     """It gives each chunk's sum of squares, in float64."""
-    load, _ = ACCESS[gradient_format]
-    piece = _WHOLE_CHUNK if gradient_format == "float32" else SCALED_BLOCK
+    stored_type, decode, *_ = ACCESS[gradient_format]
 
     def sum_squares(
-        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, sums: Any, first: int, end: int
-    ) -> None:
-        buffer = scratch()
-        for chunk in range(first, end):
-            tensor, start, stop = chunks[chunk]
-            _, _, _, row, _, _, _ = tensors[tensor]
-            factor, total = rows[row, 0], 0.0
-            if masked:
-                mask = data(ids[MASKS, tensor], np.uint8)
-            for at in range(start, stop, piece):
-                count = min(piece, stop - at)
-                gradient = load(ids[GRADIENTS, tensor], 0, at, count, buffer)
-                for i in range(count):
-                    g = np.float64(gradient[i] * factor)
+        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, sums: Any, progress: Any
+    ) -> bool:
+        first, end = _next_run(progress, len(chunks), 0)
+        while first < end:
+            for chunk in range(first, end):
+                tensor, start, stop = chunks[chunk]
+                _, _, _, row, _, _, _ = tensors[tensor]
+                factor, total = rows[row, 0], 0.0
+                gradient = moved(data(ids[GRADIENTS, tensor], stored_type), start)
+                if masked:
+                    mask = moved(data(ids[MASKS, tensor], np.uint8), start)
+                for i in range(stop - start):
+                    g = np.float64(decode(gradient[i], 0) * factor)
                     if masked:
-                        g = g if mask[at + i] else np.float64(0)
+                        g = g if mask[i] else np.float64(0)
                     total += g * g
-            sums[chunk] = total
+                sums[chunk] = total
+            first, end = _next_run(progress, len(chunks), end - first)
+        return _all_done(progress, len(chunks))
 
     return _compiled(sum_squares, (gradient_format, masked), fastmath={"reassoc"})
 
@@ -118,38 +149,32 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
     state_formats = (*formats[STATES:], None, None, None)[:3]
     has_a, has_b, has_c = map(bool, state_formats)
     gives_direction, factored = rule.step_size is not None, rule.factored and has_b
-    (load_g, _), (load_w, store_w) = ACCESS[formats[GRADIENTS]], ACCESS[formats[WEIGHTS]]
-    (load_a, store_a), (load_b, store_b), (load_c, store_c) = map(ACCESS.__getitem__, state_formats)
-    gradient_type = _F32 if formats[GRADIENTS] == "float32" else np.uint16
+    (g_type, decode_g, *_), (w_type, decode_w, encode_w, *_) = (
+        ACCESS[formats[x]] for x in (GRADIENTS, WEIGHTS)
+    )
+    a_type, decode_a, encode_a, a_codes, a_signed = ACCESS[state_formats[0]]
+    b_type, decode_b, encode_b, b_codes, b_signed = ACCESS[state_formats[1]]
+    c_type, decode_c, encode_c, c_codes, c_signed = ACCESS[state_formats[2]]
     # The columns of the states and their scales. Where there is none, any will do.
     a_at, b_at, c_at = (STATES + k if name else 0 for k, name in enumerate(state_formats))
-    a_scales, b_scales, c_scales = (
-        STATES + states + k if name in ("int8", "uint8") else 0
-        for k, name in enumerate(state_formats)
-    )
-    g_size, w_size = (4 if formats[column] == "float32" else 2 for column in (GRADIENTS, WEIGHTS))
-    unpacked = set(formats) <= {None, "bool", "float32"} and not factored
-    piece = _WHOLE_CHUNK if unpacked else SCALED_BLOCK
+    a_scales, b_scales, c_scales = range(STATES + states, STATES + states + 3)
+    # Rounding, scales and spread factors all go by blocks.
+    by_blocks = factored or not {*formats[WEIGHTS:]} <= {None, "float32"}
+    piece = SCALED_BLOCK if by_blocks else _WHOLE_CHUNK
 
     # The tests of the constants above are compiled away.
     def update(
-        chunks: Any,
-        tensors: Any,
-        ids: Any,
-        rows: Any,
-        roots: Any,
-        numbers: Any,
-        first: int,
-        end: int,
-    ) -> None:
-        g_buffer, w_buffer, a_buffer, b_buffer, c_buffer = (
-            scratch(),
-            scratch(),
-            scratch(),
-            scratch(),
-            scratch(),
+        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, numbers: Any, progress: Any
+    ) -> bool:
+        a_buffer, b_buffer = scratch(), scratch()
+        a_levels, b_levels, c_levels = (
+            as_integers(a_buffer),
+            as_integers(b_buffer),
+            as_integers(scratch()),
         )
-        for chunk in range(first, end):
+        first, end = _next_run(progress, len(chunks), 0)
+        chunk = first
+        while chunk < end:
             tensor, start, stop = chunks[chunk]
             size, height, width, row, clear, stochastic, noise = tensors[tensor]
             s = CommonScalars(*to_fixed_tuple(rows[row], COMMON_SCALARS))
@@ -157,34 +182,50 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
             root, own = _F32(roots[tensor]), ids[:, tensor]
             step_size = _F32(0 if measures else numbers[tensor])
             w_squares = u_squares = counted = _F32(0)
-            if unpacked and not measures:
+            if not by_blocks and not measures:
                 # NumPy's arrays start inside a cache line. Moving the cuts makes the loads aligned.
                 lead = -address(data(own[WEIGHTS], _F32)) % CACHE_LINE // 4
                 start, stop = min(start + lead, size) if start else 0, min(stop + lead, size)
             w_key, a_key = rounding_key(s.step, 0), rounding_key(s.step, 1)
             b_key, c_key = rounding_key(s.step, 2), rounding_key(s.step, 3)
-            if masked:
-                mask = data(own[MASKS], np.uint8)
-            if averaged:
-                average = data(own[AVERAGES], _F32)
 
             for at in range(start, stop, piece):
-                n = min(piece, stop - at)
-                gradient = load_g(own[GRADIENTS], own[0], at, n, g_buffer)
-                weights = load_w(own[WEIGHTS], own[0], at, n, w_buffer)
-                state_a = load_a(own[a_at], own[a_scales], at, n, a_buffer)
-                state_b = load_b(own[b_at], own[b_scales], at, n, b_buffer)
+                n, block = min(piece, stop - at), at // SCALED_BLOCK
+                gradient, weights = (
+                    moved(data(own[GRADIENTS], g_type), at),
+                    moved(data(own[WEIGHTS], w_type), at),
+                )
+                state_a, state_b = (
+                    moved(data(own[a_at], a_type), at),
+                    moved(data(own[b_at], b_type), at),
+                )
+                state_c = moved(data(own[c_at], c_type), at)
                 if factored:
                     state_a, state_b = a_buffer, b_buffer
                     spread_factors(own[a_at], own[b_at], height, width, at, n, state_a, state_b)
-                state_c = load_c(own[c_at], own[c_scales], at, n, c_buffer)
+                if masked:
+                    mask = moved(data(own[MASKS], np.uint8), at)
+                if averaged:
+                    average = moved(data(own[AVERAGES], _F32), at)
+                a_scale = data(own[a_scales], _I32)[block] if a_codes else _I32(0)
+                b_scale = data(own[b_scales], _I32)[block] if b_codes else _I32(0)
+                c_scale = data(own[c_scales], _I32)[block] if c_codes else _I32(0)
+                w_noise, a_noise = (
+                    block_noise(noise + block, w_key),
+                    block_noise(noise + block, a_key),
+                )
+                b_noise, c_noise = (
+                    block_noise(noise + block, b_key),
+                    block_noise(noise + block, c_key),
+                )
+                a_top = b_top = c_top = _I32(0)
 
                 for i in range(n):
-                    old_w = weights[i]
-                    old_a = state_a[i] if has_a else None
-                    old_b = state_b[i] if has_b else None
-                    old_c = state_c[i] if has_c else None
-                    g = gradient[i] * s.gradient_factor * root * root
+                    old_w = decode_w(weights[i], 0)
+                    old_a = decode_a(state_a[i], a_scale) if has_a else None
+                    old_b = decode_b(state_b[i], b_scale) if has_b else None
+                    old_c = decode_c(state_c[i], c_scale) if has_c else None
+                    g = decode_g(gradient[i], 0) * s.gradient_factor * root * root
                     g = s.max_value if g > s.max_value else -s.max_value if g < -s.max_value else g
                     g = g + s.l2 * old_w if s.l2 != 0 else g
                     w = old_w if gives_direction else old_w * s.shrink
@@ -197,7 +238,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                     else:
                         w, a, b, c = apply(scalars, w, g, old_a, old_b, old_c)
 
-                    trained = mask[at + i] != 0 if masked else True
+                    trained = mask[i] != 0 if masked else True
                     if measures:
                         w_squares += old_w * old_w if trained else _F32(0)
                         u_squares += w * w if trained else _F32(0)
@@ -205,34 +246,70 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                         continue
                     if gives_direction:
                         w = old_w * s.shrink - step_size * w
-                    weights[i] = w if trained else old_w
-                    if has_a:
-                        state_a[i] = a if trained else old_a
-                    if has_b:
-                        state_b[i] = b if trained else old_b
+                    weights[i] = encode_w(
+                        _F32(w if trained else old_w), stochastic != 0, noise_at(w_noise, i)
+                    )
+                    if has_a and not factored:
+                        new_a = encode_a(_F32(a if trained else old_a), True, noise_at(a_noise, i))
+                        if a_codes:
+                            a_levels[i], a_top = new_a, max(a_top, finite_size(new_a, a_signed))
+                        else:
+                            state_a[i] = new_a
+                    if has_b and not factored:
+                        new_b = encode_b(_F32(b if trained else old_b), True, noise_at(b_noise, i))
+                        if b_codes:
+                            b_levels[i], b_top = new_b, max(b_top, finite_size(new_b, b_signed))
+                        else:
+                            state_b[i] = new_b
                     if has_c:
-                        state_c[i] = c if trained else old_c
+                        new_c = encode_c(_F32(c if trained else old_c), True, noise_at(c_noise, i))
+                        if c_codes:
+                            c_levels[i], c_top = new_c, max(c_top, finite_size(new_c, c_signed))
+                        else:
+                            state_c[i] = new_c
                     if averaged:
-                        mean = old_w if s.start_average != 0 else average[at + i]
-                        average[at + i] = mean + s.average_rate * (w - mean) if trained else old_w
+                        mean = old_w if s.start_average != 0 else average[i]
+                        average[i] = mean + s.average_rate * (w - mean) if trained else old_w
 
-                if not unpacked and not measures:
-                    block = noise + at // SCALED_BLOCK
-                    w_noise, a_noise = block_noise(block, w_key), block_noise(block, a_key)
-                    b_noise, c_noise = block_noise(block, b_key), block_noise(block, c_key)
-                    fetch_block(own[GRADIENTS], at + SCALED_BLOCK, g_size)
-                    store_w(own[WEIGHTS], own[0], at, n, weights, stochastic != 0, w_noise)
-                    store_a(own[a_at], own[a_scales], at, n, state_a, True, a_noise)
-                    fetch_block(own[WEIGHTS], at + SCALED_BLOCK, w_size)
-                    store_b(own[b_at], own[b_scales], at, n, state_b, True, b_noise)
-                    store_c(own[c_at], own[c_scales], at, n, state_c, True, c_noise)
+                if a_codes and not measures:
+                    pack(
+                        a_levels,
+                        n,
+                        a_top,
+                        a_signed,
+                        state_a,
+                        moved(data(own[a_scales], _I32), block),
+                    )
+                if b_codes and not measures:
+                    pack(
+                        b_levels,
+                        n,
+                        b_top,
+                        b_signed,
+                        state_b,
+                        moved(data(own[b_scales], _I32), block),
+                    )
+                if c_codes and not measures:
+                    pack(
+                        c_levels,
+                        n,
+                        c_top,
+                        c_signed,
+                        state_c,
+                        moved(data(own[c_scales], _I32), block),
+                    )
             if measures:
                 numbers[3 * chunk], numbers[3 * chunk + 1] = w_squares, u_squares
                 numbers[3 * chunk + 2] = counted
             elif clear:
-                stored = data(own[GRADIENTS], gradient_type)
+                stored = data(own[GRADIENTS], g_type)
                 for i in range(start, stop):
                     stored[i] = 0
+            chunk += 1
+            if chunk == end:
+                first, end = _next_run(progress, len(chunks), end - first)
+                chunk = first
+        return _all_done(progress, len(chunks))
 
     if rule.source is None:
         sums: dict[str, Any] = dict(fastmath={"reassoc"}) if measures else {}

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
@@ -46,25 +44,16 @@ def moved(context: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(context: Any, address: Any) -> Any:
+def add_atomically(context: Any, counts: Any, index: Any, amount: Any) -> Any:
+    """To one of an array of int64. Returns its value before."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, word = cgutils.voidptr_t, cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        reading, every_cache, as_data = word(0), word(3), word(1)
-        builder.call(
-            function, [builder.inttoptr(arguments[0], pointer), reading, every_cache, as_data]
+        first = context.make_array(counts)(context, builder, arguments[0]).data
+        return builder.atomic_rmw(
+            "add", builder.gep(first, [arguments[1]]), arguments[2], "seq_cst"
         )
 
-    return types.void(types.int64), generate
-
-
-@inlined
-def fetch_block(array: Any, start: int, itemsize: int) -> None:
-    """Asks for a block ahead of time, so that memory is busy while others are being packed."""
-    first = address(data(array, np.uint8)) + start * itemsize
-    for offset in range(0, SCALED_BLOCK * itemsize, CACHE_LINE):
-        _prefetch(first + offset)
+    return types.int64(counts, types.int64, types.int64), generate
 
 
 @intrinsic

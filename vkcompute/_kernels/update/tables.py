@@ -15,16 +15,18 @@ import numpy as np
 
 from ..._base.dtypes import HostArray
 from ..._base.errors import Error
+from ..._base.tensor import dense
 from ..._vulkan.blocks import Span
 from ..._vulkan.commands import Command, DivisibleDispatch
 from ..._vulkan.description import Description
 from ..._vulkan.pipelines import Pipeline
 from ..._vulkan.pools import Allocation, padded
+from ..._vulkan.shaders import WIDE_SHADERS
 from ..._vulkan.watchdog import cost_of
 from ..elementwise import nibbles
-from ..op import Operand
+from ..op import Operand, SingleUse
 from ..plan import Plan, Region, Relocatable, TunedGpu, workgroup_size
-from ..tuning import Candidate, Choice
+from ..tuning import Candidate, Choice, Trial
 from .rule import (
     AVERAGES,
     GRADIENTS,
@@ -35,16 +37,19 @@ from .rule import (
     WEIGHTS,
     Clipping,
     Columns,
+    CommonScalars,
     Rule,
     TensorFlags,
     as_matrices,
     has_factors,
+    one_tensor,
 )
 
 # The words of a stretch are those of `Words`, its first workgroup, and then its offsets.
 _FIRST_GROUP, _OFFSETS, _WORDS = 9, 10, 20
 _MEASURING = 1  # as in shaders/include/variant.glsl
 _FACTORS = STATES, STATES + 1
+_WORTH_WIDE_LOADS = 2**17  # elements. For less, their trial would cost more than they save.
 _UNMASKED = 2**31  # as in shaders/include/gradients.glsl
 
 
@@ -100,7 +105,41 @@ def _geometries(description: Description) -> dict[str, Candidate[_Geometry]]:
     return {f"{chunk} by {size}": Candidate(_Geometry(size, chunk)) for size, chunk in pairs}
 
 
+class _AdamStep(SingleUse):
+    """The trial of wide loads. It takes a row of hyperparameters, and g, w, m and v as four rows."""
+
+    data = None
+
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        (slot, layout), rule = outputs[0], Rule("adam-update", None, None, ("signed", "positive"))
+        for source, target in zip(plan.whole(inputs[1]), plan.whole(outputs[0]), strict=True):
+            plan.copy(source, target)
+        size = layout.shape[1]
+        g, w, m, v = (Operand(slot, dense((size,), layout.type, i * size)) for i in range(4))
+        tables: Any = inputs[0], None
+        plan_update(plan, rule, [TensorFlags(0)], Clipping(), [0], tables, one_tensor(g, w, m, v))
+
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
+        """Each of Adam's scalars is ½."""
+        g, w, m, v = inputs[1]
+        m, v = (m + g) / 2, (v + g * g) / 2
+        outputs[0][...] = g, w - m / (2 * np.sqrt(v) + 1), m, v
+
+
+def _adam_trials() -> list[Trial]:
+    values = np.random.default_rng(0).random((4, _WORTH_WIDE_LOADS), np.float32)
+    return [Trial(values.shape, [np.array([[*CommonScalars(), *[0.5] * 6]], np.float32), values])]
+
+
+def _loads(description: Description) -> dict[str, Candidate[bool]]:
+    """A GPU moves a vec4 at once in any case."""
+    may_be_wide = description.info.kind == "software" and description.has("shaderInt64")
+    wide = {"64 bits": Candidate(True, _adam_trials)} if may_be_wide else {}
+    return wide | {"32 bits": Candidate(False)}
+
+
 UPDATE = Choice("optimizer step", _geometries)
+LOADS = Choice("optimizer's loads", _loads, _AdamStep())
 
 
 def cut_at_blocks(gpu: TunedGpu, operands: Sequence[Any]) -> Iterator[tuple[int, int]]:
@@ -133,9 +172,13 @@ class Stretches:
         source: str | None,
         bound: Sequence[Operand],
         chunk: int,
+        gradients: Sequence[Operand] = (),
     ) -> None:
         """The shader binds the first two of `bound` as they are after the table, and any last."""
         self.gpu, self.chunk_elements = plan.gpu, chunk
+        is_large = sum(x.layout.size for x in gradients) >= _WORTH_WIDE_LOADS
+        if shader in WIDE_SHADERS and not source and is_large and plan.gpu.tuning.choose(LOADS):
+            shader += "-wide"
         self._plan, self._shader = plan, (shader, source)
         self.regions = [self._region(x) for x in bound]
         # Each with its kind of work, and the number of operands that it uses.
@@ -279,7 +322,7 @@ def plan_sum_squares(
 ) -> None:
     size, chunk = plan.gpu.tuning.choose(UPDATE)
     mask, slot = any_mask_of(columns), partials.layout.offset // 4
-    stretches = Stretches(plan, "norm-partial", None, [table, partials], chunk)
+    stretches = Stretches(plan, "norm-partial", None, [table, partials], chunk, columns[GRADIENTS])
     for own, *operands in zip(flags, *columns, strict=True):
         code = operands[GRADIENTS].layout.type.code
         variant = Variant(size, code, mask is not None, table.layout.shape[1])
@@ -324,7 +367,7 @@ def plan_update(
     bound = [x or tables[0] for x in tables[: 3 if rule.step_size else 2]]
     mask, end, partial_sum = any_mask_of(columns), STATES + len(rule.states), 0
     size, chunk = plan.gpu.tuning.choose(UPDATE)
-    stretches = Stretches(plan, rule.shader, rule.source, bound, chunk)
+    stretches = Stretches(plan, rule.shader, rule.source, bound, chunk, columns[GRADIENTS])
     for own, tensor, *given in zip(flags, tensors, *columns, strict=True):
         states, scales = (
             (*part, None, None, None)[:MOST_STATES] for part in (given[STATES:end], given[end:])

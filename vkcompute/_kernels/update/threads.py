@@ -2,8 +2,10 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -43,6 +45,16 @@ def _pool() -> ThreadPoolExecutor:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_together(loop: Callable[[Any], bool], threads: int) -> None:
+    """Of a compiled loop, which takes its own share. A thread that wakes late finds nothing left."""
+    progress = np.zeros(2, np.int64)
+    with suppress(RuntimeError):  # The system has no thread to give, or the interpreter is exiting.
+        for _ in range(1, threads):
+            _pool().submit(loop, progress)
+    while not loop(progress):
+        time.sleep(0)
 
 
 def run_shares(work: Callable[[int, int], None], shares: list[tuple[int, int]]) -> None:
