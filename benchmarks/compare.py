@@ -16,13 +16,14 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from math import inf
+from math import inf, prod
 from pathlib import Path
 
 import contenders as c
 import numpy as np
 import torch
 from torch_devices import is_software, same_card
+from transformer import GPT2_MATRICES, GPT2_SHAPES
 
 import vkcompute as vkc
 from vkcompute._cli.bench import GPT2_SMALL, RECIPE
@@ -116,6 +117,21 @@ def races(gpu):
             f"torch, foreach={f}": partial(on_cpu, name=name, foreach=f) for f in (True, False)
         }
         yield f"CPU, {name}, 2^24", {"vkcompute": partial(cpu, name=name), **forms}, LARGE
+    half = {"~vkcompute": partial(cpu, name="AdamW", state_dtype="bfloat16")}
+    yield (
+        "CPU, bfloat16 state, 2^26",
+        half | {"torch, fused, float32": partial(fused, name="AdamW")},
+        [2**26],
+    )
+    # torch's Muon is in bfloat16, so it ends elsewhere. It has no LAMB.
+    for name, shapes, forms in [
+        ("Adafactor", GPT2_SHAPES, {f"torch, foreach={f}": dict(foreach=f) for f in (True, False)}),
+        ("Muon", GPT2_MATRICES, {"~torch": {}}),
+        ("LAMB", GPT2_SHAPES, {}),
+    ]:
+        makers = {"vkcompute": cpu} | {key: partial(on_cpu, **form) for key, form in forms.items()}
+        contenders = {key: c.shaped(partial(x, name=name), shapes) for key, x in makers.items()}
+        yield f"CPU, {name}, GPT-2", contenders, [*map(prod, shapes)]
     yield (
         "Vulkan, NumPy arrays, 2^24",
         {"resident": vulkan, "NumPy arrays": partial(vulkan, resident=False)},

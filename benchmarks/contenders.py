@@ -203,9 +203,21 @@ def torch_optimizer(device, weights, gradients, name="Adam", graph=False, **form
 
         weights, gradients = pieces(weights), pieces(gradients)
     params, wait, read, load = torch_tensors(device, weights, gradients)
-    optimizer = getattr(torch.optim, name)(params, capturable=graph, **form)
+    optimizer = getattr(torch.optim, name)(params, **form, **dict(capturable=True) if graph else {})
     step = graphed(optimizer.step) if graph else optimizer.step
     return Running(lambda: (step(), wait()), read, load)
+
+
+def shaped(make, shapes):
+    """A contender whose flat tensors have these shapes."""
+
+    def reshaping(*tensors):
+        running = make(
+            *([x.reshape(s) for x, s in zip(own, shapes, strict=True)] for own in tensors)
+        )
+        return running._replace(weights=lambda: (x.ravel() for x in running.weights()))
+
+    return reshaping
 
 
 def torch_recipe(device, weights, gradients, fold_clip=False, graph=False):

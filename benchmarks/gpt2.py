@@ -4,6 +4,7 @@ Each library uses its own fused operations. It also prints our dispatches and pe
 """
 
 import argparse
+import gc
 from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
@@ -129,12 +130,40 @@ def show_cost(gpu, task):
     )
 
 
+def peak_of_training(gpu, task, minimizes, state_dtype):
+    gc.collect()
+    net = task.model(nn).to(gpu)
+    optimizer = optim.AdamW(net.parameters(), 1e-4, state_dtype=state_dtype)
+
+    @gpu.capture
+    def step(tokens, labels):
+        optimizer.zero_grad()
+        loss = net(tokens, labels)
+        optimizer.minimize(loss) if minimizes else (loss.backward(), optimizer.step())
+        return loss
+
+    gpu.reset_peak()
+    losses = [float(step(task.x, task.labels)) for _ in range(2)]
+    assert losses[1] < losses[0]
+    return gpu.stats().peak_bytes
+
+
+def show_peaks(gpu):
+    made = task(DISTILGPT2._replace(length=64))
+    for minimizes, state_dtype in [(False, "float32"), (False, "int8"), (True, "int8")]:
+        peak = peak_of_training(gpu, made, minimizes, state_dtype)
+        print(f"1 x 64, {'minimize' if minimizes else 'step'}, {state_dtype}: {peak / 1e6:.0f} MB")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="with and without minimize")
     arguments = parser.parse_args()
     gpu = vkc.Compute(arguments.device)
+    if arguments.memory:
+        return show_peaks(gpu)
     size = DISTILGPT2 if gpu.backend == "cpu" or is_software(gpu) else GPT2_SMALL
     made, peer = task(size), gpu.backend == "vulkan" and same_card(gpu)
     if not peer and gpu.backend == "vulkan" and find_spec("torchvulkan"):

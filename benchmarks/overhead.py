@@ -1,4 +1,4 @@
-"""Measure small calls' host time, captured steps' memory or matrix products, beside a release.
+"""Measure small calls' host time, steps' memory, products or whole-tensor rules, beside a release.
 
 The release is taken from git. The two versions take turns, each in processes of its own. Host time
 is the processor time of the calling thread, so it has the recording and submitting of commands,
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -76,6 +77,23 @@ def products(gpu):
     return results
 
 
+def rules(gpu):
+    """On GPT-2 small's tensors, with the wait. Muon takes the matrices of its first two blocks."""
+    rng, results = np.random.default_rng(0), {}
+    for name in ("LAMB", "Adafactor", "Muon"):
+        shapes = transformer.GPT2_MATRICES[:8] if name == "Muon" else transformer.GPT2_SHAPES
+        weights, gradients = (
+            [gpu.array(rng.standard_normal(s, "f4")) for s in shapes] for _ in "wg"
+        )
+        step, seconds = partial(optim.get(name, weights).step, gradients=gradients), []
+        for _ in range(3 if name == "Muon" else 6):
+            start = time.perf_counter()
+            step(), gpu.synchronize()
+            seconds.append(time.perf_counter() - start)
+        results[name] = 1e6 * median(seconds[1:])
+    return results
+
+
 def memory(gpu, size):
     """In megabytes. A release may not know its peak."""
     results = {}
@@ -130,11 +148,12 @@ def main():
         "--memory", action="store_true", help="of distilgpt2's shape, instead of times"
     )
     parser.add_argument("--products", action="store_true", help="time matrix products instead")
+    parser.add_argument("--rules", action="store_true", help="time LAMB, Adafactor and Muon")
     parser.add_argument("--here", action="store_true", help="measure only the importable version")
     arguments = parser.parse_args()
     if arguments.here:
         gpu = vkc.Compute(arguments.device)
-        timed = products if arguments.products else times
+        timed = products if arguments.products else rules if arguments.rules else times
         return print(json.dumps(memory(gpu, DISTILGPT2) if arguments.memory else timed(gpu)))
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.check_output(
@@ -143,10 +162,10 @@ def main():
         subprocess.run(["tar", "x", "-C", release], input=archive, check=True)
         rounds = range(1 if arguments.memory else arguments.rounds)
         runs = [[measured_in(folder, sys.argv[1:]) for folder in (ROOT, release)] for _ in rounds]
-    print(f"{'MB' if arguments.memory else 'µs':36}{'now':>10}{arguments.against:>10}")
+    print(f"{'MB' if arguments.memory else 'µs':36}{'now':>12}{arguments.against:>12}")
     for name in runs[0][0]:
         figures = (
-            f"{median(r[name] for r in own):10.1f}" if name in own[0] else f"{'-':>10}"
+            f"{median(r[name] for r in own):12.1f}" if name in own[0] else f"{'-':>12}"
             for own in zip(*runs, strict=True)
         )
         print(f"{name:36}{''.join(figures)}")

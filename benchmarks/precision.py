@@ -11,11 +11,13 @@ from pydoc_data.topics import topics
 
 import contenders
 import numpy as np
+import torch
 from compare import LARGE, race
 
 import vkcompute as vkc
 from vkcompute import nn, optim
 from vkcompute.optim import schedules
+from vkcompute.torch import AdamW
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[1] / "examples/characters.py")
 PRECISIONS = ("float32", "bfloat16", "int8")
@@ -60,14 +62,61 @@ def bytes_per_parameter(compute, state_dtype):
     return (compute.stats().bytes_allocated - before.bytes_allocated) / weights.size
 
 
+def recorded_gradients(steps):
+    """Of the model's larger tensors, along a run in float32."""
+    alphabet, tokens = np.unique(list("".join(topics.values())), return_inverse=True)
+    nn.manual_seed(0)
+    model, rng = EXAMPLE["Model"](len(alphabet)), np.random.default_rng(0)
+    optimizer = optim.AdamW(model.parameters(), 0.003)
+    for _ in range(steps):
+        batch = windows(tokens, rng, EXAMPLE["BATCH"])
+        optimizer.zero_grad()
+        nn.cross_entropy(model(batch[:, :-1]), batch[:, 1:]).backward()
+        optimizer.step()
+        yield [p.grad.numpy() for p in model.parameters() if p.size >= 4096 and p.size % 256 == 0]
+
+
+def path_of(make, gradients, dtype=torch.float32):
+    """All the weights after each step, from 0."""
+    params = [torch.zeros(g.shape, dtype=dtype, requires_grad=True) for g in gradients[0]]
+    optimizer, path = make(params, lr=1e-3, weight_decay=0), []
+    for own in gradients:
+        for p, g in zip(params, own, strict=True):
+            p.grad = torch.tensor(g, dtype=dtype)
+        optimizer.step()
+        path.append(torch.cat([p.detach().flatten() for p in params]).double().numpy())
+    return np.array(path)
+
+
+def show_errors(device, steps):
+    """Every optimizer gets the same gradients, and is compared with AdamW in float64."""
+    import bitsandbytes
+    import torchao.optim
+
+    gradients = [*recorded_gradients(steps)]
+    exact, norm = path_of(torch.optim.AdamW, gradients, torch.float64), np.linalg.norm
+    makers = {p: partial(AdamW, device=device, state_dtype=p) for p in PRECISIONS}
+    makers |= {"bitsandbytes": bitsandbytes.optim.AdamW8bit, "torchao": torchao.optim.AdamW8bit}
+    print(f"{exact.shape[1]:,} weights\n{'':14}{'a step':>9}{'the end':>9}{'worst, in lr':>14}")
+    for name, make in makers.items():
+        with torch.compiler.set_stance("force_eager"):  # torchao would compile its step.
+            error = path_of(make, gradients) - exact
+        moves = np.diff(error, axis=0)
+        each, end = norm(moves) / norm(np.diff(exact, axis=0)), norm(error[-1]) / norm(exact[-1])
+        print(f"{name:14}{each:9.2%}{end:9.2%}{abs(moves).max() / 1e-3:14.2f}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
     parser.add_argument("--seeds", type=int, default=5, help="0 leaves out the training")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--errors", action="store_true", help="beside other 8-bit optimizers")
     arguments = parser.parse_args()
     compute = vkc.Compute(arguments.device)
+    if arguments.errors:
+        return show_errors(compute, arguments.steps)
     steps = {f"~{p}": partial(contenders.ours, compute.device, state_dtype=p) for p in PRECISIONS}
     seconds = race(
         {name.replace("~float", "float"): s for name, s in steps.items()}, LARGE, arguments.rounds

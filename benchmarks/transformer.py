@@ -6,6 +6,11 @@ import numpy as np
 
 from vkcompute import nn
 
+_MATRICES = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+_VECTORS = [(768,)] * 6 + [(2304,), (3072,)]
+GPT2_MATRICES = _MATRICES * 12
+GPT2_SHAPES = [(50257, 768), (1024, 768), *(_MATRICES + _VECTORS) * 12, (768,), (768,)]
+
 
 class Size(NamedTuple):
     layers: int

@@ -2,13 +2,14 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
-from vkcompute import optim
+from vkcompute import Compute, optim
 from vkcompute._kernels.update.numpy_loops import Blockwise
 from vkcompute._kernels.update.threads import _pool, shares
 
@@ -37,11 +38,24 @@ def test_the_number_of_threads_is_obeyed_and_changes_no_bit(monkeypatch):
         results.append(train("Adam", [300_001, 0, 5, 200_000], **EVERYTHING))
         optimizer = optim.SGD([parameter(normal(10**6), normal(10**6))], device="cpu")
         optimizer.step()
-        shares.append(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][0].threads)
+        shares.append(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][0].size)
     assert (results[0] == results[1], shares) == (True, [1, 3])
     monkeypatch.setenv("VKCOMPUTE_THREADS", "many")
     with pytest.raises(ValueError, match="VKCOMPUTE_THREADS"):
         train("Adam", [1])
+
+
+def test_steps_that_follow_at_once_and_threads_that_share_a_call_lose_no_chunk(monkeypatch):
+    monkeypatch.setenv("VKCOMPUTE_THREADS", "3")
+    tables, gradient = np.zeros((2, 2**19 + 1), np.float32), np.ones(2**19 + 1, np.float32)
+
+    def work(weights):
+        for step in range(200):
+            Compute("cpu").learning.sgd_update(weights, gradient, learning_rate=step)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, tables))
+    assert (tables == -sum(range(200))).all()
 
 
 def test_unaligned_memory_is_left_to_numpy():
@@ -80,7 +94,7 @@ def test_it_works_beside_torch_after_fork_and_at_exit():
 def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
     code = f"""{STEP}
     step()
-    print(len(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][1].stats.cache_hits))
+    print(len(optimizer._stepper._latest.step._ops[1]._compiled._batches[0][0].loop.stats.cache_hits))
     """
     for hits in "01":
         assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", hits]

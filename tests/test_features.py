@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import INCREMENT, ROOT, assert_close, normal, run, run_python
+from helpers import EVERYTHING, INCREMENT, ROOT, assert_close, normal, run, run_python, snapshot
 from shapes import bare
 
 import vkcompute as vkc
@@ -166,3 +166,28 @@ def test_one_variable_forces_bare_vulkan_1_1(gpu):
     output = run_python(code, VKCOMPUTE_DEVICE=gpu.device, VKCOMPUTE_BARE=1).stdout
     assert output.startswith(f"[0.5 1.5] 4 {VERSION_1_1}\n")
     assert output.count("features: ") == output.count("features: none") > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "state_dtype"),
+    [
+        ("Adam", np.float32, "int8"),
+        ("Adam", np.float16, "bfloat16"),
+        ("LAMB", np.float32, "float32"),
+        ("Adafactor", np.float32, "float32"),
+    ],
+)
+def test_wide_loads_change_no_bit(gpu, monkeypatch, name, dtype, state_dtype):
+    def trained():
+        p = gpu.array(normal((301, 444)), dtype)
+        optimizer = vkc.optim.get(name, [p], state_dtype=state_dtype, **EVERYTHING)
+        with gpu.profile() as kernels:
+            for step in range(3):
+                optimizer.step(gradients=[gpu.array(normal(p.shape, step), dtype)])
+        return any(kernel.endswith("-wide") for kernel in kernels), snapshot(optimizer)
+
+    is_wide, bits = trained()
+    if not is_wide:
+        pytest.skip("only a software driver with 64-bit integers has them")
+    monkeypatch.setattr("vkcompute._kernels.update.tables.WIDE_SHADERS", ())
+    assert trained() == (False, bits)

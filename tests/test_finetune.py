@@ -77,6 +77,7 @@ def at_step(monkeypatch, number, action):
     [
         ("vulkan", "llama", ["--dropout", 0.1, "--gradient-checkpointing"]),
         ("cpu", "gpt2", ["--full"]),
+        ("cpu", "llama", ["--full", "--minimize"]),
         ("cpu", "qwen3", ["--quantize", "nf4", "--precision", "float16"]),
     ],
     indirect=["backend"],
@@ -123,6 +124,16 @@ def test_a_run_that_is_stopped_or_killed_resumes_exactly(
     assert "lost its result" in train(status=1)
 
 
+def test_minimize_trains_as_full_does_but_for_the_clipping(finetune, model, maths, tmp_path):
+    flags = "--full", "--steps", 4, "--learning-rate", 1e-3
+    finetune(model, *flags, device=maths.device, out="plain")
+    finetune(model, *flags, "--minimize", device=maths.device)
+    for name in ("loss", "grad_norm"):
+        own, plain = (column(tmp_path / out, name) for out in ("out", "plain"))
+        assert own[0] == pytest.approx(plain[0], 1e-5)
+        np.testing.assert_allclose(own, plain, 0.03)
+
+
 def test_the_loss_is_pefts_whatever_the_micro_batches(finetune, model, tmp_path):
     """With one step to an epoch, step n's loss is that of all the targets after n − 1 steps."""
     flags = "--batch-size", 24, "--held-out", "rows.jsonl"
@@ -161,6 +172,8 @@ def test_other_results_are_never_overwritten(finetune, command, model, tmp_path,
         ([], dict(out="rows.jsonl"), "is a file"),
         ([], dict(data="absent.csv"), "absent.csv"),
         (["--full", "--rank", 2], {}, "--rank is for LoRA"),
+        (["--minimize"], {}, "only with --full"),
+        (["--full", "--minimize", "--precision", "float16"], {}, "needs --precision float32"),
         (["--max-length", 513], {}, "takes up to 512"),
     ]:
         assert message in finetune(copy, "--steps", 2, *flags, status=1, **options)
@@ -199,6 +212,7 @@ def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, mod
     )
     assert "add --quantize nf4." in dry_run("--max-memory", 8, status=1)
     assert "leave out --full." in dry_run("--max-memory", 24, "--full", status=1)
+    assert "add --minimize." in dry_run("--max-memory", 55, "--full", status=1)
     assert "smaller model" in dry_run("--max-memory", 4, status=1)
     assert not (tmp_path / "out").exists()
 
@@ -209,6 +223,7 @@ def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, mod
         ("llama", []),
         ("qwen3", ["--quantize", "nf4", "--gradient-checkpointing"]),
         ("gpt2", ["--full"]),
+        ("llama", ["--full", "--minimize"]),
         ("llama", ["--precision", "float16", "--targets", "q_proj,v_proj"]),
     ],
 )

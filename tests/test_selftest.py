@@ -7,6 +7,7 @@ from vkcompute._cli import selftest as _selftest
 from vkcompute._cli.candidates import WORKLOADS
 from vkcompute._cli.main import main
 from vkcompute._engine.vulkan import VulkanBackend
+from vkcompute._kernels.update.tables import LOADS
 from vkcompute._vulkan.pipelines import Pipelines
 from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY
 
@@ -22,6 +23,8 @@ def test_it_passes_and_runs_every_shipped_shader(gpu, capsys, monkeypatch):
     assert [check for check in report["checks"] if not check["passed"]] == []
     assert (status, report["passed"], report["device"]["name"]) == (0, True, gpu.name)
     unused = {path.stem for path in SHIPPED_DIRECTORY.glob("*.spv")} - used
+    if "64 bits" not in gpu._backend.usable(LOADS):
+        unused = {name for name in unused if not name.endswith("-wide")}
     assert all(name.startswith(("matmul-", "attention")) for name in unused)  # for other devices
     names = {check["name"] for check in report["checks"]}
     for choice in WORKLOADS:

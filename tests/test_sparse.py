@@ -196,6 +196,19 @@ def test_the_work_does_not_grow_with_the_table(gpu, spy, name):
     assert work(1000) == work(100_000)
 
 
+@pytest.mark.any_driver
+def test_a_table_in_several_blocks_is_not_copied(narrowed, description, spy):
+    compute = narrowed(**SHAPES["tiny and discrete"](description))
+    table, copies = table_on(compute, 60_000), spy("vkCmdCopyBuffer")
+    compute.synchronize()
+    copies.clear()
+    optim.SGD(table.parameters()).minimize(table([5, 59_000]).sum())
+    compute.synchronize()
+    assert (
+        sum(own[4][i].size for _, own in copies for i in range(own[3])) < table.weight.nbytes / 20
+    )
+
+
 @pytest.mark.parametrize("first", ["sparse", "dense"])
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_table_that_is_also_used_whole_gets_a_dense_gradient(maths, first, passes):

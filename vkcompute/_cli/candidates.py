@@ -17,7 +17,7 @@ from .._engine.vulkan import VulkanBackend
 from .._kernels import attention, matmul
 from .._kernels.tuning import Choice
 from .._kernels.update.tables import LOADS, UPDATE
-from ..optim import AdamW
+from ..optim import LAMB, Adafactor, AdamW
 from .checks import Check
 
 # It makes its arrays, and returns a function that does the work on them. The number is a size:
@@ -64,12 +64,27 @@ def _attention(has_autocast: bool) -> Workload:
 
 
 def _update(compute: Compute, size: int) -> Callable[[], list[Array]]:
-    sizes = [[3, 140_001], [2**21] + [768] * 20, [2**23] * 3 + [2**19] * 20 + [768] * 50][size]
+    sizes = [[3, 70_001], [2**21] + [768] * 20, [2**23] * 3 + [2**19] * 20 + [768] * 50][size]
     weights, gradients = ([_random(compute, n) for n in sizes] for _ in range(2))
     optimizer = AdamW(weights, max_grad_norm=1.0)
 
     def step() -> list[Array]:
         optimizer.step(gradients=gradients)
+        return weights
+
+    return step
+
+
+def _loads(compute: Compute, size: int) -> Callable[[], list[Array]]:
+    if size:
+        return _update(compute, size)
+    weights, gradient = [_random(compute, 301, 444) for _ in range(3)], _random(compute, 301, 444)
+    pairs = zip((AdamW, LAMB, Adafactor), weights, strict=True)
+    optimizers = [cls([own], max_grad_norm=1.0) for cls, own in pairs]
+
+    def step() -> list[Array]:
+        for optimizer in optimizers:
+            optimizer.step(gradients=[gradient])
         return weights
 
     return step
@@ -84,7 +99,7 @@ WORKLOADS: dict[Choice[Any], Workload] = {
     attention.ATTENTION: _attention(has_autocast=False),
     attention.AUTOCAST_ATTENTION: _attention(has_autocast=True),
     UPDATE: _update,
-    LOADS: _update,
+    LOADS: _loads,
 }
 
 

@@ -59,7 +59,7 @@ def _plan(
             _add_to_rows(plan, axes[2:], operands, offsets)
             continue
         longest = [] if isinstance(op, Gather) else _longest_for_links(plan, outer, op.unique)
-        for part in slices(plan, axes, operands, offsets, longest):
+        for part in slices(plan, axes, operands, offsets, longest, is_sparse=True):
             if isinstance(op, Gather):
                 _dispatch(plan, _GATHER, axes, part, operands, None)
             else:

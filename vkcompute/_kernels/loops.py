@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf
 from operator import mul
 from typing import TYPE_CHECKING, NamedTuple
@@ -65,19 +66,21 @@ def slices(
     longest: Sequence[float] = (),
     targets: Sequence[int] = (0,),
     cuttable: int | None = None,
+    is_sparse: bool = False,
 ) -> Iterator[Slice]:
     """Dispatch each slice before taking the next.
 
-    `targets` are the operands that are written. Only the first `cuttable` axes are cut.
+    `targets` are the operands that are written. Only the first `cuttable` axes are cut. If the
+    work `is_sparse`, more slices are worth it to keep the copies of an operand short.
     """
     whole = [axis.length for axis in axes]
     operands = [
         x._replace(offset=offset, strides=tuple(axis.strides[i] for axis in axes))
         for i, (x, offset) in enumerate(zip(operands, offsets, strict=True))
     ]
-    for corner, shape in _cuts(
-        axes, [plan.capacity(x, whole) for x in operands], longest, cuttable
-    ):
+    large = [(x, most) for x in operands if (most := plan.capacity(x, whole)) < inf]
+    next_cut = partial(_next_cut, large, plan.gpu.largest_binding, longest, cuttable, is_sparse)
+    for corner, shape in _cuts(whole, next_cut):
         part, copies_back = Slice(corner, shape, [], []), []
         for index, (slot, type_, offset, strides) in enumerate(operands):
             first = offset + sum(map(mul, corner, strides))
@@ -97,39 +100,53 @@ def slices(
 
 
 def _cuts(
-    axes: Sequence[Axis],
-    capacities: Sequence[float],
-    longest: Sequence[float],
-    cuttable: int | None,
+    whole: list[int], next_cut: Callable[[list[int], list[int]], tuple[int, int] | None]
 ) -> Iterator[tuple[Shape, Shape]]:
-    """The corner and shape of each slice, in order. Cuts keep vec4s whole where they can.
-
-    In a slice, no operand's extent exceeds its capacity, and no axis is longer than allowed.
-    """
-    strides = list(zip(*(axis.strides for axis in axes), strict=True))
-    waiting = [([0] * len(axes), [axis.length for axis in axes])]
+    """The corner and shape of each slice, in order."""
+    waiting = [([0] * len(whole), whole.copy())]
     while waiting:
         corner, shape = waiting.pop()
-        axis = _axis_to_cut(shape, strides, capacities, longest, cuttable)
-        if axis is None:
+        if (found := next_cut(corner, shape)) is None:
             yield tuple(corner), tuple(shape)
             continue
-        cut = -(-shape[axis] // 8) * 4 if shape[axis] > 4 else shape[axis] // 2
-        later = corner.copy(), shape.copy()
+        (axis, cut), later = found, (corner.copy(), shape.copy())
         later[0][axis] += cut
         later[1][axis] -= cut
         shape[axis] = cut
         waiting += [later, (corner, shape)]
 
 
-def _axis_to_cut(
-    shape: list[int],
-    strides: list[Shape],
-    capacities: Sequence[float],
+def _next_cut(
+    large: Sequence[tuple[Strided, float]],
+    block_bytes: int,
     longest: Sequence[float],
     cuttable: int | None,
-) -> int | None:
-    for own, most in zip(strides, capacities, strict=True):
-        if most < inf and extent(shape, own) > most:
-            return max(range(len(shape))[:cuttable], key=lambda axis: (shape[axis] - 1) * own[axis])
-    return next((axis for axis, most in enumerate(longest) if shape[axis] > most), None)
+    is_sparse: bool,
+    corner: list[int],
+    shape: list[int],
+) -> tuple[int, int] | None:
+    """An axis, and where to cut it. Cuts keep vec4s whole where they can.
+
+    `large` has the operands that fill several blocks, each with its capacity. What straddles two
+    blocks has to be copied, so a cut goes to the end of a block if that saves enough.
+    """
+    for x, capacity in large:
+        first, size = x.offset + sum(map(mul, corner, x.strides)), extent(shape, x.strides)
+        block = x.type.elements_in(block_bytes)
+        if (room := block - first % block) >= size and x.type.block_elements == 1:
+            continue
+        axis = max(range(len(shape))[:cuttable], key=lambda i: (shape[i] - 1) * x.strides[i])
+        length, stride = shape[axis], x.strides[axis]
+        line = size - (length - 1) * stride
+        if line <= stride and length > 4 and x.type.block_elements == 1:
+            cut = max(0, (room - line) // stride + 1) // 4 * 4
+            if is_sparse or cut * stride >= room or (size > capacity and 2 * cut >= length):
+                return axis, max(4, cut)
+        if size > capacity:
+            return axis, _half(length)
+    too_long = (axis for axis, most in enumerate(longest) if shape[axis] > most)
+    return next(((axis, _half(shape[axis])) for axis in too_long), None)
+
+
+def _half(length: int) -> int:
+    return -(-length // 8) * 4 if length > 4 else length // 2

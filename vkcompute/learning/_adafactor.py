@@ -50,12 +50,7 @@ def adafactor(
         own = row * column
     if variance is not None:
         own = variance + s.rate * (g * g - variance)
-    return (
-        g / np.sqrt(np.maximum(own, s.epsilon1 * s.epsilon1)),
-        row,
-        column,
-        own if variance is not None else None,
-    )
+    return g / np.sqrt(np.maximum(own, s.epsilon1 * s.epsilon1)), row, column, own
 
 
 def _step_size(s: AdafactorScalars, w_size: float, u_size: float) -> float:

@@ -37,6 +37,7 @@ from ._direct_calls import (
 from ._sgd_rule import SGD, Results, Values, plain_sgd
 
 _MOST_IN_A_STACK = 2**24  # elements. The scratch memory is that of a few stacks.
+_MOST_STEPS_ON_A_GRAM = 3  # Each multiplies its rounding errors by about 12.
 
 
 class MuonMomentumScalars(NamedTuple):
@@ -104,16 +105,35 @@ def _stacks(stages: Stages, weights: Sequence[Any]) -> Iterator[list[int]]:
         yield from (tensors[first::parts] for first in range(parts))
 
 
-def _product(
-    a: Array, b: Array, *bias: Array, into: Array | None = None, scale: float = 1
-) -> Array:
+def _product(a: Array, b: Array, into: Array | None = None, scale: float = 1) -> Array:
+    """It ignores the batch, so that `minimize`, whose stacks are smaller, gets the same bits."""
     backend = backend_of(a)
-    result = tensor_of(into) if into is not None else empty(backend, (*a.shape[:2], b.shape[2]))
-    op = Matmul(
-        scale, ignores_batch=True
-    )  # so that `minimize`, with smaller stacks, has the same bits
-    backend.launch(op, [result], [tensor_of(x) for x in (a, b, *bias)])
+    result = empty(backend, (*a.shape[:2], b.shape[2])) if into is None else tensor_of(into)
+    backend.launch(Matmul(scale, ignores_batch=True), [result], [tensor_of(a), tensor_of(b)])
     return wrap(result)
+
+
+def _square(x: Array) -> Array:
+    """XXᵀ, which on the CPU takes half the time of another product."""
+    x = narrowed(x, mode.autocast)
+    return _product(x, x.swapaxes(1, 2))
+
+
+def _factor(gram: Array, s: Any, diagonal: Array, steps: int) -> Array:
+    """What these steps multiply X by. It follows from XXᵀ alone, which may be much smaller."""
+
+    def polynomial() -> Array:
+        return apply(MULTIPLY_ADD, _square(gram), s.c, apply(MULTIPLY_ADD, gram, s.b, diagonal))
+
+    total = latest = polynomial()
+    for _ in range(1, steps):
+        gram = _product(_square(latest), gram)
+        total = _product(latest := polynomial(), total)
+    return narrowed(total, mode.autocast)
+
+
+def _is_in(x: Array, stack: Array) -> bool:
+    return tensor_of(x).storage is tensor_of(stack).storage
 
 
 def _diagonal(numbers: Array, size: int) -> Array:
@@ -127,22 +147,21 @@ def _diagonal(numbers: Array, size: int) -> Array:
 
 def _orthogonalize(stack: Array, scalars: MuonScalars, steps: int, scale: float) -> None:
     """In place, by Newton and Schulz's iteration. Each scalar has a number for each matrix."""
-    s, (_, rows, columns), type_ = cast(Any, scalars), stack.shape, mode.autocast
+    s, (_, rows, columns) = cast(Any, scalars), stack.shape
     norms = maximum(square_root(apply(MULTIPLY, stack, stack, over=(1, 2))), s.epsilon)
     run(Elementwise(DIVIDE, scale=1 if steps else scale), tensor_of(stack), stack, norms)
-    x, a, b = stack, _diagonal(s.a, min(rows, columns)), _diagonal(s.b, min(rows, columns))
-    for left in reversed(range(steps)):
-        x = narrowed(x, type_)
-        flipped = x.swapaxes(1, 2)
-        gram = _product(flipped, x) if rows > columns else _product(x, flipped)
-        inner = narrowed(apply(MULTIPLY_ADD, gram, s.c, b), type_)
-        polynomial = narrowed(_product(narrowed(gram, type_), inner, a), type_)
-        del gram, inner, flipped
-        is_free = tensor_of(x).storage is not tensor_of(stack).storage
-        factors = (x, polynomial) if rows > columns else (polynomial, x)
-        x = _product(*factors, into=stack if is_free else None, scale=1 if left else scale)
-        del factors, polynomial
-    if tensor_of(x).storage is not tensor_of(stack).storage:
+    x, diagonal, is_tall = stack, _diagonal(s.a, min(rows, columns)), rows > columns
+    is_oblong = max(rows, columns) >= 2 * min(rows, columns)
+    at_once = _MOST_STEPS_ON_A_GRAM if is_oblong and mode.autocast is None else 1
+    for left in range(steps, 0, -at_once):
+        x = narrowed(x, mode.autocast)
+        factor = _factor(
+            _square(x.swapaxes(1, 2) if is_tall else x), s, diagonal, min(left, at_once)
+        )
+        into = None if _is_in(x, stack) else stack
+        x = _product(*(x, factor) if is_tall else (factor, x), into, 1 if left > at_once else scale)
+        del factor
+    if not _is_in(x, stack):
         backend_of(x).copy(tensor_of(x), tensor_of(stack))
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from types import ModuleType
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._base.dtypes import DType, HostArray, element_type
 from .rule import GRADIENTS, MASKS, STATES, WEIGHTS, Columns, Rule, TensorFlags
-from .threads import run_together, shares
+from .threads import Team
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
@@ -50,17 +50,15 @@ def _formats(arrays: Sequence[Any]) -> tuple[str | None, ...] | None:
     return tuple(None if a is None else _name(a.dtype) for a in arrays)
 
 
-class _Batch:
-    """The chunks of the tensors that have the same operands."""
-
-    def __init__(self, sizes: dict[int, int]) -> None:
-        whole = np.array([(tensor, 0, n) for tensor, n in sizes.items()], np.int64)
-        counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
-        self.chunks = chunks = np.repeat(whole, counts, axis=0)  # each a tensor, a start and a stop
-        position = np.arange(len(chunks)) - np.repeat(counts.cumsum() - counts, counts)
-        chunks[:, 1] = position * _CHUNK_ELEMENTS
-        chunks[:, 2] = np.minimum(chunks[:, 2], chunks[:, 1] + _CHUNK_ELEMENTS)
-        self.threads = len(shares(chunks[:, 2] - chunks[:, 1]))
+def _chunks(sizes: dict[int, int]) -> HostArray:
+    """Of these tensors. Each is a tensor, a start and a stop."""
+    whole = np.array([(tensor, 0, n) for tensor, n in sizes.items()], np.int64)
+    counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
+    chunks = np.repeat(whole, counts, axis=0)
+    position = np.arange(len(chunks)) - np.repeat(counts.cumsum() - counts, counts)
+    chunks[:, 1] = position * _CHUNK_ELEMENTS
+    chunks[:, 2] = np.minimum(chunks[:, 2], chunks[:, 1] + _CHUNK_ELEMENTS)
+    return chunks
 
 
 class Compiled:
@@ -82,7 +80,7 @@ class Compiled:
         facts = zip(columns[WEIGHTS], flags, strict=True)
         self._tensors = np.array([(x.size, *(1, 1, *x.shape)[-2:], *own) for x, own in facts], "i8")
         self.rest: list[int] = []
-        self._batches: list[tuple[_Batch, Any]] = []
+        self._batches: list[tuple[Team, HostArray]] = []  # each with the tensors of its chunks
         for formats, members in sizes.items():
             loop = None
             if formats and (loops := find_loops()):
@@ -91,18 +89,18 @@ class Compiled:
                 else:
                     loop = loops.squares_loop(formats[GRADIENTS], bool(formats[MASKS]))
             if loop:
-                self._batches.append((_Batch(members), loop))
+                chunks = _chunks(members)
+                team = Team(loop, chunks[:, 2] - chunks[:, 1], chunks, self._tensors)
+                self._batches.append((team, chunks[:, 0]))
             else:
                 self.rest += members
 
     def _sums(self, columns: Columns, table: HostArray, roots: HostArray, count: int) -> HostArray:
         """So many for each tensor. Those of the tensors in `rest` are 0."""
         totals, ids = np.zeros((count, len(roots))), _ids(columns)
-        for batch, loop in self._batches:
-            chunks, sums = batch.chunks, np.empty((len(batch.chunks), count))
-            work = partial(loop, chunks, self._tensors, ids, table, roots, sums.reshape(-1))
-            run_together(work, batch.threads)
-            totals += [np.bincount(chunks[:, 0], own, len(roots)) for own in sums.T]
+        for team, tensors in self._batches:
+            sums = team.run(ids, table, roots, np.empty(count * len(tensors))).reshape(-1, count)
+            totals += [np.bincount(tensors, own, len(roots)) for own in sums.T]
         return totals.T
 
     def norms(self, columns: Columns, table: HostArray) -> HostArray:
@@ -115,9 +113,8 @@ class Compiled:
         self, columns: Columns, table: HostArray, roots: HostArray, step_sizes: HostArray
     ) -> None:
         ids = _ids(columns)
-        for batch, loop in self._batches:
-            work = partial(loop, batch.chunks, self._tensors, ids, table, roots, step_sizes)
-            run_together(work, batch.threads)
+        for team, _ in self._batches:
+            team.run(ids, table, roots, step_sizes)
 
 
 def _ids(columns: Columns) -> HostArray:

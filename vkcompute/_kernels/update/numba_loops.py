@@ -31,9 +31,12 @@ from .numba_pointers import (
     address,
     as_integers,
     data,
+    fetch_ahead,
     inlined,
     moved,
+    read_atomically,
     scratch,
+    write_atomically,
 )
 from .rule import (
     AVERAGES,
@@ -46,6 +49,7 @@ from .rule import (
     CommonScalars,
     Rule,
 )
+from .threads import DONE, GONE, HELPING, LINGERING, STARTING, TAKEN
 
 Loop = Callable[..., bool]
 
@@ -55,29 +59,43 @@ _INLINED = number_formats, random, numba_formats, numba_pointers
 _WHOLE_CHUNK = 2**30
 _F32, _I32 = np.float32, np.int32
 
-# loop(chunks, tensors, ids, rows, roots, numbers, progress) takes chunks until none is left, so any
-# number of threads may call it. It returns whether all are done. compiled.py makes the first three
-# arguments. `numbers` are the chunks' sums, or the tensors' step sizes.
+# loop(chunks, tensors, ids, rows, roots, numbers, progress, role) is run by a `Team`, and returns
+# whether all the chunks are done. `numbers` are the chunks' sums, or the tensors' step sizes.
 _TABLES = *[types.int64[:, ::1]] * 2, types.uintp[:, ::1], types.float32[:, ::1]
-_SIGNATURE = types.boolean(*_TABLES, *[types.float64[::1]] * 2, types.int64[::1])
-_TAKEN, _DONE = range(2)  # the counts of chunks in `progress`
-_MOST_AT_ONCE, _FEWEST_AT_ONCE = 256, 4
-_SPINS = 5000  # some tens of microseconds, which is less than to sleep and be woken
+_SIGNATURE = types.boolean(*_TABLES, *[types.float64[::1]] * 2, types.int64[::1], types.int64)
+_MOST_AT_ONCE, _FEWEST_AT_ONCE = 256, 4  # chunks
+_SPINS = 400_000  # about 0.2 ms, or a few times what it takes to sleep and be woken
 
 
 @inlined
-def _next_run(progress: Any, count: int, finished: int) -> tuple[int, int]:
+def _next_run(progress: Any, count: int, finished: int, role: int) -> tuple[int, int]:
     """The first and the end of this thread's next chunks. Runs get shorter toward the end."""
-    add_atomically(progress, _DONE, finished)
-    length = min(max((count - progress[_TAKEN]) // 32, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
-    first = min(add_atomically(progress, _TAKEN, length), count)
-    return first, min(first + length, count)
+    add_atomically(progress, DONE, finished)
+    for _ in range(_SPINS if role == LINGERING else 1):
+        left = count - read_atomically(progress, TAKEN)
+        if left > 0:
+            length = min(max(left // 32, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+            first = add_atomically(progress, TAKEN, length)
+            if first < count:
+                return first, min(first + length, count)
+    return count, count
 
 
 @inlined
-def _all_done(progress: Any, count: int) -> bool:
+def _first_run(progress: Any, count: int, role: int) -> tuple[int, int]:
+    if role == STARTING:
+        write_atomically(progress, DONE, 0)
+        write_atomically(progress, TAKEN, 0)  # This lets the helpers in.
+    return _next_run(progress, count, 0, role)
+
+
+@inlined
+def _all_done(progress: Any, count: int, role: int) -> bool:
+    if role >= HELPING:
+        add_atomically(progress, GONE, 1)
+        return False
     for _ in range(_SPINS):  # noqa: SIM110
-        if add_atomically(progress, _DONE, 0) == count:
+        if read_atomically(progress, DONE) == count:
             return True
     return False
 
@@ -108,9 +126,16 @@ def squares_loop(gradient_format: str, masked: bool) -> Loop:
     stored_type, decode, *_ = ACCESS[gradient_format]
 
     def sum_squares(
-        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, sums: Any, progress: Any
+        chunks: Any,
+        tensors: Any,
+        ids: Any,
+        rows: Any,
+        roots: Any,
+        sums: Any,
+        progress: Any,
+        role: int,
     ) -> bool:
-        first, end = _next_run(progress, len(chunks), 0)
+        first, end = _first_run(progress, len(chunks), role)
         while first < end:
             for chunk in range(first, end):
                 tensor, start, stop = chunks[chunk]
@@ -125,8 +150,8 @@ def squares_loop(gradient_format: str, masked: bool) -> Loop:
                         g = g if mask[i] else np.float64(0)
                     total += g * g
                 sums[chunk] = total
-            first, end = _next_run(progress, len(chunks), end - first)
-        return _all_done(progress, len(chunks))
+            first, end = _next_run(progress, len(chunks), end - first, role)
+        return _all_done(progress, len(chunks), role)
 
     return _compiled(sum_squares, (gradient_format, masked), fastmath={"reassoc"})
 
@@ -164,7 +189,14 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
 
     # The tests of the constants above are compiled away.
     def update(
-        chunks: Any, tensors: Any, ids: Any, rows: Any, roots: Any, numbers: Any, progress: Any
+        chunks: Any,
+        tensors: Any,
+        ids: Any,
+        rows: Any,
+        roots: Any,
+        numbers: Any,
+        progress: Any,
+        role: int,
     ) -> bool:
         a_buffer, b_buffer = scratch(), scratch()
         a_levels, b_levels, c_levels = (
@@ -172,7 +204,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
             as_integers(b_buffer),
             as_integers(scratch()),
         )
-        first, end = _next_run(progress, len(chunks), 0)
+        first, end = _first_run(progress, len(chunks), role)
         chunk = first
         while chunk < end:
             tensor, start, stop = chunks[chunk]
@@ -180,6 +212,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
             s = CommonScalars(*to_fixed_tuple(rows[row], COMMON_SCALARS))
             scalars = scalars_type(*to_fixed_tuple(rows[row, COMMON_SCALARS:], scalar_count))
             root, own = _F32(roots[tensor]), ids[:, tensor]
+            is_treated = (s.gradient_factor, root, s.max_value, s.l2) != (1, 1, np.inf, 0)
             step_size = _F32(0 if measures else numbers[tensor])
             w_squares = u_squares = counted = _F32(0)
             if not by_blocks and not measures:
@@ -219,15 +252,23 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                     block_noise(noise + block, c_key),
                 )
                 a_top = b_top = c_top = _I32(0)
+                if by_blocks:  # These loops are too long for the processor to look ahead itself.
+                    fetch_ahead(gradient), fetch_ahead(weights)
+                    if has_a and not factored:
+                        fetch_ahead(state_a)
+                    if has_b and not factored:
+                        fetch_ahead(state_b)
 
                 for i in range(n):
                     old_w = decode_w(weights[i], 0)
                     old_a = decode_a(state_a[i], a_scale) if has_a else None
                     old_b = decode_b(state_b[i], b_scale) if has_b else None
                     old_c = decode_c(state_c[i], c_scale) if has_c else None
-                    g = decode_g(gradient[i], 0) * s.gradient_factor * root * root
-                    g = s.max_value if g > s.max_value else -s.max_value if g < -s.max_value else g
-                    g = g + s.l2 * old_w if s.l2 != 0 else g
+                    g = decode_g(gradient[i], 0)
+                    if is_treated:
+                        g, limit = g * s.gradient_factor * root * root, s.max_value
+                        g = limit if g > limit else -limit if g < -limit else g
+                        g = g + s.l2 * old_w if s.l2 != 0 else g
                     w = old_w if gives_direction else old_w * s.shrink
                     if no_state:
                         w = apply(scalars, w, g)
@@ -307,9 +348,9 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                     stored[i] = 0
             chunk += 1
             if chunk == end:
-                first, end = _next_run(progress, len(chunks), end - first)
+                first, end = _next_run(progress, len(chunks), end - first, role)
                 chunk = first
-        return _all_done(progress, len(chunks))
+        return _all_done(progress, len(chunks), role)
 
     if rule.source is None:
         sums: dict[str, Any] = dict(fastmath={"reassoc"}) if measures else {}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
@@ -43,17 +44,59 @@ def moved(context: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), generate
 
 
+def _place(context: Any, builder: Any, counts: Any, arguments: Any) -> Any:
+    first = context.make_array(counts)(context, builder, arguments[0]).data
+    return builder.gep(first, [arguments[1]])
+
+
 @intrinsic
 def add_atomically(context: Any, counts: Any, index: Any, amount: Any) -> Any:
     """To one of an array of int64. Returns its value before."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = context.make_array(counts)(context, builder, arguments[0]).data
-        return builder.atomic_rmw(
-            "add", builder.gep(first, [arguments[1]]), arguments[2], "seq_cst"
-        )
+        place = _place(context, builder, counts, arguments)
+        return builder.atomic_rmw("add", place, arguments[2], "seq_cst")
 
     return types.int64(counts, types.int64, types.int64), generate
+
+
+@intrinsic
+def read_atomically(context: Any, counts: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(_place(context, builder, counts, arguments), "seq_cst", 8)
+
+    return types.int64(counts, types.int64), generate
+
+
+@intrinsic
+def write_atomically(context: Any, counts: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store_atomic(
+            arguments[2], _place(context, builder, counts, arguments), "seq_cst", 8
+        )
+
+    return types.void(counts, types.int64, types.int64), generate
+
+
+@intrinsic
+def fetch_ahead(context: Any, pointer: Any) -> Any:
+    """Asks for a later block of elements, so that memory is busy while this one is worked on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, word = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address], kind)
+        first, size = (
+            builder.bitcast(arguments[0], address),
+            SCALED_BLOCK * pointer.dtype.bitwidth // 8,
+        )
+        reading, to_level_2, as_data = word(0), word(2), word(1)
+        for offset in range(2 * size, 3 * size, CACHE_LINE):
+            builder.call(
+                prefetch, [builder.gep(first, [word(offset)]), reading, to_level_2, as_data]
+            )
+
+    return types.void(pointer), generate
 
 
 @intrinsic

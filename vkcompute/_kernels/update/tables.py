@@ -106,7 +106,7 @@ def _geometries(description: Description) -> dict[str, Candidate[_Geometry]]:
 
 
 class _AdamStep(SingleUse):
-    """The trial of wide loads. It takes a row of hyperparameters, and g, w, m and v as four rows."""
+    """The trial of wide loads. It takes hyperparameters, and g, w, m and v as four rows."""
 
     data = None
 

@@ -6,16 +6,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..._base.dtypes import HostArray
+
 # A smaller share is done sooner than a thread wakes up.
 _SHARE_ELEMENTS = 2**17
 _MOST_THREADS = 256
+_MOST_TO_LINGER_FOR = 2**21  # elements. Beside more, a thread's time to wake counts for little.
+TAKEN, DONE, GONE = range(3)  # a team's counts of chunks, and of helpers that have left
+_ALL_TAKEN = 2**62
+STARTING, WAITING, HELPING, LINGERING = range(4)  # what a thread calls a team's loop for
 
 
 def thread_count() -> int:
@@ -47,14 +53,44 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_together(loop: Callable[[Any], bool], threads: int) -> None:
-    """Of a compiled loop, which takes its own share. A thread that wakes late finds nothing left."""
-    progress = np.zeros(2, np.int64)
-    with suppress(RuntimeError):  # The system has no thread to give, or the interpreter is exiting.
-        for _ in range(1, threads):
-            _pool().submit(loop, progress)
-    while not loop(progress):
-        time.sleep(0)
+class Team:
+    """The threads of a compiled loop, each of which takes chunks as it comes free.
+
+    Nobody waits for a thread to wake. As in OpenMP, helpers spin for a moment after short work,
+    in case there is more. So the loop's arguments are arrays that are refilled for each run.
+    """
+
+    def __init__(self, loop: Callable[..., bool], sizes: HostArray, *constants: HostArray) -> None:
+        """`sizes` are those of the chunks."""
+        self.loop, self.size, self._constants = loop, len(shares(sizes)), constants
+        self._role = LINGERING if sizes.sum() <= _MOST_TO_LINGER_FOR else HELPING
+        self._arguments: list[HostArray] = []
+        self._progress = np.array([_ALL_TAKEN, 0, 0], np.int64)
+        self._sent = 0
+        self._lock = threading.Lock()  # Prepared direct calls are shared by the program's threads.
+
+    def run(self, *given: HostArray) -> HostArray:
+        """Returns what the loop has left in the last of its arguments."""
+        if self.size == 1 or not self._lock.acquire(blocking=False):
+            self.loop(*self._constants, *given, np.zeros(3, np.int64), STARTING)
+            return given[-1]
+        try:
+            self._arguments = self._arguments or [*map(np.empty_like, given)]
+            for own, values in zip(self._arguments, given, strict=True):
+                own[...] = values
+            loop = partial(self.loop, *self._constants, *self._arguments, self._progress)
+            present = self._sent - int(self._progress[GONE]) if self._role == LINGERING else 0
+            with suppress(RuntimeError):  # The system has no thread to give, or Python is exiting.
+                for _ in range(1 + present, self.size):
+                    _pool().submit(loop, self._role)
+                    self._sent += 1
+            role = STARTING
+            while not loop(role):
+                role = WAITING
+                time.sleep(0)
+            return self._arguments[-1].copy()
+        finally:
+            self._lock.release()
 
 
 def run_shares(work: Callable[[int, int], None], shares: list[tuple[int, int]]) -> None:
