@@ -120,7 +120,7 @@ def test_check_notices_stale_spirv_without_a_compiler(tmp_path):
     result = check()
     assert result.returncode == 1
     named = set(re.findall(r"([\w-]+)\.spv", result.stderr))
-    assert named == {"adam-update", "affect-adam", "sgd", "old"}
+    assert named == {"adam-update", "adam-update-wide", "affect-adam", "sgd", "old"}
     require(shutil.which("spirv-val"), "spirv-val")
     run(sys.executable, script)
     assert check().returncode == 0

@@ -12,6 +12,8 @@ from .indexing import checked_positions, on_axis, scatter, take
 from .joining import concatenate
 from .operands import arrays, converted
 
+_NO_ARITHMETIC = "a sparse gradient takes no arithmetic; use its .values, or its .numpy()"
+
 
 class SparseGradient(NamedTuple):
     """`values[i]` adds to row `indices[i]` of a gradient that is otherwise 0. Rows may repeat.
@@ -37,15 +39,15 @@ class SparseGradient(NamedTuple):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return self.numpy().astype(dtype or self.values.dtype, copy=False)
 
+    # A tuple would repeat itself, or join the other.
     def __mul__(self, other: object) -> NoReturn:
-        """A tuple would repeat itself, or join the other."""
-        raise TypeError("a sparse gradient takes no arithmetic; use its .values, or its .numpy()")
+        raise TypeError(_NO_ARITHMETIC)
 
     def __rmul__(self, other: object) -> NoReturn:
-        self * other
+        raise TypeError(_NO_ARITHMETIC)
 
     def __add__(self, other: object) -> NoReturn:
-        self * other
+        raise TypeError(_NO_ARITHMETIC)
 
 
 def take_sparsely(table: Array, positions: Any) -> Array:

@@ -82,7 +82,7 @@ def _next_run(progress: Any, count: int, finished: int, role: int) -> tuple[int,
 
 
 @inlined
-def _first_run(progress: Any, count: int, role: int) -> tuple[int, int]:
+def _first_run(progress: Any, count: int, role: int) -> Any:
     if role == STARTING:
         write_atomically(progress, DONE, 0)
         write_atomically(progress, TAKEN, 0)  # This lets the helpers in.
@@ -134,7 +134,7 @@ def squares_loop(gradient_format: str, masked: bool) -> Loop:
         sums: Any,
         progress: Any,
         role: int,
-    ) -> bool:
+    ) -> Any:
         first, end = _first_run(progress, len(chunks), role)
         while first < end:
             for chunk in range(first, end):
@@ -197,7 +197,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
         numbers: Any,
         progress: Any,
         role: int,
-    ) -> bool:
+    ) -> Any:
         a_buffer, b_buffer = scratch(), scratch()
         a_levels, b_levels, c_levels = (
             as_integers(a_buffer),
@@ -212,7 +212,11 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
             s = CommonScalars(*to_fixed_tuple(rows[row], COMMON_SCALARS))
             scalars = scalars_type(*to_fixed_tuple(rows[row, COMMON_SCALARS:], scalar_count))
             root, own = _F32(roots[tensor]), ids[:, tensor]
-            is_treated = (s.gradient_factor, root, s.max_value, s.l2) != (1, 1, np.inf, 0)
+            is_treated = True
+            if by_blocks:  # Only these loops are slow enough for a copy without that to pay.
+                is_treated = (
+                    s.gradient_factor != 1 or root != 1 or s.max_value < np.inf or s.l2 != 0
+                )
             step_size = _F32(0 if measures else numbers[tensor])
             w_squares = u_squares = counted = _F32(0)
             if not by_blocks and not measures:
