@@ -1,8 +1,9 @@
 # Every target first sets up what it needs, then runs the Python in .venv: see scripts/bootstrap.py.
 PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 WITH := $(PYTHON) scripts/bootstrap.py
+PYTEST := -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo finetune-demo test test-drivers hardware lint shaders bench
+.PHONY: demo finetune-demo test test-slow test-drivers hardware lint shaders bench
 
 demo:
 	@$(WITH) demo examples/digits.py
@@ -11,10 +12,13 @@ finetune-demo:
 	@$(WITH) lm examples/bookings.py $(ARGS)
 
 test:
-	$(WITH) dev -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(WITH) dev -m pytest $(PYTEST) -m "not slow"
+
+test-slow:
+	$(WITH) dev -m pytest $(PYTEST) -m slow
 
 test-drivers:
-	$(WITH) dev scripts/drivers.py -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(WITH) dev scripts/drivers.py $(PYTEST) $(ARGS)
 
 hardware:
 	$(WITH) dev benchmarks/hardware.py $(ARGS)

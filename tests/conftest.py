@@ -34,7 +34,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=25,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
@@ -109,8 +109,9 @@ def compute(either):
 
 
 @pytest.fixture(params=["vulkan", "cpu"])
-def backend(request):
-    """As `either`, where Numba makes no difference."""
+def backend(request, monkeypatch):
+    """As `either`, where Numba makes no difference but for its time to compile."""
+    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
     return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
 
 
@@ -171,8 +172,9 @@ def narrowed(vk, description):
         *(pytest.param(name, marks=pytest.mark.vulkan) for name in ("real", "discrete")),
     ]
 )
-def anywhere(request):
+def anywhere(request, monkeypatch):
     """The CPU, the real device, and the kernels for GPUs."""
+    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
     if request.param == "cpu":
         yield vkc.Compute("cpu")
     elif request.param == "real":

@@ -14,6 +14,7 @@ from ml_dtypes import bfloat16
 
 import vkcompute as vkc
 from vkcompute import nn, ops
+from vkcompute._array.sparse import SparseGradient
 from vkcompute._cli.candidates import candidate_checks
 from vkcompute._cli.checks import all_checks
 from vkcompute._kernels.tuning import Tuning
@@ -125,17 +126,23 @@ class Observer:
 def step(compute, cls, weights=np.float32, gradients=np.float32, **options):
     shape = (128, 128)  # Smaller tensors keep their state in float32.
     optimizer = cls([compute.zeros(shape, weights)], 0.01, **options)
-    optimizer.step(gradients=[compute.zeros(shape, gradients)])
+    gradient = compute.zeros(shape, gradients)
+    if cls is vkc.optim.SparseAdam:
+        gradient = SparseGradient(compute.arange(len(gradient)), gradient, shape)
+    optimizer.step(gradients=[gradient])
+
+
+RULES = [cls for cls in classes().values() if cls is not vkc.optim.LBFGS]  # That has no kernel.
 
 
 def plain_updates(compute):
-    for cls in classes().values():
+    for cls in RULES:
         step(compute, cls)
 
 
 def low_precision_updates(compute):
     """With every state and option as well, these need the most registers."""
-    for cls, state_dtype in product(classes().values(), ("float32", "bfloat16", "int8")):
+    for cls, state_dtype in product(RULES, ("float32", "bfloat16", "int8")):
         switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
         step(compute, cls, np.float16, bfloat16, state_dtype=state_dtype, **EVERYTHING | switches)
 

@@ -9,13 +9,13 @@ import pytest
 from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
-from vkcompute import Compute, optim
+from vkcompute import Compute, Parameter, optim
 from vkcompute._kernels.update.numpy_loops import Blockwise
 from vkcompute._kernels.update.threads import _pool, shares
 
 
 def train(name, sizes, **options):
-    params = [parameter(normal(n)) for n in sizes]
+    params = [Parameter(normal(n), normal(n, 9) > -1) for n in sizes]
     optimizer = optim.get(name, params, device="cpu", **richest(name), **options)
     for step in range(8):
         optimizer.step(gradients=[normal(n, step + 1) for n in sizes])
@@ -75,6 +75,7 @@ STEP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork()")
 def test_it_works_beside_torch_after_fork_and_at_exit():
     code = """
@@ -91,6 +92,7 @@ def test_it_works_beside_torch_after_fork_and_at_exit():
     assert (result.stdout.split(), result.stderr) == (["-1.0", "-2.0", "-2.0"], "")
 
 
+@pytest.mark.slow
 def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
     code = f"""{STEP}
     step()

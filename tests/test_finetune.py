@@ -72,6 +72,7 @@ def at_step(monkeypatch, number, action):
     monkeypatch.setattr(Trainer, "step", step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "family", "flags"),
     [

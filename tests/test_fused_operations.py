@@ -318,6 +318,7 @@ def test_products_add_residuals_and_gradients_in_their_own_pass(gpu):
     assert counted(gpu, lambda: ops.matmul(x, a, x @ b).backward(g)).dispatches <= 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["least limits", "tiny and discrete", "4 workgroups"])
 def test_operands_beyond_a_binding_or_a_dispatch(narrowed, description, shape):
     gpu = narrowed(**SHAPES[shape](description))

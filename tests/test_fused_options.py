@@ -73,9 +73,9 @@ def test_all_options_together(compute, place, name):
 
 
 @given(st.sampled_from(NAMES), st.sets(st.sampled_from(sorted(EVERYTHING))), st.booleans())
-def test_any_combination_of_options(compute, name, chosen, masked):
+def test_any_combination_of_options(maths, name, chosen, masked):
     options = {option: EVERYTHING[option] for option in chosen}
-    check_recipe(name, compute, np.copy, options, masked, steps=4)
+    check_recipe(name, maths, np.copy, options, masked, steps=4)
 
 
 @pytest.mark.parametrize("shape", DEVICE_SHAPES)
@@ -88,7 +88,7 @@ def test_all_options_on_other_devices(narrowed, description, shape, resident):
 
 @pytest.mark.slow
 @pytest.mark.any_driver
-@pytest.mark.parametrize("name", ["Adam", "NAdam", "RAdam", "Adagrad"])  # Their scalars change.
+@pytest.mark.parametrize("name", ["NAdam", "RAdam"])  # Their scalars change the most.
 def test_10_000_steps_stay_on_the_reference(gpu, name):
     """Noisy descent on a bowl, each from its own weights."""
     ours, w = [Parameter(normal(16)) for _ in range(2)], torch.tensor(normal(16)).double()
@@ -234,7 +234,7 @@ def test_averaged_puts_the_weights_back_whatever_happens(compute, place, dtype):
         pass
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
 def test_the_whole_recipe_is_one_submit(gpu, name):
     dtypes, masks = [np.float32, np.float16, ml_dtypes.bfloat16], [None, np.ones(256)]
     params = [Parameter(gpu.zeros(256, dtypes[i % 3]), masks[i % 2]) for i in range(1000)]

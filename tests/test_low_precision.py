@@ -83,8 +83,9 @@ def test_every_rule_stays_near_torchs(maths, name, state_dtype, monkeypatch):
         theirs.step()
     error = np.linalg.norm(p.numpy() - tensor.numpy()) / np.linalg.norm(tensor)
     assert error < (0.15 if state_dtype == "int8" or name == "RMSprop" else 0.02)
-    count = len(ours.state[p].keys() - {"step", "mu_product"})
-    assert ours.state_nbytes <= count * N * (1.02 if state_dtype == "int8" else 2)
+    count = len(ours.state[p].keys() - {"step", "mu_product", "eta", "mu"})
+    size = 4 if name == "ASGD" else 1.02 if state_dtype == "int8" else 2  # An average stays exact.
+    assert ours.state_nbytes <= count * N * size
 
 
 def exact_run(compute, place, state_dtype):

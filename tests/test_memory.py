@@ -69,6 +69,7 @@ def requests_once_settled(step, spy, collections, warm_up=2):
     return [name for name, _ in calls] + collections
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)

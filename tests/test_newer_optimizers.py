@@ -204,6 +204,11 @@ def test_all_options_together(maths, name, resident):
     with_all_options(maths, maths.array if resident else np.asfortranarray, name)
 
 
+@pytest.mark.parametrize("name", ["LAMB", "Adafactor"])
+def test_all_options_in_the_compiled_loops(name):
+    with_all_options(vkc.Compute("cpu"), np.copy, name)
+
+
 @pytest.mark.any_driver
 def test_on_a_card(narrowed, description):
     compute = narrowed(**SHAPES["tiny and discrete"](description))

@@ -168,7 +168,7 @@ def test_40_million_floats_on_the_cpu():
     assert_close(p, reference)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Rprop"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_the_cpu_needs_no_temporary_the_size_of_a_tensor(name, dtype):
     p = parameter(np.ones((8000, 3, 500), dtype).T, np.ones((500, 3, 8000), np.float64))

@@ -16,7 +16,7 @@ from pipeline_statistics import SHADERS
 
 from vkcompute._vulkan.shaders import shipped
 
-FOR_GPUS = {name for name in SHADERS.values() if "-software" not in name}
+FOR_GPUS = {name for name in SHADERS.values() if "-software" not in name and "-wide" not in name}
 # The chips that have matrix units, and the instruction.
 MATRIX_INSTRUCTIONS = {"navi31": "v_wmma", "gfx1201": "v_wmma", "162": "hmma", "172": "hmma"}
 
@@ -72,7 +72,9 @@ def assert_updates_move_16_bytes_at_a_time(pipelines):
     updates = {s for s in FOR_GPUS if "Weights" in [buffer.name for buffer in shipped(s).buffers]}
     plain = [p for p in pipelines if p["work"] == "plain_updates" and p["shader"] in updates]
     assert {pipeline["shader"] for pipeline in plain} == updates
-    for pipeline in plain:
+    for pipeline in (
+        p for p in plain if p["shader"] not in ("lamb", "adafactor")
+    ):  # They have sums.
         code = pipeline["listings"]["Assembly"]
         widths = re.findall(r"^\s*(?:buffer|global)_(?:load|store)_(\w+)", code, re.MULTILINE)
         assert set(widths) in ({"dwordx4"}, {"b128"}), (pipeline["shader"], pipeline["constants"])

@@ -88,6 +88,7 @@ def suite(gpu, tmp_path):
     return run_pytest
 
 
+@pytest.mark.slow
 def test_without_the_layer_vulkan_tests_run_and_say_so_but_ci_fails(suite, tmp_path):
     no_layer = dict(VK_LAYER_PATH=tmp_path, VK_ADD_LAYER_PATH=None, VKCOMPUTE_VALIDATE=None)
     output = suite(SHADER, **no_layer)

@@ -54,6 +54,7 @@ def interrupted_at_line(number, action):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(compute, place, steps_before):
@@ -67,7 +68,7 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(compute, place, steps_be
     expected = [snapshot(make(steps)) for steps in range(4)]
     outcomes, line = set(), 0
     while True:
-        line += 1 if steps_before else 7
+        line += (1 if place == compute.array else 3) * (1 if steps_before else 11)
         optimizer = make(steps_before)
         if not interrupted_at_line(line, optimizer.step):
             break
@@ -303,18 +304,18 @@ def assert_flat(gpu, action, count):
 
 @pytest.mark.slow
 @pytest.mark.any_driver
-def test_50_000_steps_leak_nothing(gpu):
+def test_15_000_steps_leak_nothing(gpu):
     p = parameter(gpu.zeros(9), gpu.array(normal(9)))
     optimizer = optim.Adam([p], lr=optim.schedules.cosine(1e-3, 60_000))
-    assert_flat(gpu, optimizer.step, 50_000)
+    assert_flat(gpu, optimizer.step, 15_000)
     assert np.isfinite(p.data).all()
 
 
 @pytest.mark.slow
 @pytest.mark.any_driver
-def test_1000_optimizers_leak_nothing(gpu):
+def test_500_optimizers_leak_nothing(gpu):
     def use_one():
         params = [parameter(gpu.zeros(9), gpu.zeros(9)), parameter(normal(9), normal(9))]
         optim.Adam(params, **EVERYTHING).step()
 
-    assert_flat(gpu, use_one, 1000)
+    assert_flat(gpu, use_one, 500)

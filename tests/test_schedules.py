@@ -173,7 +173,7 @@ def test_any_real_setting_can_be_scheduled(compute, name):
         return tuple(faded(v, t) for v in value) if isinstance(value, tuple) else value * 0.9**t
 
     (scheduled_p, scheduled), (_, edited) = make(), make()
-    reals = {k: v for k, v in edited.defaults.items() if isinstance(v, float | tuple)}
+    reals = {k: v for k, v in edited.defaults.items() if isinstance(v, float) or k == "betas"}
     for key, value in reals.items():
         values = [faded(value, t) for t in range(5)]
         scheduled.param_groups[0][key] = (

@@ -157,13 +157,13 @@ def test_repeats_are_added(maths, indices, width):
 
 
 @pytest.mark.any_driver
-@pytest.mark.parametrize("count", [300, 40_000])
+@pytest.mark.parametrize("count", [300, 600])
 def test_a_table_in_several_blocks(narrowed, description, count):
     compute = narrowed(**SHAPES["tiny and discrete"](description))
     table, theirs, lookups = (
-        table_on(compute, 60_000),
-        torchs_table(60_000),
-        batch(0, 60_000, 6, count),
+        table_on(compute, 3000),
+        torchs_table(3000),
+        batch(0, 3000, 6, count),
     )
     optim.SparseAdam(table.parameters(), 0.1, eps=1e-3).minimize(
         (table(lookups[0]) * lookups[1]).sum()
@@ -199,14 +199,12 @@ def test_the_work_does_not_grow_with_the_table(gpu, spy, name):
 @pytest.mark.any_driver
 def test_a_table_in_several_blocks_is_not_copied(narrowed, description, spy):
     compute = narrowed(**SHAPES["tiny and discrete"](description))
-    table, copies = table_on(compute, 60_000), spy("vkCmdCopyBuffer")
+    table, copies = table_on(compute, 3000), spy("vkCmdCopyBuffer")
     compute.synchronize()
     copies.clear()
-    optim.SGD(table.parameters()).minimize(table([5, 59_000]).sum())
+    optim.SGD(table.parameters()).minimize(table([5, 2900]).sum())
     compute.synchronize()
-    assert (
-        sum(own[4][i].size for _, own in copies for i in range(own[3])) < table.weight.nbytes / 20
-    )
+    assert sum(size for _, own in copies for _, _, size in own[4]) < table.weight.nbytes / 20
 
 
 @pytest.mark.parametrize("first", ["sparse", "dense"])

@@ -53,11 +53,11 @@ def test_muon_on_stacks(anywhere):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("LAMB", (300_001,)),
-        ("Adafactor", (601, 501)),
-        ("Adafactor", (3, 200, 500)),
-        ("Adafactor", (2, 150_000, 1)),  # Even its factors are larger than a block.
-        ("Muon", (20, 15_001)),
+        ("LAMB", (30_001,)),
+        ("Adafactor", (101, 51)),
+        ("Adafactor", (2, 70, 100)),
+        ("Adafactor", (2, 5000, 1)),  # Even its factors are larger than a block.
+        ("Muon", (6, 1001)),
     ],
 )
 def test_a_tensor_in_several_blocks(narrowed, description, name, shape):

@@ -22,4 +22,4 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - run: make lint
-      - run: make test
+      - run: make test test-slow
