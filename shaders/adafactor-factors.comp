@@ -49,6 +49,7 @@ mat2x4 squares_at(uint row, uint quad) {
     return mat2x4(mix(vec4(0), g * g, bvec4(counts)), counts);
 }
 
+// Here `chunk.partial` is the stretch's number in its tensor.
 void sum_part(uint item) {
     uint first = 2 * chunk.weights + chunk.partial * parts_of_a_stretch;
     mat2x4 sums = mat2x4(0);

@@ -372,3 +372,17 @@ def test_wrong_arguments_are_named(backend):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.any_driver
+@pytest.mark.parametrize("classes", [120, 128])
+def test_a_row_of_logits_across_two_blocks_stays_one_row(narrowed, description, classes):
+    gpu = narrowed(**SHAPES["tiny ranges"](description))
+    for rows in range(8, 20):
+        labels = np.arange(rows)
+        agrees(
+            gpu,
+            lambda x, labels=labels: nn.cross_entropy(x, labels),
+            lambda x, labels=labels: F.cross_entropy(x, torch.tensor(labels)),
+            normal((rows, classes)),
+        )

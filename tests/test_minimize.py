@@ -78,6 +78,7 @@ USES = [
     lambda x, w: x * w,
     lambda x, w: w * x,
     lambda x, w: x + w,
+    lambda x, w: (x + w) ** 2,
     lambda x, w: x * w.detach(),
     lambda x, w: nn.checkpoint(lambda x: nn.tanh(x + w.detach()) + w, x),
     lambda x, w: nn.checkpoint(nn.checkpoint, lambda x, w: nn.tanh(x * w), x, w.detach()),
@@ -88,7 +89,7 @@ USES = [
 def test_no_weight_changes_while_a_derivative_needs_it(maths, one_at_a_time, program, has_old):
     def run(minimizes):
         params = [Parameter(maths.array(normal(5, i))) for i in range(4)]
-        optimizer, x = optim.SGD(params, lr=0.5), params[0] + 1
+        optimizer, x = optim.SGD(params, lr=0.5, clear_grad=True), params[0] + 1
         for p in params[1::2] if has_old else ():
             p.grad = maths.ones(5)
         for use, index in program:
@@ -113,6 +114,22 @@ def test_the_gradients_are_never_all_in_memory(maths, captured):
     cost = counted(maths, lambda: step(normal((1, 256))))
     assert maths.stats().peak_bytes - before < 3 * model[0].weight.nbytes
     assert cost.submits <= 1 or not captured
+
+
+def test_a_gradient_that_two_weights_share_is_not_cleared_early(maths, one_at_a_time):
+    a, b = Parameter(maths.ones(4)), Parameter(maths.ones(4))
+    optim.SGD([a, b], lr=0.1, clear_grad=True).minimize(((a + b) ** 2).sum())
+    assert_close([a.numpy(), b.numpy()], np.full((2, 4), 0.6))
+
+
+def test_state_that_is_deleted_is_freed_whichever_call_has_used_it(maths):
+    p = Parameter(maths.ones(2**16))
+    optimizer = optim.Adam([p])
+    optimizer.minimize(p.sum())
+    before = maths.stats().bytes_allocated
+    del optimizer.state[p]
+    optimizer.step(gradients=[p.data + 1])
+    assert maths.stats().bytes_allocated - before < p.nbytes
 
 
 def test_numpy_parameters_and_another_optimizers(maths):

@@ -236,6 +236,7 @@ def test_a_gradient_moves_with_its_module_and_is_dropped_when_zeroed(gpu):
     [
         ("Adam", {}, True, "'weight' is sparse, which Adam does not take; use SparseAdam"),
         ("SparseAdam", {}, False, "'weight' is dense, which SparseAdam does not take; use Adam"),
+        ("Adagrad", dict(eps=0, ema_decay=0.5), True, "with eps=0"),
         ("SGD", dict(weight_decay=0.1), True, "weight_decay would change all its rows"),
     ],
 )

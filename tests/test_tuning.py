@@ -1,5 +1,7 @@
 """Every candidate is right, a wrong one is never used, and tuning is kept."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from autodiff import assert_near
@@ -8,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from shapes import SHAPES, software, with_matrix_units
 
-from vkcompute import ops
+import vkcompute as vkc
+from vkcompute import ops, optim
 from vkcompute._base import errors
 from vkcompute._cli import candidates, tune
 from vkcompute._cli.main import main
 from vkcompute._kernels import matmul, matmul_kernels
 from vkcompute._kernels.tuning import Candidate, Choice
+from vkcompute._kernels.update.tables import UPDATE
 from vkcompute._vulkan.pipelines import Pipelines
 
 DEVICES = {"software": software, "card": with_matrix_units, "least": SHAPES["least limits"]}
@@ -169,3 +173,21 @@ def test_the_command_tunes_every_choice(gpu, capsys, monkeypatch, tmp_path):
     output = capsys.readouterr().out
     assert all(name in output for name in ("small product", "optimizer step", str(tmp_path)))
     assert main(["tune", "--device", "cpu"]) == 1
+
+
+@pytest.mark.parametrize("kind", ["software", "discrete"])
+def test_every_geometry_packs_the_same_codes(narrowed, description, kind):
+    def codes(compute):
+        """With these numbers the arithmetic is exact."""
+        p = compute.zeros(5000)
+        optimizer = optim.SGD([p], momentum=0.5, state_dtype="int8")
+        for step in (1000, 1):
+            optimizer.step(gradients=[np.round(normal(5000, step) * step)])
+        return optimizer.state[p]["momentum_buffer"].numpy().tobytes()
+
+    gpu = narrowed(
+        **SHAPES["least limits"](description) | dict(info=replace(description.info, kind=kind))
+    )
+    for name in gpu._backend.tuning.candidates(UPDATE):
+        with candidates.using(gpu._backend, UPDATE, name):
+            assert codes(gpu) == codes(vkc.Compute("cpu")), name

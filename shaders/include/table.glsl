@@ -8,7 +8,7 @@ struct Chunk {
     uint noise;  // where its random numbers start, in blocks of 256 elements
     // Only whole-tensor rules use the next five.
     uint start;  // its first element's place in the tensor
-    uint partial;  // its first among their partial sums
+    uint partial;  // its first among their partial sums; adafactor-factors.comp has its own use
     uint matrices, height, width;
     uint position;  // of a stretch, its first workgroup; of a chunk, its place in the stretch
     uint gradient;

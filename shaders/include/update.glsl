@@ -122,7 +122,7 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
 }
 
 // The codes of a block depend on its largest value, so a team of invocations takes it together:
-// 64 on a GPU, and on a software driver the whole workgroup of 8.
+// 64 of them, or a whole workgroup that is smaller.
 shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
 
 const uint TURNS = (BLOCK_VEC4S + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;  // of each member
@@ -146,7 +146,7 @@ ivec4 top_of_team(ivec4 top, uint team) {
     if (team_size() > 8 && id % 8 == 0) tops_of_eight[eight] = top;
     barrier();
     if (team_size() > 8) {
-        [[unroll]] for (uint j = 0; j < 8; j++) top = max(top, tops_of_eight[8 * team + j]);
+        [[unroll]] for (uint j = 0; j < team_size() / 8; j++) top = max(top, tops_of_eight[8 * team + j]);
     }
     return top;
 }

@@ -41,7 +41,7 @@ def _plan(
         Axis(rows, (classes if gradient else 1, classes, 1, 1, 0)),
         Axis(classes, (gradient, 1, 0, 0, 1)),
     ]
-    for part in slices(plan, axes, operands, [x.offset for x in operands]):
+    for part in slices(plan, axes, operands, [x.offset for x in operands], cuttable=1):
         groups = part.shape[0] if workgroup_per_row else -(-part.shape[0] // size)
         constants = (
             size,

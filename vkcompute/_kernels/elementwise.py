@@ -202,7 +202,7 @@ def _dispatch(
     ]
     for axes, offsets in at_rank(all_axes, [x.offset for x in operands], _RANK):
         strides = list(zip(*(axis.strides for axis in (axes[-1], *axes[:-1], loop)), strict=True))
-        for part in slices(plan, [*axes, loop], operands, offsets):
+        for part in slices(plan, [*axes, loop], operands, offsets, cuttable=_RANK + 1):
             *shape, steps = part.shape
             accesses = nibbles(
                 access(x.type, offset, *own)

@@ -59,7 +59,7 @@ def _plan(
             _add_to_rows(plan, axes[2:], operands, offsets)
             continue
         longest = [] if isinstance(op, Gather) else _longest_for_links(plan, outer, op.unique)
-        for part in slices(plan, axes, operands, offsets, longest, is_sparse=True):
+        for part in slices(plan, axes, operands, offsets, longest, cuttable=5, touches_little=True):
             if isinstance(op, Gather):
                 _dispatch(plan, _GATHER, axes, part, operands, None)
             else:
@@ -74,7 +74,7 @@ def _add_to_rows(
     size, words = plan.workgroup_size, plan.gpu.largest_binding // 4
     width = min(axes[1].length, words)
     longest = [min(_MOST_POSITIONS, words // max(3, width)), width, words]
-    for part in slices(plan, axes, operands, offsets, longest):
+    for part in slices(plan, axes, operands, offsets, longest, cuttable=3):
         count, width, rows = part.shape
         shapes = {"latest": (rows,), "links": (count, 3), "partials": (count, width)}
         scratch = [plan.whole(plan.allocate(x, INT32, name))[0] for name, x in shapes.items()]

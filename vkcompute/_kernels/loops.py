@@ -65,13 +65,14 @@ def slices(
     offsets: Sequence[int],
     longest: Sequence[float] = (),
     targets: Sequence[int] = (0,),
-    cuttable: int | None = None,
-    is_sparse: bool = False,
+    *,
+    cuttable: int,
+    touches_little: bool = False,
 ) -> Iterator[Slice]:
     """Dispatch each slice before taking the next.
 
     `targets` are the operands that are written. Only the first `cuttable` axes are cut. If the
-    work `is_sparse`, more slices are worth it to keep the copies of an operand short.
+    work `touches_little` of a large operand, more slices are worth it to keep its copies short.
     """
     whole = [axis.length for axis in axes]
     operands = [
@@ -79,7 +80,9 @@ def slices(
         for i, (x, offset) in enumerate(zip(operands, offsets, strict=True))
     ]
     large = [(x, most) for x in operands if (most := plan.capacity(x, whole)) < inf]
-    next_cut = partial(_next_cut, large, plan.gpu.largest_binding, longest, cuttable, is_sparse)
+    next_cut = partial(
+        _next_cut, large, plan.gpu.largest_binding, longest, cuttable, touches_little
+    )
     for corner, shape in _cuts(whole, next_cut):
         part, copies_back = Slice(corner, shape, [], []), []
         for index, (slot, type_, offset, strides) in enumerate(operands):
@@ -120,8 +123,8 @@ def _next_cut(
     large: Sequence[tuple[Strided, float]],
     block_bytes: int,
     longest: Sequence[float],
-    cuttable: int | None,
-    is_sparse: bool,
+    cuttable: int,
+    touches_little: bool,
     corner: list[int],
     shape: list[int],
 ) -> tuple[int, int] | None:
@@ -135,12 +138,12 @@ def _next_cut(
         block = x.type.elements_in(block_bytes)
         if (room := block - first % block) >= size and x.type.block_elements == 1:
             continue
-        axis = max(range(len(shape))[:cuttable], key=lambda i: (shape[i] - 1) * x.strides[i])
+        axis = max(range(cuttable), key=lambda i: (shape[i] - 1) * x.strides[i])
         length, stride = shape[axis], x.strides[axis]
         line = size - (length - 1) * stride
         if line <= stride and length > 4 and x.type.block_elements == 1:
             cut = max(0, (room - line) // stride + 1) // 4 * 4
-            if is_sparse or cut * stride >= room or (size > capacity and 2 * cut >= length):
+            if touches_little or cut * stride >= room or (size > capacity and 2 * cut >= length):
                 return axis, max(4, cut)
         if size > capacity:
             return axis, _half(length)

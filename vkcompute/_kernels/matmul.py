@@ -107,7 +107,8 @@ def _multiply(
     for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
         axes = batch + all_axes[-3:]
         strides = list(zip(*(axis.strides for axis in axes), strict=True))
-        for part in slices(plan, axes, operands, offsets, [inf] * 4 + [kernel.longest_inner]):
+        longest = [inf] * 4 + [kernel.longest_inner]
+        for part in slices(plan, axes, operands, offsets, longest, cuttable=5):
             constants = (
                 kernel.workgroup_size,
                 *kernel.blocks,

@@ -52,7 +52,9 @@ def _parts(
     *outer, columns = axes_of(shape, operands)
     for rows, offsets in at_rank(merged(outer), [x.offset for x in operands], 3):
         axes = [*rows, *(within_a_row or [columns])]
-        for part in slices(plan, axes, operands, offsets, [inf, inf, _MOST_ROWS], targets, 3):
+        for part in slices(
+            plan, axes, operands, offsets, [inf, inf, _MOST_ROWS], targets, cuttable=3
+        ):
             yield [*rows, columns], part._replace(shape=(*part.shape[:3], columns.length))
 
 

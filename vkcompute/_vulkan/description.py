@@ -20,7 +20,7 @@ _COMPONENT_TYPES = dict(
     )
 )
 
-_UPDATE_BUFFERS = 13  # in shaders/include/update.glsl
+_UPDATE_BUFFERS = 14  # in shaders/include/update.glsl, for a whole-tensor rule
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 # An older validation layer reports this extension's structs as errors.
 _COOPERATIVE_MATRIX, _FIRST_LAYER_FOR_IT = "VK_KHR_cooperative_matrix", make_version(1, 3, 255)

@@ -176,33 +176,32 @@ def _scalars_of(stages: Stages, tensors: list[int]) -> MuonScalars:
     return MuonScalars(*cast(Any, wrap(stages.backend.fed(shape, FLOAT32, supply))))
 
 
-def _launch(stages: Stages, all_columns: Columns) -> None:
-    momentum, moving = (
-        stages.derived_table(MUON_MOMENTUM, _momentum),
-        stages.derived_table(SGD, _moving),
-    )
-    for tensors in _stacks(stages, all_columns[WEIGHTS]):
-        gradients, masks, weights, averages, *states = picked(all_columns, tensors)
-        (steps, adjustment), shape, off = (
-            stages.structures[tensors[0]],
-            weights[0].shape,
-            [None] * len(tensors),
-        )
-        spacing, memory = _spacing(shape), stages.backend.zeros((len(tensors), _spacing(shape)))
-        matrices = [
-            as_operand(memory.at(dense(shape, FLOAT32, i * spacing))) for i in range(len(tensors))
-        ]
+def _scale(shape: Shape, adjustment: str | None) -> float:
+    if adjustment == "match_rms_adamw":
+        return 0.2 * sqrt(max(shape))
+    return sqrt(max(1, shape[0] / shape[1]))
+
+
+def _launch(stages: Stages, columns: Columns) -> None:
+    momentum = stages.derived_table(MUON_MOMENTUM, _momentum)
+    moving = stages.derived_table(SGD, _moving)
+
+    def update(tensors: list[int]) -> None:
+        gradients, masks, weights, averages, *states = picked(columns, tensors)
+        steps, adjustment = stages.structures[tensors[0]]
+        shape, size, off = weights[0].shape, len(tensors), [None] * len(tensors)
+        spacing = _spacing(shape)
+        memory = stages.backend.zeros((size, spacing))
+        matrices = [as_operand(memory.at(dense(shape, FLOAT32, i * spacing))) for i in range(size)]
+        stack = wrap(memory.at(strided((size, *shape), (spacing, shape[1], 1), 0, FLOAT32)))
+
         stages.apply(MUON_MOMENTUM, momentum, tensors, [gradients, masks, matrices, off, *states])
-        stack = memory.at(strided((len(tensors), *shape), (spacing, shape[1], 1), 0, FLOAT32))
-        scale = (
-            0.2 * sqrt(max(shape))
-            if adjustment == "match_rms_adamw"
-            else sqrt(max(1, shape[0] / shape[1]))
-        )
-        _orthogonalize(wrap(stack), _scalars_of(stages, tensors), steps, scale)
-        stages.apply(
-            SGD, moving, tensors, [matrices, masks, weights, averages, off], on_gradients=False
-        )
+        _orthogonalize(stack, _scalars_of(stages, tensors), steps, _scale(shape, adjustment))
+        own = [matrices, masks, weights, averages, off]
+        stages.apply(SGD, moving, tensors, own, on_gradients=False)
+
+    for tensors in _stacks(stages, columns[WEIGHTS]):
+        update(tensors)
 
 
 MUON = Composite(MuonScalars, _launch, ("signed",), only_matrices=True)

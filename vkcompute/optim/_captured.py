@@ -12,8 +12,8 @@ from .._base.errors import Error
 from .._base.finalizers import Registry
 from .._kernels.update.rule import Columns, Hyperparameters
 from ._core import OptimizerCore
-from ._prepared import EagerStep, PreparedStep, config_of
-from ._settings import Settings
+from ._parts import StepInParts
+from ._prepared import PreparedStep, config_of
 
 # All that exist, since a capture cannot know beforehand whose settings it must see to.
 optimizers = Registry[OptimizerCore]()
@@ -41,24 +41,24 @@ def _watch_for_edits(capture: CaptureContext) -> Callable[[], None]:
 trace_hooks.append(_watch_for_edits)
 
 
-def begin_step(optimizer: OptimizerCore) -> EagerStep:
+def begin_step(optimizer: OptimizerCore, may_clear: bool = True) -> StepInParts:
     """Eager or captured, as the thread is."""
     if (capture := mode.capture) is None:
-        return EagerStep(optimizer, optimizer._current_settings())
+        return StepInParts(optimizer, may_clear)
     if optimizer in capture.stepped:
         raise Error("a captured function can take only one step of each optimizer")
     capture.stepped.add(optimizer)
     for entry in optimizer._parameters.entries:
         if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours report themselves.
             capture.guards.follow(entry.parameter, entry.label, ["data", "grad"])
-    return CapturedStep(optimizer, optimizer._current_settings())
+    return CapturedStep(optimizer, may_clear)
 
 
-class CapturedStep(EagerStep):
+class CapturedStep(StepInParts):
     """Its parts join the trace. Each replay derives their hyperparameters, and counts the step."""
 
-    def __init__(self, optimizer: OptimizerCore, groups: list[Settings]) -> None:
-        super().__init__(optimizer, groups)
+    def __init__(self, optimizer: OptimizerCore, may_clear: bool) -> None:
+        super().__init__(optimizer, may_clear)
         self._rows: list[Sequence[Hyperparameters]] = []
 
     def add(
@@ -78,7 +78,7 @@ class CapturedStep(EagerStep):
     def _still_fits(self) -> bool:
         optimizer = self.optimizer
         optimizer._refresh()
-        self.groups = optimizer._current_settings()
+        self.groups = self._read_settings()
         configs = [config_of(optimizer, group) for group in self.groups]
         return not self._is_outdated() and all(part.configs == configs for part in self._parts)
 

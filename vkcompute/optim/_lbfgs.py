@@ -220,11 +220,9 @@ class _Step:
         if (factor := self._sign / (self._group["grad_scale"] or 1)) != 1:
             gradient = gradient * factor
         self._numbers["func_evals"] += 1
-        return (
-            loss,
-            gradient if self._mask is None else self._flat.masked(gradient, self._mask),
-            result,
-        )
+        if self._mask is not None:
+            gradient = self._flat.masked(gradient, self._mask)
+        return loss, gradient, result
 
     def run(self) -> Any:
         loss, gradient, result = self._evaluate()

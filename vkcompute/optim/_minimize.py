@@ -15,7 +15,7 @@ from ._outside_steps import weights_of
 from ._prepared import check_sparsity
 from ._settings import Settings
 from ._state import Entry
-from ._step import Stepper
+from ._step import Steppers
 
 # Smaller gradients, such as those of biases, wait for others to share a dispatch with.
 _LEAST_ELEMENTS = 2**16
@@ -25,17 +25,18 @@ _NEED_ALL_GRADIENTS = {
 }
 
 
-def minimize(optimizer: OptimizerCore, stepper: Stepper, loss: Any) -> None:
+def minimize(optimizer: OptimizerCore, steppers: Steppers, loss: Any) -> None:
     if not isinstance(loss, Array):
         raise TypeError(f"minimize takes the loss as a device array, not {type(loss).__name__}")
     optimizer._refuse_while_averaged("minimize()")
     optimizer._refresh()
-    backward, step = EarlyGradients(loss), begin_step(optimizer)
+    backward = EarlyGradients(loss)
+    step = begin_step(optimizer, may_clear=False)  # The rest of the pass may share a gradient.
     entries = _checked_entries(optimizer, step.groups, backward)
     waiting: dict[Entry, Any] = {}
 
     def apply_waiting() -> None:
-        stepper.part(step).apply(step, [*waiting], [*waiting.values()], is_last=False)
+        steppers.for_next_part(step).apply(step, [*waiting], [*waiting.values()], is_last=False)
         for entry in waiting:
             entry.parameter.grad = None
         waiting.clear()

@@ -38,7 +38,7 @@ from ._settings import (
 )
 from ._state import Entry
 from ._state_view import State
-from ._step import Stepper
+from ._step import Steppers
 from ._timeline import Timeline
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Optimizer(OptimizerCore):
         self._parameters = Parameters()
         self._readers: list[GroupReader] = []
         self._timeline = Timeline()
-        self._stepper = Stepper()
+        self._steppers = Steppers()
         self._averaging = 0
         groups = self._checked_groups(as_groups(params))
         self._parameters.adopt(groups, partial(self._choose_device_and_accept, device))
@@ -142,7 +142,7 @@ class Optimizer(OptimizerCore):
         if self._other_shards is not None:
             entries, given = self._other_shards.joined(step.groups, entries, given)
         if entries:
-            self._stepper.apply(step, entries, given)
+            self._steppers.for_whole(step).apply(step, entries, given)
             return result
         if gradients is None and not self._parameters.can_hold_gradients():
             warn_once("step() did nothing: plain arrays have no .grad. Use step(gradients=[...]).")
@@ -157,7 +157,7 @@ class Optimizer(OptimizerCore):
         """
         from ._minimize import minimize
 
-        minimize(self, self._stepper, loss)
+        minimize(self, self._steppers, loss)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""
@@ -217,7 +217,7 @@ class Optimizer(OptimizerCore):
         move = prepare_move(held_by(entries) if moving else (), compute)
         with held:
             move()
-            self._compute, self._stepper = compute, Stepper()
+            self._compute, self._steppers = compute, Steppers()
             self._parameters.version += 1
         return self
 

@@ -2,19 +2,17 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import partial
 from math import inf, sqrt
 from typing import Any
 
 from .._array.compute import backend_behind
 from .._base.interrupts import held
 from .._engine.cache import Cache
-from .._kernels.update.norms import combined
 from .._kernels.update.rule import Clipping, Columns, CommonScalars, Hyperparameters, TensorFlags
 from ..learning._direct_calls import decay
 from ..learning._operands import check_gradient, check_shape, check_weights, operand_of
 from ..learning._packed import StateArray, codes_and_scales
-from ..learning._step import NormReader, Step
+from ..learning._step import Step
 from ..learning._update import Update, check_fit
 from ._core import OptimizerCore
 from ._settings import Settings, refuse_disagreement
@@ -54,6 +52,13 @@ def _decay(optimizer: OptimizerCore, group: Settings) -> tuple[float, float]:
     return decay(group["lr"], group["weight_decay"], decoupled)
 
 
+def reaches_all_rows(config: GroupConfig) -> bool:
+    """An average or a velocity moves every row, and rows share the scales of 8-bit codes."""
+    average, *states = config.arrays
+    has_codes = any(states) and config.state_dtype == "int8"
+    return bool(average) or "momentum_buffer" in states or has_codes
+
+
 def check_sparsity(
     optimizer: OptimizerCore, group: Settings, entry: Entry, is_sparse: bool
 ) -> None:
@@ -63,6 +68,15 @@ def check_sparsity(
         found = "sparse" if is_sparse else "dense"
         raise TypeError(
             f"the gradient of {entry.label} is {found}, which {name} does not take; use {advice}"
+        )
+    if (
+        is_sparse
+        and kind == "taken"
+        and group.get("eps") == 0
+        and reaches_all_rows(config_of(optimizer, group))
+    ):
+        raise ValueError(
+            f"the gradient of {entry.label} is sparse, and with eps=0 other rows would get NaN"
         )
     if is_sparse and group.get("weight_decay"):
         raise ValueError(
@@ -194,37 +208,6 @@ class PreparedStep:
         """With sparse gradients, the columns are known only now, and all of them vary."""
         self._update = self._update or Update(self.step, self._workspace, columns)
         self._update.run(columns, rows, addresses)
-
-
-class EagerStep:
-    """One step of an optimizer, in one part or several. It counts once it is finished."""
-
-    def __init__(self, optimizer: OptimizerCore, groups: list[Settings]) -> None:
-        self.optimizer, self.groups = optimizer, groups
-        self._parts: list[PreparedStep] = []
-        self._advances: list[tuple[Clock, Progress]] = []
-
-    @property
-    def part_count(self) -> int:
-        return len(self._parts)
-
-    def add(
-        self, prepared: PreparedStep, columns: Columns, addresses: list[bytes] | None = None
-    ) -> None:
-        rows, advances = prepared.next_rows(self.optimizer, self.groups)
-        prepared.run(columns, rows, addresses)
-        self._parts.append(prepared)
-        self._advances += advances
-
-    def finish(self) -> None:
-        readers = [part.step.read_norm for part in self._parts if part.step.read_norm]
-        read = partial(_total_norm, readers) if len(readers) > 1 else next(iter(readers), None)
-        may_skip = bool(readers) and self._parts[0].clipping.skip_nonfinite
-        self.optimizer._timeline.record(self._advances, read, may_skip)
-
-
-def _total_norm(readers: Sequence[NormReader]) -> float:
-    return combined([read() for read in readers])
 
 
 def _operands(state: StateArray | None) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from .._base.interrupts import held, held_firmly
 from .._base.tensor import Tensor
 from .._engine.backend import Backend
 from .._engine.cache import Cache
+from .._kernels.update.rule import Columns
 from ..learning._operands import (
     check_capturable,
     check_gradient,
@@ -22,7 +23,9 @@ from ..learning._operands import (
 )
 from ..learning._overlaps import Overlaps, plainly_apart
 from ..learning._sparse import TouchedRows, drop_sparse, on_touched_rows, sparse_among
-from ._prepared import EagerStep, PreparedStep, check_sparsity, config_of
+from ._core import OptimizerCore
+from ._parts import StepInParts
+from ._prepared import PreparedStep, check_sparsity, config_of, reaches_all_rows
 from ._settings import Settings
 from ._state import Entry
 from ._state_arrays import GroupConfig
@@ -30,13 +33,47 @@ from ._state_arrays import GroupConfig
 _MOST_PREPARED = 4  # Some parameters may have a gradient only at times.
 
 
-class Stepper:
-    """Holds only what can be made again: the latest few prepared steps."""
+class Steppers:
+    """One for whole steps, and one for each part of those that `minimize` takes.
 
-    def __init__(self, cache: Cache[PreparedStep] | None = None) -> None:
-        self._cache = cache
-        self._parts: list[Stepper] = []
-        self._latest: PreparedStep | None = None
+    They hold only what can be made again, and share one workspace.
+    """
+
+    def __init__(self) -> None:
+        self._all: list[Stepper] = []
+        self._latest: Stepper | None = None
+        self._version = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Steppers, ()
+
+    def for_whole(self, step: StepInParts) -> "Stepper":
+        return self._get(step.optimizer, 0)
+
+    def for_next_part(self, step: StepInParts) -> "Stepper":
+        return self._get(step.optimizer, 1 + step.part_count)
+
+    def _get(self, optimizer: OptimizerCore, number: int) -> "Stepper":
+        while len(self._all) <= number:
+            workspace = self._all[0].cache.workspace if self._all else None
+            cache = backend_behind(optimizer.compute).new_cache(_MOST_PREPARED, workspace)
+            self._all.append(Stepper(cache))
+        if self._version != optimizer._parameters.version:
+            self._version = optimizer._parameters.version
+            for stepper in self._all:  # Their steps would keep old state alive.
+                stepper.cache.discard(lambda _: True)
+                stepper.latest = None
+        if (stepper := self._all[number]) is not self._latest:
+            self._latest, stepper.latest = stepper, None  # Another may have taken its clocks.
+        return stepper
+
+
+class Stepper:
+    """It finds or prepares the update for some gradients, and adds it to a step."""
+
+    def __init__(self, cache: Cache[PreparedStep]) -> None:
+        self.cache = cache
+        self.latest: PreparedStep | None = None
         self._overlaps = Overlaps()
         self._entries: list[Entry] = []
         self._labels: list[str] = []
@@ -45,21 +82,8 @@ class Stepper:
         self._groups: list[Settings] = []
         self._configs: list[GroupConfig] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stepper, ()
-
-    def part(self, step: EagerStep) -> "Stepper":
-        """The one for the next part of a step that is taken in several. They share a workspace."""
-        backend = backend_behind(step.optimizer.compute)
-        self._cache = self._cache or backend.new_cache(_MOST_PREPARED)
-        if step.part_count == len(self._parts):
-            self._parts.append(Stepper(backend.new_cache(_MOST_PREPARED, self._cache.workspace)))
-        part = self._parts[step.part_count]
-        self._latest = part._latest = None  # Each may have taken the other's clocks.
-        return part
-
     def apply(
-        self, step: EagerStep, entries: list[Entry], given: list[Any], is_last: bool = True
+        self, step: StepInParts, entries: list[Entry], given: list[Any], is_last: bool = True
     ) -> None:
         optimizer, groups = step.optimizer, step.groups
         backend, capture = backend_behind(optimizer.compute), mode.capture
@@ -71,47 +95,24 @@ class Stepper:
             self._configs, self._groups = [config_of(optimizer, group) for group in groups], groups
 
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
-        to_clear: list[Any]
+        to_clear: list[Any] = []
         sparse: dict[int, TouchedRows] = {}
-        cache, count = self._cache or backend.new_cache(_MOST_PREPARED), len(entries)
-        found = resident(given + values) if capture is None and cache.workspace else None
+        found = resident(given + values) if capture is None and self.cache.workspace else None
         if found is not None and self._are_apart(backend, found[0], found[2]):
             tensors, own_layouts, addresses = found
-            gradients, weights, to_clear = tensors[:count], tensors[count:], []
-            given, values = gradients, weights
+            given = gradients = tensors[: len(entries)]
+            values = weights = tensors[len(entries) :]
         else:
-            sparse = self._touched_rows(step, backend, values, given)
-            to_drop = [
-                entries[i].parameter for i in sparse if self._configs[entries[i].group].clear_grad
-            ]
-            given = (
-                [sparse[i].gradient if i in sparse else x for i, x in enumerate(given)]
-                if sparse
-                else given
-            )
+            if sparse := self._touched_rows(step, backend, values, given):
+                given = [sparse[i].gradient if i in sparse else x for i, x in enumerate(given)]
             weights, gradients, to_clear = self._operands(backend, values, given)
             own_layouts, addresses = layouts(backend, gradients + weights), None
-        forms = {i: rows.is_compact for i, rows in sparse.items()}
-        self._cache, key = (
-            cache,
-            (version, self._entries, self._configs, own_layouts, forms, mode.autocast),
-        )
-        if (prepared := cache.find(key, self._is_current)) is None:
-            make = partial(
-                PreparedStep, optimizer, cache, self._configs, entries, weights, gradients, forms
-            )
-            # New state is zeroed once, not by every replay.
-            prepared = cache.add(key, partial(outside_capture, make))
-            cache.discard(lambda other: other.version != version or not other.has_its_clocks())
-        self._latest = prepared
+        prepared = self._prepared(optimizer, weights, gradients, own_layouts, sparse)
 
         columns = prepared.columns(weights, gradients)
         with held:
             if sparse:
-                with held_firmly:
-                    on_touched_rows(sparse, columns, partial(step.add, prepared))
-                    for parameter in to_drop:
-                        drop_sparse(parameter)
+                self._add_sparse(step, prepared, columns, sparse)
             else:
                 step.add(prepared, columns, addresses)
             if is_last:
@@ -121,28 +122,56 @@ class Stepper:
                 with held_firmly:
                     clear(gradient)
 
+    def _prepared(
+        self,
+        optimizer: OptimizerCore,
+        weights: list[Any],
+        gradients: list[Any],
+        own_layouts: list[object],
+        sparse: dict[int, TouchedRows],
+    ) -> PreparedStep:
+        cache, entries, configs = self.cache, self._entries, self._configs
+        forms = {i: rows.is_compact for i, rows in sparse.items()}
+        key = entries, configs, own_layouts, forms, mode.autocast
+        if (prepared := cache.find(key, self._is_current)) is None:
+            make = partial(
+                PreparedStep, optimizer, cache, configs, entries, weights, gradients, forms
+            )
+            # New state is zeroed once, not by every replay.
+            prepared = cache.add(key, partial(outside_capture, make))
+            cache.discard(lambda other: not other.has_its_clocks())
+        self.latest = prepared
+        return prepared
+
     def _touched_rows(
-        self, step: EagerStep, backend: Backend, values: list[Any], given: list[Any]
+        self, step: StepInParts, backend: Backend, values: list[Any], given: list[Any]
     ) -> dict[int, TouchedRows]:
         """Of the tensors whose gradients are sparse."""
         found, marks_rows = {}, step.optimizer._sparse_gradients == "needed"
         for i, gradient in sparse_among(given).items():
             entry = self._entries[i]
             check_sparsity(step.optimizer, step.groups[entry.group], entry, True)
-            config = self._configs[entry.group]
-            average, *states = config.arrays
-            # An average or a velocity moves every row, and rows share the scales of 8-bit codes.
-            has_codes = any(states) and config.state_dtype == "int8"
-            is_compact = not (average or "momentum_buffer" in states or has_codes)
-            (weights,), label = (
-                weight_operands([values[i]], [entry.label]),
-                f"the gradient of {entry.label}",
-            )
+            (weights,) = weight_operands([values[i]], [entry.label])
+            is_compact = not reaches_all_rows(self._configs[entry.group])
+            label = f"the gradient of {entry.label}"
             found[i] = TouchedRows(backend, gradient, weights, label, is_compact, marks_rows)
         return found
 
+    def _add_sparse(
+        self,
+        step: StepInParts,
+        prepared: PreparedStep,
+        columns: Columns,
+        sparse: dict[int, TouchedRows],
+    ) -> None:
+        with held_firmly:
+            on_touched_rows(sparse, columns, partial(step.add, prepared))
+            for entry in map(self._entries.__getitem__, sparse):
+                if self._configs[entry.group].clear_grad:
+                    drop_sparse(entry.parameter)
+
     def _is_current(self, prepared: PreparedStep) -> bool:
-        return prepared is self._latest or prepared.has_its_clocks()
+        return prepared is self.latest or prepared.has_its_clocks()
 
     def _are_apart(self, backend: Backend, tensors: list[Tensor], addresses: list[bytes]) -> bool:
         """Whether the tensors are distinct and all on this device. It remembers their addresses."""

@@ -22,7 +22,8 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from .. import random
 from ..random import block_noise, rounding_key
 from . import formats as number_formats
-from . import numba_formats, numba_pointers
+from . import numba_formats, numba_pointers, threads
+from . import rule as rule_module
 from .formats import finite_size
 from .numba_formats import ACCESS, noise_at, pack, spread_factors
 from .numba_pointers import (
@@ -55,7 +56,7 @@ Loop = Callable[..., bool]
 
 DISABLED = bool(config.DISABLE_JIT)
 
-_INLINED = number_formats, random, numba_formats, numba_pointers
+_INLINED = number_formats, random, numba_formats, numba_pointers, rule_module, threads
 _WHOLE_CHUNK = 2**30
 _F32, _I32 = np.float32, np.int32
 

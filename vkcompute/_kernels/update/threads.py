@@ -66,7 +66,7 @@ class Team:
         self._role = LINGERING if sizes.sum() <= _MOST_TO_LINGER_FOR else HELPING
         self._arguments: list[HostArray] = []
         self._progress = np.array([_ALL_TAKEN, 0, 0], np.int64)
-        self._sent = 0
+        self._sent, self._process = 0, os.getpid()
         self._lock = threading.Lock()  # Prepared direct calls are shared by the program's threads.
 
     def run(self, *given: HostArray) -> HostArray:
@@ -79,7 +79,10 @@ class Team:
             for own, values in zip(self._arguments, given, strict=True):
                 own[...] = values
             loop = partial(self.loop, *self._constants, *self._arguments, self._progress)
-            present = self._sent - int(self._progress[GONE]) if self._role == LINGERING else 0
+            gone = int(self._progress[GONE])
+            if self._process != os.getpid() or self._role == HELPING:
+                self._sent, self._process = gone, os.getpid()  # None can be counted on.
+            present = max(0, self._sent - gone)
             with suppress(RuntimeError):  # The system has no thread to give, or Python is exiting.
                 for _ in range(1 + present, self.size):
                     _pool().submit(loop, self._role)
