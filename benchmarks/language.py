@@ -132,10 +132,8 @@ def show_memory(gpu, source, quantize, length=1024):
     tokens = np.array([tokenizer(topics["specialnames"][:20_000]).input_ids[:length]])
     model.gradient_checkpointing = True
     loss = stepping(lm.add_lora(model), tokens)()()
-    settings, machine = (
-        Settings(batch_size=1, quantize=quantize),
-        describe_machine(gpu, None, False),
-    )
+    settings = Settings(batch_size=1, quantize=quantize)
+    machine = describe_machine(gpu, None, False)
     estimate = Memory(outline(source), settings, machine, [length]).estimate(Plan(length, True))
     print(
         f"{quantize or 'As stored'}, 1 x {length:,} with checkpointing: a peak of "

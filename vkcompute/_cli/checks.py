@@ -159,10 +159,8 @@ def _quantized(compute: Compute) -> list[HostArray]:
 
 def _transformer(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
-    x, angles = (
-        compute.array(rng.standard_normal((2, 33, 32), "f4"), requires_grad=True),
-        rng.random((33, 4)),
-    )
+    x = compute.array(rng.standard_normal((2, 33, 32), "f4"), requires_grad=True)
+    angles = rng.random((33, 4))
     layer = nn.RMSNorm(32).to(compute)
     q = nn.rope(layer(x).reshape(2, 33, 4, 8).swapaxes(1, 2), np.cos(angles), np.sin(angles))
     y = nn.scaled_dot_product_attention(q, q[:, :2], q[:, 2:], is_causal=True)

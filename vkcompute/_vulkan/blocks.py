@@ -188,10 +188,8 @@ class Heaps:
     def _import(self, address: int, size: int) -> Block | None:
         device, vk = self._device, self._device.vk
         kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
-        pointer, allowed = (
-            vk.ffi.cast("void *", address),
-            vk.struct("VkMemoryHostPointerPropertiesEXT"),
-        )
+        pointer = vk.ffi.cast("void *", address)
+        allowed = vk.struct("VkMemoryHostPointerPropertiesEXT")
         name = "vkGetMemoryHostPointerPropertiesEXT"
         vk.check(
             vk.device_procedure(device.handle, name)(device.handle, kind, pointer, allowed), name

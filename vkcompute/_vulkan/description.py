@@ -199,10 +199,8 @@ def _describe(
 
     has_driver = version >= VERSION_1_2 or "VK_KHR_driver_properties" in extensions
     driver = query("VkPhysicalDeviceDriverProperties", has_driver)
-    subgroups, ids = (
-        query("VkPhysicalDeviceSubgroupProperties"),
-        query("VkPhysicalDeviceIDProperties"),
-    )
+    subgroups = query("VkPhysicalDeviceSubgroupProperties")
+    ids = query("VkPhysicalDeviceIDProperties")
     found: tuple[str, ...] = ()
     if not instance.bare:
         found = features.detect(vk, handle, version, extensions, subgroups.supportedOperations)

@@ -45,10 +45,8 @@ def sgd_update(
 
     The buffer starts from zeros. `step=1` leaves the first gradient undampened, as torch does.
     """
-    momentum, dampening = (
-        checked_momentum(momentum, momentum_buffer),
-        up_to_one("dampening", dampening),
-    )
+    momentum = checked_momentum(momentum, momentum_buffer)
+    dampening = up_to_one("dampening", dampening)
     nesterov = flag("nesterov", nesterov)
     check_nesterov(nesterov, momentum, dampening)
     first_step = step is not None and count("step", step) == 1

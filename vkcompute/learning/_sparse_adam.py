@@ -33,11 +33,9 @@ def sparse_adam(
     new_w = w - s.step_size * (new_m / (np.sqrt(new_v) + s.epsilon))
     if touched is not None:
         moves = touched != 0
-        new_w, new_m, new_v = (
-            select(moves, new_w, w),
-            select(moves, new_m, m),
-            select(moves, new_v, v),
-        )
+        new_w = select(moves, new_w, w)
+        new_m = select(moves, new_m, m)
+        new_v = select(moves, new_v, v)
     return new_w, new_m, new_v, touched
 
 

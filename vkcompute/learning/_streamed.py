@@ -37,10 +37,8 @@ class StreamedStep:
     def run(self, columns: Columns, rows: Sequence[Hyperparameters]) -> None:
         is_done = False
         while not is_done:
-            imported, prepared = (
-                importable(self._backend, columns, self._candidates),
-                self._prepared,
-            )
+            imported = importable(self._backend, columns, self._candidates)
+            prepared = self._prepared
             if prepared is None or prepared[0].imported != imported:
                 prepared = self._prepared = self._prepare(columns, imported)
             stream, passes, cleared_on_host = prepared

@@ -222,10 +222,8 @@ def _in_blocks(op: Attend, q: Array, k: Array, v: Array, mask: Array | None, noi
         groups = min(x.shape[-3], k.shape[-3])
         return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
 
-    blocks, inputs = (
-        _InBlocks(op.scale, op.is_causal, op.dropout_p, mode.autocast),
-        [*map(grouped, (q, k, v))],
-    )
+    blocks = _InBlocks(op.scale, op.is_causal, op.dropout_p, mode.autocast)
+    inputs = [*map(grouped, (q, k, v))]
     own = None if mask is None else grouped(mask)
     saved: Any = *[narrowed(x, mode.autocast) for x in inputs], own, noise
     with no_grad():

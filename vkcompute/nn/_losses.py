@@ -124,10 +124,8 @@ def linear_cross_entropy(
             f"labels of shape {labels.shape}; it needs the labels' axes and then the weight's last"
         )
     flat, backend = _checked_labels(labels, len(weight), ignore_index), backend_of(hidden)
-    rows, table = (
-        as_floats(hidden.detach()).reshape(-1, weight.shape[1]),
-        as_floats(weight.detach()),
-    )
+    rows = as_floats(hidden.detach()).reshape(-1, weight.shape[1])
+    table = as_floats(weight.detach())
     rows, table = narrowed(rows, mode.autocast), narrowed(table, mode.autocast)
     make = partial(empty, backend) if flat.size else backend.zeros
     # The gradients of the sum are found now, while each piece of the logits is at hand.

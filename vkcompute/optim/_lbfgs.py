@@ -206,10 +206,8 @@ class _Step:
         if not entries:
             raise Error("the closure of LBFGS has left no gradient; call backward() in it")
         dense = [x if (own := as_sparse(x)) is None else own.numpy() for x in given]
-        tensors, clears = (
-            gradient_operands(dense, [e.label for e in entries]),
-            self._group["clear_grad"],
-        )
+        tensors = gradient_operands(dense, [e.label for e in entries])
+        clears = self._group["clear_grad"]
         for entry, x, weights in zip(entries, tensors, weights_of(entries), strict=True):
             check_gradient(self._backend, x, weights, entry.label, clears)
         by_entry = dict(zip(entries, tensors, strict=True))

@@ -45,10 +45,8 @@ def set_mask(backend: Backend, entry: Entry, mask: Any) -> None:
 
 def zero_gradients(entries: Sequence[Entry]) -> None:
     sparse = sparse_among([entry.parameter.grad for entry in entries])
-    dropped, entries = (
-        [entries[i] for i in sparse],
-        [e for i, e in enumerate(entries) if i not in sparse],
-    )
+    dropped = [entries[i] for i in sparse]
+    entries = [e for i, e in enumerate(entries) if i not in sparse]
     gradients = [entry.parameter.grad for entry in entries]
     labels = [f"the gradient of {entry.label}" for entry in entries]
     memories = weight_operands(gradients, labels)

@@ -186,10 +186,8 @@ class Stepper:
         self, backend: Backend, values: list[Any], given: list[Any]
     ) -> tuple[list[Any], list[Any], list[Any]]:
         """The weights, the gradients, and those to clear that were replaced by copies."""
-        weights, gradients = (
-            weight_operands(values, self._labels),
-            gradient_operands(given, self._labels),
-        )
+        weights = weight_operands(values, self._labels)
+        gradients = gradient_operands(given, self._labels)
         if mode.capture is not None:
             backend.current_trace()
             check_capturable(weights + gradients)

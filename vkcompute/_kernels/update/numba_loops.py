@@ -200,11 +200,9 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
         role: int,
     ) -> Any:
         a_buffer, b_buffer = scratch(), scratch()
-        a_levels, b_levels, c_levels = (
-            as_integers(a_buffer),
-            as_integers(b_buffer),
-            as_integers(scratch()),
-        )
+        a_levels = as_integers(a_buffer)
+        b_levels = as_integers(b_buffer)
+        c_levels = as_integers(scratch())
         first, end = _first_run(progress, len(chunks), role)
         chunk = first
         while chunk < end:
@@ -229,14 +227,10 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
 
             for at in range(start, stop, piece):
                 n, block = min(piece, stop - at), at // SCALED_BLOCK
-                gradient, weights = (
-                    moved(data(own[GRADIENTS], g_type), at),
-                    moved(data(own[WEIGHTS], w_type), at),
-                )
-                state_a, state_b = (
-                    moved(data(own[a_at], a_type), at),
-                    moved(data(own[b_at], b_type), at),
-                )
+                gradient = moved(data(own[GRADIENTS], g_type), at)
+                weights = moved(data(own[WEIGHTS], w_type), at)
+                state_a = moved(data(own[a_at], a_type), at)
+                state_b = moved(data(own[b_at], b_type), at)
                 state_c = moved(data(own[c_at], c_type), at)
                 if factored:
                     state_a, state_b = a_buffer, b_buffer
@@ -248,14 +242,10 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                 a_scale = data(own[a_scales], _I32)[block] if a_codes else _I32(0)
                 b_scale = data(own[b_scales], _I32)[block] if b_codes else _I32(0)
                 c_scale = data(own[c_scales], _I32)[block] if c_codes else _I32(0)
-                w_noise, a_noise = (
-                    block_noise(noise + block, w_key),
-                    block_noise(noise + block, a_key),
-                )
-                b_noise, c_noise = (
-                    block_noise(noise + block, b_key),
-                    block_noise(noise + block, c_key),
-                )
+                w_noise = block_noise(noise + block, w_key)
+                a_noise = block_noise(noise + block, a_key)
+                b_noise = block_noise(noise + block, b_key)
+                c_noise = block_noise(noise + block, c_key)
                 a_top = b_top = c_top = _I32(0)
                 if by_blocks:  # These loops are too long for the processor to look ahead itself.
                     fetch_ahead(gradient), fetch_ahead(weights)

@@ -86,10 +86,8 @@ def fetch_ahead(context: Any, pointer: Any) -> Any:
         address, word = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
         prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address], kind)
-        first, size = (
-            builder.bitcast(arguments[0], address),
-            SCALED_BLOCK * pointer.dtype.bitwidth // 8,
-        )
+        first = builder.bitcast(arguments[0], address)
+        size = SCALED_BLOCK * pointer.dtype.bitwidth // 8
         reading, to_level_2, as_data = word(0), word(2), word(1)
         for offset in range(2 * size, 3 * size, CACHE_LINE):
             builder.call(

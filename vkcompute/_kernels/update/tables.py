@@ -339,10 +339,8 @@ def plan_finish_norms(
 
     Without `clipping` they are the measures of a whole-tensor rule, and there is no total.
     """
-    stretches, size = (
-        Stretches(plan, "norm-finish", None, [partials, norms], 1),
-        plan.workgroup_size,
-    )
+    stretches = Stretches(plan, "norm-finish", None, [partials, norms], 1)
+    size = plan.workgroup_size
     runs = [*zip(counts, accumulate(counts, initial=0), strict=False)]
     variant = Variant(size, stage=_MEASURING)
     if clipping is not None:

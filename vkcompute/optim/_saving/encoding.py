@@ -105,10 +105,8 @@ class Decoder:
                 "one like it, unused, before loading"
             )
         if isinstance(current, Iterator):
-            drawn, start = (
-                self._timeline.drawn,
-                None if data["start"] is None else int(data["start"]),
-            )
+            drawn = self._timeline.drawn
+            start = None if data["start"] is None else int(data["start"])
             self.changes.append(lambda: setattr(drawn(current), "start", start))
         for stateful, position in zip(_statefuls(current), data["positions"], strict=True):
             self._resume(stateful, FACTORIES[stateful._name](**stateful._arguments), position)
