@@ -199,7 +199,7 @@ def test_the_work_does_not_grow_with_the_table(gpu, spy, name):
 @pytest.mark.any_driver
 def test_a_table_in_several_blocks_is_not_copied(narrowed, description, spy):
     compute = narrowed(**SHAPES["tiny and discrete"](description))
-    table, copies = table_on(compute, 3000), spy("vkCmdCopyBuffer")
+    table, copies = table_on(compute, 3000, 8), spy("vkCmdCopyBuffer")
     compute.synchronize()
     copies.clear()
     optim.SGD(table.parameters()).minimize(table([5, 2900]).sum())
