@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import prerequisites
@@ -16,6 +17,7 @@ from shapes import SHAPES
 
 import vkcompute as vkc
 from vkcompute._array.compute import compute_on
+from vkcompute._cli.candidates import WORKLOADS
 from vkcompute._engine.cpu import CPU
 from vkcompute._engine.runtime import runtime
 from vkcompute._engine.vulkan import VulkanBackend
@@ -83,9 +85,18 @@ def validation_messages():
     assert not found, "\n".join(found)
 
 
+@cache
+def pass_trials():
+    """Otherwise they would count among the dispatches of whichever test came first."""
+    with vkc.Compute(DEVICE) as compute:
+        for choice in WORKLOADS:
+            compute._backend.chosen(choice)
+
+
 @pytest.fixture
 def gpu():
     try:
+        pass_trials()
         compute = vkc.Compute(DEVICE)
     except vkc.Error as error:
         prerequisites.no_device(error)

@@ -171,6 +171,16 @@ def test_a_mask_gives_the_minimum_over_the_rest(maths):
     assert_close(model.weight.numpy().T, np.linalg.lstsq(X, Y - normal(3, 3), rcond=None)[0], 1e-2)
 
 
+def test_a_mask_that_comes_later_holds_the_weights_and_their_average(maths):
+    model, optimizer, closure = regression(maths, max_iter=2, max_eval=9, ema_decay=0.9)
+    optimizer.step(closure)
+    optimizer.set_mask(model.bias, [1, 1, 0])
+    before = model.bias.numpy()
+    optimizer.step(closure)
+    assert (model.bias.numpy() == before).tolist() == [False, False, True]
+    assert float(optimizer.state[model.bias]["average"][2]) == before[2]
+
+
 def test_plain_arrays_and_a_closure_that_moves_them(maths):
     x, gradient, target = np.float32([[0.5, 0.2]]).T, np.zeros((2, 1)), np.float32([[0], [3]])
     expected = torch.tensor(x)

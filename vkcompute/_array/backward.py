@@ -53,7 +53,10 @@ def _edges(root: Any) -> Iterator[tuple[Node, Edge]]:
         if not isinstance(node := waiting.pop(), Node):
             continue
         if node.edges is None:
-            raise Error("backward() has already run through this result; compute it again")
+            raise Error(
+                "backward() has already run through this result; compute it again. After one "
+                "optimizer's minimize(), any other needs only its step()."
+            )
         for edge in node.edges:
             if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
                 raise Error(CHANGED)

@@ -46,6 +46,9 @@ class SparseGradient(NamedTuple):
     def __rmul__(self, other: object) -> NoReturn:
         raise TypeError(_NO_ARITHMETIC)
 
+    def __truediv__(self, other: object) -> NoReturn:
+        raise TypeError(_NO_ARITHMETIC)
+
     def __add__(self, other: object) -> NoReturn:
         raise TypeError(_NO_ARITHMETIC)
 

@@ -88,6 +88,15 @@ def maths_dtype(weights: DType) -> DType:
     return (FLOAT64 if weights.itemsize == 8 else FLOAT32).dtype
 
 
+def widened(values: HostArray) -> HostArray:
+    """As float32. For bfloat16, a shift of the bits is three times as fast as the cast."""
+    if element_type(values.dtype).code != _CODES["bfloat16"]:
+        return values.astype(np.float32, copy=False)
+    bits = values.view(np.uint16).astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
 def operand_values(values: Any) -> tuple[HostArray, ElementType]:
     """Host values in the type in which operations take them: float32, int32 or a mask."""
     array = np.asarray(values)

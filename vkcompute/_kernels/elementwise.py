@@ -25,6 +25,7 @@ _SCATTERED, _ONE_VEC4, _REPEATED = range(3)  # as in shaders/include/operands.gl
 _OPERANDS = _RANK = 4
 _NO_LOOP = Axis(1, (0,) * _OPERANDS)
 _FIRST_OFFSET = 7  # among the words of the push constants
+_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide
 _INT32 = np.iinfo(np.int32)
 
 
@@ -65,7 +66,10 @@ class Elementwise(NamedTuple):
         shape = broadcast_shape(outputs[0].shape, *[np.shape(x) for x in inputs])
         axes = tuple([axis for axis, n in enumerate(shape) if target.shape[axis] != n])
         with np.errstate(all="ignore"):
-            if prod(shape) <= PART_ELEMENTS:
+            if not axes and self._writes_directly(target, inputs):
+                values = None
+                self.function.numpy(*inputs, out=target, dtype=np.float32)
+            elif prod(shape) <= PART_ELEMENTS:
                 values = self._reduced(inputs, shape, axes)
             else:
                 values = self._reduced_in_parts(inputs, shape, axes, target)
@@ -73,6 +77,13 @@ class Elementwise(NamedTuple):
                 target[...] = values
             if self.scale != 1:
                 target *= self.scale
+
+    def _writes_directly(self, target: HostArray, inputs: Sequence[Any]) -> bool:
+        """Whether NumPy can do it in one pass, with no temporary."""
+        floats = all(
+            type(x) is float or getattr(x, "dtype", None) == np.float32 for x in (target, *inputs)
+        )
+        return floats and not self.integers and self.function.numpy in _ARITHMETIC
 
     def _reduced(self, inputs: Sequence[Any], shape: Shape, axes: Shape) -> Any:
         dtype = np.int32 if self.integers else np.float32

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NF4, ElementType, HostArray
+from .._base.dtypes import FLOAT32, NF4, ElementType, HostArray, widened
 from .._base.slices import BLOCK_ELEMENTS, PART_ELEMENTS
 from .._base.tensor import Shape
 from . import matmul_kernels as kernels
@@ -170,7 +170,7 @@ class Matmul(NamedTuple):
                 # Whole rows of b are the quickest to widen, so this takes the inner axis in parts.
                 for inner in pieces(len(b), b.shape[1], prod(a.shape[:-1])):
                     own = self._replace(adds=self.adds or inner.start > 0)
-                    own._in_pieces(result, a[..., inner], b[inner].astype(np.float32))
+                    own._in_pieces(result, a[..., inner], widened(b[inner]))
             else:
                 self._in_pieces(result, a, b)
             for term in terms:
@@ -181,9 +181,9 @@ class Matmul(NamedTuple):
         (height, width), whole = result.shape[-2:], [slice(None)]
         across = a if a.itemsize < 4 else result if self.adds else None
         for rows in whole if across is None else pieces(height, across.size // height):
-            left = a[..., rows, :].astype(np.float32, copy=False)
+            left = widened(a[..., rows, :])
             for columns in whole if b.itemsize == 4 else pieces(width, b.size // width, height):
-                right = b[..., columns].astype(np.float32, copy=False)
+                right = widened(b[..., columns])
                 own = result[..., rows, columns]
                 part = np.matmul(left, right, out=None if self.adds else own)
                 if self.scale != 1:

@@ -24,7 +24,8 @@ def dot(a: Vector, b: Vector) -> Any:
 
 
 def plus(a: Vector, factor: Any, b: Vector) -> Vector:
-    return apply(MULTIPLY_ADD, b, factor, a) if isinstance(a, Array) else a + factor * b
+    with np.errstate(all="ignore"):
+        return apply(MULTIPLY_ADD, b, factor, a) if isinstance(a, Array) else a + factor * b
 
 
 def largest(a: Vector) -> float:
@@ -69,8 +70,8 @@ class Flat:
             elif values is not None:
                 x[...] = values[place].reshape(x.shape)
 
-    def masked(self, vector: Vector, mask: Vector) -> Vector:
-        return np.where(mask, vector, 0) if self._backend is CPU else where(mask, vector, 0.0)
+    def where(self, mask: Vector, a: Vector, b: Any) -> Vector:
+        return (np.where if self._backend is CPU else where)(mask, a, b)
 
     def stored(self, vector: Vector) -> Array:
         """As a state, with no copy."""

@@ -218,9 +218,10 @@ class _Step:
         if (factor := self._sign / (self._group["grad_scale"] or 1)) != 1:
             gradient = gradient * factor
         self._numbers["func_evals"] += 1
-        if self._mask is not None:
-            gradient = self._flat.masked(gradient, self._mask)
-        return loss, gradient, result
+        return loss, self._masked(gradient), result
+
+    def _masked(self, vector: Vector, otherwise: Any = 0.0) -> Vector:
+        return vector if self._mask is None else self._flat.where(self._mask, vector, otherwise)
 
     def run(self) -> Any:
         loss, gradient, result = self._evaluate()
@@ -290,7 +291,7 @@ class _Step:
             direction = direction * float(numbers["H_diag"])
             for change, move, rho in self._history:
                 direction = plus(direction, alphas.pop() - dot(change, direction) * rho, move)
-        self._direction, self._previous = direction, gradient
+        self._direction, self._previous = self._masked(direction), gradient  # A mask may be new.
         return lr
 
     def _remember(self, change: Vector, move: Vector) -> None:
@@ -314,7 +315,7 @@ class _Step:
         else:
             mean = flat.joined([operand_of(x) for x in arrays])  # type: ignore[arg-type]
         rate = average_rate(self._group, entries[0].clock.progress.step + 1)
-        return arrays, plus(mean, rate, end - mean)
+        return arrays, self._masked(plus(mean, rate, end - mean), end)
 
     def _commit(self, averages: tuple[list[Any], Vector] | None) -> None:
         first, flat, vectors = self._entries[0], self._flat, {}

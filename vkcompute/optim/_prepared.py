@@ -64,7 +64,11 @@ def check_sparsity(
 ) -> None:
     kind, name = optimizer._sparse_gradients, type(optimizer).__name__
     if kind == ("refused" if is_sparse else "needed"):
-        advice = "SparseAdam, SGD or Adagrad, or sparse=False" if is_sparse else "Adam"
+        advice = (
+            "SparseAdam, SGD or Adagrad, or sparse=False"
+            if is_sparse
+            else "Adam, or an Embedding(sparse=True) that is not tied"
+        )
         found = "sparse" if is_sparse else "dense"
         raise TypeError(
             f"the gradient of {entry.label} is {found}, which {name} does not take; use {advice}"
