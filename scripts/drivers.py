@@ -15,10 +15,11 @@ from folders import ROOT, UnavailableError, conda_create, filled, run
 from wine import windows_python
 
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
-# For --quick: what a driver can get wrong. Every shader and option, transfers, barriers and limits.
-MOST = """arrays autocast barriers capture device_shapes direct_calls features fused_operations
-    fused_options host_arrays kernels low_precision matmul nf4 nn ops optimizers parameters
-    pipeline_cache profile memory tuning"""
+# For --quick: what a driver can get wrong. The selftest has every shader and option.
+MOST = """arrays autocast barriers capture direct_calls features kernels matmul nf4 pipeline_cache
+    profile selftest.py::test_it_passes_and_runs_every_shipped_shader
+    tuning.py::test_every_candidate_for_products
+    low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_special_values"""
 # SwiftShader takes a second to compile each variant of a shader.
 FEW = """arrays barriers direct_calls kernels matmul.py::test_a_nan_spoils_only_its_own_row
     low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_gathering_rows
@@ -26,6 +27,7 @@ FEW = """arrays barriers direct_calls kernels matmul.py::test_a_nan_spoils_only_
 # Parts of names, for what Windows can get wrong: integers, files, signals and threads.
 WINDOWS = """test_selftest test_arrays test_capture test_promises test_saving 32_bits own_handler
     four_threads number_of_threads concurrent_writers core_calls README test_files"""
+LONG = "resuming_is_exact or a_run_moves"  # They compile a loop for every optimizer.
 
 
 def tests(names):
@@ -97,7 +99,7 @@ DRIVERS = {
     "current-lavapipe": (current_lavapipe, ON_THE_DEVICE, tests(MOST)),
     "swiftshader": (swiftshader, ON_THE_DEVICE, tests(FEW)),
     "gpu-compilers": (gpu_compilers, ["-rfP", *tests("other_compilers")], ["-m", "not slow"]),
-    "wine": (wine, [], ["-k", " or ".join(WINDOWS.split())]),
+    "wine": (wine, [], ["-k", f"({' or '.join(WINDOWS.split())}) and not ({LONG})"]),
 }
 
 

@@ -17,6 +17,7 @@ from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
 from .._kernels.attention import AUTOCAST_ATTENTION
+from .._kernels.update.compiled import without_compiling
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags
 from .candidates import candidate_checks
@@ -36,7 +37,8 @@ def _difference(actual: HostArray, expected: HostArray) -> float:
 
 def _run(name: str, check: Check, gpu: Compute) -> dict[str, Any]:
     try:
-        pairs = zip(check(gpu), check(Compute("cpu")), strict=True)
+        with without_compiling():
+            pairs = zip(check(gpu), check(Compute("cpu")), strict=True)
     except Error as error:
         return {"name": name, "passed": False, "difference": None, "error": repr(error)}
     difference = max(_difference(actual, expected) for actual, expected in pairs)

@@ -3,7 +3,9 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import chain
 from types import ModuleType
@@ -18,6 +20,7 @@ from .threads import Team
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
 _CHUNK_ELEMENTS = 2048
+_may_compile = ContextVar("may_compile", default=True)
 
 
 @cache
@@ -33,7 +36,18 @@ def _import_loops() -> ModuleType | None:
 
 def find_loops() -> ModuleType | None:
     """None without Numba, or if it is switched off."""
-    return None if os.environ.get("VKCOMPUTE_NUMBA") == "0" else _import_loops()
+    is_off = os.environ.get("VKCOMPUTE_NUMBA") == "0" or not _may_compile.get()
+    return None if is_off else _import_loops()
+
+
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """For a few steps of many rules, which NumPy finishes sooner than Numba compiles them."""
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 @cache
