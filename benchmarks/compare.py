@@ -123,9 +123,13 @@ def races(gpu):
         half | {"torch, fused, float32": partial(fused, name="AdamW")},
         [2**26],
     )
-    # torch's Muon is in bfloat16, so it ends elsewhere. It has no LAMB.
+    # torch ends elsewhere: its Muon is in bfloat16, and its norm of a large tensor is inexact.
     for name, shapes, forms in [
-        ("Adafactor", GPT2_SHAPES, {f"torch, foreach={f}": dict(foreach=f) for f in (True, False)}),
+        (
+            "Adafactor",
+            GPT2_SHAPES,
+            {f"~torch, foreach={f}": dict(foreach=f) for f in (True, False)},
+        ),
         ("Muon", GPT2_MATRICES, {"~torch": {}}),
         ("LAMB", GPT2_SHAPES, {}),
     ]:
