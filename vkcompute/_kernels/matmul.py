@@ -78,7 +78,7 @@ def _plan_split(
     length = -(-inner // (32 * parts)) * 32  # Whole strips keep the loads aligned.
     whole, rest = divmod(inner, length)
     stack = (whole + (rest > 0) + len(terms), rows, columns)
-    partials = plan.allocate(stack, FLOAT32).over(stack)
+    partials = plan.allocate(stack, FLOAT32, "partial products").over(stack)
     operands = [partials._replace(strides=(*partials.strides, 0))]
     operands += [x._replace(strides=(length * x.strides[-1], *x.strides)) for x in factors]
     _multiply(plan, (whole, rows, columns, length), scale, operands)

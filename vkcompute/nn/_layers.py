@@ -11,7 +11,7 @@ from .._array.compute import Compute
 from .._array.functions import gelu, relu, sigmoid, silu, tanh
 from .._array.indexing import take
 from .._array.matmul import matmul
-from .._array.operands import arrays
+from .._array.operands import arrays, backend_for
 from .._array.places import guarded
 from .._array.shapes import axes_of_array
 from .._array.sparse import take_sparsely
@@ -22,15 +22,15 @@ from ._normalizing import normalized, softmax
 from ._random import dropout_factors, dropout_key, generator, seeded
 
 
-def _on_cpu(values: HostArray) -> Array:
+def on_cpu(values: HostArray) -> Array:
     return Compute("cpu").array(values, np.float32)
 
 
-def _with_parameter(x: Any, parameter: Parameter) -> list[Array]:
+def with_parameter(x: Any, parameter: Parameter | Array) -> list[Array]:
     try:
         return arrays(x, parameter)
     except ValueError as error:
-        if isinstance(x, Array) and backend_of(x) is not backend_of(parameter.data):
+        if isinstance(x, Array) and backend_of(x) is not backend_for([parameter]):
             raise ValueError(f"{error}; move the model with model.to(device)") from None
         raise
 
@@ -108,10 +108,10 @@ class Linear(Module):
             if mask.shape != shape:
                 raise ValueError(f"the mask has shape {mask.shape}, and the weight has {shape}")
         self._connected = None if mask is None else Compute("cpu").array(mask)
-        self.weight = Parameter(_on_cpu(generator().uniform(-bound, bound, shape)), mask)
+        self.weight = Parameter(on_cpu(generator().uniform(-bound, bound, shape)), mask)
         self.bias = None
         if flag("bias", bias):
-            self.bias = Parameter(_on_cpu(generator().uniform(-bound, bound, shape[0])))
+            self.bias = Parameter(on_cpu(generator().uniform(-bound, bound, shape[0])))
         self._after_loading()
 
     def _after_loading(self) -> None:
@@ -120,7 +120,7 @@ class Linear(Module):
 
     def forward(self, x: Any, residual: Any = None) -> Array:
         """A residual, of the result's shape, is added in the same pass."""
-        x, weight = _with_parameter(x, self.weight)
+        x, weight = with_parameter(x, self.weight)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"{self} got an input of shape {x.shape}")
         if self._connected is not None:
@@ -148,10 +148,10 @@ class Embedding(Module):
         self.num_embeddings = count("num_embeddings", num_embeddings, least=1)
         self.embedding_dim = count("embedding_dim", embedding_dim, least=1)
         shape = self.num_embeddings, self.embedding_dim
-        self.weight = Parameter(_on_cpu(generator().standard_normal(shape, np.float32)))
+        self.weight = Parameter(on_cpu(generator().standard_normal(shape, np.float32)))
 
     def forward(self, indices: Any) -> Array:
-        indices, table = _with_parameter(indices, self.weight)
+        indices, table = with_parameter(indices, self.weight)
         return (take_sparsely if self.sparse else take)(table, indices)
 
     def _arguments(self) -> str:
@@ -166,10 +166,10 @@ class _Norm(Module):
         self.normalized_shape = tuple(count("normalized_shape", n, least=1) for n in lengths)
         self.eps, self.weight = non_negative("eps", eps), None
         if flag("elementwise_affine", has_weight):
-            self.weight = Parameter(_on_cpu(np.ones(self.normalized_shape)))
+            self.weight = Parameter(on_cpu(np.ones(self.normalized_shape)))
 
     def _normalized(self, x: Any, centres: bool) -> Array:
-        x, weight = (*arrays(x), None) if self.weight is None else _with_parameter(x, self.weight)
+        x, weight = (*arrays(x), None) if self.weight is None else with_parameter(x, self.weight)
         axes = len(self.normalized_shape)
         if x.shape[max(0, x.ndim - axes) :] != self.normalized_shape:
             raise ValueError(f"{self} got an input of shape {x.shape}")
@@ -192,7 +192,7 @@ class LayerNorm(_Norm):
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine)
         has_bias = elementwise_affine and flag("bias", bias)
-        self.bias = Parameter(_on_cpu(np.zeros(self.normalized_shape))) if has_bias else None
+        self.bias = Parameter(on_cpu(np.zeros(self.normalized_shape))) if has_bias else None
 
     def forward(self, x: Any) -> Array:
         return self._normalized(x, centres=True)
