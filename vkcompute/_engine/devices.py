@@ -39,10 +39,28 @@ def preference(info: DeviceInfo) -> int:
     return _PREFERENCE.index(info.kind)
 
 
+def best_gpus(present: Sequence[DeviceInfo]) -> list[DeviceInfo]:
+    """Those of the best kind. A GPU is listed for each of its drivers, and here counts once."""
+    kind, by_gpu = min(present, key=preference).kind, dict[object, DeviceInfo]()
+    for info in present:
+        if info.kind == kind:
+            by_gpu.setdefault(info.uuid or info.index, info)
+    return [*by_gpu.values()]
+
+
+def local_rank() -> int | None:
+    """Under torchrun, the number of this process on its machine."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    return int(rank) if rank.isdecimal() else None
+
+
 def choose(name: str, present: Sequence[DeviceInfo]) -> DeviceInfo:
-    """The best of the devices that the name fits."""
+    """The best of the devices that the name fits. Ranks that name none take the best in turn."""
+    if name in ("auto", "vulkan") and present:
+        best = best_gpus(present)
+        return best[(local_rank() or 0) % len(best)]
     wanted = f"vulkan:{name}" if name.isdigit() and len(name) < 3 else name  # 7600 is a name.
-    fitting = [info for info in present if wanted in ("auto", "vulkan", f"vulkan:{info.index}")]
+    fitting = [info for info in present if wanted == f"vulkan:{info.index}"]
     fitting = fitting or [info for info in present if wanted and wanted in info.name.lower()]
     if not fitting:
         listing = ", ".join(f"'vulkan:{info.index}' ({info.name})" for info in present)

@@ -12,10 +12,11 @@ from .._base.errors import Error
 from .._base.tensor import iota, row_major
 from .._engine.backend import Backend
 from .._kernels.elementwise import Function
-from .._kernels.random import random_bits
+from .._kernels.random import NOISE_STEP, random_bits
 
 _RESOLUTION = 2**24  # of RANDOM_BELOW in shaders/include/functions.glsl
 _generator = np.random.default_rng()
+_rank_bits = 0
 
 RANDOM_BELOW = Function(
     14, lambda i, key, limit: random_bits(i.astype("u4"), key.astype("u4")) >> 8 < limit
@@ -28,6 +29,12 @@ def manual_seed(seed: int) -> None:
     if mode.capturing:
         raise Error("manual_seed cannot be replayed; call it outside the captured function")
     _generator = seeded(seed)
+
+
+def vary_dropout_by_rank(rank: int) -> None:
+    """Ranks that use one seed still get the same new weights, but drop different elements."""
+    global _rank_bits
+    _rank_bits = rank * NOISE_STEP % 2**31
 
 
 def seeded(seed: int) -> np.random.Generator:
@@ -44,7 +51,8 @@ def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | in
     """A new one, and in a capture a new one at each replay."""
 
     def draw(_: object = None) -> Any:
-        return np.array((own or generator()).integers(-(2**31), 2**31, dtype=np.int32))
+        key = (own or generator()).integers(-(2**31), 2**31, dtype=np.int32)
+        return np.array(key ^ np.int32(_rank_bits))
 
     def new_key() -> Array | int:
         return int(draw()) if mode.capture is None else wrap(backend.fed((), INT32, draw))

@@ -5,6 +5,7 @@ from .._base.extras import require
 require("torch", "torch")
 
 from .. import optim as _optim  # noqa: E402
+from ._data_parallel import DataParallel  # noqa: E402
 from ._optimizer import Optimizer, adapt  # noqa: E402
 
 ASGD = adapt(_optim.ASGD)
@@ -40,6 +41,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "AffectAdam",
+    "DataParallel",
     "Lion",
     "Momentum",
     "Muon",
