@@ -3,8 +3,10 @@
 import argparse
 import io
 import os
+import platform
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ from .._engine.vulkan import VulkanBackend
 from .._kernels import attention, matmul, matmul_kernels
 
 if TYPE_CHECKING:
+    from ..lm._ranks import Ranks
     from ..lm._settings import Machine
 
 _MODEL = "a folder, or a name on the Hugging Face hub"
@@ -27,15 +30,15 @@ def _note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _compute(device: str | None) -> Compute:
+def _compute(device: str | None, note: Callable[[str], None] = _note) -> Compute:
     name = device_name(device, default="auto")
     if name == "auto" and (found := devices()) and all(x.kind == "software" for x in found):
-        _note("The only Vulkan driver is a software one, so this runs on the CPU, which is faster.")
+        note("The only Vulkan driver is a software one, so this runs on the CPU, which is faster.")
         name = "cpu"
     compute = Compute(name)
     backend = backend_behind(compute)
     if isinstance(backend, VulkanBackend) and _is_gpu(backend) and not backend.tuning.winners:
-        _note(f"{compute.name} is not tuned yet. `vkcompute tune` takes a minute, and may help.")
+        note(f"{compute.name} is not tuned yet. `vkcompute tune` takes a minute, and may help.")
     return compute
 
 
@@ -64,7 +67,29 @@ def describe_machine(
     return Machine(compute, int(memory), bool(float16), is_gpu, largest_head)
 
 
+def _machine_among(
+    ranks: "Ranks", compute: Compute, most_gigabytes: float | None, float16: bool | None
+) -> "Machine":
+    """All ranks take one precision, and those on one device divide its free memory."""
+    machine = describe_machine(compute, most_gigabytes, float16)
+    if not all(ranks.gather(machine.float16)) and machine.float16:
+        machine = describe_machine(compute, most_gigabytes, False)
+    places = ranks.gather((platform.node(), compute.device))
+    sharing = 1 if most_gigabytes else places.count(places[ranks.rank])
+    return machine._replace(memory=machine.memory // sharing, ranks=ranks.count)
+
+
 def _finetune(arguments: argparse.Namespace) -> int:
+    from ..lm._ranks import Ranks
+
+    ranks = Ranks()
+    with redirect_stdout(io.StringIO()) if ranks.rank else nullcontext():
+        status = _finetune_among(ranks, arguments)
+    ranks.wait_for_all()  # If one left early with a status, torchrun would end the others.
+    return status
+
+
+def _finetune_among(ranks: "Ranks", arguments: argparse.Namespace) -> int:
     from ..lm._finetune import Finetuning
     from ..lm._settings import Settings
 
@@ -75,8 +100,12 @@ def _finetune(arguments: argparse.Namespace) -> int:
         raise Error("--minimize saves memory only with --full")
     if arguments.minimize and arguments.precision == "float16":
         raise Error("--minimize cannot skip a step that overflows, so it needs --precision float32")
-    compute, out = _compute(arguments.device), arguments.out
-    job = Finetuning(arguments.model, arguments.data, arguments.held_out, out, Settings(**given))
+    if arguments.minimize and ranks.count > 1:
+        raise Error("--minimize applies gradients before ranks could average them; use one process")
+    ranks.require_same({"--precision": arguments.precision, "--dry-run": arguments.dry_run})
+    compute, out = _compute(arguments.device, print if ranks.rank else _note), arguments.out
+    files = arguments.model, arguments.data, arguments.held_out, out
+    job = Finetuning(*files, Settings(**given), ranks)
     if job.is_finished():
         print(f"This run has already finished. The result is in {out}.")
         return 0
@@ -88,8 +117,8 @@ def _finetune(arguments: argparse.Namespace) -> int:
                 f"the run in {out} has another --precision; to change it, use another --out"
             )
         float16 = earlier
-    print(f"Device: {compute.name}")
-    machine = describe_machine(compute, arguments.max_memory, float16)
+    print(f"Device{'s' * (ranks.count > 1)}: {', '.join(ranks.gather(compute.name))}")
+    machine = _machine_among(ranks, compute, arguments.max_memory, float16)
     plan = job.plan(machine, arguments.gradient_checkpointing)
     if arguments.dry_run:
         return 0
@@ -184,7 +213,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add, length = group.add_argument, group.add_mutually_exclusive_group().add_argument
     length("--steps", type=_COUNT, metavar="N", help="of the optimizer")
     length("--epochs", type=_POSITIVE, metavar="N", help="passes over the data (default: 3)")
-    add("--batch-size", type=_COUNT, metavar="N", help="examples in one step (default: 8)")
+    add("--batch-size", type=_COUNT, metavar="N", help="in a step, over all ranks (default: 8)")
     add("--learning-rate", type=_POSITIVE, metavar="X", help="default: 2e-4, or with --full 2e-5")
     add("--max-length", type=_number(int, 2), metavar="N", help="in tokens (default: 2048)")
     add("--seed", type=_SEED, metavar="N", help="default: 0")

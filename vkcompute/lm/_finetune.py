@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ from ._loading import fill, load_tokenizer, outline, weight_files
 from ._lora import add_lora
 from ._memory import Memory, readable
 from ._merging import save_merged
+from ._ranks import Ranks
 from ._rows import PLAIN_SUFFIXES
-from ._run_folder import RunFolder
+from ._run_folder import RunFolder, UnwrittenFolder
 from ._settings import Machine, Plan, Settings
 from ._training import Trainer
 
@@ -36,9 +38,15 @@ class Finetuning:
     """Making one checks the data and the folder. That needs no weights, and writes nothing."""
 
     def __init__(
-        self, source: str, data: Path, held_out: Path | None, out: Path, settings: Settings
+        self,
+        source: str,
+        data: Path,
+        held_out: Path | None,
+        out: Path,
+        settings: Settings,
+        ranks: Ranks,
     ) -> None:
-        self._model = outline(source)
+        self._model, self._ranks = outline(source), ranks
         self._tokenizer, longest = load_tokenizer(self._model), self._model.dimensions.longest
         is_plain = data.suffix.lower() in PLAIN_SUFFIXES
         length = settings.max_length or min(longest, _PASSAGE_LENGTH if is_plain else _MAX_LENGTH)
@@ -58,8 +66,13 @@ class Finetuning:
         del own["--epochs"]
         steps = {"--steps": own.pop("--steps")}  # It comes last, since it may follow from the rest.
         data_digest = digest(self._training) + digest(self._held_out)
-        identity = {"model": self._model.source, **own, "the data's digest": data_digest, **steps}
-        self._folder = RunFolder(out, identity)
+        identity = {**own, "the data's digest": data_digest, **steps}
+        ranks.require_same(identity)  # Each machine may have the model in another folder.
+        if not ranks.rank:
+            self._folder = RunFolder(out, {"model": self._model.source, **identity})
+        record = ranks.from_first(lambda: self._folder.record)
+        if ranks.rank:
+            self._folder = UnwrittenFolder(out, record)
 
     def _read(
         self, data: Path, held_out: Path | None, length: int, seed: int
@@ -80,6 +93,9 @@ class Finetuning:
         return (joined(sets[0].rows), joined(sets[1].rows)) if held_out else sets[0].split(seed)
 
     def is_finished(self) -> bool:
+        return self._ranks.from_first(self._has_its_result)
+
+    def _has_its_result(self) -> bool:
         folder = self._folder
         if not folder.record["finished"]:
             return False
@@ -103,15 +119,17 @@ class Finetuning:
 
     def plan(self, machine: Machine, must_checkpoint: bool) -> Plan:
         """Prints it, with its memory, and raises if that is too much."""
-        settings, earlier = self._settings, self._folder.record.get("plan")
+        settings, record, ranks = self._settings, self._folder.record, machine.ranks
+        earlier = record.get("plan") if record.get("ranks", 1) == ranks else None
         memory = Memory(self._model, settings, machine, self._lengths)
         plan = memory.plan(must_checkpoint, earlier and Plan(**earlier))
         longest, size = max(self._lengths), memory.estimate(plan)
-        rows = micro_batch_rows(settings.batch_size, longest, plan.micro_batch_tokens)
+        rows = micro_batch_rows(settings.share_size(ranks), longest, plan.micro_batch_tokens)
         kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
         print(
             f"{kind}{' on 4-bit weights' * bool(settings.quantize)}: {self._steps:,} steps of "
-            f"{settings.batch_size} examples, with {len(self._held_out):,} held out.\n"
+            f"{settings.batch_size} examples{f' over {ranks} ranks' * (ranks > 1)}, with "
+            f"{len(self._held_out):,} held out.\n"
             f"The longest micro-batch is {rows} x {longest:,} tokens"
             f"{', with gradient checkpointing' * plan.gradient_checkpointing}"
             f"{', in float16' * machine.float16}.\n"
@@ -133,35 +151,42 @@ class Finetuning:
                 print(f"Resuming after step {start:,}.")
             else:
                 folder.update(held_out_loss_before=self._held_out_loss(trainer, "before"))
-            how = dict(plan=plan._asdict(), device=machine.compute.name)
-            if start and (changed := [name for name in how if folder.record[name] != how[name]]):
-                print(f"The {changed[0]} has changed, so the last bits will differ too.")
+            how = dict(ranks=machine.ranks, plan=plan._asdict(), device=machine.compute.name)
+            before = {"ranks": 1} | folder.record
+            if start and (changed := [name for name in how if before[name] != how[name]]):
+                what = changed[0].replace("ranks", "number of ranks")
+                print(f"The {what} has changed, so the last bits will differ too.")
             folder.update(**how, float16=machine.float16)
             with _noting_signals() as signals:
-                self._train(trainer, checkpoint_seconds, signals)
+                stopped_by = self._train(trainer, checkpoint_seconds, signals)
             losses = {0: folder.record["held_out_loss_before"]}
-            if not signals:
+            if not stopped_by:
                 losses[self._steps] = self._held_out_loss(trainer, "after")
-                if self._settings.full:
-                    save_merged(model, self._tokenizer, folder.path)
-                else:
-                    save_adapter(model, folder.path)
+                self._ranks.from_first(self._save_result)
                 folder.update(finished=True, held_out_loss_after=losses[self._steps])
             folder.plot(losses if self._held_out else {})
-        if signals:
+        if stopped_by:
             print(
                 f"Stopped and saved after step {folder.record['step']:,}. The same command resumes."
             )
-            return signals[0]
+            return stopped_by
         if trainer.skipped_steps:
             print(f"Steps that were skipped, since float16 overflowed: {trainer.skipped_steps:,}.")
         peak = readable(model.compute.stats().peak_bytes)
         print(f"Peak memory: {peak}. The result is in {folder.path}.")
         return 0
 
+    def _save_result(self) -> None:
+        if self._settings.full:
+            save_merged(self._model, self._tokenizer, self._folder.path)
+        else:
+            save_adapter(self._model, self._folder.path)
+
     def _trainer(self, machine: Machine, plan: Plan) -> Trainer:
         model, settings, folder = self._model, self._settings, self._folder
-        folder.update(weights=self._check_weights())
+        weights = self._check_weights()
+        self._ranks.require_same({"the weights' digest": weights})
+        folder.update(weights=weights)
         # Autocast would round frozen weights to this anyway, at each use.
         dtype = np.float16 if machine.float16 and not settings.full else None
         machine.compute.reset_peak()
@@ -169,7 +194,7 @@ class Finetuning:
         nn.manual_seed(settings.seed << 32)
         if not settings.full:
             add_lora(model, settings.rank, settings.alpha, settings.target_names, settings.dropout)
-        return Trainer(model, settings, plan, machine.float16)
+        return Trainer(model, settings, plan, machine.float16, self._ranks)
 
     def _held_out_loss(self, trainer: Trainer, when: str) -> float | None:
         if not self._held_out:
@@ -178,12 +203,15 @@ class Finetuning:
         print(f"Held-out loss {when}: {loss:.4f}", flush=True)
         return loss
 
-    def _train(self, trainer: Trainer, checkpoint_seconds: float, signals: list[int]) -> None:
+    def _train(self, trainer: Trainer, checkpoint_seconds: float, signals: list[int]) -> int:
+        """Returns 0, or a signal that has reached any rank. All ranks stop after the same step."""
         folder, settings, saved_at = self._folder, self._settings, time.monotonic()
+        gather = self._ranks.gather
         start, interval = folder.record["step"], 0.1 if sys.stderr.isatty() else 10
         stream = batches(self._training, settings.batch_size, settings.seed, start)
         form = "Step {n}/{total} |{bar}| {remaining} left{postfix}"
-        with tqdm(initial=start, total=self._steps, bar_format=form, mininterval=interval) as bar:
+        options = dict(bar_format=form, mininterval=interval, disable=self._ranks.rank > 0)
+        with tqdm(initial=start, total=self._steps, **options) as bar:
             for step, batch in zip(range(start + 1, self._steps + 1), stream, strict=False):
                 began = time.perf_counter()
                 result = trainer.step(step - 1, batch)
@@ -198,11 +226,12 @@ class Finetuning:
                     bar.update()
                 finally:  # A Ctrl-C also ends a `tee` that the bar goes to, and then that raises.
                     is_due = time.monotonic() - saved_at >= checkpoint_seconds
-                    if signals or is_due or step == self._steps:
+                    if any(gather(bool(signals) or is_due or step == self._steps)):
                         folder.save_checkpoint(step, trainer.save)
                         saved_at = time.monotonic()
-                if signals and folder.record["step"] == step:
-                    return
+                if folder.record["step"] == step and (noted := [*chain(*gather(signals))]):
+                    return noted[0]
+        return next(chain(*gather(signals)), 0)
 
 
 def _fingerprint(paths: Sequence[Path]) -> str:

@@ -39,6 +39,7 @@ class Memory:
     ) -> None:
         self._model, self._settings, self._machine = model, settings, machine
         self._lengths, self._layers = lengths, target_layers(model)
+        self._examples = settings.share_size(machine.ranks)
         self._trained = target_layers(
             model, "all-linear" if settings.full else settings.target_names
         )
@@ -59,9 +60,9 @@ class Memory:
         most = _MOST_TOKENS_ON_A_GPU if self._machine.is_gpu else most
         for checkpointing in (False, True):
             if self._settings.minimize:  # It cannot add up the gradients of several micro-batches.
-                yield Plan(longest * self._settings.batch_size, checkpointing)
+                yield Plan(longest * self._examples, checkpointing)
                 continue
-            tokens = min(most, longest * self._settings.batch_size)
+            tokens = min(most, longest * self._examples)
             while tokens > longest:
                 yield Plan(tokens, checkpointing)
                 tokens //= 2
@@ -77,7 +78,7 @@ class Memory:
         nf4 = [without, "add --quantize nf4" * (not settings.quantize)]
         quantized = lora._replace(quantize="nf4")
         remedies = [([without], lora, lengths), (nf4, quantized, lengths)]
-        if settings.full:
+        if settings.full and self._machine.ranks == 1:
             lean = settings._replace(minimize=True)
             one = ["add --minimize" * (not settings.minimize), "set --batch-size 1"]
             remedies[:0] = [(one[:1], lean, lengths), (one, lean._replace(batch_size=1), lengths)]
@@ -107,8 +108,7 @@ class Memory:
         adapter = 0 if settings.full else 4 * settings.rank * ends
         kept_gradients = 0 if settings.minimize else 4
         shapes = [
-            (micro_batch_rows(settings.batch_size, n, plan.micro_batch_tokens), n)
-            for n in self._lengths
+            (micro_batch_rows(self._examples, n, plan.micro_batch_tokens), n) for n in self._lengths
         ]
         return Estimate(
             weights + quantized * _NF4_BYTES + adapter,

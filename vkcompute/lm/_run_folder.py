@@ -124,3 +124,26 @@ class RunFolder:
         axes.legend()
         with drafting(self.path) as draft:
             figure.savefig(draft / _PLOT)
+
+
+class UnwrittenFolder(RunFolder):
+    """What the ranks other than 0 have: the record, with no access to the disk."""
+
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self.record = path, record
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        yield
+
+    def update(self, **changes: Any) -> None:
+        self.record = self.record | changes
+
+    def save_checkpoint(self, step: int, save: Callable[[Path], None]) -> None:
+        self.update(step=step)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        pass
+
+    def plot(self, held_out: Mapping[int, float]) -> None:
+        pass

@@ -27,6 +27,10 @@ class Settings(NamedTuple):
         names = [name.strip() for name in self.targets.split(",")]
         return self.targets if names == ["all-linear"] else names
 
+    def share_size(self, ranks: int) -> int:
+        """The most examples that one of so many ranks has in a step."""
+        return -(-self.batch_size // ranks)
+
 
 class Machine(NamedTuple):
     compute: Compute
@@ -34,6 +38,7 @@ class Machine(NamedTuple):
     float16: bool  # whether products run under autocast
     is_gpu: bool
     largest_fused_head: int = 0  # for larger heads, attention stores some scores
+    ranks: int = 1  # the processes that share each batch
 
 
 class Plan(NamedTuple):

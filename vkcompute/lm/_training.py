@@ -14,6 +14,7 @@ from ._chat import Example
 from ._dataset import target_count
 from ._files import write_tensors
 from ._model import CausalLM
+from ._ranks import Ranks
 from ._settings import Plan, Settings
 
 _WARM_UP_SHARE, _LAST_RATE_SHARE = 0.05, 0.1
@@ -33,13 +34,17 @@ def _schedule(peak: float, steps: int) -> Any:
 
 
 class Trainer:
-    def __init__(self, model: CausalLM, settings: Settings, plan: Plan, float16: bool) -> None:
+    def __init__(
+        self, model: CausalLM, settings: Settings, plan: Plan, float16: bool, ranks: Ranks
+    ) -> None:
         """The settings have no defaults left to fill in."""
         assert settings.steps and settings.learning_rate and settings.max_length
         self._model, self._seed, self._float16 = model, settings.seed, float16
-        self._batch_limits = settings.batch_size, plan.micro_batch_tokens, settings.max_length
+        self._ranks, share_size = ranks, settings.share_size(ranks.count)
+        self._batch_limits = share_size, plan.micro_batch_tokens, settings.max_length
         model.gradient_checkpointing = plan.gradient_checkpointing
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._average_gradients = ranks.data_parallel(self._parameters)
         self._minimizes = settings.minimize
         options: dict[str, Any] = dict(max_tensor_grad_norm=1.0)
         if not settings.minimize:
@@ -74,20 +79,23 @@ class Trainer:
         return self._model.compute.capture(add_gradients)
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
-        return micro_batches(examples, *self._batch_limits)
+        """Those of this rank, which may have none."""
+        return micro_batches(self._ranks.share_of(examples), *self._batch_limits)
 
     def step(self, number: int, examples: Sequence[Example]) -> StepResult:
-        """Each target of the batch has the same weight, whichever micro-batch it is in."""
+        """Each target of the batch has the same weight, whichever rank or micro-batch has it."""
         if self._add_gradients is None:
             self._add_gradients = self._captured()
             self._model.train()
         nn.manual_seed(self._seed << 32 | number + 1)  # So that a resumed run drops the same.
         now, count = self._optimizer.settings(), target_count(examples)
-        factor = np.float32(now["grad_scale"] / count)
+        factor = np.float32(now["grad_scale"] * self._ranks.count / count)
         losses = [self._add_gradients(*own, factor) for own in self._micro_batches(examples)]
         if not self._minimizes:
+            self._average_gradients()
             self._optimizer.step()
-        loss, norm = sum(map(float, losses)) / count, float(self._optimizer.grad_norm or 0)
+        loss = sum(self._ranks.gather(sum(map(float, losses)))) / count
+        norm = float(self._optimizer.grad_norm or 0)
         # In float16 a gradient may overflow. That step is skipped, and the loss scale is lowered.
         if not isfinite(loss) or not (self._float16 or isfinite(norm)):
             advice = "--precision float32, or " * self._float16
@@ -106,13 +114,24 @@ class Trainer:
         self._model.eval()
         with no_grad():
             total = sum(float(self._summed_loss(*own)) for own in self._micro_batches(examples))
-        return total / target_count(examples)
+        return sum(self._ranks.gather(total)) / target_count(examples)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / _WEIGHTS, {name: p.numpy() for name, p in self._parameters.items()})
         self._optimizer.save(folder / _OPTIMIZER)
 
     def load(self, folder: Path) -> None:
+        """Only rank 0 reads the folder, so the machines need no shared disk."""
+        ranks = self._ranks
+        if not ranks.rank:
+            self._read(folder)
+        if ranks.count > 1:
+            self._average_gradients = ranks.data_parallel(self._parameters)
+            state = ranks.from_first(self._optimizer.state_dict)
+            if ranks.rank:
+                self._optimizer.load_state_dict(state)
+
+    def _read(self, folder: Path) -> None:
         self._optimizer.load(folder / _OPTIMIZER)
         missing, unexpected = self._model.load(folder / _WEIGHTS, strict=False)
         if wrong := [*unexpected, *(name for name in missing if name in self._parameters)]:
