@@ -1,0 +1,276 @@
+"""torch's elementwise operations and reductions, with its arguments, where they differ from ours.
+
+A function here may return any type. `as_type` then gives its result the one that torch would.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf, nan, pi
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import ops
+from ..._array import arithmetic, reductions
+from ..._array.array import Array, backend_of, wrap
+from ..._array.autograd import record
+from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
+from ..._base.dtypes import FLOAT32, INT32
+from ..._base.tensor import Shape, iota, row_major
+from ..._engine.backend import Backend
+from ..._kernels.elementwise import Function
+from ..._kernels.random import random_bits
+from ...nn._losses import SOFTPLUS
+from ...nn._random import dropout_key
+
+Dims = int | Sequence[int] | None
+
+FLOOR = Function(60, np.floor)
+ROUND = Function(61, np.rint)
+FLOOR_DIVIDE = Function(62, np.floor_divide)
+RANDOM_24_BITS = Function(63, lambda i, key: random_bits(i.astype("u4"), key.astype("u4")) >> 8)
+
+
+def as_type(x: Array, dtype: torch.dtype) -> Array:
+    """Floats of any width, masks, or integers that wrap around as a narrow type's would."""
+    if dtype.is_floating_point:
+        return as_floats(x)
+    if dtype == torch.bool:
+        return x if is_mask(x) else x != 0
+    x = converted(x, INT32) if is_mask(x) or not is_integer(x) else x
+    if dtype.itemsize > 2:
+        return x
+    limits = torch.iinfo(dtype)
+    return ((x - limits.min) & (limits.max - limits.min)) + limits.min
+
+
+def rounded_to(dtype: str, x: Array) -> Array:
+    return x.astype(dtype)
+
+
+def same(x: Array, *_: object) -> Array:
+    return x
+
+
+def _checked(function: Function, operation: Callable[..., Array], a: Any, b: Any) -> Array:
+    """torch's integers have 64 bits, so ours must not wrap around, as they would in a hash."""
+    a, b = operands(a, b)
+    result = operation(a, b)
+    is_small_step = function is not arithmetic.MULTIPLY and isinstance(b, int) and abs(b) < 2**16
+    if is_integer(result) and result.size and not (is_small_step or is_mask(a) or is_mask(b)):
+        arithmetic.check_no_overflow(result, apply(function, a, b))
+    return result
+
+
+def mul(a: Any, b: Any) -> Array:
+    return _checked(arithmetic.MULTIPLY, arithmetic.multiply, a, b)
+
+
+def times(x: Any, factor: float) -> Any:
+    return x if factor == 1 else mul(x, factor) if isinstance(x, Array) else x * factor
+
+
+def add(a: Any, b: Any, alpha: float = 1) -> Array:
+    return _checked(arithmetic.ADD, arithmetic.add, a, times(b, alpha))
+
+
+def sub(a: Any, b: Any, alpha: float = 1) -> Array:
+    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, times(b, alpha))
+
+
+def pow(base: Any, exponent: Any) -> Array:
+    a, b = operands(base, exponent)
+    if not (is_integer(a) and is_integer(b)):
+        return arithmetic.power(a, b)
+    if not isinstance(b, int) or b < 0:
+        raise ValueError("an integer can be raised only to a fixed power that is not negative")
+    return a * 0 + 1 if b == 0 else times(mul(root := pow(a, b // 2), root), 1) * (a if b % 2 else 1)
+
+
+def _stepwise(function: Function, x: Array) -> Array:
+    return x if is_integer(x) else record(apply(function, x), (x, lambda g: g * 0.0))
+
+
+def floor(x: Array) -> Array:
+    return _stepwise(FLOOR, x)
+
+
+def ceil(x: Array) -> Array:
+    return -floor(-x)
+
+
+def trunc(x: Array) -> Array:
+    return ops.where(x < 0, ceil(x), floor(x))
+
+
+def round(x: Array, decimals: int = 0) -> Array:
+    return round(x * 10.0**decimals) / 10.0**decimals if decimals else _stepwise(ROUND, x)
+
+
+def sign(x: Array) -> Array:
+    return (x > 0) - (x < 0) if is_integer(x) else _stepwise(arithmetic.SIGN, x)
+
+
+def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
+    a, b = operands(a, b)
+    if rounding_mode is None:
+        return arithmetic.divide(a, b)
+    if is_integer(a) and is_integer(b):
+        below = apply(FLOOR_DIVIDE, a, b, integers=True)
+        return below if rounding_mode == "floor" else below + ((below < 0) & (below * b != a))
+    # A device's division is not exact, and 6 / 3 must not become 1.
+    nearest = round(a / b)
+    size = round(abs(nearest)) - (abs(nearest * b) > abs(a))
+    towards_zero = size * sign(nearest)
+    if rounding_mode == "trunc":
+        return towards_zero
+    return towards_zero - ((a - towards_zero * b) * b < 0)
+
+
+def remainder(a: Any, b: Any) -> Array:
+    return -(div(a, b, "floor") * b) + a
+
+
+def fmod(a: Any, b: Any) -> Array:
+    return -(div(a, b, "trunc") * b) + a
+
+
+def bitwise_xor(a: Any, b: Any) -> Array:
+    return (a | b) - (a & b)
+
+
+def logical(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: operation(as_type(a, torch.bool), as_type(b, torch.bool))
+
+
+def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    return ops.clip(x, min, max)
+
+
+def _with_slope(values: Array, x: Array, slope: Callable[[Array], Array]) -> Array:
+    """For a formula whose own derivative would be inexact, or NaN in a branch that is not taken."""
+    return record(values.detach(), (x, lambda g, x: g * slope(x), x))
+
+
+def log1p(x: Array) -> Array:
+    t = x.detach() / (x.detach() + 2.0)
+    series = 2 * t * (1 + t**2 * (1 / 3 + t**2 * (1 / 5 + t**2 * (1 / 7))))
+    values = ops.where(abs(t) < 0.125, series, ops.log(x.detach() + 1.0))
+    return _with_slope(values, x, lambda x: 1 / (x + 1))
+
+
+def expm1(x: Array) -> Array:
+    return _with_slope(ops.tanh(x.detach() / 2) * (ops.exp(x.detach()) + 1), x, ops.exp)
+
+
+def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    scaled = times(x, beta)
+    smooth = _with_slope(apply(SOFTPLUS, scaled), scaled, ops.sigmoid)
+    return ops.where(scaled > threshold, x, times(smooth, 1 / beta))
+
+
+def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    below = alpha * expm1(times(ops.where(x > 0, 0, x), input_scale))
+    return times(ops.where(x > 0, x, below), scale)
+
+
+def hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
+    return ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))
+
+
+def xlogy(x: Any, y: Any) -> Array:
+    x, y = operands(x, y)
+    return x * ops.log(ops.where((x == 0) & (y <= 0), 1.0, y))
+
+
+def full(size: Shape, value: float, *, backend: Backend) -> Array:
+    (number,) = operands(filled(backend, (), 0, INT32), value)[1:]
+    type_ = FLOAT32 if isinstance(number, float) else INT32
+    return ops.broadcast_to(filled(backend, (), number, type_), size)
+
+
+def full_like(x: Array, value: float) -> Array:
+    return full(x.shape, value, backend=backend_of(x))
+
+
+def rand(size: Shape, *, backend: Backend) -> Array:
+    positions = wrap(iota(backend, tuple(size), row_major(tuple(size))))
+    key = dropout_key(backend, None)
+    return apply(RANDOM_24_BITS, positions, key, integers=True, type_=FLOAT32, scale=2.0**-24)
+
+
+def randn(size: Shape, *, backend: Backend) -> Array:
+    """Box and Muller's transform."""
+    radius = ops.sqrt(abs(2 * ops.log(1 - rand(size, backend=backend))))
+    return radius * ops.cos(pi * rand(size, backend=backend))
+
+
+def rand_like(x: Array) -> Array:
+    return rand(x.shape, backend=backend_of(x))
+
+
+def randn_like(x: Array) -> Array:
+    return randn(x.shape, backend=backend_of(x))
+
+
+def axes(x: Array, dim: Dims) -> Dims:
+    """In torch, no axes mean all, and a single number has an axis 0."""
+    return None if not x.ndim or dim in ([], ()) else dim
+
+
+def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+        return function(x, axes(x, dim), keepdims=keepdim)
+
+    return reduce
+
+
+sum, mean = reduction(reductions.sum_of), reduction(reductions.mean_of)
+amax, amin = reduction(reductions.max_of), reduction(reductions.min_of)
+argmax = reduction(reductions.argmax_of)
+
+
+def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return argmax(-x, dim, keepdim)
+
+
+def any(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return x != 0 if dim == [] else sum(as_type(x, torch.bool), dim, keepdim) > 0
+
+
+def with_position(find: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    """`max` or `min` along an axis. Among ties, the whole gradient goes to the first."""
+
+    def pick(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+        position = find(x, dim, True)
+        value = ops.take_along_axis(x, position, dim) if x.ndim else x
+        return (value, position) if keepdim or not x.ndim else (value.squeeze(dim), position.squeeze(dim))
+
+    return pick
+
+
+def var(
+    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Array:
+    biased = x.var(axes(x, dim), keepdims=keepdim)
+    count = x.size // max(1, biased.size)
+    freedom = count - (1 if correction is None else correction)
+    return times(biased, count / freedom if freedom > 0 else inf if count else nan)
+
+
+def _root(total: Array, order: float = 2) -> Array:
+    """As in torch's norms, its gradient at 0 is 0."""
+    safe = ops.where(total == 0, 1.0, total)
+    return ops.where(total == 0, 0.0, ops.sqrt(safe) if order == 2 else safe ** (1 / order))
+
+
+def std(x: Array, dim: Dims = None, **options: Any) -> Array:
+    return _root(var(x, dim, **options))
+
+
+def vector_norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:
+    if abs(ord) == inf:
+        return (amax if ord > 0 else amin)(abs(x), dim, keepdim)
+    if ord in (0, 1):
+        return sum(abs(x) if ord else abs(sign(x)), dim, keepdim)
+    return _root(sum(x**2 if ord == 2 else abs(x) ** ord, dim, keepdim), ord)

@@ -1,0 +1,228 @@
+"""Running an exported graph on our arrays."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ..._array.array import Array, tensor_of, wrap
+from ..._array.autograd import preserve_saved, record, unchanged
+from ..._array.modes import autocast, mode, no_grad, outside_capture
+from ..._array.operands import converted
+from ..._array.shapes import broadcast_to
+from ..._base.dtypes import operand_values
+from ..._base.tensor import Shape
+from ..._engine.backend import Backend
+from .._tensors import as_numpy
+from . import fusions
+from .elementwise import as_type
+from .hazards import READS_VALUES, Refusal
+from .table import TABLE
+from .tracing import Trace, filled_in, module_of, shape_test
+
+_IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_SHAPES_KEPT = 4
+_SIZES = ("aten.sym_size.int", "aten.sym_numel.default")
+
+
+class _Step(NamedTuple):
+    node: Node
+    function: Callable[..., Any]
+    last_uses: list[Node]
+
+
+def _is_torchs(node: Node) -> bool:
+    """Others are Python's arithmetic on sizes, or our fusions."""
+    return hasattr(node.target, "namespace")
+
+
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _needed(graph: torch.fx.Graph, results: Sequence[Any]) -> list[Node]:
+    needed = {x for x in results if isinstance(x, Node)}
+    for node in reversed(graph.nodes):
+        if node in needed or str(node.target).startswith("aten._assert"):
+            needed |= {node, *node.all_input_nodes}
+    return [node for node in graph.nodes if node in needed]
+
+
+def _problem(node: Node) -> str | None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        return "complex numbers"
+    if node.op != "call_function" or not _is_torchs(node):
+        return None
+    if str(node.target) in ("aten._local_scalar_dense.default", "aten.item.default", "cond"):
+        return READS_VALUES
+    if str(node.target) in ("aten.index.Tensor", "aten.index_put.default"):
+        indices: Any = node.args[1]
+        masks = [x for x in indices if x is not None and x.meta["val"].dtype == torch.bool]
+        if masks and str(node.target) == "aten.index.Tensor":
+            return "a mask as an index, which gives a size that depends on data"
+    if str(node.target) in TABLE or str(node.target) == "aten._assert_scalar.default":
+        return None
+    called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2].partition(".")[0]
+    name = str(node.target).removesuffix(".default")
+    return f"the operation {name}" + f" (from {called})" * (called not in name and called != "default")
+
+
+@cache
+def _makes_arrays(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and "backend" in inspect.signature(function).parameters
+
+
+def _function_for(node: Node) -> Callable[..., Any]:
+    """It takes the backend, and the node's arguments."""
+    name, value = str(node.target), node.meta.get("val")
+    target: Any = node.target
+    function = TABLE.get(name, target)
+    dtype = value.dtype if isinstance(value, torch.Tensor) else None
+    casts_first, makes_arrays = node.kwargs.get("dtype") is not None, _makes_arrays(function)
+    rounds = name == "aten._to_copy.default" and dtype in (torch.float16, torch.bfloat16)
+    if "in_float32" in node.meta.get("custom", {}):
+        function = autocast(enabled=False)(function)
+    node.kwargs = {key: x for key, x in node.kwargs.items() if key not in _IGNORED}
+
+    def call(backend: Backend, *args: Any, **kwargs: Any) -> Any:
+        if makes_arrays:
+            kwargs["backend"] = backend
+        elif casts_first and dtype is not None:
+            args = as_type(args[0], dtype), *args[1:]
+        result = function(*args, **kwargs)
+        if rounds:
+            return result.astype(str(dtype).removeprefix("torch."))
+        return result if dtype is None else as_type(result, dtype)
+
+    return call
+
+
+def _uploaded(backend: Backend, value: Any) -> Any:
+    """Of a constant that repeats along an axis, as masks do, only one slice goes."""
+    if isinstance(value, list | tuple):
+        return [_uploaded(backend, item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape = tuple(value.shape)
+    for axis, length in enumerate(shape[:-1]):
+        if length > 1 and torch.equal(value, (first := value.narrow(axis, 0, 1)).expand_as(value)):
+            value = first
+    return broadcast_to(wrap(backend.upload(*operand_values(as_numpy(value)))), shape)
+
+
+class Program:
+    """What depends only on the inputs' shapes, such as positions, is a constant.
+
+    torch works it out once for each shape. All the rest runs on the device.
+    """
+
+    def __init__(self, model: torch.nn.Module, trace: Trace) -> None:
+        exported, self._results = trace.exported, trace.results
+        graph, signature = exported.graph, exported.graph_signature
+        nodes = {node.name: node for node in graph.nodes}
+        self._inputs = [nodes[name] for name in signature.user_inputs]
+        self.fits = shape_test([node.meta["val"] for node in self._inputs])
+        names = signature.inputs_to_parameters | signature.inputs_to_buffers
+        self._state = {nodes[key]: name.removeprefix("model.") for key, name in names.items()}
+        self._tensors = {
+            nodes[key]: exported.constants[name]
+            for key, name in signature.inputs_to_lifted_tensor_constants.items()
+        }
+        problems = [*trace.problems]
+
+        fusions.fuse(graph)
+        self._outputs, self._updates = [], dict[Node, Node]()
+        by_name = {f"model.{name}": node for node, name in self._state.items()}
+        for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+            if spec.kind.name == "USER_OUTPUT":
+                self._outputs.append(node)
+            elif spec.target in by_name:
+                self._updates[by_name[spec.target]] = node
+            elif spec.kind.name != "USER_INPUT_MUTATION":
+                problems.append((f"state in {spec.target}, which is no buffer", ""))
+        fusions.update_statistics_in_place(graph, self._updates)
+        self._constant_nodes, computed = self._parted(graph)
+        problems += [(what, module_of(node)) for node in computed if (what := _problem(node))]
+        if problems:
+            raise Refusal(model, problems)
+
+        self._steps: list[_Step] = []
+        later = {*self._outputs, *self._updates.values(), *self._updates}
+        for node in reversed(computed):
+            last_uses = [x for x in node.all_input_nodes if x not in later]
+            later.update(last_uses)
+            self._steps.insert(0, _Step(node, _function_for(node), last_uses))
+        self._uploads = [node for node in self._constant_nodes if node in later]
+        self._constants_for = lru_cache(_SHAPES_KEPT)(self._constants)
+
+    def _parted(self, graph: torch.fx.Graph) -> tuple[list[Node], list[Node]]:
+        """The nodes that are needed: the constant ones, and the others but for placeholders."""
+        constant, computed = {}, []
+        for node in _needed(graph, [*self._outputs, *self._updates.values()]):
+            sources = node.all_input_nodes
+            is_size = str(node.target) in _SIZES and sources[0] in self._inputs
+            is_plain = node.op == "call_function" and not _is_random(node)
+            is_ours = getattr(node.target, "__module__", "").startswith("vkcompute")
+            if node in self._tensors or is_size:
+                constant[node] = None
+            elif is_plain and not is_ours and all(x in constant for x in sources):
+                constant[node] = None
+            elif node.op == "call_function":
+                computed.append(node)
+            if "scaled_dot_product" in str(node.target) and node.args[3:4] and node.args[3] in constant:
+                with graph.inserting_before(node):
+                    mask = graph.call_function(fusions.simplified, (node.args[3],))
+                node.update_arg(3, mask)
+                node.target, constant[mask] = fusions.attention_with_known_mask, None
+        return [*constant], computed
+
+    def _constants(self, backend: Backend, shapes: tuple[Shape, ...]) -> dict[Node, Any]:
+        values: dict[Node, Any] = {
+            node: torch.empty(shape, device="meta")
+            for node, shape in zip(self._inputs, shapes, strict=True)
+        }
+        with torch.no_grad():
+            for node in self._constant_nodes:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                target: Any = node.target
+                values[node] = self._tensors[node] if node in self._tensors else target(*args, **kwargs)
+        return {node: _uploaded(backend, values[node]) for node in self._uploads}
+
+    def run(self, backend: Backend, state: Mapping[str, Array], inputs: Sequence[Array]) -> Any:
+        constants = outside_capture(
+            partial(self._constants_for, backend, tuple(x.shape for x in inputs))
+        )
+        if mode.capture is not None:  # The recording keeps them, even once the cache does not.
+            mode.capture.conditions.append(lambda: constants is not None)
+        values = {node: state[name] for node, name in self._state.items()} | constants
+        values.update(zip(self._inputs, inputs, strict=True))
+        taken = {tensor_of(x).storage for x in values.values() if isinstance(x, Array)}
+        find = values.__getitem__
+        for node, function, last_uses in self._steps:
+            args, kwargs = map_arg((node.args, node.kwargs), find)
+            values[node] = function(backend, *args, **kwargs)
+            del args, kwargs
+            for used in last_uses:
+                del values[used]
+
+        def own(node: Any) -> Any:
+            """The caller may write to a result, and a buffer's old value may be another's new."""
+            x = values[node] if isinstance(node, Node) else node
+            if not isinstance(x, Array):
+                return x
+            tensor = tensor_of(x)
+            is_shared = tensor.storage in taken or tensor.nbytes > tensor.storage.nbytes
+            taken.add(tensor.storage)
+            return record(converted(x), (x, unchanged)) if is_shared else x
+
+        results = [*map(own, self._outputs)]
+        with no_grad():
+            for node, new in [(node, own(new)) for node, new in self._updates.items()]:
+                preserve_saved(tensor_of(values[node]).storage)
+                values[node][...] = new
+        return filled_in(self._results, results)

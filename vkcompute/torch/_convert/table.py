@@ -1,0 +1,187 @@
+"""The operations of torch's that run here. torch decomposes others into these where it can.
+
+A name stands for the overloads in `torch.ops.aten` whose arguments the function takes. Those that
+concern only types, devices and memory layouts never reach it. One with an argument `backend` makes
+an array from nothing.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from math import inf, log
+from typing import Any
+
+from ... import nn, ops
+from ..._array.compute import compute_on
+from ...nn._pooling import adaptive_average_pool
+from . import elementwise as each
+from . import indexing, layers
+from .indexing import on_scalars
+
+_ROWS: dict[str, Callable[..., Any]] = {
+    # Layers and losses
+    "linear": layers.linear,
+    "matmul mm bmm": layers.matmul,
+    "addmm baddbmm": layers.addmm,
+    "embedding": layers.embedding,
+    "scaled_dot_product_attention": layers.attention,
+    "native_dropout": layers.dropout,
+    "layer_norm": layers.layer_norm,
+    "rms_norm": layers.rms_norm,
+    "group_norm": layers.group_norm,
+    "_native_batch_norm_legit_functional": layers.batch_norm,
+    "_native_batch_norm_legit_no_training": lambda *args: layers.batch_norm_in_place(
+        *args[:5], False, *args[5:]
+    ),
+    "_native_batch_norm_legit.no_stats": lambda *args: layers.batch_norm_in_place(
+        *args[:3], None, None, *args[3:]
+    ),
+    "conv1d conv1d.padding": layers.convolution(1),
+    "conv2d conv2d.padding": layers.convolution(2),
+    "conv_transpose1d conv_transpose2d.input": layers.transposed_convolution,
+    "max_pool1d": layers.max_pool1d,
+    "max_pool2d": layers.max_pool2d,
+    "avg_pool2d": layers.avg_pool2d,
+    "adaptive_avg_pool2d _adaptive_avg_pool2d": adaptive_average_pool,
+    "upsample_nearest2d.vec": lambda x, size, by: indexing.upsample("nearest", x, size, None, by),
+    "upsample_bilinear2d.vec": partial(indexing.upsample, "bilinear"),
+    "upsample_bicubic2d.vec": partial(indexing.upsample, "bicubic"),
+    "_softmax": on_scalars(lambda x, dim, _: nn.softmax(x, dim)),
+    "_log_softmax": on_scalars(lambda x, dim, _: nn.log_softmax(x, dim)),
+    "cross_entropy_loss": layers.cross_entropy,
+    "binary_cross_entropy": layers.binary_cross_entropy,
+    "binary_cross_entropy_with_logits": layers.binary_cross_entropy_with_logits,
+    "mse_loss": layers.mse_loss,
+    # Activations
+    "relu": ops.relu,
+    "gelu": ops.gelu,
+    "silu": ops.silu,
+    "sigmoid": ops.sigmoid,
+    "tanh": ops.tanh,
+    "elu": each.elu,
+    "hardtanh": each.hardtanh,
+    "softplus": each.softplus,
+    "log_sigmoid": lambda x: -each.softplus(-x),
+    "leaky_relu": lambda x, negative_slope=0.01: ops.where(x > 0, x, x * negative_slope),
+    # Arithmetic
+    "add.Tensor add.Scalar": each.add,
+    "sub.Tensor sub.Scalar": each.sub,
+    "mul.Tensor mul.Scalar": each.mul,
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": each.div,
+    "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": each.pow,
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": each.remainder,
+    "fmod.Tensor fmod.Scalar": each.fmod,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": ops.sqrt,
+    "rsqrt": ops.rsqrt,
+    "exp": ops.exp,
+    "expm1": each.expm1,
+    "log": ops.log,
+    "log1p": each.log1p,
+    "log2": lambda x: ops.log(x) / log(2),
+    "log10": lambda x: ops.log(x) / log(10),
+    "xlogy.Tensor": each.xlogy,
+    "sin": ops.sin,
+    "cos": ops.cos,
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+    "sinh": lambda x: (each.expm1(x) - each.expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "erf": ops.erf,
+    "floor": each.floor,
+    "ceil": each.ceil,
+    "trunc": each.trunc,
+    "round round.decimals": each.round,
+    "sign": each.sign,
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
+    "clamp clamp.Tensor": ops.clip,
+    # Comparisons and logic
+    "eq.Tensor eq.Scalar": operator.eq,
+    "ne.Tensor ne.Scalar": operator.ne,
+    "lt.Tensor lt.Scalar": operator.lt,
+    "le.Tensor le.Scalar": operator.le,
+    "gt.Tensor gt.Scalar": operator.gt,
+    "ge.Tensor ge.Scalar": operator.ge,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == inf,
+    "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
+    "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": each.bitwise_xor,
+    "bitwise_not": operator.invert,
+    "logical_and": each.logical(operator.and_),
+    "logical_or": each.logical(operator.or_),
+    "logical_xor": each.logical(operator.ne),
+    "logical_not": lambda x: x == 0,
+    "where.self": ops.where,
+    "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: ops.where(mask, value, x),
+    "_assert_async _assert_async.msg": indexing.check,
+    # Reductions
+    "sum.dim_IntList": each.sum,
+    "mean mean.dim": each.mean,
+    "amax max": each.amax,
+    "amin min": each.amin,
+    "argmax": each.argmax,
+    "argmin": each.argmin,
+    "max.dim": each.with_position(each.argmax),
+    "min.dim": each.with_position(each.argmin),
+    "any any.dim any.dims": each.any,
+    "var.correction": each.var,
+    "std.correction": each.std,
+    "linalg_vector_norm": each.vector_norm,
+    "cumsum": on_scalars(ops.cumsum),
+    # Shapes
+    "alias clone _to_copy": each.same,
+    "detach": lambda x: x.detach(),
+    "copy": lambda x, values, *_: ops.broadcast_to(values, x.shape),
+    "view reshape": ops.reshape,
+    "permute": ops.transpose,
+    "unsqueeze": indexing.unsqueeze,
+    "squeeze.dims": indexing.squeeze,
+    "expand": indexing.expand,
+    "repeat": indexing.repeat,
+    "slice.Tensor": indexing.sliced,
+    "select.int": indexing.select,
+    "split_with_sizes": indexing.split,
+    "cat": indexing.cat,
+    "flip": indexing.flip,
+    "unfold": indexing.unfold,
+    "diagonal": indexing.diagonal,
+    "constant_pad_nd": indexing.constant_pad,
+    "sym_size.int": lambda x, dim: x.shape[dim],
+    "sym_numel": lambda x: x.size,
+    # Indices
+    "index.Tensor": indexing.index,
+    "index_select": on_scalars(lambda x, dim, index: ops.take(x, index, dim)),
+    "gather": indexing.gather,
+    "one_hot": indexing.one_hot,
+    "index_put": indexing.index_put,
+    "scatter.src scatter.value": on_scalars(indexing.scatter_along),
+    "scatter_add": on_scalars(partial(indexing.scatter_along, adds=True)),
+    "slice_scatter": indexing.slice_scatter,
+    "select_scatter": indexing.select_scatter,
+    # New arrays
+    "full": each.full,
+    "full_like": each.full_like,
+    "empty.memory_format empty_strided empty_permuted": lambda size, *_, backend: each.full(
+        size, 0, backend=backend
+    ),
+    "scalar_tensor": lambda value, *, backend: each.full((), value, backend=backend),
+    "arange.start_step": lambda *args, backend: compute_on(backend).arange(*args),
+    "rand": each.rand,
+    "rand_like": each.rand_like,
+    "randn": each.randn,
+    "randn_like": each.randn_like,
+    "uniform": lambda x, low=0, high=1: low + (high - low) * each.rand_like(x),
+    "normal_functional": lambda x, mean=0, std=1: mean + std * each.randn_like(x),
+    "bernoulli": lambda p: each.rand_like(p) < p,
+    "bernoulli.p bernoulli.Tensor": lambda x, p=0.5: each.rand_like(x) < p,
+}
+
+# By what `str` gives for an overload.
+TABLE = {
+    f"aten.{name}" + ".default" * ("." not in name): function
+    for names, function in _ROWS.items()
+    for name in names.split()
+}

@@ -1,0 +1,195 @@
+"""From a torch module and one kind of call to a graph, with torch.export."""
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..._base.errors import Error
+from ..._base.nests import map_nest
+from ..._base.tensor import Shape
+from .hazards import READS_VALUES, Refusal, Watch, unchanged_attributes
+from .table import TABLE
+
+_Result = TypeVar("_Result")
+_lock = threading.RLock()  # A trace borrows the user's module.
+
+
+class Example(NamedTuple):
+    """All that a trace may know of an array."""
+
+    shape: Shape
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class Setting(NamedTuple):
+    """All that a trace may know of the model."""
+
+    training: tuple[tuple[str, bool], ...]  # of each module
+    state: tuple[tuple[tuple[str, ...], Example], ...]  # each parameter and buffer, with its names
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands for an array in a nest of arguments or results."""
+
+    index: int
+
+
+class Outputs(dict[str, Any]):
+    """In the place of a dataclass, or of transformers' ModelOutput, and read in the same ways."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the model's output has {[*self]}, but no {name!r}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return (*self.values(),)[key] if isinstance(key, int | slice) else super().__getitem__(key)
+
+
+def filled_in(nest: Any, values: Sequence[Any]) -> Any:
+    if isinstance(nest, dict):
+        return type(nest)({key: filled_in(item, values) for key, item in nest.items()})
+    if isinstance(nest, list | tuple):
+        return getattr(nest, "_make", type(nest))([filled_in(item, values) for item in nest])
+    return values[nest.index] if isinstance(nest, Slot) else nest
+
+
+def _is_cache(value: object) -> bool:
+    """transformers returns one unasked, and it serves only generation."""
+    return type(value).__name__.endswith("Cache")
+
+
+def _with_slots(value: Any, found: list[Any]) -> Any:
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
+        found.append(value)
+        return Slot(len(found) - 1)
+    if isinstance(value, list | tuple):
+        return map_nest(lambda x: x, value[:0]) + type(value[:0])() if not value else getattr(
+            value, "_make", list if isinstance(value, list) else tuple
+        )([_with_slots(item, found) for item in value])
+    if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        items = (value if isinstance(value, Mapping) else vars(value)).items()
+        kind = dict if type(value) is dict else Outputs
+        return kind({key: _with_slots(x, found) for key, x in items if not _is_cache(x)})
+    if value is None or isinstance(value, int | float | str) or _is_cache(value):
+        return None if _is_cache(value) else value
+    raise Error(
+        f"a converted model cannot return a {type(value).__name__}, only tensors and numbers, or "
+        "tuples, lists, dicts and dataclasses of them"
+    )
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, inputs: Any = ()) -> Any:
+        return self.function(*inputs)
+
+
+def borrowing(model: torch.nn.Module, setting: Setting, use: Callable[[], _Result]) -> _Result:
+    """Calls `use` while the model is in this setting, with weights that hold nothing of value."""
+    largest = max((torch.Size(x.shape).numel() for _, x in setting.state), default=0)
+    with _lock, unchanged_attributes(model), torch.inference_mode(False), torch.enable_grad():
+        stand_ins, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
+        for names, example in setting.state:
+            # The system gives no memory to pages that nothing writes to.
+            tensor = torch.empty(example.shape, dtype=example.dtype, device="cpu")
+            if names[0] in parameters:
+                tensor = torch.nn.Parameter(tensor, example.requires_grad)
+            stand_ins |= {f"model.{name}": tensor for name in names}
+        for name, training in setting.training:
+            model.get_submodule(name).training = training
+        result: _Result = torch.func.functional_call(
+            _Holder(model, use), stand_ins, tie_weights=False
+        )
+        return result
+
+
+class Trace(NamedTuple):
+    exported: torch.export.ExportedProgram
+    results: Any  # a nest of slots
+    problems: list[tuple[str, str]]
+
+
+def module_of(node: torch.fx.Node) -> str:
+    """The name of the innermost module whose forward pass made this node."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return next((path[6:] for path in reversed(paths) if path.startswith("model.")), "")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about itself
+        yield
+
+
+def _export(model: torch.nn.Module, arguments: Any, inputs: list[Any], dynamic: bool) -> Trace:
+    watch, results = Watch(model), []
+
+    def forward(*tensors: torch.Tensor) -> list[Any]:
+        found: list[Any] = []
+        results.append(_with_slots(watch.run(*filled_in(arguments, tensors)), found))
+        return found
+
+    free = [[[torch.export.Dim.AUTO] * x.ndim for x in inputs]] if dynamic and inputs else None
+    try:
+        exported = torch.export.export(
+            _Holder(model, forward), (inputs,), dynamic_shapes=free, strict=False
+        )
+    except GuardOnDataDependentSymNode as error:
+        raise Refusal(model, [*watch.problems, (READS_VALUES, watch.stack[-1])]) from error
+    except Exception as error:
+        if watch.problems:  # A guess may have led here.
+            raise Refusal(model, watch.problems) from error
+        raise
+    for node in exported.graph.nodes:
+        if str(node.target) == "wrap_with_autocast" and not node.args[2]:
+            node.meta["custom"] = {"in_float32": True}  # Its decomposition inherits this.
+    decompositions = torch.export.default_decompositions()
+    for operation in [x for x in decompositions if str(x) in TABLE]:
+        del decompositions[operation]
+    return Trace(exported.run_decompositions(decompositions), results[-1], watch.problems)
+
+
+def trace(
+    model: torch.nn.Module, setting: Setting, arguments: Any, examples: Sequence[Example]
+) -> Trace:
+    """`arguments` is a pair of args and kwargs, with a slot for each example."""
+
+    def export() -> Trace:
+        inputs = [
+            torch.zeros(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad)
+            for x in examples
+        ]
+        try:
+            return _export(model, arguments, inputs, dynamic=True)
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            # Some code cannot take sizes that are symbols. Any other error comes again.
+            pass
+        return _export(model, arguments, inputs, dynamic=False)
+
+    with _quietly():
+        return borrowing(model, setting, export)
+
+
+def shape_test(inputs: Sequence[torch.Tensor]) -> Callable[[Sequence[Shape]], bool]:
+    """Whether the graph whose placeholders these are also holds for other shapes."""
+    sizes: list[Any] = [n for x in inputs for n in x.shape]
+    if not any(isinstance(n, torch.SymInt) for n in sizes):
+        return lambda shapes: [n for shape in shapes for n in shape] == sizes
+    symbols = inputs[0].fake_mode.shape_env  # type: ignore[attr-defined]
+    guards = symbols.produce_guards_expression(sizes, ignore_static=False)
+    return lambda shapes: bool(
+        symbols.evaluate_guards_expression(guards, [n for shape in shapes for n in shape])
+    )
