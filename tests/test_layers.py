@@ -21,7 +21,7 @@ LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "nn": CORE,
     "learning": [*CORE, "ops"],
     "optim": [*CORE, "learning"],
-    "torch": [*CORE, "learning", "nn", "optim"],
+    "torch": [*CORE, "ops", "learning", "nn", "optim"],
     "thinc": [*CORE, "learning"],
     "__init__": [*CORE, "ops", "nn", "learning", "optim"],
     "lm": [*vkcompute.__all__, "torch"],

@@ -132,8 +132,16 @@ vec4 float_function(vec4 a, vec4 b, vec4 c) {
     case 44: return a * sigmoid(b) * (1.0 + b * sigmoid(-b)) * c;  // SILU_GRADIENT
     case 45: return binary_cross_entropy(a, b, c);  // BINARY_CROSS_ENTROPY
     case 46: return (1.0 - b) * sigmoid(a) - c * b * sigmoid(-a);  // BINARY_CROSS_ENTROPY_SLOPE
+    case 47: return floor(a);  // FLOOR
+    case 48: return roundEven(a);  // ROUND
+    case 49: return softplus(a);  // SOFTPLUS
     default: return a;
     }
+}
+
+ivec4 floor_divide(ivec4 a, ivec4 b) {
+    ivec4 towards_zero = a / b;
+    return towards_zero - ivec4(notEqual(towards_zero * b, a)) * ivec4(lessThan(a ^ b, ivec4(0)));
 }
 
 ivec4 integer_function(ivec4 a, ivec4 b, ivec4 c) {
@@ -154,6 +162,8 @@ ivec4 integer_function(ivec4 a, ivec4 b, ivec4 c) {
     case 14: return ivec4(random_below(uvec4(a), uvec4(b), uvec4(c)));  // RANDOM_BELOW
     case 41: return a & b;  // BITWISE_AND
     case 42: return a | b;  // BITWISE_OR
+    case 60: return floor_divide(a, b);  // FLOOR_DIVIDE
+    case 61: return ivec4(random_bits(uvec4(a), uvec4(b)) >> 8);  // RANDOM_24_BITS
     default: return a;
     }
 }

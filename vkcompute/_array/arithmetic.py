@@ -50,6 +50,9 @@ DIFFERENCE_TIMES = Function(34, lambda a, b, c: (a - b) * c)
 SQUARED_DIFFERENCE = Function(35, lambda a, b: np.square(a - b))
 BITWISE_AND = Function(41, np.bitwise_and)
 BITWISE_OR = Function(42, np.bitwise_or)
+FLOOR = Function(47, np.floor)
+ROUND = Function(48, np.rint)
+FLOOR_DIVIDE = Function(60, np.floor_divide)
 
 
 _IS_INTEGER = attrgetter("is_integer")

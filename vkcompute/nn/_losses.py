@@ -175,6 +175,7 @@ def _softplus(x: Any) -> Any:
     return np.logaddexp(x, np.float32(0))
 
 
+SOFTPLUS = Function(49, _softplus)
 BINARY_CROSS_ENTROPY = Function(45, lambda x, t, w: (1 - t) * _softplus(x) + w * t * _softplus(-x))
 BINARY_CROSS_ENTROPY_SLOPE = Function(
     46, lambda x, t, w: (1 - t) * SIGMOID.numpy(x) - w * t * SIGMOID.numpy(-x)

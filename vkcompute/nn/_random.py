@@ -9,7 +9,7 @@ from .._array.modes import mode
 from .._array.operands import apply
 from .._base.dtypes import FLOAT32, INT32
 from .._base.errors import Error
-from .._base.tensor import iota, row_major
+from .._base.tensor import Shape, iota, row_major
 from .._engine.backend import Backend
 from .._kernels.elementwise import Function
 from .._kernels.random import NOISE_STEP, random_bits
@@ -18,9 +18,8 @@ _RESOLUTION = 2**24  # of RANDOM_BELOW in shaders/include/functions.glsl
 _generator = np.random.default_rng()
 _rank_bits = 0
 
-RANDOM_BELOW = Function(
-    14, lambda i, key, limit: random_bits(i.astype("u4"), key.astype("u4")) >> 8 < limit
-)
+RANDOM_24_BITS = Function(61, lambda i, key: random_bits(i.astype("u4"), key.astype("u4")) >> 8)
+RANDOM_BELOW = Function(14, lambda i, key, limit: RANDOM_24_BITS.numpy(i, key) < limit)
 
 
 def manual_seed(seed: int) -> None:
@@ -58,6 +57,14 @@ def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | in
         return int(draw()) if mode.capture is None else wrap(backend.fed((), INT32, draw))
 
     return new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
+
+
+def uniform(backend: Backend, shape: Shape) -> Array:
+    """From 0 to just below 1."""
+    positions, key = wrap(iota(backend, shape, row_major(shape))), dropout_key(backend, None)
+    return apply(
+        RANDOM_24_BITS, positions, key, integers=True, type_=FLOAT32, scale=1 / _RESOLUTION
+    )
 
 
 def dropout_factors(like: Array, p: float, key: Array | int) -> Array:

@@ -1,10 +1,11 @@
-"""Every optimizer as a `torch.optim.Optimizer`, for tensors on the CPU."""
+"""torch's models on our device, data-parallel training, and our optimizers as torch's."""
 
 from .._base.extras import require
 
 require("torch", "torch")
 
 from .. import optim as _optim  # noqa: E402
+from ._convert.module import convert  # noqa: E402
 from ._data_parallel import DataParallel  # noqa: E402
 from ._optimizer import Optimizer, adapt  # noqa: E402
 
@@ -53,4 +54,5 @@ __all__ = [
     "ScheduleFreeAdamW",
     "SparseAdam",
     "adapt",
+    "convert",
 ]

@@ -4,31 +4,28 @@ A function here may return any type. `as_type` then gives its result the one tha
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import inf, nan, pi
 from typing import Any
 
 import numpy as np
 import torch
 
-from ... import ops
+from ... import nn, ops
 from ..._array import arithmetic, reductions
-from ..._array.array import Array, backend_of, wrap
+from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record
+from ..._array.modes import ValueCheck
 from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
-from ..._base.dtypes import FLOAT32, INT32
-from ..._base.tensor import Shape, iota, row_major
+from ..._array.ranges import check_values
+from ..._base.dtypes import FLOAT32, INT32, HostArray
+from ..._base.tensor import Shape
 from ..._engine.backend import Backend
 from ..._kernels.elementwise import Function
-from ..._kernels.random import random_bits
 from ...nn._losses import SOFTPLUS
-from ...nn._random import dropout_key
+from ...nn._random import uniform
 
 Dims = int | Sequence[int] | None
-
-FLOOR = Function(60, np.floor)
-ROUND = Function(61, np.rint)
-FLOOR_DIVIDE = Function(62, np.floor_divide)
-RANDOM_24_BITS = Function(63, lambda i, key: random_bits(i.astype("u4"), key.astype("u4")) >> 8)
 
 
 def as_type(x: Array, dtype: torch.dtype) -> Array:
@@ -44,12 +41,19 @@ def as_type(x: Array, dtype: torch.dtype) -> Array:
     return ((x - limits.min) & (limits.max - limits.min)) + limits.min
 
 
-def rounded_to(dtype: str, x: Array) -> Array:
-    return x.astype(dtype)
-
-
 def same(x: Array, *_: object) -> Array:
     return x
+
+
+def check(condition: Array | bool, message: str = "an assertion in the model failed") -> None:
+    def verify(values: HostArray) -> None:
+        if not values.all():
+            raise ValueError(message)
+
+    if isinstance(condition, Array):
+        check_values(tensor_of(condition), ValueCheck(lambda _: False, verify))
+    else:
+        verify(np.array(condition))
 
 
 def _checked(function: Function, operation: Callable[..., Array], a: Any, b: Any) -> Array:
@@ -84,7 +88,7 @@ def pow(base: Any, exponent: Any) -> Array:
         return arithmetic.power(a, b)
     if not isinstance(b, int) or b < 0:
         raise ValueError("an integer can be raised only to a fixed power that is not negative")
-    return a * 0 + 1 if b == 0 else times(mul(root := pow(a, b // 2), root), 1) * (a if b % 2 else 1)
+    return reduce(mul, [a] * min(b, 32 + b % 2), full_like(a, 1))  # Beyond that, only 1 stays.
 
 
 def _stepwise(function: Function, x: Array) -> Array:
@@ -92,7 +96,7 @@ def _stepwise(function: Function, x: Array) -> Array:
 
 
 def floor(x: Array) -> Array:
-    return _stepwise(FLOOR, x)
+    return _stepwise(arithmetic.FLOOR, x)
 
 
 def ceil(x: Array) -> Array:
@@ -104,7 +108,9 @@ def trunc(x: Array) -> Array:
 
 
 def round(x: Array, decimals: int = 0) -> Array:
-    return round(x * 10.0**decimals) / 10.0**decimals if decimals else _stepwise(ROUND, x)
+    return (
+        round(x * 10.0**decimals) / 10.0**decimals if decimals else _stepwise(arithmetic.ROUND, x)
+    )
 
 
 def sign(x: Array) -> Array:
@@ -116,7 +122,8 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return arithmetic.divide(a, b)
     if is_integer(a) and is_integer(b):
-        below = apply(FLOOR_DIVIDE, a, b, integers=True)
+        check(b != 0, "an integer was divided by zero")
+        below = apply(arithmetic.FLOOR_DIVIDE, a, b, integers=True)
         return below if rounding_mode == "floor" else below + ((below < 0) & (below * b != a))
     # A device's division is not exact, and 6 / 3 must not become 1.
     nearest = round(a / b)
@@ -143,10 +150,6 @@ def logical(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Arra
     return lambda a, b: operation(as_type(a, torch.bool), as_type(b, torch.bool))
 
 
-def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    return ops.clip(x, min, max)
-
-
 def _with_slope(values: Array, x: Array, slope: Callable[[Array], Array]) -> Array:
     """For a formula whose own derivative would be inexact, or NaN in a branch that is not taken."""
     return record(values.detach(), (x, lambda g, x: g * slope(x), x))
@@ -165,7 +168,7 @@ def expm1(x: Array) -> Array:
 
 def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     scaled = times(x, beta)
-    smooth = _with_slope(apply(SOFTPLUS, scaled), scaled, ops.sigmoid)
+    smooth = _with_slope(apply(SOFTPLUS, scaled), scaled, nn.sigmoid)
     return ops.where(scaled > threshold, x, times(smooth, 1 / beta))
 
 
@@ -194,9 +197,7 @@ def full_like(x: Array, value: float) -> Array:
 
 
 def rand(size: Shape, *, backend: Backend) -> Array:
-    positions = wrap(iota(backend, tuple(size), row_major(tuple(size))))
-    key = dropout_key(backend, None)
-    return apply(RANDOM_24_BITS, positions, key, integers=True, type_=FLOAT32, scale=2.0**-24)
+    return uniform(backend, tuple(size))
 
 
 def randn(size: Shape, *, backend: Backend) -> Array:
@@ -219,10 +220,10 @@ def axes(x: Array, dim: Dims) -> Dims:
 
 
 def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
-    def reduce(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    def reduced(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return function(x, axes(x, dim), keepdims=keepdim)
 
-    return reduce
+    return reduced
 
 
 sum, mean = reduction(reductions.sum_of), reduction(reductions.mean_of)
@@ -244,7 +245,11 @@ def with_position(find: Callable[..., Array]) -> Callable[..., tuple[Array, Arra
     def pick(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
         position = find(x, dim, True)
         value = ops.take_along_axis(x, position, dim) if x.ndim else x
-        return (value, position) if keepdim or not x.ndim else (value.squeeze(dim), position.squeeze(dim))
+        return (
+            (value, position)
+            if keepdim or not x.ndim
+            else (value.squeeze(dim), position.squeeze(dim))
+        )
 
     return pick
 

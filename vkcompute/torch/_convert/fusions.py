@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ... import nn, ops
+from ... import nn
 from ..._array.array import Array
 from . import layers
 
@@ -91,7 +91,7 @@ _TURNED = [("neg", ("slice", "x", "axis", "half", "end")), ("slice", "x", "axis"
 _FUSIONS: list[tuple[Any, Callable[..., Rewrite]]] = [
     (
         ("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1)),
-        lambda _, x: (ops.gelu, (x, "tanh")),
+        lambda _, x: (nn.gelu, (x, "tanh")),
     ),
     (("mul", "weight", _UNIT_SQUARES), _rms_norm),
     (_UNIT_SQUARES, _rms_norm),
@@ -146,7 +146,9 @@ def update_statistics_in_place(graph: torch.fx.Graph, updates: dict[Node, Node])
                     del updates[x]
 
 
-def attention_with_known_mask(q: Array, k: Array, v: Array, mask: Any, *args: Any, **options: Any) -> Array:
+def attention_with_known_mask(
+    q: Array, k: Array, v: Array, mask: Any, *args: Any, **options: Any
+) -> Array:
     """`mask` is what `simplified` has returned."""
     if not isinstance(mask, str):
         return layers.attention(q, k, v, mask, *args, **options)

@@ -17,7 +17,10 @@ from ..._base.errors import Error, warn_once
 from ..._base.nests import leaves_of
 
 READS_VALUES = "control flow or a size that depends on data"
-_IN_PLACE = {f"__{x}__" for x in "setitem iadd isub imul idiv itruediv ipow iand ior".split()}
+_IN_PLACE = {
+    f"__{x}__"
+    for x in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior"]
+}
 
 
 class Refusal(Error):
@@ -140,7 +143,9 @@ class Watch(TorchFunctionMode):
         is_tracked = torch.is_grad_enabled() and func is not torch.Tensor.detach
         hidden = [] if is_tracked else [x for x in given if x.requires_grad]
         self._detached |= {id(own := x.untyped_storage()): own for x in hidden}
-        writes = name in _IN_PLACE or kwargs.get("inplace") or (name[-1:] == "_" and name[-2] != "_")
+        writes = (
+            name in _IN_PLACE or kwargs.get("inplace") or (name[-1:] == "_" and name[-2] != "_")
+        )
         for x in _tensors([args[:1] if writes else (), kwargs.get("out")]):
             if id(x.untyped_storage()) in self._detached and not (is_tracked and x.requires_grad):
                 self._note(f"{name} under no_grad() or .data, on a tensor that has a gradient")

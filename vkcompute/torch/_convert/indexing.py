@@ -55,7 +55,9 @@ def expand(x: Array, size: Shape, implicit: bool = False) -> Array:
 def repeat(x: Array, repeats: Shape) -> Array:
     pairs = [*zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True)]
     spread = x.reshape([n for _, length in pairs for n in (1, length)])
-    return ops.broadcast_to(spread, [n for pair in pairs for n in pair]).reshape([*map(prod, pairs)])
+    return ops.broadcast_to(spread, [n for pair in pairs for n in pair]).reshape(
+        [*map(prod, pairs)]
+    )
 
 
 def sliced(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
@@ -102,6 +104,7 @@ def diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
 def constant_pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
     """The pairs start at the last axis, and a negative width cuts."""
     pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + [*zip(pad[::2], pad[1::2], strict=True)][::-1]
+    value = int(value) if is_integer(x) else value
     padded = ops.pad(x, np.maximum(pairs, 0).reshape(-1, 2), constant_values=value)
     return slice_of(padded, [slice(max(0, -a), b if b < 0 else None) for a, b in pairs])
 
@@ -191,8 +194,13 @@ class _Picked:
     def __init__(self, x: Array, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         if any(map(is_mask, given.values())):
-            raise ValueError("a mask as an index gives a shape that depends on data; use torch.where")
-        others, lengths = [i for i in range(x.ndim) if i not in given], tuple(x.shape[i] for i in given)
+            raise ValueError(
+                "a mask as an index gives a shape that depends on data; use torch.where"
+            )
+        others, lengths = (
+            [i for i in range(x.ndim) if i not in given],
+            tuple(x.shape[i] for i in given),
+        )
         # As in NumPy, the result's new axes come first if a slice parts the arrays.
         self.axis = min(given) if max(given) - min(given) < len(given) else 0
         self.order = [*others[: self.axis], *given, *others[self.axis :]]
@@ -234,14 +242,6 @@ def one_hot(x: Array, num_classes: int) -> Array:
     return scatter_along(zeros, x.ndim, x[..., None], 1)
 
 
-def check(condition: Array, message: str = "an assertion in the model failed") -> None:
-    def verify(values: HostArray) -> None:
-        if not values.all():
-            raise ValueError(message)
-
-    check_values(tensor_of(condition), ValueCheck(lambda _: False, verify))
-
-
 @lru_cache(64)
 def _taps(length: int, kind: str, size: Any, scale: Any, corners: Any) -> list[Any]:
     """The positions and weights from which torch interpolates along one axis."""
@@ -259,6 +259,8 @@ def upsample(kind: str, x: Array, size: Any, corners: bool | None, scales: Any) 
         terms = []
         for positions, weights in _taps(x.shape[axis], kind, *own, corners):
             term = ops.take(x, positions, axis)
-            terms.append(term if (weights == 1).all() else term * weights.reshape(-1, *[1] * (3 - axis)))
+            terms.append(
+                term if (weights == 1).all() else term * weights.reshape(-1, *[1] * (3 - axis))
+            )
         x = sum(terms[1:], terms[0])
     return x

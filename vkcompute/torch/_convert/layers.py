@@ -129,7 +129,9 @@ def transposed_convolution(
     pad = [n for i in reversed(range(axes)) for n in (margins[i], margins[i] + extra[i])]
     grouped = flip(weight, range(2, 2 + axes)).reshape(groups, inputs // groups, outputs, *kernel)
     mirrored = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
-    return convolution(axes)(constant_pad(spread, pad), mirrored, bias, (1,), (0,), dilation, groups)
+    return convolution(axes)(
+        constant_pad(spread, pad), mirrored, bias, (1,), (0,), dilation, groups
+    )
 
 
 def max_pool2d(

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ..._array.array import Array, Operators, Parameter, backend_of
+from ..._array.array import Array, Operators, Parameter
 from ..._array.compute import Compute, backend_behind, named_compute
 from ..._array.modes import outside_capture
 from ..._array.operands import arrays, as_array, backend_for, is_integer, is_mask
-from ..._array.shapes import broadcast_to
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
@@ -34,10 +33,10 @@ _MOST_PROGRAMS = 32
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _example(x: Array, shape: tuple[int, ...] | None = None) -> Example:
+def _example(x: Array) -> Example:
     """Whatever the weights' type, activations are float32."""
     dtype = torch.bool if is_mask(x) else torch.int64 if is_integer(x) else torch.float32
-    return Example(x.shape if shape is None else shape, dtype, x.requires_grad)
+    return Example(x.shape, dtype, x.requires_grad)
 
 
 class _Source:
@@ -47,7 +46,7 @@ class _Source:
     """
 
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
-        self._module, self._compute = module, compute
+        self._module, self._home = module, compute
         self._children, self._tensors = _children_of(module), [*_tensors_of(module)]
         self._programs = deque[tuple[object, Program]](maxlen=_MOST_PROGRAMS)
 
@@ -102,14 +101,15 @@ class Converted(Module):
         (state, setting), source, given = self._state(), self._source, list[Any]()
         arguments = map_nest(partial(_with_slot, given), (args, dict(sorted(kwargs.items()))))
         placed = [*state.values()][:1] + [x for x in given if isinstance(x, Operators)]
-        backend = backend_for(placed) if placed else backend_behind(source._compute)
+        backend = backend_for(placed) if placed else backend_behind(source._home)
         inputs = [as_array(backend, x) for x in given]
         kind = setting, repr(arguments), [(x.ndim, *_example(x)[1:]) for x in inputs]
         shapes = [x.shape for x in inputs]
         program = next((p for own, p in source._programs if own == kind and p.fits(shapes)), None)
         if program is None:
             self._refuse_changed_source()
-            traced = trace(source._module, setting, arguments, [*map(_example, inputs)])
+            examples = [*map(_example, inputs)]
+            traced = outside_capture(partial(trace, source._module, setting, arguments, examples))
             program = Program(source._module, traced)
             source._programs.appendleft((kind, program))
             if len(source._programs) == _MOST_PROGRAMS:

@@ -60,16 +60,17 @@ def _problem(node: Node) -> str | None:
         return None
     if str(node.target) in ("aten._local_scalar_dense.default", "aten.item.default", "cond"):
         return READS_VALUES
-    if str(node.target) in ("aten.index.Tensor", "aten.index_put.default"):
+    if str(node.target) == "aten.index.Tensor":
         indices: Any = node.args[1]
-        masks = [x for x in indices if x is not None and x.meta["val"].dtype == torch.bool]
-        if masks and str(node.target) == "aten.index.Tensor":
+        if any(x is not None and x.meta["val"].dtype == torch.bool for x in indices):
             return "a mask as an index, which gives a size that depends on data"
     if str(node.target) in TABLE or str(node.target) == "aten._assert_scalar.default":
         return None
     called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2].partition(".")[0]
     name = str(node.target).removesuffix(".default")
-    return f"the operation {name}" + f" (from {called})" * (called not in name and called != "default")
+    return f"the operation {name}" + f" (from {called})" * (
+        called not in name and called != "default"
+    )
 
 
 @cache
@@ -168,13 +169,19 @@ class Program:
             is_size = str(node.target) in _SIZES and sources[0] in self._inputs
             is_plain = node.op == "call_function" and not _is_random(node)
             is_ours = getattr(node.target, "__module__", "").startswith("vkcompute")
-            if node in self._tensors or is_size:
-                constant[node] = None
-            elif is_plain and not is_ours and all(x in constant for x in sources):
+            if (
+                node in self._tensors
+                or is_size
+                or (is_plain and not is_ours and all(x in constant for x in sources))
+            ):
                 constant[node] = None
             elif node.op == "call_function":
                 computed.append(node)
-            if "scaled_dot_product" in str(node.target) and node.args[3:4] and node.args[3] in constant:
+            if (
+                "scaled_dot_product" in str(node.target)
+                and node.args[3:4]
+                and node.args[3] in constant
+            ):
                 with graph.inserting_before(node):
                     mask = graph.call_function(fusions.simplified, (node.args[3],))
                 node.update_arg(3, mask)
@@ -190,7 +197,9 @@ class Program:
             for node in self._constant_nodes:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 target: Any = node.target
-                values[node] = self._tensors[node] if node in self._tensors else target(*args, **kwargs)
+                values[node] = (
+                    self._tensors[node] if node in self._tensors else target(*args, **kwargs)
+                )
         return {node: _uploaded(backend, values[node]) for node in self._uploads}
 
     def run(self, backend: Backend, state: Mapping[str, Array], inputs: Sequence[Array]) -> Any:

@@ -12,6 +12,7 @@ from math import inf, log
 from typing import Any
 
 from ... import nn, ops
+from ..._array import shapes
 from ..._array.compute import compute_on
 from ...nn._pooling import adaptive_average_pool
 from . import elementwise as each
@@ -53,10 +54,10 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "binary_cross_entropy_with_logits": layers.binary_cross_entropy_with_logits,
     "mse_loss": layers.mse_loss,
     # Activations
-    "relu": ops.relu,
-    "gelu": ops.gelu,
-    "silu": ops.silu,
-    "sigmoid": ops.sigmoid,
+    "relu": nn.relu,
+    "gelu": nn.gelu,
+    "silu": nn.silu,
+    "sigmoid": nn.sigmoid,
     "tanh": ops.tanh,
     "elu": each.elu,
     "hardtanh": each.hardtanh,
@@ -116,7 +117,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "logical_not": lambda x: x == 0,
     "where.self": ops.where,
     "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: ops.where(mask, value, x),
-    "_assert_async _assert_async.msg": indexing.check,
+    "_assert_async _assert_async.msg": each.check,
     # Reductions
     "sum.dim_IntList": each.sum,
     "mean mean.dim": each.mean,
@@ -135,8 +136,8 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "alias clone _to_copy": each.same,
     "detach": lambda x: x.detach(),
     "copy": lambda x, values, *_: ops.broadcast_to(values, x.shape),
-    "view reshape": ops.reshape,
-    "permute": ops.transpose,
+    "view reshape": shapes.reshape,
+    "permute": shapes.transpose,
     "unsqueeze": indexing.unsqueeze,
     "squeeze.dims": indexing.squeeze,
     "expand": indexing.expand,

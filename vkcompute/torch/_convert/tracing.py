@@ -11,7 +11,6 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..._base.errors import Error
-from ..._base.nests import map_nest
 from ..._base.tensor import Shape
 from .hazards import READS_VALUES, Refusal, Watch, unchanged_attributes
 from .table import TABLE
@@ -72,9 +71,8 @@ def _with_slots(value: Any, found: list[Any]) -> Any:
         found.append(value)
         return Slot(len(found) - 1)
     if isinstance(value, list | tuple):
-        return map_nest(lambda x: x, value[:0]) + type(value[:0])() if not value else getattr(
-            value, "_make", list if isinstance(value, list) else tuple
-        )([_with_slots(item, found) for item in value])
+        remake: Any = getattr(value, "_make", list if isinstance(value, list) else tuple)
+        return remake([_with_slots(item, found) for item in value])
     if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
         items = (value if isinstance(value, Mapping) else vars(value)).items()
         kind = dict if type(value) is dict else Outputs
@@ -98,7 +96,6 @@ class _Holder(torch.nn.Module):
 
 def borrowing(model: torch.nn.Module, setting: Setting, use: Callable[[], _Result]) -> _Result:
     """Calls `use` while the model is in this setting, with weights that hold nothing of value."""
-    largest = max((torch.Size(x.shape).numel() for _, x in setting.state), default=0)
     with _lock, unchanged_attributes(model), torch.inference_mode(False), torch.enable_grad():
         stand_ins, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
         for names, example in setting.state:
