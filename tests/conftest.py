@@ -58,6 +58,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
+    # torch.export writes long reports to any handler of this logger, and pytest adds one.
+    logging.getLogger("torch.__trace").addHandler = lambda _: None
     config.pluginmanager.register(prerequisites)
 
 

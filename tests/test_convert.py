@@ -1,0 +1,222 @@
+"""What a converted module keeps of the torch module, and what it refuses."""
+
+import copy
+import dataclasses
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn as tnn
+
+import vkcompute as vkc
+from vkcompute import nn, optim
+from vkcompute.torch import convert
+
+pytestmark = pytest.mark.any_driver
+
+
+class Made(tnn.Module):
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            is_buffer = type(member) is torch.Tensor
+            self.register_buffer(name, member) if is_buffer else setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs.detach().float(), 1e-4, 1e-5)
+
+
+def same_gradients(ours, theirs):
+    for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert p.grad is None if q.grad is None else close(p.grad, q.grad) is None
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    nn.manual_seed(0)
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
+    return calls
+
+
+def test_tied_frozen_and_16_bit_weights_stay_so_and_go_back(gpu, tmp_path):
+    theirs = tnn.Sequential(tnn.Embedding(9, 4), tnn.Linear(4, 4), tnn.Linear(4, 9)).bfloat16()
+    theirs[2].weight = theirs[0].weight
+    theirs[1].half().requires_grad_(False)
+    before, ours = copy.deepcopy(theirs), convert(theirs, gpu)
+    assert isinstance(ours, nn.Module) and ours[2].weight is ours[0].weight
+    forms = [(p.data.dtype.name, p.requires_grad) for p in ours.parameters()]
+    assert forms == [("bfloat16", True), *[("float16", False)] * 2, ("bfloat16", True)]
+    ids, wide = torch.tensor([1, 5, 5]), copy.deepcopy(theirs).float()
+    ours(ids).sum().backward(), wide(ids).sum().backward()
+    same_gradients(ours, wide)
+    optim.SGD(ours.parameters(), 1.0).step()
+    torch.testing.assert_close(theirs.state_dict(), before.state_dict(), rtol=0, atol=0)
+    theirs.load_state_dict({k: torch.as_tensor(v) for k, v in ours.state_dict().items()})
+    close(ours[0].weight.data.astype("float32"), theirs[2].weight)
+    assert not torch.equal(theirs[0].weight, before[0].weight)
+    ours.save(tmp_path / "weights.safetensors")
+    again = convert(before, "cpu")
+    again.load(tmp_path / "weights.safetensors")
+    np.testing.assert_equal(again.state_dict(), ours.state_dict())
+
+
+def test_modes_dropout_and_statistics_work_in_a_capture(gpu):
+    theirs = tnn.Sequential(tnn.BatchNorm1d(50), tnn.Dropout(0.25)).eval()
+    ours, x = convert(theirs, gpu), torch.randn(40, 50) + 3
+    forward = gpu.capture(lambda x: ours(x))
+    close(forward(x), theirs(x))
+    ours.train(), theirs[0].train()
+    kept = []
+    for _ in range(3):
+        y = np.asarray(forward(x))
+        kept.append(y != 0)
+        close(y, theirs(x) / 0.75 * torch.tensor(kept[-1]))
+    assert 0.72 < np.mean(kept) < 0.78 and (kept[1] != kept[2]).any()
+    for name, value in ours.state_dict().items():
+        close(value, theirs.state_dict()[name])
+    ours.eval(), theirs.eval()
+    close(forward(x), theirs(x))
+
+
+def test_new_sizes_need_no_new_trace_unless_the_code_depends_on_them(gpu, exports):
+    def function(self, x):
+        y = self.linear(x) + torch.arange(x.shape[1])[:, None] / x.shape[0]
+        return y if x.shape[1] < 10 else -y
+
+    theirs = Made(function, linear=tnn.Linear(3, 2))
+    ours = convert(theirs, gpu)
+    for batch, length, traces in [
+        (2, 4, 1),
+        (5, 7, 1),
+        (3, 3, 1),
+        (2, 12, 2),
+        (1, 4, 3),
+        (2, 4, 3),
+    ]:
+        x = torch.randn(batch, length, 3)
+        close(ours(x), theirs(x))
+        assert len(exports) == traces, x.shape
+
+
+@dataclasses.dataclass
+class Result:
+    total: torch.Tensor
+    parts: dict
+
+
+def test_keywords_nests_and_every_kind_of_array_go_in_and_come_out(maths):
+    def function(self, pair, *, keep=None, factor=2):
+        total = (pair[0] + pair[1]) * factor
+        return Result(total, {"kept": [total.masked_fill(~keep, 0), None], "rows": len(total)})
+
+    ours, x = convert(Made(function), maths), maths.array(np.ones(2, "f4"))
+    weight = vkc.Parameter(x)
+    result = ours((weight, np.array([1.0, 2.0])), factor=3, keep=torch.tensor([True, False]))
+    assert result.total is result["total"] is result[0]
+    np.testing.assert_equal(result.total.numpy(), [6, 9])
+    np.testing.assert_equal(result.parts["kept"][0].numpy(), [6, 0])
+    assert result.parts["kept"][1] is None and result.parts["rows"] == 2
+    result.parts["kept"][0].sum().backward()
+    np.testing.assert_equal(weight.grad.numpy(), [3, 0])
+
+
+def test_what_stops_a_gradient_or_writes_a_buffer_in_torch_does_so_here(gpu):
+    def function(self, x):
+        y = self.linear(x)
+        with torch.no_grad():
+            target = y * 2
+            self.mean.lerp_(y.mean(0), 0.5)
+        self.calls += 1
+        y[:, 0] *= 3
+        return ((y - target) ** 2 * y.data + y.detach() * self.mean).sum() * self.calls
+
+    theirs = Made(function, linear=tnn.Linear(3, 2), mean=torch.zeros(2), calls=torch.tensor(0))
+    ours, x = convert(theirs, gpu), torch.randn(4, 3)
+    for _ in range(2):
+        ours(x).backward(), theirs(x).backward()
+    same_gradients(ours, theirs)
+    close(ours.mean, theirs.mean)
+
+
+def test_layers_land_on_the_fused_kernels(gpu):
+    def function(m, attend, loss, x, labels):
+        y = m.norm(x)
+        return loss(m.out(m.act(attend(y, y, y, is_causal=True))).reshape(-1, 8), labels)
+
+    def members(m):
+        return dict(norm=m.LayerNorm(8), act=m.GELU(), out=m.Linear(8, 8))
+
+    def dispatches(forward):
+        before = gpu.stats().dispatches
+        forward(np.ones((2, 2, 5, 8), "f4"), np.zeros(20, int)).backward()
+        return gpu.stats().dispatches - before
+
+    own = nn.Module()
+    vars(own).update(members(nn))
+    own.to(gpu)
+    theirs = Made(
+        lambda m, *batch: function(m, F.scaled_dot_product_attention, F.cross_entropy, *batch),
+        **members(tnn),
+    )
+    assert dispatches(convert(theirs, gpu)) == dispatches(
+        lambda *batch: function(own, nn.scaled_dot_product_attention, nn.cross_entropy, *batch)
+    )
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, g: -g)
+
+
+def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
+    problems = {
+        "the operation aten.sort": lambda _, x: x.sort()[0],
+        "the operation aten.acos": lambda _, x: x.acos(),
+        "control flow or a size that depends on data": lambda _, x: x if x.sum() > 0 else -x,
+        "the autograd.Function Reverse": lambda _, x: Reverse.apply(x),
+        "random numbers from Python": lambda _, x: x * random.random(),
+        "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],
+        "a mask as an index": lambda _, x: x[x > 0],
+    }
+    ours = convert(tnn.Sequential(tnn.BatchNorm1d(3), *map(Made, problems.values())), gpu)
+    before = gpu.stats().dispatches
+    with pytest.raises(vkc.Error, match="Sequential cannot be converted") as refusal:
+        ours(torch.randn(2, 3))
+    for i, words in enumerate(problems, 1):
+        assert re.search(rf"{words}.*, in .*{i} \(Made\)", str(refusal.value))
+    assert gpu.stats().dispatches == before
+
+
+def test_bad_models_and_inputs_get_clear_errors(gpu):
+    for model, error, words in [
+        (torch.relu, TypeError, "takes a torch.nn.Module"),
+        (tnn.Linear(2, 2).double(), TypeError, "weight is torch.float64"),
+        (tnn.Linear(2, 2, device="meta"), ValueError, "weight has no values"),
+    ]:
+        with pytest.raises(error, match=words):
+            convert(model, gpu)
+    ours = convert(tnn.Sequential(tnn.Embedding(5, 2)), gpu)
+    for x, error, words in [
+        (np.array([1, 5]), IndexError, "5 is out of range"),
+        (torch.ones(2, requires_grad=True) * 2, TypeError, "no gradient can flow back"),
+        (object(), TypeError, "cannot take a object"),
+    ]:
+        with pytest.raises(error, match=words):
+            ours(x)
+    setattr(ours, "0", nn.Identity())
+    with pytest.raises(vkc.Error, match="0 was replaced"):
+        ours(np.array([1, 2]))
