@@ -208,9 +208,11 @@ TENSORS = st.tuples(
 )
 
 
-@given(st.lists(TENSORS, max_size=6), st.sampled_from([8, 52, 1024]))
-@example([((3, 5), "float16", True), ((1,), "float16", False)], 52)
-def test_buckets_carry_every_element_and_stay_small(anywhere, forms, limit):
+@given(st.lists(TENSORS, max_size=4), st.sampled_from([1, 8]), st.sampled_from([24, 52, 2**14]))
+@example([((3, 5), "float16", True), ((1,), "float16", False)], 8, 2**14)
+def test_buckets_carry_every_element_and_stay_small(anywhere, forms, repeats, limit):
+    forms = forms * repeats
+
     def make(seed):
         rng = np.random.default_rng(seed)
         return [np.asarray(rng.integers(3, size=shape)).astype(dtype) for shape, dtype, _ in forms]

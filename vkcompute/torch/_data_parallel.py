@@ -1,6 +1,7 @@
 """One model, trained by several processes that each take a share of the batch."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from . import _group
 
 # The kinds of gradient. The highest that any rank has is that of the average.
 _NONE, _SPARSE, _DENSE = range(3)
+_named = cache(str)  # NumPy is slow to name a type.
 
 
 class DataParallel:
@@ -120,7 +122,9 @@ def _versions(buffers: Mapping[str, Array]) -> dict[str, object]:
 def _forms(parameters: Mapping[str, Parameter], buffers: Mapping[str, Array]) -> dict[str, str]:
     roles = [(n, p.data, "trained" if p.requires_grad else "frozen") for n, p in parameters.items()]
     roles += [(name, x, "a buffer") for name, x in buffers.items()]
-    return {name: f"{role}, of shape {x.shape} and type {x.dtype}" for name, x, role in roles}
+    return {
+        name: f"{role}, of shape {x.shape} and type {_named(x.dtype)}" for name, x, role in roles
+    }
 
 
 def _outline(
