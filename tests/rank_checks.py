@@ -1,12 +1,16 @@
-"""What each of two ranks runs for test_distributed.py. It names each check that passes.
+"""What each of two ranks runs for test_distributed.py: checks of DataParallel, and then commands.
 
 The references are torch in one process, with the whole batch, and NumPy.
 """
 
+import json
 import os
 import re
 import signal
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +20,14 @@ from helpers import ROOT, assert_close, counted, normal
 
 import vkcompute as vkc
 from vkcompute import nn, optim
+from vkcompute._cli.main import main
+from vkcompute.lm._training import Trainer
 from vkcompute.torch import DataParallel
 
 RANK, gpu = int(os.environ["RANK"]), vkc.Compute()
+FATES = dict(stopped=lambda: signal.raise_signal(signal.SIGINT), killed=lambda: os._exit(9))
+CHECKS = []
+check = CHECKS.append
 
 
 def from_both(value):
@@ -38,6 +47,7 @@ def module_of(**parameters):
     return module
 
 
+@check
 def the_example_in_the_docs():
     (example,) = re.findall(r"```python(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
     nn.manual_seed(RANK)
@@ -67,6 +77,7 @@ class Theirs(Network, torch.nn.Module):
     pass
 
 
+@check
 def captured_steps_equal_torch_on_the_whole_batch():
     nn.manual_seed(RANK)
     model, theirs, traces = Ours().build(nn).to(gpu), Theirs().build(torch.nn), []
@@ -108,6 +119,7 @@ def captured_steps_equal_torch_on_the_whole_batch():
     assert traces == ["backward", "step"]
 
 
+@check
 def narrow_weights_stay_the_same_to_the_bit():
     for dtype in ("bfloat16", "float16"):
         nn.manual_seed(RANK)
@@ -122,6 +134,7 @@ def narrow_weights_stay_the_same_to_the_bit():
         assert from_both(bits(model)) == [bits(model)] * 2 != [start] * 2
 
 
+@check
 def sparse_gradients_stay_sparse_unless_one_is_dense():
     tables = [nn.Embedding(6, 2, sparse=True) for _ in range(3)]
     both, one, mixed = tables
@@ -138,6 +151,7 @@ def sparse_gradients_stay_sparse_unless_one_is_dense():
     assert from_both(bits(both)) == [bits(both)] * 2
 
 
+@check
 def buffers_are_rank_0s_and_travel_only_after_a_change():
     model = module_of(weight=normal(2))
     model.register_buffer("mean", normal(3, RANK))
@@ -163,6 +177,7 @@ def buffers_are_rank_0s_and_travel_only_after_a_change():
         assert moved.bytes_downloaded + moved.bytes_uploaded == 2 * 8 + 12 + 8
 
 
+@check
 def dropout_differs_and_new_weights_do_not():
     DataParallel(nn.Module())
     nn.manual_seed(0)
@@ -173,6 +188,7 @@ def dropout_differs_and_new_weights_do_not():
         assert 0.4 < (first == second).mean() < 0.6
 
 
+@check
 def a_bucket_takes_one_transfer_each_way():
     sizes = [7] * 200 + [9 * 2**20 + 1]  # The last is cut in three.
     model = module_of(**{f"p{i}": np.zeros(n, np.float32) for i, n in enumerate(sizes)})
@@ -188,6 +204,24 @@ def a_bucket_takes_one_transfer_each_way():
         assert np.array_equal(p.grad, np.arange(p.size) % 999 + i + 1)
 
 
+@check
+def many_small_gradients_may_move_and_buffers_may_be_shared():
+    model, earlier = module_of(**{f"p{i}": normal(i + 1) for i in range(9)}), []
+    shared = gpu.array(np.full(3, RANK, np.float16))
+    for i in range(9):
+        model.register_buffer(f"b{i}", shared[i % 3 :])
+    parallel = DataParallel(model)
+    assert shared.tolist() == [0, 0, 0]
+    for step in range(3):
+        for p in model.parameters():
+            earlier.append(p.grad)  # So the new one has another address.
+            p.grad = gpu.array(normal(p.shape, (step, RANK)))
+        parallel.average_gradients()
+        for p in model.parameters():
+            assert_close(p.grad, (normal(p.shape, (step, 0)) + normal(p.shape, (step, 1))) / 2)
+
+
+@check
 def gradients_of_any_form_and_size_are_averaged():
     model = module_of(**{name: normal((2, 3)) for name in "abcd"})
     parallel, values = DataParallel(model), [normal((2, 3), rank) for rank in (0, 1)]
@@ -198,6 +232,7 @@ def gradients_of_any_form_and_size_are_averaged():
         np.testing.assert_allclose(p.grad, np.broadcast_to(mean, (2, 3)), 1e-6)
 
 
+@check
 def models_that_differ_are_refused_by_all_and_left_alone():
     def tie(model):
         model.c = model.a
@@ -227,6 +262,7 @@ def models_that_differ_are_refused_by_all_and_left_alone():
         parallel.average_gradients()
 
 
+@check
 def a_copy_on_the_cpu_trains_beside_one_on_vulkan():
     model = nn.Linear(2, 1).to("cpu" if RANK else gpu)
     parallel = DataParallel(model)
@@ -235,20 +271,22 @@ def a_copy_on_the_cpu_trains_beside_one_on_vulkan():
     assert model.weight.grad.tolist() == [[1.5, 1.5]]
 
 
-def a_dead_rank_is_an_error():
-    parallel = DataParallel(model := module_of(a=normal(2)))
-    model.a.sum().backward()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun might end this rank first.
-    dist.barrier()
-    if RANK:
-        os._exit(9)
-    with pytest.raises(vkc.Error, match="rank 0 has lost contact"):
-        parallel.average_gradients()
+def run_command(arguments, fate=None, at_step=None):
+    def step(self, number, examples, real=Trainer.step):
+        if number + 1 == at_step:
+            FATES[fate]()
+        return real(self, number, examples)
+
+    with mock.patch.object(Trainer, "step", step):
+        return main(arguments)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        globals()[name]()
+    for run_check in CHECKS:
+        run_check()
         assert gpu.stats().dispatches > 0
-        sys.stdout.write(f"{name} passed on rank {RANK}\n")
-        sys.stdout.flush()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun might end it before it reports.
+    for name, by_rank in json.loads(sys.argv[1]).items():
+        path = Path(f"{name}-{RANK}.log")
+        with path.open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            print("Status:", run_command(*by_rank[RANK]))

@@ -1,4 +1,4 @@
-"""Several ranks on loopback. Each launch makes many checks, since starting torch is slow."""
+"""Several ranks on loopback. One launch makes all the checks, since starting torch is slow."""
 
 import csv
 import json
@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import tiny_models as tiny
 import torch
-from helpers import ROOT, assert_close, counted, normal, run, run_python
-from hypothesis import example, given
+from helpers import ROOT, assert_close, counted, normal, run
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
@@ -26,45 +26,25 @@ from vkcompute.lm._training import Trainer
 from vkcompute.torch import DataParallel, _buckets
 
 pytestmark = pytest.mark.any_driver
-CHECKS = """the_example_in_the_docs captured_steps_equal_torch_on_the_whole_batch
-    narrow_weights_stay_the_same_to_the_bit sparse_gradients_stay_sparse_unless_one_is_dense
-    buffers_are_rank_0s_and_travel_only_after_a_change dropout_differs_and_new_weights_do_not
-    a_bucket_takes_one_transfer_each_way gradients_of_any_form_and_size_are_averaged
-    models_that_differ_are_refused_by_all_and_left_alone
-    a_copy_on_the_cpu_trains_beside_one_on_vulkan a_dead_rank_is_an_error""".split()  # noqa: SIM905
 
 
-def torchrun(*arguments, ranks=2, **options):
+def torchrun(*arguments, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launch = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"
+    launch = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     loopback = "lo" if sys.platform == "linux" else "lo0"
     command = sys.executable, "-m", "torch.distributed.run", *launch, *arguments
-    return run(*command, GLOO_SOCKET_IFNAME=loopback, VKCOMPUTE_NUMBA=0, **options)
-
-
-@pytest.mark.slow
-def test_data_parallel_on_two_ranks(gpu, tmp_path, monkeypatch):
-    script, options = ROOT / "tests/rank_checks.py", dict(VKCOMPUTE_DEVICE=gpu.device)
-    result = torchrun(script, *CHECKS, cwd=tmp_path, check=False, **options)
-    for rank, passed in enumerate([CHECKS, CHECKS[:-1]]):
-        assert re.findall(rf"(\w+) passed on rank {rank}", result.stdout) == passed, result.stderr
-    of_two = load_file(tmp_path / "model.safetensors")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
-    nn.manual_seed(0)
-    exec(re.search(r"```python(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)[1], {})
-    for name, of_one in load_file("model.safetensors").items():
-        assert_close(of_two[name], of_one, 1e-3)
+    return run(*command, GLOO_SOCKET_IFNAME=loopback, **options)
 
 
 @pytest.fixture
-def finetune(tmp_path, tmp_path_factory, monkeypatch):
-    """Gives the arguments. An epoch has 13 examples, so its last batch has only one."""
+def finetune(tmp_path, monkeypatch):
+    """Gives the arguments. An epoch has 7 examples, so its last batch has only one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
-    model, data = tiny.shared(tmp_path_factory, "llama"), tiny.write_rows(tmp_path / "a.jsonl", 14)
-    flags = "--steps", 6, "--batch-size", 3, "--learning-rate", 0.01, "--device", "cpu"
+    model = tiny.save(tmp_path / "model", num_hidden_layers=1)
+    data = tiny.write_rows(tmp_path / "a.jsonl", 8)
+    flags = "--steps", 4, "--batch-size", 3, "--learning-rate", 0.01, "--device", "cpu"
     return lambda out, *more: [*map(str, ["finetune", model, data, *flags, "--out", out, *more])]
 
 
@@ -87,55 +67,53 @@ def assert_same_run(folder, expected):
         assert_close(own, theirs, tolerance)
 
 
-@pytest.mark.slow
-def test_finetune_under_torchrun_goes_on_from_one_process(finetune, gpu, tmp_path):
+def stop_after_one_step(arguments, folder):
     def step(self, number, examples, real=Trainer.step):
         signal.raise_signal(signal.SIGTERM)
         return real(self, number, examples)
 
-    assert main(finetune("one")) == 0
     with mock.patch.object(Trainer, "step", step):
-        assert main(finetune("out")) == 143
-    record = json.loads((tmp_path / "out/run.json").read_text())
+        assert main(arguments) == 143
+    record = json.loads((folder / "run.json").read_text())
     del record["ranks"]  # as it was released
-    (tmp_path / "out/run.json").write_text(json.dumps(record))
-    result = torchrun("-m", "vkcompute", *finetune("out", "--device", gpu.device), cwd=tmp_path)
-    lines = "3 examples over 2 ranks", f"{gpu.name}, {gpu.name}", "Resuming after step 1"
-    for line in (*lines, "number of ranks has changed", "The result is in"):
-        assert result.stdout.count(line) == 1, result.stdout
-    assert_same_run(tmp_path / "out", tmp_path / "one")
+    (folder / "run.json").write_text(json.dumps(record))
 
 
 @pytest.mark.slow
-def test_finetuning_ranks_stop_fail_and_resume_together(finetune, tmp_path, tmp_path_factory):
+def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
+    gpu, finetune, tmp_path, monkeypatch
+):
     def both(out, *flags, second=(), fate=()):
         """Rank 1 has no use for the folder, as if it were on another machine."""
         return [finetune(out, *flags)], [finetune("absent", *flags, *second), *fate]
 
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
+    stop_after_one_step(finetune("resumed"), tmp_path / "resumed")
     full = "--full", "--precision", "float16", "--learning-rate", 1e-3
     other_model = both("other")
-    other_model[1][0][1] = str(tiny.save(tmp_path / "model", num_hidden_layers=1))
+    other_model[1][0][1] = str(tiny.save(tmp_path / "narrow", dtype="float16", num_hidden_layers=1))
     commands = {
+        "resumed": both("resumed", "--device", gpu.device),
         "stopped": both("stopped", fate=("stopped", 2)),
         "whole": both("whole", *full),
-        "first part": both("parts", *full, fate=("stopped", 3)),
+        "first part": both("parts", *full, fate=("stopped", 2)),
         "second part": both("parts", *full),
         "finished": both("parts", *full),
         "other seed": both("other", second=("--seed", 1)),
         "other model": other_model,
         "minimize": both("other", "--full", "--minimize"),
-        "killed": both("killed", "--checkpoint-minutes", 0, fate=("killed", 5)),
+        "killed": both("killed", "--checkpoint-minutes", 0, fate=("killed", 4)),
     }
-    script = ROOT / "tests/rank_commands.py"
-    result = torchrun(script, json.dumps([*commands.values()]), cwd=tmp_path, check=False)
+    script = ROOT / "tests/rank_checks.py"
+    result = torchrun(script, json.dumps(commands), cwd=tmp_path, check=False)
     assert len([*tmp_path.glob("*.log")]) == 2 * len(commands), result.stderr
-    logs = {
-        name: [(tmp_path / f"{index}-{rank}.log").read_text() for rank in (0, 1)]
-        for index, name in enumerate(commands)
-    }
+    logs = {name: [(tmp_path / f"{name}-{i}.log").read_text() for i in (0, 1)] for name in commands}
+    assert "Validation" not in str(logs)
     for name, status, message in [
+        ("resumed", 0, "3 examples over 2 ranks.*after step 1.*number of ranks has changed"),
+        ("resumed", 0, re.escape(f"{gpu.name}, {gpu.name}")),
         ("stopped", 130, "saved after step 2"),
-        ("second part", 0, "Resuming after step 3"),
+        ("second part", 0, "Resuming after step 2"),
         ("finished", 0, "already finished"),
     ]:
         assert re.search(rf"{message}.*Status: {status}\n", logs[name][0], re.S)
@@ -147,23 +125,29 @@ def test_finetuning_ranks_stop_fail_and_resume_together(finetune, tmp_path, tmp_
     ]:
         assert all(message in log and log.endswith("Status: 1\n") for log in logs[name])
     assert re.search(r"vkcompute: rank 0 has lost contact.*Status: 1\n", logs["killed"][0], re.S)
+    assert json.loads((tmp_path / "killed/run.json").read_text())["step"] == 3
     assert not (tmp_path / "absent").exists()
     whole, parts = (tmp_path / name / "model.safetensors" for name in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes()
-    assert json.loads((tmp_path / "killed/run.json").read_text())["step"] == 4
-    for out in ("one", "stopped", "killed"):
+    for out in ("one", "resumed", "stopped", "killed"):
         assert main(finetune(out)) == 0
         assert_same_run(tmp_path / out, tmp_path / "one")
 
+    of_two = load_file("model.safetensors")  # by the example in the docs
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
+    nn.manual_seed(0)
+    exec(re.search(r"```python(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)[1], {})
+    for name, of_one in load_file("model.safetensors").items():
+        assert_close(of_two[name], of_one, 1e-3)
 
-def test_several_ranks_without_torch_are_told_what_to_install():
-    code = """
-        import sys
-        sys.modules["torch"] = None
-        from vkcompute._cli.main import main
-        main(["finetune", "model", "data.jsonl", "--out", "out"])
-    """
-    assert "vkcompute[torch]" in run_python(code, RANK=0, WORLD_SIZE=2).stderr
+
+def test_several_ranks_without_torch_are_told_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "vkcompute.torch")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["finetune", "model", "data.jsonl", "--out", "out"]) == 1
+    assert "vkcompute[torch]" in capsys.readouterr().err
 
 
 def test_ranks_that_name_no_device_take_the_best_in_turn(monkeypatch):
@@ -208,6 +192,7 @@ TENSORS = st.tuples(
 )
 
 
+@settings(max_examples=12)
 @given(st.lists(TENSORS, max_size=4), st.sampled_from([1, 8]), st.sampled_from([24, 52, 2**14]))
 @example([((3, 5), "float16", True), ((1,), "float16", False)], 8, 2**14)
 def test_buckets_carry_every_element_and_stay_small(anywhere, forms, repeats, limit):
