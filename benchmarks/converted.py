@@ -88,7 +88,8 @@ def converted_step(gpu, original, batch):
 def lm_step(gpu, original, batch):
     with tempfile.TemporaryDirectory() as folder:
         original.save_pretrained(folder)
-        model = lm.load(folder, device=gpu).train()
+        transformers.GPT2Tokenizer().save_pretrained(folder)
+        model = lm.load(folder, gpu)[0].train()
     return captured(gpu, model, lambda batch: model.loss(*batch.values()), batch)
 
 

@@ -65,9 +65,9 @@ def accuracy(model, held_out):
     return np.mean(np.concatenate(guesses) == np.concatenate([x["labels"] for x in held_out]))
 
 
-def fine_tune(original, data, rate, device=None, epochs=2, examples=None):
+def fine_tune(original, data, rate, device=None, epochs=2):
     """Returns the held-out accuracy on the device, and then in torch."""
-    rows = torch.randperm(len(data["labels"]))[:examples]
+    rows = torch.randperm(len(data["labels"]))
     held_out, rows = batches(data, rows[: len(rows) // 5]), rows[len(rows) // 5 :]
     rows = rows[: len(rows) // BATCH * BATCH]
     print(f"Held-out accuracy before: {accuracy(original, held_out):.1%}")

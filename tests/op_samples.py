@@ -22,7 +22,7 @@ with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
 AGREES, REFUSED, NOT_EXPORTED, WRONG = "agree", "refused", "refused by torch.export", "WRONG"
 # Their values are random or undefined, so there is nothing to compare.
 UNPREDICTABLE = """rand dropout empty bernoulli multinomial normal uniform cauchy exponential
-    geometric rrelu fractional resize""".split()  # noqa: SIM905
+    geometric rrelu fractional resize multi_head""".split()  # noqa: SIM905
 OPERATIONS = {
     op.full_name: op
     for op in op_db
@@ -76,13 +76,15 @@ def samples_of(name, dtype=torch.float32, most=None):
     return [Sample(op, sample) for sample in spread]
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=2e-4):
     theirs = torch.as_tensor(theirs).detach()
     assert np.shape(ours) == theirs.shape, f"the shape is {np.shape(ours)}, not {theirs.shape}"
     assert (np.asarray(ours).dtype.kind in "iub") != theirs.is_floating_point(), "the type differs"
     theirs = theirs.double().numpy()
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1.0)
-    np.testing.assert_allclose(np.asarray(ours).astype(float), theirs, 2e-4, 2e-5 * scale)
+    np.testing.assert_allclose(
+        np.asarray(ours).astype(float), theirs, tolerance, tolerance * scale / 10
+    )
 
 
 def compare(sample, converted, results):
@@ -97,11 +99,15 @@ def compare(sample, converted, results):
     for terms in (ours, theirs):
         if terms:
             sum(terms[1:], terms[0]).backward()
+    # torch rounds the gradient of a 16-bit result, and we do not.
+    tolerance = (
+        1e-2 if any(getattr(x, "dtype", np.dtype(int)).itemsize == 2 for x in results) else 2e-4
+    )
     for p, q in zip(sample.parameters(), converted.parameters(), strict=True):
         expected = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
         actual = np.zeros(p.shape) if q.grad is None else np.asarray(q.grad)
         # Where torch's gradient is NaN, there is no right one.
-        assert_close(np.where(expected.isnan(), np.nan, actual), expected)
+        assert_close(np.where(expected.isnan(), np.nan, actual), expected, tolerance)
 
 
 def raised_by_us(error):

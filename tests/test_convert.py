@@ -177,22 +177,35 @@ def test_layers_land_on_the_fused_kernels(gpu):
     )
 
 
+def test_torchs_own_transformer_and_lstm_convert(gpu):
+    def function(self, x):
+        causal = tnn.Transformer.generate_square_subsequent_mask(len(x))
+        return self.encoder(self.lstm(x)[0], causal)
+
+    encoder = tnn.TransformerEncoder(tnn.TransformerEncoderLayer(4, 2, 6, 0.0), 1, None, False)
+    theirs, x = Made(function, lstm=tnn.LSTM(3, 4), encoder=encoder), torch.randn(3, 1, 3)
+    close(convert(theirs, gpu)(x), theirs(x))
+
+
 class Reverse(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, g: -g)
 
 
 def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
+    norm = tnn.BatchNorm1d(3)
     problems = {
         "the operation aten.sort": lambda _, x: x.sort()[0],
         "the operation aten.acos": lambda _, x: x.acos(),
         "control flow or a size that depends on data": lambda _, x: x if x.sum() > 0 else -x,
+        "control flow": lambda _, x: x if x.sum().item() > 0 else -x,
+        "reaches through a closure": lambda _, x: x * norm.weight,
         "the autograd.Function Reverse": lambda _, x: Reverse.apply(x),
         "random numbers from Python": lambda _, x: x * random.random(),
         "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],
         "a mask as an index": lambda _, x: x[x > 0],
     }
-    ours = convert(tnn.Sequential(tnn.BatchNorm1d(3), *map(Made, problems.values())), gpu)
+    ours = convert(tnn.Sequential(norm, *map(Made, problems.values())), gpu)
     before = gpu.stats().dispatches
     with pytest.raises(vkc.Error, match="Sequential cannot be converted") as refusal:
         ours(torch.randn(2, 3))

@@ -112,6 +112,25 @@ def test_autograds_gradients_fit_the_wave(gpu, monkeypatch, capsys):
     assert gpu.stats().dispatches > before
 
 
+@pytest.mark.slow
+@pytest.mark.any_driver
+def test_a_pretrained_model_learns_and_goes_back_to_torch(gpu, tmp_path, capsys):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    example = runpy.run_path(ROOT / "examples/pretrained.py")
+    model, data, _ = example["images"](tmp_path)
+    rows = data["labels"] < 2
+    data = dict(pixel_values=data["pixel_values"][rows, :, ::4, ::4], labels=data["labels"][rows])
+    ours, theirs = example["fine_tune"](model, data, 0.02, gpu.device)
+    assert ours == theirs > 0.9
+    assert gpu.name in capsys.readouterr().out
+    assert len([*example["docstrings"]("logging")]) > 100
+
+
 def test_the_reference_has_every_public_name():
     sections = re.findall(
         r"^## `(.+)`\n((?:\n|\|.*)+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M

@@ -70,16 +70,16 @@ def mul(a: Any, b: Any) -> Array:
     return _checked(arithmetic.MULTIPLY, arithmetic.multiply, a, b)
 
 
-def times(x: Any, factor: float) -> Any:
-    return x if factor == 1 else mul(x, factor) if isinstance(x, Array) else x * factor
+def times(x: Array, factor: float) -> Array:
+    return x if factor == 1 else mul(x, factor)
 
 
 def add(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.ADD, arithmetic.add, a, times(b, alpha))
+    return _checked(arithmetic.ADD, arithmetic.add, a, b if alpha == 1 else b * alpha)
 
 
 def sub(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, times(b, alpha))
+    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, b if alpha == 1 else b * alpha)
 
 
 def pow(base: Any, exponent: Any) -> Array:
@@ -124,26 +124,27 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     if is_integer(a) and is_integer(b):
         check(b != 0, "an integer was divided by zero")
         below = apply(arithmetic.FLOOR_DIVIDE, a, b, integers=True)
-        return below if rounding_mode == "floor" else below + ((below < 0) & (below * b != a))
+        is_rounded_down = (below < 0) & (below * b != a)
+        return below if rounding_mode == "floor" else arithmetic.add(below, is_rounded_down)
     # A device's division is not exact, and 6 / 3 must not become 1.
     nearest = round(a / b)
-    size = round(abs(nearest)) - (abs(nearest * b) > abs(a))
-    towards_zero = size * sign(nearest)
+    size = abs(nearest) - (abs(nearest * b) > abs(a))
+    towards_zero: Array = size * sign(nearest)
     if rounding_mode == "trunc":
         return towards_zero
-    return towards_zero - ((a - towards_zero * b) * b < 0)
+    return arithmetic.subtract(towards_zero, (a - towards_zero * b) * b < 0)
 
 
 def remainder(a: Any, b: Any) -> Array:
-    return -(div(a, b, "floor") * b) + a
+    return arithmetic.subtract(a, div(a, b, "floor") * b)
 
 
 def fmod(a: Any, b: Any) -> Array:
-    return -(div(a, b, "trunc") * b) + a
+    return arithmetic.subtract(a, div(a, b, "trunc") * b)
 
 
 def bitwise_xor(a: Any, b: Any) -> Array:
-    return (a | b) - (a & b)
+    return arithmetic.subtract(a | b, a & b)
 
 
 def logical(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -183,7 +184,7 @@ def hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
 
 def xlogy(x: Any, y: Any) -> Array:
     x, y = operands(x, y)
-    return x * ops.log(ops.where((x == 0) & (y <= 0), 1.0, y))
+    return mul(x, ops.log(ops.where((x == 0) & (y <= 0), 1.0, y)))
 
 
 def full(size: Shape, value: float, *, backend: Backend) -> Array:
@@ -271,6 +272,13 @@ def _root(total: Array, order: float = 2) -> Array:
 
 def std(x: Array, dim: Dims = None, **options: Any) -> Array:
     return _root(var(x, dim, **options))
+
+
+def with_mean(spread: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    return lambda x, dim=None, keepdim=False, **options: (
+        spread(x, dim, keepdim=keepdim, **options),
+        mean(x, dim, keepdim),
+    )
 
 
 def vector_norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:

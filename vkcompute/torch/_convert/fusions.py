@@ -112,15 +112,15 @@ def _changes_nothing(node: Node) -> bool:
     return False
 
 
-def fuse(graph: torch.fx.Graph) -> None:
-    """What a fusion has replaced stays in the graph, unused."""
+def fuse(graph: torch.fx.Graph, constants: set[Node]) -> None:
+    """What a fusion has replaced stays in the graph, unused. It may add to the constants."""
     for node in [*graph.nodes]:
         if _name(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
-        elif _changes_nothing(node):
+        elif node not in constants and _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-    for node in reversed(graph.nodes):
+    for node in [x for x in reversed(graph.nodes) if x not in constants]:
         rewrites = (
             rewrite(node, **bound)
             for pattern, rewrite in _FUSIONS
@@ -128,6 +128,12 @@ def fuse(graph: torch.fx.Graph) -> None:
         )
         if found := next(filter(None, rewrites), None):
             node.target, node.args = found
+        elif _name(node) == "scaled_dot_product_attention" and constants & {*node.args[3:4]}:
+            with graph.inserting_before(node):
+                mask = graph.call_function(_simplified, (node.args[3],))
+            node.update_arg(3, mask)
+            node.target = _attention_with_known_mask
+            constants.add(mask)
 
 
 def update_statistics_in_place(graph: torch.fx.Graph, updates: dict[Node, Node]) -> None:
@@ -146,17 +152,17 @@ def update_statistics_in_place(graph: torch.fx.Graph, updates: dict[Node, Node])
                     del updates[x]
 
 
-def attention_with_known_mask(
+def _attention_with_known_mask(
     q: Array, k: Array, v: Array, mask: Any, *args: Any, **options: Any
 ) -> Array:
-    """`mask` is what `simplified` has returned."""
+    """`mask` is what `_simplified` has returned."""
     if not isinstance(mask, str):
         return layers.attention(q, k, v, mask, *args, **options)
     return layers.attention(q, k, v, None, args[0] if args else 0.0, True, **options)
 
 
-def simplified(mask: torch.Tensor) -> torch.Tensor | str | None:
-    """transformers spells out causal masks for an export. The kernel skips half the work without."""
+def _simplified(mask: torch.Tensor) -> torch.Tensor | str | None:
+    """transformers spells out causal masks for an export. Without one, half the work goes."""
     if mask.dtype != torch.bool or mask.ndim < 2:
         return mask
     if mask.all():

@@ -2,8 +2,9 @@
 
 import pickle
 import random
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,10 +18,13 @@ from ..._base.errors import Error, warn_once
 from ..._base.nests import leaves_of
 
 READS_VALUES = "control flow or a size that depends on data"
-_IN_PLACE = {
-    f"__{x}__"
-    for x in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior"]
-}
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|div|truediv|pow|and|or))__")
+_READS = ("item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
+# They test whether their mask is causal, and are right without knowing.
+_ONLY_LOOK_FOR_A_CAUSAL_MASK = (
+    torch.nn.TransformerEncoder.forward,
+    torch.nn.TransformerDecoder.forward,
+)
 
 
 class Refusal(Error):
@@ -57,13 +61,17 @@ def _random_states() -> bytes:
 class Watch(TorchFunctionMode):
     """Follows a forward pass, and collects its problems.
 
-    It also spells out `no_grad()` and `.data` as `detach()`, which the graph keeps.
+    It also spells out `no_grad()` and `.data` as `detach()`, which the graph keeps. `originals`
+    has the ids of the model's tensors, for which others stand in during a trace.
     """
 
-    def __init__(self, root: torch.nn.Module) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    def __init__(
+        self, root: torch.nn.Module, originals: Container[int], guesses_values: bool
+    ) -> None:
+        super().__init__()
+        self._originals, self.guesses_values = originals, guesses_values
         self.problems: list[tuple[str, str]] = []
-        self.stack = [""]  # the names of the modules that are running, or that have raised
+        self._stack = [""]  # the names of the modules that are running, or that have raised
         self._root, self._random = root, b""
         self._history: set[Any] = set()  # the nodes of torch's autograd that have been seen
         self._detached: dict[int, object] = {}  # the storages of tensors that have a gradient
@@ -81,23 +89,27 @@ class Watch(TorchFunctionMode):
                     module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 )
                 hooks.enter_context(module.register_forward_hook(self._leave))
-            with self:
-                result = self._root(*args, **kwargs)
+            try:
+                with self:
+                    result = self._root(*args, **kwargs)
+            except GuardOnDataDependentSymNode as error:
+                self._note(READS_VALUES)
+                raise RuntimeError(READS_VALUES) from error  # Else torch prints its whole graph.
             self._look_back(result)
             for name, module in modules.items():
                 self._compare(name, before[name], vars(module))
         return result
 
     def _note(self, what: str) -> None:
-        self.problems.append((what, self.stack[-1]))
+        self.problems.append((what, self._stack[-1]))
 
     def _enter(self, name: str, _: object, *arguments: Any) -> None:
         self._look_back(arguments)
-        self.stack.append(name)
+        self._stack.append(name)
 
     def _leave(self, _: object, __: object, result: Any) -> None:
         self._look_back(result)
-        self.stack.pop()
+        self._stack.pop()
 
     def _look_back(self, values: Any) -> None:
         """At what the running module has done since the last look."""
@@ -126,6 +138,8 @@ class Watch(TorchFunctionMode):
                 )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # In torch.cond, which is refused later.
+            return func(*args, **kwargs or {})
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         if name == "__get__" and attribute == "data":
@@ -138,14 +152,20 @@ class Watch(TorchFunctionMode):
             return self._note(f"{name}(), which needs torch's own autograd")
         elif name == "__bool__":
             return self._truth(args[0])
+        elif name in ("equal", "allclose"):
+            return self._guess()
+        elif name in _READS and self.guesses_values:
+            self._guess()
+            ones = np.ones([*map(int, args[0].shape)], "f4" if args[0].is_floating_point() else int)
+            return ones if name == "numpy" else getattr(ones, name)()
         given = _tensors([args, kwargs])
         self._read |= {id(x): x for x in given}
         is_tracked = torch.is_grad_enabled() and func is not torch.Tensor.detach
         hidden = [] if is_tracked else [x for x in given if x.requires_grad]
         self._detached |= {id(own := x.untyped_storage()): own for x in hidden}
-        writes = (
-            name in _IN_PLACE or kwargs.get("inplace") or (name[-1:] == "_" and name[-2] != "_")
-        )
+        if any(id(x) in self._originals for x in given):
+            self._note("a weight or buffer that it reaches through a closure or a plain list")
+        writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
         for x in _tensors([args[:1] if writes else (), kwargs.get("out")]):
             if id(x.untyped_storage()) in self._detached and not (is_tracked and x.requires_grad):
                 self._note(f"{name} under no_grad() or .data, on a tensor that has a gradient")
@@ -157,13 +177,19 @@ class Watch(TorchFunctionMode):
         return next((x for x in hidden if twins[id(x)] is result), result)
 
     def _truth(self, x: torch.Tensor) -> bool:
-        """If it depends on data, a guess lets the pass go on to its other problems."""
+        module = self._root.get_submodule(self._stack[-1])
+        if type(module).forward in _ONLY_LOOK_FOR_A_CAUSAL_MASK:
+            return False
         try:
             return bool(x)
         except GuardOnDataDependentSymNode:
-            self._note(READS_VALUES)
-            self._guesses[self.stack[-1]] += 1
-            return self._guesses[self.stack[-1]] % 3 == 0  # Either kind of loop ends.
+            return self._guess()
+
+    def _guess(self) -> bool:
+        """In the place of data. It lets the pass go on to its other problems."""
+        self._note(READS_VALUES)
+        self._guesses[self._stack[-1]] += 1
+        return self._guesses[self._stack[-1]] % 3 == 0  # Either kind of loop ends.
 
 
 def _replaced(value: Any, twins: dict[int, torch.Tensor]) -> Any:

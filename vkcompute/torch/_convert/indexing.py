@@ -12,6 +12,7 @@ import torch
 from ... import ops
 from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record, unchanged
+from ..._array.compute import compute_on
 from ..._array.indexing import along, checked_positions, gathered, on_axis, scatter, slice_of
 from ..._array.modes import ValueCheck, mode
 from ..._array.operands import converted, filled, is_integer, is_mask, result_type
@@ -193,10 +194,6 @@ class _Picked:
 
     def __init__(self, x: Array, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
-        if any(map(is_mask, given.values())):
-            raise ValueError(
-                "a mask as an index gives a shape that depends on data; use torch.where"
-            )
         others, lengths = (
             [i for i in range(x.ndim) if i not in given],
             tuple(x.shape[i] for i in given),
@@ -223,11 +220,9 @@ def index(x: Array, indices: Indices) -> Array:
 
 
 def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = False) -> Array:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    (axis, first), is_alone = given[0], len(given) == 1
-    later = x.ndim - axis - first.ndim
-    if is_alone and is_mask(first) and prod(values.shape[: max(0, values.ndim - later)]) == 1:
-        mask = first.reshape((*first.shape, *[1] * later))
+    axis, first = next((axis, index) for axis, index in enumerate(indices) if index is not None)
+    if is_mask(first):  # It is the only index, and all its places get the same values.
+        mask = first.reshape((*first.shape, *[1] * (x.ndim - axis - first.ndim)))
         return ops.where(mask, x + values if accumulate else values, x).reshape(x.shape)
     picked = _Picked(x, indices)
     values = ops.broadcast_to(values, broadcast_shape(values.shape, picked.shape))
@@ -235,6 +230,22 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = Fals
         picked.table, picked.axis, picked.positions, values.reshape(picked.flat_shape), accumulate
     )
     return table.reshape(picked.moved).transpose([*map(picked.order.index, range(x.ndim))])
+
+
+def index_fill(x: Array, axis: int, positions: Array, value: Any) -> Array:
+    zeros = filled(backend_of(x), (x.shape[axis],), 0.0)
+    chosen = index_put(zeros, [positions], filled(backend_of(x), (), 1.0))
+    return ops.where(on_axis(chosen, axis, x.ndim), value, x)
+
+
+def diagonal_scatter(
+    x: Array, values: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    pair = axes_of_array(x, [dim1, dim2])
+    order = [*(i for i in range(x.ndim) if i not in pair), *pair]
+    steps = compute_on(backend_of(x)).arange(values.shape[-1])
+    places = [*[None] * (x.ndim - 2), steps + max(0, -offset), steps + max(0, offset)]
+    return index_put(x.transpose(order), places, values).transpose(np.argsort(order).tolist())
 
 
 def one_hot(x: Array, num_classes: int) -> Array:

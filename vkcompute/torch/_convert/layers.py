@@ -1,7 +1,10 @@
 """torch's layers and losses, with its arguments, on the kernels of `nn`."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
+
+import numpy as np
 
 from ... import nn, ops
 from ..._array.array import Array, backend_of
@@ -12,7 +15,7 @@ from ..._array.sparse import take_sparsely
 from ...nn import _channel_norms, _convolution, _pooling
 from ...nn._normalizing import normalized
 from ...nn._random import dropout_factors, dropout_key
-from .elementwise import times
+from .elementwise import argmax, times, with_position
 from .indexing import constant_pad, flip
 
 Sizes = Sequence[int]
@@ -40,8 +43,6 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
-    if scale_grad_by_freq:
-        raise ValueError("an embedding with scale_grad_by_freq cannot be converted")
     rows = (take_sparsely if sparse else ops.take)(weight, indices)
     if padding_idx < 0 or not wants_gradient(rows):
         return rows
@@ -50,6 +51,12 @@ def embedding(
         return ops.where(indices[..., None] == padding_idx, 0.0, g)
 
     return record(rows.detach(), (rows, skipping_padding, indices))
+
+
+def safe_softmax(x: Array, dim: int, *_: object) -> Array:
+    """A row of nothing but −inf gives zeros."""
+    is_hidden = (x != -inf).sum(dim, keepdims=True) == 0
+    return ops.where(is_hidden, 0.0, nn.softmax(ops.where(is_hidden, 0.0, x), dim)) if x.size else x
 
 
 def dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
@@ -156,6 +163,24 @@ def max_pool1d(
 ) -> Array:
     sizes = (1, *kernel), (1, *(stride or kernel)), (0, *padding), (1, *dilation)
     return max_pool2d(x[..., None, :], *sizes, ceil_mode).squeeze(-2)
+
+
+def _largest_in_bins(x: Array, bins: int) -> tuple[Array, Array]:
+    """Along the last axis, with their positions."""
+    length = x.shape[-1]
+    starts = np.arange(bins) * length // bins
+    ends = -(-np.arange(1, bins + 1) * length // bins)
+    windows = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+    largest, offsets = with_position(argmax)(ops.take(x, windows, -1), -1)
+    return largest, offsets + starts.astype(np.int32)
+
+
+def adaptive_max_pool2d(x: Array, sizes: Sizes) -> tuple[Array, Array]:
+    of_rows, columns = _largest_in_bins(x, sizes[1])
+    largest, rows = (
+        z.swapaxes(-1, -2) for z in _largest_in_bins(of_rows.swapaxes(-1, -2), sizes[0])
+    )
+    return largest, rows * x.shape[-1] + ops.take_along_axis(columns, rows, -2)
 
 
 def avg_pool2d(

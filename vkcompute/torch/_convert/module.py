@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,12 @@ from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
 from ..._base.errors import Error, warn_once
 from ..._base.nests import map_nest
+from ..._base.tensor import Shape
 from ...nn import Module, _weights
 from .._ranks import device_of_this_rank
 from .._tensors import as_numpy
 from .program import Program
-from .tracing import Example, Setting, Slot, borrowing, trace
+from .tracing import Example, Setting, Slot, borrowing, free_axes, trace
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -39,6 +40,12 @@ def _example(x: Array) -> Example:
     return Example(x.shape, dtype, x.requires_grad)
 
 
+class _Known(NamedTuple):
+    kind: object
+    shapes: list[Shape]  # that it was traced with
+    program: Program
+
+
 class _Source:
     """The torch module, its members when it was converted, and its programs.
 
@@ -48,7 +55,7 @@ class _Source:
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
         self._module, self._home = module, compute
         self._children, self._tensors = _children_of(module), [*_tensors_of(module)]
-        self._programs = deque[tuple[object, Program]](maxlen=_MOST_PROGRAMS)
+        self._programs = deque[_Known](maxlen=_MOST_PROGRAMS)
 
     def __deepcopy__(self, memo: object) -> _Source:
         return self
@@ -105,13 +112,14 @@ class Converted(Module):
         inputs = [as_array(backend, x) for x in given]
         kind = setting, repr(arguments), [(x.ndim, *_example(x)[1:]) for x in inputs]
         shapes = [x.shape for x in inputs]
-        program = next((p for own, p in source._programs if own == kind and p.fits(shapes)), None)
+        alike = [known for known in source._programs if known.kind == kind]
+        program = next((known.program for known in alike if known.program.fits(shapes)), None)
         if program is None:
             self._refuse_changed_source()
-            examples = [*map(_example, inputs)]
-            traced = outside_capture(partial(trace, source._module, setting, arguments, examples))
-            program = Program(source._module, traced)
-            source._programs.appendleft((kind, program))
+            examples, free = [*map(_example, inputs)], free_axes(shapes, [x.shapes for x in alike])
+            export = partial(trace, source._module, setting, arguments, examples, free)
+            program = Program(source._module, outside_capture(export))
+            source._programs.appendleft(_Known(kind, shapes, program))
             if len(source._programs) == _MOST_PROGRAMS:
                 warn_once(
                     f"{type(source._module).__name__} has been traced {_MOST_PROGRAMS} times. Pass "
@@ -199,7 +207,7 @@ def _placed(name: str, tensor: torch.Tensor, compute: Compute) -> Array | Parame
 
 
 def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute = "auto") -> Module:
-    """An `nn.Module` on the device that computes what the torch module does, from a copy of its weights.
+    """An `nn.Module` on the device that computes as the torch module does, with copied weights.
 
     It has the same names, and starts in the same mode. The first call traces the forward pass, and
     refuses it if any part cannot run on the device.

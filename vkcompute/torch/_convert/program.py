@@ -1,7 +1,7 @@
 """Running an exported graph on our arrays."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ from ..._engine.backend import Backend
 from .._tensors import as_numpy
 from . import fusions
 from .elementwise import as_type
-from .hazards import READS_VALUES, Refusal
-from .table import TABLE
+from .hazards import Refusal
+from .table import TABLE, unsupported
 from .tracing import Trace, filled_in, module_of, shape_test
 
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -35,13 +35,15 @@ class _Step(NamedTuple):
     last_uses: list[Node]
 
 
-def _is_torchs(node: Node) -> bool:
-    """Others are Python's arithmetic on sizes, or our fusions."""
-    return hasattr(node.target, "namespace")
-
-
-def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+def _constant_nodes(graph: torch.fx.Graph, inputs: list[Node], known: Iterable[Node]) -> set[Node]:
+    constants = {*known}
+    for node in graph.nodes:
+        sources, tags = node.all_input_nodes, getattr(node.target, "tags", ())
+        is_size = str(node.target) in _SIZES and sources[0] in inputs
+        is_plain = node.op == "call_function" and torch.Tag.nondeterministic_seeded not in tags
+        if is_size or (is_plain and constants.issuperset(sources)):
+            constants.add(node)
+    return constants
 
 
 def _needed(graph: torch.fx.Graph, results: Sequence[Any]) -> list[Node]:
@@ -50,27 +52,6 @@ def _needed(graph: torch.fx.Graph, results: Sequence[Any]) -> list[Node]:
         if node in needed or str(node.target).startswith("aten._assert"):
             needed |= {node, *node.all_input_nodes}
     return [node for node in graph.nodes if node in needed]
-
-
-def _problem(node: Node) -> str | None:
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor) and value.is_complex():
-        return "complex numbers"
-    if node.op != "call_function" or not _is_torchs(node):
-        return None
-    if str(node.target) in ("aten._local_scalar_dense.default", "aten.item.default", "cond"):
-        return READS_VALUES
-    if str(node.target) == "aten.index.Tensor":
-        indices: Any = node.args[1]
-        if any(x is not None and x.meta["val"].dtype == torch.bool for x in indices):
-            return "a mask as an index, which gives a size that depends on data"
-    if str(node.target) in TABLE or str(node.target) == "aten._assert_scalar.default":
-        return None
-    called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2].partition(".")[0]
-    name = str(node.target).removesuffix(".default")
-    return f"the operation {name}" + f" (from {called})" * (
-        called not in name and called != "default"
-    )
 
 
 @cache
@@ -136,7 +117,8 @@ class Program:
         }
         problems = [*trace.problems]
 
-        fusions.fuse(graph)
+        constants = _constant_nodes(graph, self._inputs, self._tensors)
+        fusions.fuse(graph, constants)
         self._outputs, self._updates = [], dict[Node, Node]()
         by_name = {f"model.{name}": node for node, name in self._state.items()}
         for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
@@ -144,11 +126,13 @@ class Program:
                 self._outputs.append(node)
             elif spec.target in by_name:
                 self._updates[by_name[spec.target]] = node
-            elif spec.kind.name != "USER_INPUT_MUTATION":
+            elif spec.kind.name not in ("USER_INPUT_MUTATION", "TOKEN"):
                 problems.append((f"state in {spec.target}, which is no buffer", ""))
         fusions.update_statistics_in_place(graph, self._updates)
-        self._constant_nodes, computed = self._parted(graph)
-        problems += [(what, module_of(node)) for node in computed if (what := _problem(node))]
+        needed = _needed(graph, [*self._outputs, *self._updates.values()])
+        self._constant_nodes = [node for node in needed if node in constants]
+        computed = [x for x in needed if x not in constants and x.op == "call_function"]
+        problems += [(what, module_of(node)) for node in computed if (what := unsupported(node))]
         if problems:
             raise Refusal(model, problems)
 
@@ -160,33 +144,6 @@ class Program:
             self._steps.insert(0, _Step(node, _function_for(node), last_uses))
         self._uploads = [node for node in self._constant_nodes if node in later]
         self._constants_for = lru_cache(_SHAPES_KEPT)(self._constants)
-
-    def _parted(self, graph: torch.fx.Graph) -> tuple[list[Node], list[Node]]:
-        """The nodes that are needed: the constant ones, and the others but for placeholders."""
-        constant, computed = {}, []
-        for node in _needed(graph, [*self._outputs, *self._updates.values()]):
-            sources = node.all_input_nodes
-            is_size = str(node.target) in _SIZES and sources[0] in self._inputs
-            is_plain = node.op == "call_function" and not _is_random(node)
-            is_ours = getattr(node.target, "__module__", "").startswith("vkcompute")
-            if (
-                node in self._tensors
-                or is_size
-                or (is_plain and not is_ours and all(x in constant for x in sources))
-            ):
-                constant[node] = None
-            elif node.op == "call_function":
-                computed.append(node)
-            if (
-                "scaled_dot_product" in str(node.target)
-                and node.args[3:4]
-                and node.args[3] in constant
-            ):
-                with graph.inserting_before(node):
-                    mask = graph.call_function(fusions.simplified, (node.args[3],))
-                node.update_arg(3, mask)
-                node.target, constant[mask] = fusions.attention_with_known_mask, None
-        return [*constant], computed
 
     def _constants(self, backend: Backend, shapes: tuple[Shape, ...]) -> dict[Node, Any]:
         values: dict[Node, Any] = {

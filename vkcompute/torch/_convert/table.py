@@ -11,12 +11,16 @@ from functools import partial
 from math import inf, log
 from typing import Any
 
+import torch
+from torch.fx import Node
+
 from ... import nn, ops
 from ..._array import shapes
 from ..._array.compute import compute_on
 from ...nn._pooling import adaptive_average_pool
 from . import elementwise as each
 from . import indexing, layers
+from .hazards import READS_VALUES
 from .indexing import on_scalars
 
 _ROWS: dict[str, Callable[..., Any]] = {
@@ -42,13 +46,15 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "conv_transpose1d conv_transpose2d.input": layers.transposed_convolution,
     "max_pool1d": layers.max_pool1d,
     "max_pool2d": layers.max_pool2d,
+    "adaptive_max_pool2d": layers.adaptive_max_pool2d,
     "avg_pool2d": layers.avg_pool2d,
     "adaptive_avg_pool2d _adaptive_avg_pool2d": adaptive_average_pool,
     "upsample_nearest2d.vec": lambda x, size, by: indexing.upsample("nearest", x, size, None, by),
     "upsample_bilinear2d.vec": partial(indexing.upsample, "bilinear"),
     "upsample_bicubic2d.vec": partial(indexing.upsample, "bicubic"),
-    "_softmax": on_scalars(lambda x, dim, _: nn.softmax(x, dim)),
-    "_log_softmax": on_scalars(lambda x, dim, _: nn.log_softmax(x, dim)),
+    "_softmax": on_scalars(lambda x, dim, _: nn.softmax(x, dim) if x.size else x),
+    "_safe_softmax": on_scalars(layers.safe_softmax),
+    "_log_softmax": on_scalars(lambda x, dim, _: nn.log_softmax(x, dim) if x.size else x),
     "cross_entropy_loss": layers.cross_entropy,
     "binary_cross_entropy": layers.binary_cross_entropy,
     "binary_cross_entropy_with_logits": layers.binary_cross_entropy_with_logits,
@@ -78,6 +84,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "sqrt": ops.sqrt,
     "rsqrt": ops.rsqrt,
     "exp": ops.exp,
+    "exp2": lambda x: 2.0**x,
     "expm1": each.expm1,
     "log": ops.log,
     "log1p": each.log1p,
@@ -130,6 +137,9 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "any any.dim any.dims": each.any,
     "var.correction": each.var,
     "std.correction": each.std,
+    "var_mean.correction": each.with_mean(each.var),
+    "std_mean.correction": each.with_mean(each.std),
+    "dist": lambda a, b, p=2: each.vector_norm(a - b, p),
     "linalg_vector_norm": each.vector_norm,
     "cumsum": on_scalars(ops.cumsum),
     # Shapes
@@ -158,9 +168,11 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "gather": indexing.gather,
     "one_hot": indexing.one_hot,
     "index_put": indexing.index_put,
+    "index_fill.int_Scalar index_fill.int_Tensor": on_scalars(indexing.index_fill),
     "scatter.src scatter.value": on_scalars(indexing.scatter_along),
     "scatter_add": on_scalars(partial(indexing.scatter_along, adds=True)),
     "slice_scatter": indexing.slice_scatter,
+    "diagonal_scatter": indexing.diagonal_scatter,
     "select_scatter": indexing.select_scatter,
     # New arrays
     "full": each.full,
@@ -186,3 +198,36 @@ TABLE = {
     for names, function in _ROWS.items()
     for name in names.split()
 }
+
+
+def _writes_one_value_under_a_mask(x: Any, indices: Any, values: Any, *_: object) -> bool:
+    (axis, mask), *others = [(i, index) for i, index in enumerate(indices) if index is not None]
+    leading = values.shape[: max(0, values.ndim - (x.ndim - axis - mask.ndim))]
+    return not others and all(isinstance(n, int) and n == 1 for n in leading)
+
+
+def unsupported(node: Node) -> str | None:
+    """What keeps this operation from running here, if anything does."""
+    name, value = str(node.target), node.meta.get("val")
+    args: Any = torch.fx.node.map_arg(node.args, lambda source: source.meta.get("val"))
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        return "complex numbers"
+    if name in ("aten._local_scalar_dense.default", "aten.item.default", "cond"):
+        return READS_VALUES
+    if name in ("aten.index.Tensor", "aten.index_put.default"):
+        has_mask = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if has_mask and not (args[2:] and _writes_one_value_under_a_mask(*args)):
+            return "a mask as an index, which gives a size that depends on data"
+    if name == "aten.embedding.default" and any(args[3:4]):
+        return "scale_grad_by_freq"
+    if name == "aten.one_hot.default" and not args[1:]:
+        return READS_VALUES
+    if node.target is operator.getitem and args[1] in (1, 2) and "batch_norm" in str(node.args[0]):
+        return "the statistics that batch_norm keeps for its gradient"
+    # What has no namespace is Python's arithmetic on sizes, or one of our fusions.
+    if name in (*TABLE, "aten._assert_scalar.default") or not hasattr(node.target, "namespace"):
+        return None
+    called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2]
+    return f"the operation {name.removesuffix('.default')}" + f" (from {called})" * (
+        called not in name
+    )

@@ -1,10 +1,11 @@
 """From a torch module and one kind of call to a graph, with torch.export."""
 
 import dataclasses
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from ..._base.tensor import Shape
 from .hazards import READS_VALUES, Refusal, Watch, unchanged_attributes
 from .table import TABLE
 
+Axes = list[list[int]]  # of each input
 _Result = TypeVar("_Result")
 _lock = threading.RLock()  # A trace borrows the user's module.
 
@@ -97,7 +99,8 @@ class _Holder(torch.nn.Module):
 def borrowing(model: torch.nn.Module, setting: Setting, use: Callable[[], _Result]) -> _Result:
     """Calls `use` while the model is in this setting, with weights that hold nothing of value."""
     with _lock, unchanged_attributes(model), torch.inference_mode(False), torch.enable_grad():
-        stand_ins, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
+        stand_ins: dict[str, torch.Tensor] = {}
+        parameters = dict(model.named_parameters(remove_duplicate=False))
         for names, example in setting.state:
             # The system gives no memory to pages that nothing writes to.
             tensor = torch.empty(example.shape, dtype=example.dtype, device="cpu")
@@ -126,28 +129,38 @@ def module_of(node: torch.fx.Node) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about itself
-        yield
+    """Without what torch says about itself."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "Unable to find user code" not in str(record.msg)
+
+    logger = logging.getLogger(GuardOnDataDependentSymNode.__module__)
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_news)
 
 
-def _export(model: torch.nn.Module, arguments: Any, inputs: list[Any], dynamic: bool) -> Trace:
-    watch, results = Watch(model), []
+def _export(
+    model: torch.nn.Module, arguments: Any, inputs: list[Any], watch: Watch, free: Axes
+) -> Trace:
+    results = []
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
         found: list[Any] = []
         results.append(_with_slots(watch.run(*filled_in(arguments, tensors)), found))
         return found
 
-    free = [[[torch.export.Dim.AUTO] * x.ndim for x in inputs]] if dynamic and inputs else None
+    dims = [[dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free]] if free else None
     try:
         exported = torch.export.export(
-            _Holder(model, forward), (inputs,), dynamic_shapes=free, strict=False
+            _Holder(model, forward), (inputs,), dynamic_shapes=dims, strict=False
         )
-    except GuardOnDataDependentSymNode as error:
-        raise Refusal(model, [*watch.problems, (READS_VALUES, watch.stack[-1])]) from error
     except Exception as error:
-        if watch.problems:  # A guess may have led here.
+        if watch.guesses_values and watch.problems:  # A guess may have led here.
             raise Refusal(model, watch.problems) from error
         raise
     for node in exported.graph.nodes:
@@ -159,23 +172,39 @@ def _export(model: torch.nn.Module, arguments: Any, inputs: list[Any], dynamic: 
     return Trace(exported.run_decompositions(decompositions), results[-1], watch.problems)
 
 
+def free_axes(shapes: Sequence[Shape], earlier: Sequence[Sequence[Shape]]) -> Axes:
+    """An image's size is free only once it has changed, since that can make a trace very slow."""
+    return [
+        [i for i, n in enumerate(own) if len(own) < 4 or not i or any(x[i] != n for x in others)]
+        for own, *others in zip(shapes, *earlier, strict=True)
+    ]
+
+
 def trace(
-    model: torch.nn.Module, setting: Setting, arguments: Any, examples: Sequence[Example]
+    model: torch.nn.Module,
+    setting: Setting,
+    arguments: Any,
+    examples: Sequence[Example],
+    free: Axes,
 ) -> Trace:
-    """`arguments` is a pair of args and kwargs, with a slot for each example."""
+    """`arguments` is a pair of args and kwargs, with a slot for each example.
+
+    The graph holds for other sizes along the `free` axes, as far as the model allows.
+    """
 
     def export() -> Trace:
         inputs = [
             torch.zeros(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad)
             for x in examples
         ]
-        try:
-            return _export(model, arguments, inputs, dynamic=True)
-        except (RuntimeError, TypeError, ValueError, AssertionError):
-            # Some code cannot take sizes that are symbols. Any other error comes again.
-            pass
-        return _export(model, arguments, inputs, dynamic=False)
+        # Some code cannot take sizes that are symbols, and some stops at a value that it reads.
+        # Any other error comes again in the last attempt, which can only find what to refuse.
+        for axes in (free, []):
+            with suppress(RuntimeError, TypeError, ValueError, AssertionError):
+                return _export(model, arguments, inputs, Watch(model, originals, False), axes)
+        return _export(model, arguments, inputs, Watch(model, originals, True), [])
 
+    originals = {*map(id, [*model.parameters(), *model.buffers()])}
     with _quietly():
         return borrowing(model, setting, export)
 
