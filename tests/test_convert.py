@@ -194,12 +194,13 @@ class Reverse(torch.autograd.Function):
 
 def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
     norm = tnn.BatchNorm1d(3)
+    weight = norm.weight
     problems = {
         "the operation aten.sort": lambda _, x: x.sort()[0],
         "the operation aten.acos": lambda _, x: x.acos(),
         "control flow or a size that depends on data": lambda _, x: x if x.sum() > 0 else -x,
         "control flow": lambda _, x: x if x.sum().item() > 0 else -x,
-        "reaches through a closure": lambda _, x: x * norm.weight,
+        "reaches through a closure": lambda _, x: x * weight,
         "the autograd.Function Reverse": lambda _, x: Reverse.apply(x),
         "random numbers from Python": lambda _, x: x * random.random(),
         "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],
