@@ -51,7 +51,7 @@ void main() {
                 } else if (MODE == MAX) {
                     uvec4 at = mix(uvec4(0), plane(WINNERS, own.image, channel) + window, exists);
                     g = mix(vec4(0), g, equal(load(WINNERS, INT32, SCATTERED, at, true), tap));
-                } else if (MODE != UNFOLD) {
+                } else if (MODE != FOLD) {
                     g /= mix(vec4(1), divisor_of(down.window, across.window), exists);
                 }
                 sum += g;

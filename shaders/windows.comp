@@ -1,8 +1,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 
-// From images, the taps of each window: side by side for a matrix product, or else reduced to
-// their weighted sum, their largest or their average. An invocation takes four windows.
+// From images, each window's weighted sum, largest tap or average. An invocation takes four windows.
 
 #include "include/windows.glsl"
 
@@ -29,10 +28,7 @@ void main() {
                 }
                 vec4 x = four(X, source + row * row_stride + column, inside);
                 int tap = i * kernel.y + j;
-                if (MODE == UNFOLD) {
-                    uvec4 at = plane(TARGET, uvec4(0), channel) + tap * tap_stride + own.first;
-                    store(nibble(TYPES, TARGET), ONE_VEC4, at, 4, floatBitsToUint(x));
-                } else if (MODE == MAX) {  // As in torch: the first of equals, and the last NaN.
+                if (MODE == MAX) {  // As in torch: the first of equals, and the last NaN.
                     bvec4 wins = both(greaterThan(x, result), not(is_nan(result)));
                     wins = mix(mix(wins, bvec4(true), is_nan(x)), bvec4(true), lessThan(winner, ivec4(0)));
                     result = mix(result, x, both(wins, inside));
@@ -42,7 +38,6 @@ void main() {
                 }
             }
         }
-        if (MODE == UNFOLD) continue;
         uvec4 at = plane(TARGET, own.image, channel) + own.row * windows.y + own.column;
         if (MODE == MAX) {
             result = mix(result, -INFINITY, lessThan(winner, ivec4(0)));

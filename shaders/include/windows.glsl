@@ -12,7 +12,8 @@ layout(constant_id = 4) const int STRIDE_ACROSS = 1;
 #include "operands.glsl"
 #include "floats.glsl"
 
-const uint UNFOLD = 0, DEPTHWISE = 1, MAX = 2, AVERAGE = 3, ADAPTIVE = 4;
+// FOLD (col2im) has only a gradient, and its G has a row for each channel and tap.
+const uint FOLD = 0, DEPTHWISE = 1, MAX = 2, AVERAGE = 3, ADAPTIVE = 4;
 
 // A uvec4 has one entry for each operand.
 layout(push_constant) uniform Constants {
@@ -23,14 +24,14 @@ layout(push_constant) uniform Constants {
     ivec2 size, windows;  // how many pixels an image has, and how many windows
     ivec2 kernel, padding, dilation;
     uint row_stride;  // between an image's rows
-    uint tap_stride;  // between the rows of the unfolded matrix
+    uint tap_stride;  // between those rows
     uint counts_padding;
     float divisor;  // of an average, or 0 for the number of taps that count
 };
 
 // Four neighbours, in row-major order, among the pixels or the windows of all images.
 struct Places {
-    uint first, count;  // There may be fewer than four, and then the last is repeated.
+    uint count;  // There may be fewer than four, and then the last is repeated.
     uvec4 image;
     ivec4 row, column;
     uint channel, last_channel;
@@ -43,7 +44,7 @@ Places own_places(ivec2 grid) {
     uvec4 own = min(first + uvec4(0, 1, 2, 3), total - 1);
     uvec4 line = own / grid.y, image = line / grid.x;
     ivec4 row = ivec4(line - image * grid.x), column = ivec4(own - line * grid.y);
-    return Places(first, total - first, image, row, column, channel, min(channel + share, channels) - 1);
+    return Places(total - first, image, row, column, channel, min(channel + share, channels) - 1);
 }
 
 uvec4 plane(uint operand, uvec4 image, uint channel) {

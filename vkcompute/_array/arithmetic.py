@@ -12,6 +12,7 @@ import numpy as np
 
 from .._base.dtypes import BOOL, INT32, INT64, MASK, UINT8, HostArray, named_type
 from .._base.tensor import Bounds, empty
+from .._kernels.elementwise import ADD as ADD
 from .._kernels.elementwise import Elementwise, Function
 from .array import Array, Operators, Parameter, backend_of, tensor_of, wrap
 from .autograd import record, unchanged
@@ -29,7 +30,6 @@ from .operands import (
 )
 from .ranges import check_fits_int32, check_values
 
-ADD = Function(1, np.add)
 SUBTRACT = Function(2, np.subtract)
 MULTIPLY = Function(3, np.multiply)
 NEGATIVE = Function(4, np.negative)

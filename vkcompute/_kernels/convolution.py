@@ -1,27 +1,36 @@
-"""Convolutions as matrix products, a bounded piece at a time.
-
-For each piece, the taps of its windows are unfolded (im2col) to a matrix in scratch memory, with a
-row for each channel and tap and a column for each window. The images' gradient takes the way back.
-"""
+"""Convolutions and their gradients as matrix products, a bounded piece at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import ElementType, HostArray, widened
+from .._base.dtypes import FLOAT32, HostArray, widened
 from .._base.slices import PART_ELEMENTS
-from .._base.tensor import Shape, strided
+from .._base.tensor import dense
 from . import depthwise
 from .copies import Copy, Fill
 from .depthwise import is_depthwise
+from .elementwise import ADD, COPY, Elementwise
 from .matmul import Matmul
 from .op import Operand
-from .windows import UNFOLD, Sweep, Windows
+from .unfolding import (
+    Grid,
+    Piece,
+    allocate_filters,
+    copy,
+    grouped,
+    part,
+    permuted,
+    pieces,
+    unfolded,
+    unfolded_depth,
+    view,
+)
+from .windows import FOLD, Sweep, Windows
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -29,155 +38,99 @@ if TYPE_CHECKING:
 # The most elements of a piece. A GPU needs enough to fill it, and a processor its cache to hold it.
 _PIECE_ON_A_GPU, _PIECE_IN_SOFTWARE = 2**23, 2**21
 _MANY_WINDOWS = 512  # With this many in an image, a product for each image wastes few columns.
+_WIDEST_TO_FLIP = 16  # Each of a kernel's columns takes a dispatch.
 
 
-def _cuts(length: int, most: int) -> list[range]:
-    """As few as may be, and of nearly the same length."""
-    step = -(-length // -(-length // max(1, most)))
-    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+def _pieces(plan: Plan, x: Operand, y: Operand, windows: Windows, depth: int) -> list[Piece]:
+    limit = _PIECE_IN_SOFTWARE if plan.software else _PIECE_ON_A_GPU
+    limit = min(limit, plan.gpu.largest_binding // 8)
+    return [*pieces(x.layout.shape, y.layout.shape, windows, depth, limit)]
 
 
-class _Piece(NamedTuple):
-    """Whole images, or whole rows of windows in one image, or some windows of one row."""
-
-    images: range
-    rows: range
-    columns: range
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(map(len, self))
-
-    @property
-    def is_first(self) -> bool:
-        return not any(own.start for own in self)
-
-    def pixels(self, windows: Windows, size: Shape, counts: Shape) -> tuple[Any, Windows]:
-        """The rows and columns of pixels that it needs, and its windows as seen from those."""
-        if self.shape[1:] == counts[-2:]:
-            return [*map(range, size[-2:])], windows
-        ranges, padding = [], []
-        for i, own in enumerate(self[1:]):
-            first, last = (n * windows.stride[i] - windows.padding[i] for n in (own[0], own[-1]))
-            start = min(max(0, first), size[i - 2] - 1)  # It is never empty.
-            ranges.append(range(start, max(start + 1, min(last + windows.extent[i], size[i - 2]))))
-            padding.append(start - first)
-        return ranges, windows._replace(padding=tuple(padding))
+def _unfolded_pieces(
+    plan: Plan, x: Operand, y: Operand, windows: Windows, groups: int, upside_down: bool = False
+) -> Iterator[tuple[Piece, Grid, Operand]]:
+    """Each matrix takes the place of the one before."""
+    depth = unfolded_depth(x.layout.shape, y.layout.shape, windows)
+    for piece in _pieces(plan, x, y, windows, depth):
+        pixels, counts = part(x, piece.pixels), part(y, piece.results).layout.shape[2:]
+        yield piece, *unfolded(plan, pixels, counts, piece.windows, groups, upside_down)
 
 
-def _pieces(x: Shape, y: Shape, windows: Windows, limit: int) -> Iterator[_Piece]:
-    """None has more than `limit` elements unfolded, unless one window has."""
-    (images, outputs, height, width), unfolded = y, x[1] * windows.taps
-    most = limit // max(unfolded, outputs)
-    whole_images = min(most // (height * width), limit // prod(x[1:]))
-    cuts = _cuts(images, whole_images), _cuts(height, most // width), _cuts(width, most)
-    return map(_Piece._make, product(*cuts))
+def _matrices(x: Operand, groups: int, axis: int) -> Operand:
+    """Of row-major images or weights: for each group, a matrix with a row for each channel."""
+    shape, _, offset, type_, *_ = x.layout
+    rows = dense((*shape[: axis + 1], prod(shape[axis + 1 :])), type_, offset)
+    return grouped(Operand(x.slot, rows), groups, axis)
 
 
-def _view(x: Operand, shape: Shape, strides: Shape) -> Operand:
-    return Operand(x.slot, strided(shape, strides, x.layout.offset, x.layout.type))
+def _transposed(matrices: Operand) -> Operand:
+    return permuted(matrices, 0, 2, 1)
 
 
-def _part(x: Operand, images: range, rows: range, columns: range) -> Operand:
-    shape, strides, offset, type_, *_ = x.layout
-    offset += images.start * strides[0] + rows.start * strides[2] + columns.start * strides[3]
-    shape = len(images), shape[1], len(rows), len(columns)
-    return Operand(x.slot, strided(shape, strides, offset, type_))
+def _needs_no_unfolding(windows: Windows, x: Operand, y: Operand) -> bool:
+    """Whether each image is its own unfolded matrix, and is worth a product of its own."""
+    images, _, *size = x.layout.shape
+    is_pointwise = windows[:3] == Windows((1, 1))[:3] and x.layout.shape[2:] == y.layout.shape[2:]
+    return is_pointwise and (images == 1 or prod(size) >= _MANY_WINDOWS)
 
 
-def _transposed(x: Operand) -> Operand:
-    return _view(x, *((*own[:-2], own[-1], own[-2]) for own in x.layout[:2]))
+def _convolve(
+    plan: Plan,
+    windows: Windows,
+    y: Operand,
+    x: Operand,
+    weight: Operand,
+    term: Operand | None,
+    flips: bool = False,
+) -> None:
+    """The weight has an axis for its groups. The term, which is added, has y's shape."""
+    filters, like_weight = allocate_filters(plan, weight, weight.layout.type)
+    groups, width = weight.layout.shape[0], windows.kernel[1]
+    # No stride is negative, so a flip takes one column at a time, and leaves the rows to `unfolded`.
+    columns = [slice(i, i + 1) for i in range(width)] if flips else [slice(None)]
+    for to, own in zip(columns, reversed(columns), strict=True):
+        sides = part(like_weight, (to,)), part(weight, (own,))
+        copy(plan, *(permuted(side, 0, 1, 4, 3, 2) for side in sides))
+    for piece, grid, taps in _unfolded_pieces(plan, x, y, windows, groups, flips):
+        results = grid.allocate(plan, y.layout.shape[1], FLOAT32, "results")
+        Matmul().plan(plan, [grouped(results, groups, 0)], [filters, taps])
+        target, *terms = (part(own, piece.results) for own in (y, term) if own)
+        Elementwise(ADD if terms else COPY).plan(plan, [target], [grid.as_images(results), *terms])
 
 
-def _scratch(plan: Plan, piece: _Piece, depth: int, type_: ElementType, purpose: str) -> Operand:
-    """Of the shape (images, depth, rows, columns), with all the piece's windows side by side."""
-    images, rows, columns = piece.shape
-    run = -(-images * rows * columns // 4) * 4
-    memory = plan.allocate((depth * run,), type_, purpose)
-    return _view(memory, (images, depth, rows, columns), (rows * columns, run, columns, 1))
-
-
-def _by_tap(unfolded: Operand, windows: Windows) -> tuple[Sweep, Operand]:
-    (images, depth, *counts), (first, run, *rest) = unfolded.layout[:2]
-    shape = images, depth // windows.taps, windows.taps, *counts
-    own = _view(unfolded, shape, (first, windows.taps * run, run, *rest))
-    return Sweep(UNFOLD, windows, tap_stride=run), own
-
-
-def _matrices(x: Operand, groups: int, joined: bool) -> Operand:
-    """One for each image and group, with a column for each window. Or else one for each group."""
-    (images, depth, *counts), (first, run, *_) = x.layout[:2]
-    batch, columns = (1, images * prod(counts)) if joined else (images, prod(counts))
-    shape = batch, groups, depth // groups, columns
-    return _view(x, shape, (first, depth // groups * run, run, 1))
-
-
-def _filters(weight: Operand, groups: int) -> Operand:
-    """One matrix for each group, with a row for each output channel."""
-    rows, columns = weight.layout.shape[0] // groups, prod(weight.layout.shape[1:])
-    return _view(weight, (1, groups, rows, columns), (0, rows * columns, columns, 1))
-
-
-class _Layer(NamedTuple):
-    """What a convolution and its gradients share. x and y may be the gradients of those."""
-
-    plan: Plan
-    windows: Windows
-    x: Operand
-    y: Operand
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether the images are their own unfolded matrices."""
-        same_size = self.x.layout.shape[2:] == self.y.layout.shape[2:]
-        return same_size and self.windows[:3] == Windows((1, 1))[:3]
-
-    @property
-    def joins_images(self) -> bool:
-        images, _, *counts = self.y.layout.shape
-        return images > 1 and prod(counts) < _MANY_WINDOWS
-
-    def pieces(self) -> Iterator[_Piece]:
-        limit = _PIECE_IN_SOFTWARE if self.plan.software else _PIECE_ON_A_GPU
-        limit = min(limit, self.plan.gpu.largest_binding // 8)
-        return _pieces(self.x.layout.shape, self.y.layout.shape, self.windows, limit)
-
-    def pixels(self, piece: _Piece) -> tuple[Operand, Windows]:
-        ranges, windows = piece.pixels(self.windows, self.x.layout.shape, self.y.layout.shape)
-        return _part(self.x, piece.images, *ranges), windows
-
-    def for_taps(self, piece: _Piece) -> Operand:
-        depth = self.x.layout.shape[1] * self.windows.taps
-        return _scratch(self.plan, piece, depth, self.x.layout.type, "unfolded")
-
-    def unfolded(self, piece: _Piece) -> Operand:
-        if self.is_pointwise and len(piece.images) == 1:
-            return _part(self.x, *piece)
-        (pixels, windows), result = self.pixels(piece), self.for_taps(piece)
-        sweep, target = _by_tap(result, windows)
-        sweep.forward(self.plan, target, pixels)
-        return result
-
-    def for_outputs(self, piece: _Piece, joined: bool) -> Operand:
-        """The piece's part of y, or else scratch memory where that lies in the wrong order."""
-        if not joined or len(piece.images) == 1:
-            return _part(self.y, *piece)
-        return _scratch(self.plan, piece, self.y.layout.shape[1], self.y.layout.type, "outputs")
-
-    def gathered(self, piece: _Piece, joined: bool) -> Operand:
-        if (result := self.for_outputs(piece, joined)).slot != self.y.slot:
-            Copy().plan(self.plan, [result], [_part(self.y, *piece)])
-        return result
+def _fold(
+    plan: Plan, windows: Windows, result: Operand, g: Operand, filters: Operand, total: Any
+) -> None:
+    """The images' gradient by col2im: each tap gets its own, and each pixel adds those up."""
+    groups, channels, taps = filters.layout.shape[0], result.layout.shape[1], windows.taps
+    all_pieces = _pieces(plan, result, g, windows, channels * taps)
+    if (
+        len(all_pieces) > 1
+        and part(g, all_pieces[0].results).layout.shape[2:] != g.layout.shape[2:]
+    ):
+        (Copy() if total else Fill()).plan(plan, [result], [total])
+        total = result  # The pieces share pixels, so each adds its own.
+    for piece in all_pieces:
+        images, _, rows, columns = (own := part(g, piece.results)).layout.shape
+        grid = Grid(images, rows, columns, pitch=columns)
+        of_taps = grid.allocate(plan, channels * taps, FLOAT32, "taps")
+        right = grouped(grid.gathered(plan, own), groups, 0)
+        Matmul().plan(plan, [grouped(of_taps, groups, 0)], [_transposed(filters), right])
+        source, so_far = (
+            grouped(grid.as_images(of_taps), channels, 1),
+            total and part(total, piece.pixels),
+        )
+        sweep = Sweep(FOLD, piece.windows, tap_stride=grid.length)
+        sweep.backward(plan, part(result, piece.pixels), source, None, so_far)
 
 
 def _host_pieces(
     x: HostArray, y: HostArray, windows: Windows
 ) -> Iterator[tuple[HostArray, HostArray, Windows]]:
     """Views of x and y for each piece, with its windows."""
-    for piece in _pieces(x.shape, y.shape, windows, PART_ELEMENTS):
-        ranges, own = piece.pixels(windows, x.shape, y.shape)
-        images, *slices = (slice(r.start, r.stop) for r in (*piece, *ranges))
-        yield x[images, :, slices[2], slices[3]], y[images, :, slices[0], slices[1]], own
+    for piece in pieces(x.shape, y.shape, windows, x.shape[1] * windows.taps, PART_ELEMENTS):
+        yield x[piece.pixels], y[piece.results], piece.windows
 
 
 def _host_unfolded(x: HostArray, y: HostArray, windows: Windows, groups: int) -> HostArray:
@@ -202,20 +155,12 @@ class Convolve(NamedTuple):
         (y,), (x, weight, bias), groups = outputs, inputs, self.groups
         if is_depthwise(weight.layout.shape, groups):
             return depthwise.plan_forward(plan, self.windows, y, x, weight, bias)
-        layer, filters = _Layer(plan, self.windows, x, y), _filters(weight, groups)
-        terms, joined = [_filters(bias, groups)] if bias else [], layer.joins_images
-
-        def multiply(target: Operand, taps: Operand) -> None:
-            result, right = (_matrices(own, groups, joined) for own in (target, taps))
-            Matmul().plan(plan, [result], [filters, right, *terms])
-
-        if layer.is_pointwise and not joined:
-            return multiply(y, x)
-        for piece in layer.pieces():
-            multiply(target := layer.for_outputs(piece, joined), layer.unfolded(piece))
-            if target.slot != y.slot:
-                Copy().plan(plan, [_part(y, *piece)], [target])
-        return None
+        if _needs_no_unfolding(self.windows, x, y):
+            filters, *terms = (_matrices(own, groups, 0) for own in (weight, bias) if own)
+            target, right = (_matrices(own, groups, 1) for own in (y, x))
+            return Matmul().plan(plan, [target], [filters, right, *terms])
+        term = bias and view(bias, y.layout.shape, (0, 1, 0, 0))
+        return _convolve(plan, self.windows, y, x, grouped(weight, groups, 0), term)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (images, weight, bias) = outputs, inputs
@@ -239,26 +184,17 @@ class ImageGradient(NamedTuple):
         (result,), (g, weight, total), groups = outputs, inputs, self.groups
         if is_depthwise(weight.layout.shape, groups):
             return depthwise.plan_image_gradient(plan, self.windows, result, g, weight, total)
-        layer, filters = _Layer(plan, self.windows, result, g), _filters(weight, groups)
-        joined = layer.joins_images
-
-        def multiply(*operands: Operand | None) -> None:
-            target, *rest = (_matrices(own, groups, joined) for own in operands if own)
-            Matmul().plan(plan, [target], [_transposed(filters), *rest])
-
-        if layer.is_pointwise and not joined:
-            return multiply(result, g, total)
-        pieces = [*layer.pieces()]
-        if pieces[0].shape[1:] != g.layout.shape[2:]:  # They share pixels, so each adds its own.
-            (Copy() if total else Fill()).plan(plan, [result], [total])
-            total = result
-        for piece in pieces:
-            multiply(taps := layer.for_taps(piece), layer.gathered(piece, joined))
-            pixels, windows = layer.pixels(piece)
-            sweep, source = _by_tap(taps, windows)
-            so_far = total and layer._replace(x=total).pixels(piece)[0]
-            sweep.backward(plan, pixels, source, None, so_far)
-        return None
+        windows, filters = self.windows, _matrices(weight, groups, 0)
+        if _needs_no_unfolding(windows, result, g):
+            target, *rest = (_matrices(own, groups, 1) for own in (result, g, total) if own)
+            return Matmul().plan(plan, [target], [_transposed(filters), *rest])
+        if max(windows.stride) > 1 or windows.kernel[1] > _WIDEST_TO_FLIP:
+            return _fold(plan, windows, result, g, filters, total)
+        # It is itself a convolution, whose kernel is flipped and has its channels swapped.
+        padding = (n - 1 - own for n, own in zip(windows.extent, windows.padding, strict=True))
+        windows = windows._replace(padding=tuple(padding))
+        swapped = permuted(grouped(weight, groups, 0), 0, 2, 1, 3, 4)
+        return _convolve(plan, windows, result, g, swapped, total, flips=True)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (gradient, weight, total) = outputs, inputs
@@ -282,12 +218,12 @@ class WeightGradient(NamedTuple):
         (result,), (g, x), groups = outputs, inputs, self.groups
         if is_depthwise(result.layout.shape, groups):
             return depthwise.plan_weight_gradient(plan, self.windows, result, g, x)
-        layer, target = _Layer(plan, self.windows, x, g), _filters(result, groups)
-        for piece in layer.pieces():
-            factors = layer.gathered(piece, joined=True), layer.unfolded(piece)
-            left, right = (_matrices(own, groups, joined=True) for own in factors)
-            Matmul(adds=not piece.is_first).plan(plan, [target], [left, _transposed(right)])
-        return None
+        sums, like_weight = allocate_filters(plan, target := grouped(result, groups, 0), FLOAT32)
+        for i, (piece, grid, taps) in enumerate(_unfolded_pieces(plan, x, g, self.windows, groups)):
+            left = grouped(grid.gathered(plan, part(g, piece.results)), groups, 0)
+            Matmul(adds=i > 0).plan(plan, [sums], [left, _transposed(taps)])
+        # With the kernel's rows and columns before the channels, the last axis is a long one.
+        return copy(plan, *(permuted(side, 0, 1, 4, 3, 2) for side in (target, like_weight)))
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), (gradient, images) = outputs, inputs

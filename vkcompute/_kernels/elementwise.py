@@ -37,6 +37,7 @@ class Function(NamedTuple):
 
 
 COPY = Function(0, lambda x: x)
+ADD = Function(1, np.add)
 
 
 def _plan(

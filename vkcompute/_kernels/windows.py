@@ -20,7 +20,7 @@ from .op import Operand, Strided, absent, float_bits
 if TYPE_CHECKING:
     from .plan import Plan
 
-UNFOLD, DEPTHWISE, MAX, AVERAGE, ADAPTIVE = range(5)
+FOLD, DEPTHWISE, MAX, AVERAGE, ADAPTIVE = range(5)
 MOST_TAPS = 2**14  # Older lavapipes end an invocation's loops after 65,535 turns.
 _ABSENT = dense((1, 1), NUMBER)
 
@@ -108,10 +108,8 @@ class Sweep(NamedTuple):
                 planes.append(Axis(plane, tuple(int(i == j) for j in range(len(flat)))))
         images, channels = cast(Operand, operands[0]).layout.shape[:2]
         axes = [Axis(n, tuple(x.strides[i] for x in flat)) for n, i in ((channels, 1), (images, 0))]
-        # The unfolded matrix has the windows of all its images in one row, so those stay together.
-        cuttable = 1 if self.mode == UNFOLD else 2
         offsets = [x.offset for x in flat]
-        yield from slices(plan, axes + planes, flat, offsets, (), (0, 4), cuttable=cuttable)
+        yield from slices(plan, axes + planes, flat, offsets, (), (0, 4), cuttable=2)
 
     def dispatch(
         self,

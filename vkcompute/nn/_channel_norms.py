@@ -115,9 +115,10 @@ def batch_norm(
             mean, variance = (converted(z, FLOAT32).reshape(1, -1, 1) for z in statistics)
         factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)
         scale = factor if weight is None else factor * weight[:, None]
-        y = apply(DIFFERENCE_TIMES, values, mean, scale)
-        if bias is not None:
-            run(Elementwise(ADD), tensor_of(y), y, bias[:, None])
+        if bias is None:
+            y = apply(DIFFERENCE_TIMES, values, mean, scale)
+        else:
+            y = apply(MULTIPLY_ADD, values, scale, bias[:, None] - mean * scale)
 
     def pull_back(
         g: Array, wanted: Sequence[bool], x: Array, mean: Array, factor: Array, scale: Array
@@ -125,9 +126,10 @@ def batch_norm(
         total = g.sum((0, 2), keepdims=True)
         along = apply(DIFFERENCE_TIMES, x, mean, g, over=(0, 2)) * factor
         if training:
-            part = apply(DIFFERENCE_TIMES, x, mean, along * factor * (-1 / size))
-            run(Elementwise(ADD), tensor_of(part), part, g)
-            run(Elementwise(DIFFERENCE_TIMES), tensor_of(part), part, total * (1 / size), scale)
+            slope = apply(MULTIPLY, along * factor, scale, scale=-1 / size)
+            shift = apply(MULTIPLY, total, scale, scale=-1 / size) - mean * slope
+            part = apply(MULTIPLY_ADD, x, slope, shift)
+            run(Elementwise(MULTIPLY_ADD), tensor_of(part), g, scale, part)
         else:
             part = g * scale
         return [part, along.reshape(-1), total.reshape(-1)]
