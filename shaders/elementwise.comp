@@ -62,14 +62,21 @@ uvec4 converted(uvec4 bits) {
     return floatBitsToUint(scale * (INTEGERS ? vec4(ivec4(bits)) : uintBitsToFloat(bits)));
 }
 
-void work_on(uint index) {
+// `inverse` is (2³² − 1) / divisor. A processor has no instruction that divides a vector of integers.
+uint divide(uint n, uint divisor, uint inverse) {
+    uint quotient, low;
+    umulExtended(n, inverse, quotient, low);
+    return quotient + uint(n - quotient * divisor >= divisor);
+}
+
+void work_on(uint index, uvec3 lengths, uvec3 inverses) {
     uvec4 starts = offsets;
     uint column = 4 * index;
     if (RANK > 1) {
-        uint row_vec4s = (length3 + 3) / 4, row = index / row_vec4s;
-        column = 4 * (index - row * row_vec4s);
+        uint row = divide(index, lengths.z, inverses.z);
+        column = 4 * (index - row * lengths.z);
         if (RANK > 2) {
-            uint plane = row / length2, volume = plane / length1;
+            uint plane = divide(row, length2, inverses.y), volume = divide(plane, length1, inverses.x);
             starts += volume * strides0 + (plane - volume * length1) * strides1;
             row -= plane * length2;
         }
@@ -95,5 +102,8 @@ void work_on(uint index) {
 void main() {
     uint size = gl_WorkGroupSize.x, share = size * vec4s_per_invocation;
     uint first = (first_group + gl_WorkGroupID.x) * share, end = min(first + share, vec4s);
-    for (uint index = first + gl_LocalInvocationID.x; index < end; index += size) work_on(index);
+    uvec3 lengths = uvec3(length1, length2, (length3 + 3) / 4), inverses = 0xffffffffu / lengths;
+    for (uint index = first + gl_LocalInvocationID.x; index < end; index += size) {
+        work_on(index, lengths, inverses);
+    }
 }

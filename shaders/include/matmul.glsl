@@ -44,16 +44,20 @@ layout(push_constant) uniform Constants {
 };
 
 #ifdef BY_ADDRESS
+#include "wide.glsl"
+layout(buffer_reference, std430, buffer_reference_align = 16) buffer Quads { Quad items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Vec4s { vec4 items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer Pairs { uvec2 items[]; };
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint items[]; };
 #define a_words Words(addresses[A]).items
 #define b_words Words(addresses[B]).items
 #define a_vec4s Vec4s(addresses[A]).items
-#define b_vec4s Vec4s(addresses[B]).items
+#define b_vec4(at) uintBitsToFloat(from_quad(Quads(addresses[B]).items[at]))
 #define a_pairs Pairs(addresses[A]).items
 #define b_pairs Pairs(addresses[B]).items
 #define target_vec4s Vec4s(addresses[TARGET]).items
+#else
+#define b_vec4(at) b_vec4s[at]
 #endif
 
 // This workgroup's share of the result.
@@ -72,7 +76,7 @@ Tile find_tile(uint height, uint width) {
 
 vec4 load_vec4(uint operand, uint at) {
     uint type = nibble(TYPES, operand);
-    if (type == FLOAT32) return operand == A ? a_vec4s[at / 4] : b_vec4s[at / 4];
+    if (type == FLOAT32) return operand == A ? a_vec4s[at / 4] : b_vec4(at / 4);
     if (operand == B && type == NF4) {
         uvec4 codes = uvec4(b_words[NF4_CODE_WORD(at)] >> at % 8 * 4);
         return nf4_values(codes >> uvec4(0, 4, 8, 12)) * uintBitsToFloat(b_words[NF4_SCALE_WORD(at)]);

@@ -10,26 +10,14 @@ import numpy as np
 
 from .._base.dtypes import FLOAT32, HostArray, widened
 from .._base.slices import PART_ELEMENTS
-from .._base.tensor import dense
 from . import depthwise
 from .copies import Copy, Fill
 from .depthwise import is_depthwise
 from .elementwise import ADD, COPY, Elementwise
 from .matmul import Matmul
 from .op import Operand
-from .unfolding import (
-    Grid,
-    Piece,
-    allocate_filters,
-    copy,
-    grouped,
-    part,
-    permuted,
-    pieces,
-    unfolded,
-    unfolded_depth,
-    view,
-)
+from .unfolding import Grid, Piece, copy, pieces, unfolded, unfolded_depth
+from .views import grouped, part, permuted, reshaped, view
 from .windows import FOLD, Sweep, Windows
 
 if TYPE_CHECKING:
@@ -59,9 +47,8 @@ def _unfolded_pieces(
 
 def _matrices(x: Operand, groups: int, axis: int) -> Operand:
     """Of row-major images or weights: for each group, a matrix with a row for each channel."""
-    shape, _, offset, type_, *_ = x.layout
-    rows = dense((*shape[: axis + 1], prod(shape[axis + 1 :])), type_, offset)
-    return grouped(Operand(x.slot, rows), groups, axis)
+    shape = x.layout.shape
+    return grouped(reshaped(x, (*shape[: axis + 1], prod(shape[axis + 1 :]))), groups, axis)
 
 
 def _transposed(matrices: Operand) -> Operand:
@@ -85,13 +72,14 @@ def _convolve(
     flips: bool = False,
 ) -> None:
     """The weight has an axis for its groups. The term, which is added, has y's shape."""
-    filters, like_weight = allocate_filters(plan, weight, weight.layout.type)
-    groups, width = weight.layout.shape[0], windows.kernel[1]
-    # No stride is negative, so a flip takes one column at a time, and leaves the rows to `unfolded`.
-    columns = [slice(i, i + 1) for i in range(width)] if flips else [slice(None)]
+    groups, outputs, *filter_ = weight.layout.shape
+    ordered = plan.allocate((groups, outputs, *filter_[::-1]), weight.layout.type)
+    # No stride is negative, so a flip goes column by column, and leaves the rows to `unfolded`.
+    columns = [slice(i, i + 1) for i in range(filter_[-1])] if flips else [slice(None)]
     for to, own in zip(columns, reversed(columns), strict=True):
-        sides = part(like_weight, (to,)), part(weight, (own,))
-        copy(plan, *(permuted(side, 0, 1, 4, 3, 2) for side in sides))
+        source = permuted(part(weight, (own,)), 0, 1, 4, 3, 2)
+        copy(plan, part(ordered, (to, slice(None), slice(None))), source)
+    filters = reshaped(ordered, (groups, outputs, prod(filter_)))
     for piece, grid, taps in _unfolded_pieces(plan, x, y, windows, groups, flips):
         results = grid.allocate(plan, y.layout.shape[1], FLOAT32, "results")
         Matmul().plan(plan, [grouped(results, groups, 0)], [filters, taps])
@@ -218,12 +206,14 @@ class WeightGradient(NamedTuple):
         (result,), (g, x), groups = outputs, inputs, self.groups
         if is_depthwise(result.layout.shape, groups):
             return depthwise.plan_weight_gradient(plan, self.windows, result, g, x)
-        sums, like_weight = allocate_filters(plan, target := grouped(result, groups, 0), FLOAT32)
+        # They are summed transposed, since then the right factor is read along its inner axis.
+        _, outputs, *filter_ = (target := grouped(result, groups, 0)).layout.shape
+        sums = plan.allocate((groups, prod(filter_), outputs), FLOAT32)
         for i, (piece, grid, taps) in enumerate(_unfolded_pieces(plan, x, g, self.windows, groups)):
-            left = grouped(grid.gathered(plan, part(g, piece.results)), groups, 0)
-            Matmul(adds=i > 0).plan(plan, [sums], [left, _transposed(taps)])
-        # With the kernel's rows and columns before the channels, the last axis is a long one.
-        return copy(plan, *(permuted(side, 0, 1, 4, 3, 2) for side in (target, like_weight)))
+            right = grouped(grid.gathered(plan, part(g, piece.results)), groups, 0)
+            Matmul(adds=i > 0).plan(plan, [sums], [taps, _transposed(right)])
+        sums = reshaped(sums, (groups, *filter_[::-1], outputs))
+        return copy(plan, permuted(target, 0, 2, 3, 4, 1), permuted(sums, 0, 3, 2, 1, 4))
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), (gradient, images) = outputs, inputs

@@ -6,9 +6,10 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from .._base.dtypes import FLOAT32
-from .._base.tensor import Shape, dense
+from .._base.tensor import Shape
 from .elementwise import COPY, Elementwise
 from .op import Operand
+from .views import reshaped
 from .windows import DEPTHWISE, Sweep, Windows
 
 if TYPE_CHECKING:
@@ -23,8 +24,7 @@ def is_depthwise(weight: Shape, groups: int) -> bool:
 
 def _as_image(x: Operand) -> Operand:
     """A weight or a bias, as the one image that all others share."""
-    shape, _, offset, type_, *_ = x.layout
-    return Operand(x.slot, dense((1, shape[0], prod(shape[1:]), 1), type_, offset))
+    return reshaped(x, (1, x.layout.shape[0], prod(x.layout.shape[1:]), 1))
 
 
 def plan_forward(

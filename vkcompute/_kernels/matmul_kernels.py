@@ -71,7 +71,8 @@ def _by_address(d: Description, rows: int, across: int, trials: Any, tiles: int 
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
     tile = tiles * rows, 4 * size * across, 4
     constants = min(4, rows), tiles
-    kernel = Tiling("matmul-software-addresses", size, *tile, blocks, constants, True, 2**14)
+    shader = "matmul-software-addresses" + "-wide" * d.has("shaderInt64")
+    kernel = Tiling(shader, size, *tile, blocks, constants, True, 2**14)
     return {f"{kernel.height}x{kernel.width} by address": Candidate(kernel, trials)}
 
 

@@ -11,13 +11,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.dtypes import ElementType
-from .._base.tensor import Shape, row_major, strided
+from .._base.tensor import Shape
 from .copies import Fill
 from .elementwise import COPY, Elementwise
 from .op import Operand
+from .views import grouped, part, permuted, view
 from .windows import Windows
 
 if TYPE_CHECKING:
@@ -55,33 +56,6 @@ def pieces(x: Shape, y: Shape, windows: Windows, depth: int, limit: int) -> Iter
             padding.append(start - first)
         seen = windows._replace(padding=tuple(padding))
         yield Piece((own_images, channels, *pixels), (own_images, channels, *own), seen)
-
-
-def view(x: Operand, shape: Shape, strides: Shape, shift: int = 0) -> Operand:
-    return Operand(x.slot, strided(shape, strides, x.layout.offset + shift, x.layout.type))
-
-
-def part(x: Operand, index: tuple[Any, ...]) -> Operand:
-    """The index has slices for the last axes, and may start with an ellipsis."""
-    shape, strides, shift = [*x.layout.shape], [*x.layout.strides], 0
-    for axis in range(-len(index) + (index[0] is ...), 0):
-        own = range(shape[axis])[index[axis]]
-        shift += own.start * strides[axis]
-        shape[axis], strides[axis] = len(own), own.step * strides[axis]
-    return view(x, tuple(shape), tuple(strides), shift)
-
-
-def permuted(x: Operand, *order: int) -> Operand:
-    shape, strides = (tuple(own[axis] for axis in order) for own in x.layout[:2])
-    return view(x, shape, strides)
-
-
-def grouped(x: Operand, groups: int, axis: int) -> Operand:
-    """With this axis of channels as two: the groups, and the channels of one."""
-    shape, strides = [*x.layout.shape], [*x.layout.strides]
-    shape[axis : axis + 1] = groups, (share := shape[axis] // groups)
-    strides.insert(axis, share * strides[axis])
-    return view(x, tuple(shape), tuple(strides))
 
 
 def copy(plan: Plan, target: Operand, source: Operand) -> None:
@@ -122,18 +96,19 @@ class Grid(NamedTuple):
         return matrix
 
 
-def _overlapping_pitch(windows: Windows, width: int, count: int) -> int | None:
+def _overlapping_pitch(windows: Windows, width: int, rows: int, count: int) -> int | None:
     """It is None where windows cannot overlap, or where that would waste too many columns."""
     kernel, stride, before, dilation = (field[1] for field in windows)
     span = (count - 1) * stride + kernel
     shared = max(0, min(before, span - before - width))  # One row's last zeros start the next.
     pitch = max(count, -(-(span - shared) // stride))
-    return pitch if dilation == 1 and kernel >= stride and 2 * pitch <= 3 * count else None
+    wastes_little = rows == 1 or 2 * pitch <= 3 * count
+    return pitch if dilation == 1 and kernel >= stride and wastes_little else None
 
 
 def unfolded_depth(x: Shape, y: Shape, windows: Windows) -> int:
     """The elements that the unfolded matrix takes for each window."""
-    if (pitch := _overlapping_pitch(windows, x[3], y[3])) is None:
+    if (pitch := _overlapping_pitch(windows, x[3], y[0] * y[2], y[3])) is None:
         return x[1] * windows.taps
     return -(-x[1] * windows.kernel[0] * windows.stride[1] * pitch // y[3])
 
@@ -144,7 +119,10 @@ def unfolded(
     """A matrix for each group. With `upside_down`, the kernel's rows are in reverse order."""
     (images, channels, *size), (rows, columns) = x.layout.shape, counts
     (height, width), share = windows.kernel, channels // groups
-    depth, pitch = windows.taps * share, _overlapping_pitch(windows, size[1], columns)
+    depth, pitch = (
+        windows.taps * share,
+        _overlapping_pitch(windows, size[1], images * rows, columns),
+    )
     grid, step, spacing = Grid(images, rows, columns, pitch or columns), depth, depth
     if pitch:  # Copy each column of pixels as if it were a window.
         spacing, stride = height * share, windows.stride[1]
@@ -161,14 +139,3 @@ def unfolded(
         sides = part(view(memory, shape, strides, place * share), own), part(source, pixels)
         copy(plan, *(permuted(side, 0, 1, 3, 4, 2) for side in sides))
     return grid, view(memory, (groups, depth, grid.length), (run, 1, step))
-
-
-def allocate_filters(plan: Plan, like: Operand, type_: ElementType) -> tuple[Operand, Operand]:
-    """Scratch memory for a weight of the shape (groups, outputs, inputs, rows, columns).
-
-    It comes as a matrix for each group, in the unfolded order, and with the weight's own axes.
-    """
-    groups, outputs, inputs, rows, columns = like.layout.shape
-    matrices = plan.allocate((groups, outputs, columns * rows * inputs), type_)
-    shape = groups, outputs, columns, rows, inputs
-    return matrices, permuted(view(matrices, shape, row_major(shape)), 0, 1, 4, 3, 2)

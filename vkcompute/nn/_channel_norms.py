@@ -107,10 +107,9 @@ def batch_norm(
             mean = centre(values, (0, 2))
             variance = apply(SQUARED_DIFFERENCE, values, mean, over=(0, 2), scale=1 / size)
             if running_mean is not None:
-                for old, new in zip(
-                    statistics, (mean, variance * (size / (size - 1))), strict=True
-                ):
-                    assign(old, ..., old + momentum * (new.reshape(-1) - old))
+                unbiased = variance * (size / (size - 1))
+                for old, new in zip(statistics, (mean, unbiased), strict=True):
+                    assign(old, ..., apply(MULTIPLY_ADD, new.reshape(-1) - old, momentum, old))
         else:
             mean, variance = (converted(z, FLOAT32).reshape(1, -1, 1) for z in statistics)
         factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)

@@ -7,7 +7,14 @@ from .reflection import Shader, reflect
 
 SHIPPED_DIRECTORY = Path(__file__).parent / "spirv"
 # Each of these also ships as NAME-wide, compiled with WIDE: see shaders/include/wide.glsl.
-WIDE_SHADERS = ("adafactor", "adafactor-factors", "adam-update", "lamb", "norm-partial")
+WIDE_SHADERS = (
+    "adafactor",
+    "adafactor-factors",
+    "adam-update",
+    "lamb",
+    "norm-partial",
+    "matmul-software-addresses",
+)
 
 
 @cache
