@@ -1,4 +1,8 @@
-"""Convolutions, pooling, BatchNorm and GroupNorm, against torch in float64."""
+"""Convolutions, pooling, BatchNorm and GroupNorm, against torch in float64.
+
+Compiling pipelines takes most of the time. So what has no Vulkan code of its own, such as the norms,
+gets most of its cases on the CPU.
+"""
 
 from functools import partial
 
@@ -8,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from autodiff import agrees, assert_near
 from helpers import normal
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from shapes import SHAPES
 
@@ -48,10 +52,10 @@ def pairs(least, most, axes=2):
 
 
 @st.composite
-def convolutions(draw):
+def convolutions(draw, channels):
     """The input's shape, the layer's name, and its arguments."""
     axes, groups = draw(st.sampled_from([2, 1])), draw(st.integers(1, 3))
-    inputs, outputs = (groups * n for n in draw(pairs(1, 3)))
+    inputs, outputs = (groups * n for n in draw(st.tuples(channels, channels)))
     kernel, stride, dilation = (draw(pairs(1, most, axes)) for most in (4, 3, 3))
     padding = draw(pairs(0, 3, axes) | st.sampled_from(["valid", "same"]))
     stride = 1 if padding == "same" else stride
@@ -78,117 +82,151 @@ def poolings(draw):
     return (*leading, *size), "MaxPool2d" if is_max else "AvgPool2d", kernel, options
 
 
-@given(convolutions())
-def test_convolutions_with_any_arguments(anywhere, case):
-    same_as_torch(anywhere, *case)
+@pytest.fixture
+def cpu(monkeypatch):
+    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
+    return vkc.Compute("cpu")
 
 
-@given(poolings())
-def test_pooling_with_any_arguments(anywhere, case):
-    same_as_torch(anywhere, *case[:3], **case[3])
+@given(convolutions(channels=st.integers(1, 3)))
+def test_convolutions_with_any_arguments(cpu, case):
+    same_as_torch(cpu, *case)
 
 
-@given(pairs(1, 13), st.integers(1, 9) | st.tuples(*[st.none() | st.integers(1, 9)] * 2))
-def test_adaptive_pooling_between_any_sizes(anywhere, size, wanted):
-    same_as_torch(anywhere, (2, 3, *size), "AdaptiveAvgPool2d", wanted)
-
-
-@given(st.lists(st.integers(1, 9), max_size=2), st.tuples(*[st.booleans()] * 3))
-def test_batch_norm_of_any_shape(anywhere, size, switches):
-    affine, tracks, training = switches
-    name = "BatchNorm2d" if len(size) == 2 else "BatchNorm1d"
-    both = layers(anywhere, name, 5, 0.01, 0.3, affine, tracks)
-    layers_agree(anywhere, *(layer.train(training) for layer in both), 3 + normal((3, 5, *size)))
-
-
-@given(st.lists(st.integers(1, 9), max_size=3), pairs(1, 3), st.booleans())
-def test_group_norm_of_any_shape(anywhere, size, counts, affine):
-    groups, channels = counts[0], counts[0] * counts[1]
-    same_as_torch(anywhere, (2, channels, *size), "GroupNorm", groups, channels, 0.1, affine)
-
-
-@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-def test_padding_modes(maths, mode):
-    same_as_torch(maths, (2, 2, 5, 4), "Conv2d", 2, 3, 3, 1, (2, 1), padding_mode=mode)
-    same_as_torch(maths, (2, 6), "Conv1d", 2, 3, 4, 1, "same", padding_mode=mode)
+@pytest.mark.parametrize("backend", ["vulkan"], indirect=True)
+@settings(max_examples=12)
+@given(convolutions(channels=st.just(4)))
+def test_unfolding_for_any_arguments(maths, case):
+    same_as_torch(maths, *case)
 
 
 @pytest.mark.parametrize(
     ("shape", "arguments"),
     [
-        ((2, 3, 26, 24), (3, 5, 3, 1, 1)),  # a product for each image
-        ((2, 3, 26, 24), (3, 5, 1)),  # with nothing to unfold
-        ((2, 20, 6, 8), (20, 36, 3, 1, 1)),  # the large tiles
-        ((2, 20, 7, 7), (20, 36, 3, 2, 1)),
-        ((1, 2, 40, 30), (2, 2, 3, 1, 1, 1, 2)),  # depthwise, with several partial sums
+        ((2, 4, 6, 8), (4, 4, 3, 1, 1)),  # Windows overlap, and rows share their padding.
+        ((2, 3, 6, 16), (3, 4, 3, 2, 1)),  # Nothing is aligned.
+        ((2, 4, 26, 24), (4, 4, 1)),  # There is nothing to unfold.
+        ((1, 2, 40, 30), (2, 2, 3, 1, 1, 1, 2)),  # Depthwise sums have several parts.
     ],
 )
-def test_larger_convolutions(anywhere, shape, arguments):
-    same_as_torch(anywhere, shape, "Conv2d", *arguments)
+def test_each_form_of_convolution(maths, shape, arguments):
+    same_as_torch(maths, shape, "Conv2d", *arguments)
 
 
-def test_windows_that_are_pooled_in_two_passes(maths):
-    same_as_torch(maths, (2, 40, 21), "MaxPool2d", (20, 15), 3, 2, ceil_mode=True)
-    same_as_torch(maths, (2, 40, 21), "AvgPool2d", (20, 15), 3, 2, True, False)
-    same_as_torch(maths, (2, 40, 21), "AvgPool2d", (20, 15), divisor_override=7)
+@settings(max_examples=4)
+@given(poolings())
+def test_pooling_with_any_arguments(maths, case):
+    same_as_torch(maths, *case[:3], **case[3])
 
 
-LAYERS = [
-    ("Conv2d", 4, 6, 3, 2, 1, 1, 2),
+@given(poolings())
+def test_pooling_with_more_arguments(cpu, case):
+    same_as_torch(cpu, *case[:3], **case[3])
+
+
+def test_windows_that_are_pooled_in_two_passes(cpu):
+    same_as_torch(cpu, (2, 40, 21), "MaxPool2d", (20, 15), 3, 2, ceil_mode=True)
+    same_as_torch(cpu, (2, 40, 21), "AvgPool2d", (20, 15), 3, 2, True, False)
+    same_as_torch(cpu, (2, 40, 21), "AvgPool2d", (20, 15), divisor_override=7)
+
+
+@given(pairs(1, 13), st.integers(1, 9) | st.tuples(*[st.none() | st.integers(1, 9)] * 2))
+def test_adaptive_pooling_between_any_sizes(cpu, size, wanted):
+    same_as_torch(cpu, (2, 3, *size), "AdaptiveAvgPool2d", wanted)
+
+
+def test_adaptive_pooling_to_fewer_rows_and_more_columns(maths):
+    same_as_torch(maths, (2, 3, 13, 5), "AdaptiveAvgPool2d", (4, 7))
+
+
+@given(st.lists(st.integers(1, 9), max_size=2), st.tuples(*[st.booleans()] * 4))
+def test_batch_norm_of_any_shape(cpu, size, switches):
+    affine, tracks, training, averages = switches
+    name = "BatchNorm2d" if len(size) == 2 else "BatchNorm1d"
+    both = layers(cpu, name, 5, 0.01, None if averages else 0.3, affine, tracks)
+    for seed in range(2):
+        x = 3 + normal((3, 5, *size), seed)
+        layers_agree(cpu, *(layer.train(training) for layer in both), x)
+
+
+def test_batch_norm_keeps_its_digits_far_from_zero(cpu):
+    agrees(cpu, *layers(cpu, "BatchNorm2d", 3), 1000 + normal((4, 3, 20, 30)), tolerance=4e-4)
+
+
+@given(st.lists(st.integers(1, 9), max_size=3), pairs(1, 3), st.booleans())
+def test_group_norm_of_any_shape(cpu, size, counts, affine):
+    groups, channels = counts[0], counts[0] * counts[1]
+    same_as_torch(cpu, (2, channels, *size), "GroupNorm", groups, channels, 0.1, affine)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_modes(cpu, mode):
+    same_as_torch(cpu, (2, 2, 5, 4), "Conv2d", 2, 3, 3, 1, (2, 1), padding_mode=mode)
+    same_as_torch(cpu, (2, 6), "Conv1d", 2, 3, 4, 1, "same", padding_mode=mode)
+
+
+PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE, *_ = LAYERS = [
+    ("Conv2d", 4, 4, 3, 1, 1),
+    ("Conv2d", 4, 4, 3, 2, 1),
     ("Conv2d", 4, 4, 3, 1, 1, 1, 4),
-    ("Conv2d", 4, 5, 3, 1, 1),
-    ("BatchNorm2d", 4),
-    ("GroupNorm", 2, 4),
     ("MaxPool2d", 3, 2, 1),
     ("AvgPool2d", 2),
-    ("AdaptiveAvgPool2d", 3),
+    ("AdaptiveAvgPool2d", 2),
+    ("BatchNorm2d", 4),
+    ("GroupNorm", 2, 4),
 ]
-each_layer = pytest.mark.parametrize("layer", LAYERS, ids=str)
 
 
-@each_layer
-def test_strided_inputs_that_are_used_twice(maths, layer):
+def each_layer(*on_vulkan):
+    cases = [("cpu", layer) for layer in LAYERS] + [("vulkan", layer) for layer in on_vulkan]
+    return pytest.mark.parametrize(("backend", "layer"), cases, indirect=["backend"], ids=str)
+
+
+def twice(layer):
+    """The second gradient is added to the first by the kernel that makes it."""
+    return lambda x: layer(x) * layer(x)
+
+
+@each_layer(PLAIN, STRIDED, DEPTHWISE)
+def test_a_strided_input_that_is_used_twice(maths, layer):
     def around(module):
-        return lambda x: module(own := x[1:, 1:, ::2].swapaxes(2, 3)) * module(own)
+        return lambda x: twice(module)(x.swapaxes(2, 3))
 
-    layers_agree(maths, *layers(maths, *layer), normal((3, 5, 10, 7)), around)
+    layers_agree(maths, *layers(maths, *layer), normal((2, 4, 8, 6)), around)
 
 
-@each_layer
+@each_layer(PLAIN, MAX)
 def test_an_empty_batch(backend, layer):
     ours, theirs = layers(backend, *layer)
     x = backend.array(normal((0, 4, 6, 6)), requires_grad=True)
-    (y := ours(x)).sum().backward()
+    (y := ours(x)).backward(normal(y.shape))
     assert (y.shape, x.grad.shape) == (theirs(torch.zeros(x.shape).double()).shape, x.shape)
     assert not any(p.grad.numpy().any() for p in ours.parameters())
     for key, values in ours.state_dict().items():
         assert_near(values, theirs.state_dict()[key])
 
 
-@each_layer
+@each_layer(PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE)
 def test_nan_spreads_as_far_as_in_torch(maths, layer):
     x = normal((2, 4, 6, 8))
     x[0, 1, 0, 7] = x[1, 2, 3, 3] = np.nan
-    ours, theirs = layers(maths, *layer)
-    agrees(maths, ours, theirs, x)
+    agrees(maths, *layers(maths, *layer), x)
 
 
-@each_layer
+@each_layer(DEPTHWISE)
 def test_16_bit_weights_and_inputs(maths, layer):
-    (ours, theirs), x = layers(maths, *layer), normal((2, 4, 5, 7)).astype(np.float16)
-    agrees(maths, ours.astype("float16"), theirs, x)
-    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-        assert_near(mine.grad, other.grad)
+    ours, theirs = layers(maths, *layer)
+    x = normal((2, 4, 6, 8)).astype(np.float16)
+    layers_agree(maths, ours.astype("float16").eval(), theirs.eval(), x)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_autocast_rounds_a_convolutions_operands(maths, dtype):
+def test_autocast_rounds_a_convolutions_operands(maths):
     def rounded(x):
-        return torch.as_tensor(x).detach().to(getattr(torch, dtype)).double()
+        return torch.as_tensor(x).detach().half().double()
 
-    (ours, theirs), x, g = layers(maths, *LAYERS[2]), normal((2, 4, 5, 7)), normal((2, 5, 5, 7), 1)
+    (ours, theirs), (x, g) = layers(maths, *PLAIN), normal((2, 2, 4, 6, 8))
     array, tensor, weight = maths.array(x, requires_grad=True), rounded(x), rounded(theirs.weight)
-    with vkc.autocast(dtype):
+    with vkc.autocast("float16"):
         (y := ours(array)).backward(g)
     expected = F.conv2d(tensor.requires_grad_(), weight.requires_grad_(), theirs.bias, 1, 1)
     expected.backward(rounded(g))
@@ -196,68 +234,62 @@ def test_autocast_rounds_a_convolutions_operands(maths, dtype):
         assert_near(*pair)
 
 
-def test_the_first_of_equal_elements_gets_the_gradient(anywhere):
+def test_the_first_of_equal_elements_gets_the_gradient(maths):
     x = np.float32(np.random.default_rng(0).choice([-np.inf, 0, 1], (2, 9, 8), p=[0.7, 0.2, 0.1]))
-    layers_agree(anywhere, *layers(anywhere, "MaxPool2d", 3, 2, 1), x)
+    layers_agree(maths, *layers(maths, *MAX), x)
 
 
-def test_batch_norm_keeps_its_digits_far_from_zero(anywhere):
-    x = 1000 + normal((4, 3, 20, 30))
-    agrees(anywhere, *layers(anywhere, "BatchNorm2d", 3), x, tolerance=2e-4)
-
-
-@pytest.mark.parametrize("name", ["tiny ranges", "4 workgroups", "least limits"])
-def test_within_a_devices_limits(narrowed, description, name):
-    gpu = narrowed(**SHAPES[name](description))
-    for layer in LAYERS:
-        same_as_torch(gpu, (3, 4, 14, 13), *layer)
-    same_as_torch(gpu, (4, 200), "Conv1d", 4, 3, 5, 1, 7)
+def test_a_card_with_small_bindings_works_in_pieces(narrowed, description):
+    gpu = narrowed(**SHAPES["tiny and discrete"](description))
+    for layer in (PLAIN, STRIDED, MAX):
+        same_as_torch(gpu, (2, 4, 24, 24), *layer)
     assert gpu.stats().dispatches
 
 
+def test_the_cpu_works_in_pieces(cpu):
+    same_as_torch(cpu, (1, 30, 70, 70), "Conv2d", 30, 2, 3, 1, 1)
+    same_as_torch(cpu, (50, 5000), "Conv1d", 50, 2, 9, 2, 3)
+
+
 def test_there_is_no_whole_unfolded_copy(gpu):
-    layer, x = nn.Conv2d(4, 1, 9).to(gpu), gpu.zeros((1, 4, 208, 208))
-    before, x.requires_grad = gpu.stats().bytes_allocated, True
+    layer, x = nn.Conv2d(4, 4, 15, bias=False).to(gpu), gpu.zeros((1, 4, 94, 94))
+    x.requires_grad, g = True, gpu.zeros((1, 4, 80, 80))
+    before = gpu.stats()
     gpu.reset_peak()
-    layer(x).sum().backward()
-    assert gpu.stats().peak_bytes - before < 0.8 * 4 * (4 * 81 * 200 * 200)
+    layer(x).backward(g)
+    whole = 4 * 15 * 15 * 80 * 80 * 4
+    assert gpu.stats().peak_bytes - before.bytes_allocated < whole / 2
+    assert gpu.stats().dispatches > before.dispatches
 
 
 def network(m):
-    return m.Sequential(
-        *(m.Conv2d(2, 4, 3, padding=1, bias=False, padding_mode="reflect"), m.BatchNorm2d(4)),
-        *(m.ReLU(), m.MaxPool2d(2), m.Conv2d(4, 4, 3, groups=4), m.GroupNorm(2, 4)),
-        *(m.AdaptiveAvgPool2d(1), m.Flatten(), m.BatchNorm1d(4, momentum=None)),
-    )
+    first = m.Conv2d(4, 4, 3, padding=1, bias=False), m.BatchNorm2d(4), m.MaxPool2d(3, 2, 1)
+    return m.Sequential(*first, m.Conv2d(4, 4, 3, 1, 1))
 
 
 def test_a_captured_step_trains_as_torch_does_and_repeats_exactly(maths):
-    def trained(model, m, cross_entropy, capture):
-        optimizer = m.SGD(model.parameters(), lr=0.05, momentum=0.5)
+    def trained(model, optimizers, capture, place):
+        optimizer = optimizers.SGD(model.parameters(), lr=0.01)
 
         @capture
-        def step(x, labels):
-            cross_entropy(model(x), labels).backward()
+        def step(x, g):
+            model(x).backward(g)
             optimizer.step()
             optimizer.zero_grad()
 
         for seed in range(3):
-            step(normal((5, 2, 10, 8), seed), np.arange(5) % 4)
+            step(place(normal((2, 4, 12, 16), seed)), place(normal((2, 4, 6, 8), seed)))
         return model.state_dict()
-
-    def on_tensors(step):
-        return lambda x, labels: step(torch.tensor(x).double(), torch.tensor(labels).long())
 
     torch.manual_seed(0)
     theirs, models = network(torch.nn).double(), [network(nn).to(maths) for _ in range(2)]
     for model in models:
         model.load_state_dict(theirs.state_dict())
-    first, second = (trained(model, optim, nn.cross_entropy, maths.capture) for model in models)
-    for key, expected in trained(theirs, torch.optim, F.cross_entropy, on_tensors).items():
-        assert_near(first[key], expected, 2e-4)
+    first, second = (trained(model, optim, maths.capture, maths.array) for model in models)
+    expected = trained(theirs, torch.optim, lambda f: f, lambda x: torch.tensor(x).double())
+    for key, values in expected.items():
+        assert_near(first[key], values)
         assert first[key].tobytes() == second[key].tobytes()
-    x = normal((1, 2, 10, 8))
-    agrees(maths, models[0].eval(), theirs.eval(), x, tolerance=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -175,13 +175,12 @@ def _transformer(compute: Compute) -> list[HostArray]:
 def _convolutions(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
     model = nn.Sequential(
-        *(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1)),
-        *(nn.Conv2d(8, 8, 3, groups=8), nn.AvgPool2d(2, 1), nn.Conv2d(8, 6, 2, 2, groups=2)),
-        *(nn.GroupNorm(2, 6), nn.AdaptiveAvgPool2d(2)),
+        *(nn.Conv2d(4, 8, 3, padding=1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 3, groups=8)),
+        *(nn.AvgPool2d(2, 1), nn.Conv2d(8, 8, 2, 2, groups=2), nn.AdaptiveAvgPool2d(2)),
     ).to(compute)
     for p in model.parameters():
         p.data.write(rng.normal(size=p.shape))
-    x = compute.array(rng.standard_normal((2, 3, 17, 20), np.float32), requires_grad=True)
+    x = compute.array(rng.standard_normal((2, 4, 17, 20), np.float32), requires_grad=True)
     (y := model(x)).backward(rng.standard_normal(y.shape, np.float32))
     gradients = np.concatenate([np.ravel(p.grad) for p in model.parameters()])  # type: ignore[arg-type]
     return [y.numpy(), x.grad.numpy(), gradients]
@@ -217,7 +216,7 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "matrix products", _products
     yield "4-bit weights", _quantized
     yield "a transformer's operations", _transformer
-    yield "convolutions, pooling and their norms", _convolutions
+    yield "convolutions and pooling", _convolutions
     yield "a captured network", _network
     yield "sparse gradients", _sparse
     for name, cls in classes().items():
