@@ -1,7 +1,7 @@
 """Convolutions, pooling, BatchNorm and GroupNorm, against torch in float64.
 
-Compiling pipelines takes most of the time. So what has no Vulkan code of its own, such as the norms,
-gets most of its cases on the CPU.
+Compiling pipelines takes most of the time. So what has no Vulkan code of its own, such as the
+norms, gets most of its cases on the CPU.
 """
 
 from functools import partial

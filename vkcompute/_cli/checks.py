@@ -182,7 +182,7 @@ def _convolutions(compute: Compute) -> list[HostArray]:
         p.data.write(rng.normal(size=p.shape))
     x = compute.array(rng.standard_normal((2, 4, 17, 20), np.float32), requires_grad=True)
     (y := model(x)).backward(rng.standard_normal(y.shape, np.float32))
-    gradients = np.concatenate([np.ravel(p.grad) for p in model.parameters()])  # type: ignore[arg-type]
+    gradients = np.concatenate([np.ravel(p.grad) for p in model.parameters()])
     return [y.numpy(), x.grad.numpy(), gradients]
 
 

@@ -207,12 +207,12 @@ class WeightGradient(NamedTuple):
         if is_depthwise(result.layout.shape, groups):
             return depthwise.plan_weight_gradient(plan, self.windows, result, g, x)
         # They are summed transposed, since then the right factor is read along its inner axis.
-        _, outputs, *filter_ = (target := grouped(result, groups, 0)).layout.shape
-        sums = plan.allocate((groups, prod(filter_), outputs), FLOAT32)
+        _, channels, *filter_ = (target := grouped(result, groups, 0)).layout.shape
+        sums = plan.allocate((groups, prod(filter_), channels), FLOAT32)
         for i, (piece, grid, taps) in enumerate(_unfolded_pieces(plan, x, g, self.windows, groups)):
             right = grouped(grid.gathered(plan, part(g, piece.results)), groups, 0)
             Matmul(adds=i > 0).plan(plan, [sums], [taps, _transposed(right)])
-        sums = reshaped(sums, (groups, *filter_[::-1], outputs))
+        sums = reshaped(sums, (groups, *filter_[::-1], channels))
         return copy(plan, permuted(target, 0, 2, 3, 4, 1), permuted(sums, 0, 3, 2, 1, 4))
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
