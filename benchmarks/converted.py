@@ -14,11 +14,12 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 import transformers
+from language import our_model
 from torch_devices import is_software, same_card
 from training import known, race, show
 
 import vkcompute as vkc
-from vkcompute import lm, optim
+from vkcompute import optim
 from vkcompute.torch import convert
 
 RATE = 1e-5
@@ -88,8 +89,7 @@ def converted_step(gpu, original, batch):
 def lm_step(gpu, original, batch):
     with tempfile.TemporaryDirectory() as folder:
         original.save_pretrained(folder)
-        transformers.GPT2Tokenizer().save_pretrained(folder)
-        model = lm.load(folder, gpu)[0].train()
+        model = our_model(gpu.device, folder).train()
     return captured(gpu, model, lambda batch: model.loss(*batch.values()), batch)
 
 

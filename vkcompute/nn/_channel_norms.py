@@ -107,17 +107,17 @@ def batch_norm(
             mean = centre(values, (0, 2))
             variance = apply(SQUARED_DIFFERENCE, values, mean, over=(0, 2), scale=1 / size)
             if running_mean is not None:
-                for old, new in zip(
-                    statistics, (mean, variance * (size / (size - 1))), strict=True
-                ):
-                    assign(old, ..., old + momentum * (new.reshape(-1) - old))
+                unbiased = variance * (size / (size - 1))
+                for old, new in zip(statistics, (mean, unbiased), strict=True):
+                    assign(old, ..., apply(MULTIPLY_ADD, new.reshape(-1) - old, momentum, old))
         else:
             mean, variance = (converted(z, FLOAT32).reshape(1, -1, 1) for z in statistics)
         factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)
         scale = factor if weight is None else factor * weight[:, None]
-        y = apply(DIFFERENCE_TIMES, values, mean, scale)
-        if bias is not None:
-            run(Elementwise(ADD), tensor_of(y), y, bias[:, None])
+        if bias is None:
+            y = apply(DIFFERENCE_TIMES, values, mean, scale)
+        else:
+            y = apply(MULTIPLY_ADD, values, scale, bias[:, None] - mean * scale)
 
     def pull_back(
         g: Array, wanted: Sequence[bool], x: Array, mean: Array, factor: Array, scale: Array
@@ -125,9 +125,10 @@ def batch_norm(
         total = g.sum((0, 2), keepdims=True)
         along = apply(DIFFERENCE_TIMES, x, mean, g, over=(0, 2)) * factor
         if training:
-            part = apply(DIFFERENCE_TIMES, x, mean, along * factor * (-1 / size))
-            run(Elementwise(ADD), tensor_of(part), part, g)
-            run(Elementwise(DIFFERENCE_TIMES), tensor_of(part), part, total * (1 / size), scale)
+            slope = apply(MULTIPLY, along * factor, scale, scale=-1 / size)
+            shift = apply(MULTIPLY, total, scale, scale=-1 / size) - mean * slope
+            part = apply(MULTIPLY_ADD, x, slope, shift)
+            run(Elementwise(MULTIPLY_ADD), tensor_of(part), g, scale, part)
         else:
             part = g * scale
         return [part, along.reshape(-1), total.reshape(-1)]

@@ -174,10 +174,12 @@ def _export(
 
 def free_axes(shapes: Sequence[Shape], earlier: Sequence[Sequence[Shape]]) -> Axes:
     """An image's size is free only once it has changed, since that can make a trace very slow."""
-    return [
-        [i for i, n in enumerate(own) if len(own) < 4 or not i or any(x[i] != n for x in others)]
-        for own, *others in zip(shapes, *earlier, strict=True)
-    ]
+    free = []
+    for shape, *others in zip(shapes, *earlier, strict=True):
+        changed = [i for i, n in enumerate(shape) if any(other[i] != n for other in others)]
+        axes = range(len(shape)) if len(shape) < 4 else {0, *changed}
+        free.append([i for i in axes if shape[i] > 1])  # torch fixes the sizes 0 and 1.
+    return free
 
 
 def trace(
