@@ -108,6 +108,15 @@ def workloads(gpu, peer):
     name = "a tiny Llama, 1 x 64" if peer == "cpu" else "a 1.7B Llama in float16, 1 x 1,024"
     yield f"LoRA step of {name}", lora_steps, None
 
+    def converted_steps(name):
+        import converted
+
+        task, contenders = converted.MODELS[name](software), converted.contenders(gpu, name, peer)
+        return training.race(contenders, task, ROUNDS, SECONDS_A_RACE, turns=3)
+
+    for name in () if software else ("MiniLM", "ResNet-18"):
+        yield f"Step of a converted {name}, batch 64", partial(converted_steps, name), None
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)

@@ -24,8 +24,8 @@ from vkcompute._vulkan.shaders import compiler
 CI = bool(os.environ.get("CI"))
 UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 # References, frameworks and tools. A missing package that is not named here is always an error.
-OPTIONAL = """accelerate autograd build filelock hatchling huggingface_hub jinja2 lion_pytorch
-    matplotlib peft schedulefree sklearn spacy thinc tokenizers torch
+OPTIONAL = """accelerate autograd build expecttest filelock hatchling huggingface_hub jinja2
+    lion_pytorch matplotlib peft schedulefree sklearn spacy thinc tokenizers torch
     transformers""".split()  # noqa: SIM905
 
 _MAY_SKIP = not (CI and sys.platform == "linux")

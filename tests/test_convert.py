@@ -15,7 +15,7 @@ import vkcompute as vkc
 from vkcompute import nn, optim
 from vkcompute.torch import convert
 
-pytestmark = pytest.mark.any_driver
+pytestmark = [pytest.mark.slow, pytest.mark.any_driver]
 
 
 class Made(tnn.Module):

@@ -68,6 +68,7 @@ def assert_close(ours, theirs, name, tolerance=1e-4):
     np.testing.assert_allclose(ours, theirs.detach(), 0, tolerance * scale, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_has_torchs_loss_and_gradients_and_then_its_weights(name, gpu):
     theirs, batch = tiny(name)
