@@ -26,6 +26,8 @@ if prerequisites.installed("torch"):
     import torch
 
     torch.set_num_threads(1)  # Its idle threads spin, and would slow the other workers.
+    # Else pytest gives this logger a handler, for which torch.export writes long reports.
+    logging.getLogger("torch.__trace").propagate = True
 os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
 DEVICE = os.environ.pop("VKCOMPUTE_DEVICE", "vulkan")
 # `make test-drivers` sets up what this file needs.
@@ -58,8 +60,6 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
-    # torch.export writes long reports to any handler of this logger, and pytest adds one.
-    logging.getLogger("torch.__trace").addHandler = lambda _: None
     config.pluginmanager.register(prerequisites)
 
 
@@ -129,6 +129,12 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def on_gpu(gpu):
+    """As `gpu`, but the test fails unless a shader ran."""
+    yield from running_shaders(gpu)
+
+
+@pytest.fixture
 def maths(backend):
     """As `compute`, where Numba makes no difference."""
     yield from running_shaders(backend)
@@ -150,6 +156,14 @@ def place(request, compute):
 def muon_in_full_precision(monkeypatch):
     """torch orthogonalizes in bfloat16, which would hide small errors."""
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """Collects the calls of torch.export."""
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
+    return calls
 
 
 @pytest.fixture

@@ -45,18 +45,11 @@ def _seeded():
     nn.manual_seed(0)
 
 
-@pytest.fixture
-def exports(monkeypatch):
-    calls, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
-    return calls
-
-
-def test_tied_frozen_and_16_bit_weights_stay_so_and_go_back(gpu, tmp_path):
+def test_tied_frozen_and_16_bit_weights_stay_so_and_go_back(on_gpu, tmp_path):
     theirs = tnn.Sequential(tnn.Embedding(9, 4), tnn.Linear(4, 4), tnn.Linear(4, 9)).bfloat16()
     theirs[2].weight = theirs[0].weight
     theirs[1].half().requires_grad_(False)
-    before, ours = copy.deepcopy(theirs), convert(theirs, gpu)
+    before, ours = copy.deepcopy(theirs), convert(theirs, on_gpu)
     assert isinstance(ours, nn.Module) and ours[2].weight is ours[0].weight
     forms = [(p.data.dtype.name, p.requires_grad) for p in ours.parameters()]
     assert forms == [("bfloat16", True), *[("float16", False)] * 2, ("bfloat16", True)]
@@ -74,10 +67,10 @@ def test_tied_frozen_and_16_bit_weights_stay_so_and_go_back(gpu, tmp_path):
     np.testing.assert_equal(again.state_dict(), ours.state_dict())
 
 
-def test_modes_dropout_and_statistics_work_in_a_capture(gpu):
+def test_modes_dropout_and_statistics_work_in_a_capture(on_gpu):
     theirs = tnn.Sequential(tnn.BatchNorm1d(50), tnn.Dropout(0.25)).eval()
-    ours, x = convert(theirs, gpu), torch.randn(40, 50) + 3
-    forward = gpu.capture(lambda x: ours(x))
+    ours, x = convert(theirs, on_gpu), torch.randn(40, 50) + 3
+    forward = on_gpu.capture(lambda x: ours(x))
     close(forward(x), theirs(x))
     ours.train(), theirs[0].train()
     kept = []
@@ -92,13 +85,13 @@ def test_modes_dropout_and_statistics_work_in_a_capture(gpu):
     close(forward(x), theirs(x))
 
 
-def test_new_sizes_need_no_new_trace_unless_the_code_depends_on_them(gpu, exports):
+def test_new_sizes_need_no_new_trace_unless_the_code_depends_on_them(on_gpu, exports):
     def function(self, x):
         y = self.linear(x) + torch.arange(x.shape[1])[:, None] / x.shape[0]
         return y if x.shape[1] < 10 else -y
 
     theirs = Made(function, linear=tnn.Linear(3, 2))
-    ours = convert(theirs, gpu)
+    ours = convert(theirs, on_gpu)
     for batch, length, traces in [
         (2, 4, 1),
         (5, 7, 1),
@@ -134,25 +127,85 @@ def test_keywords_nests_and_every_kind_of_array_go_in_and_come_out(maths):
     np.testing.assert_equal(weight.grad.numpy(), [3, 0])
 
 
-def test_what_stops_a_gradient_or_writes_a_buffer_in_torch_does_so_here(gpu):
+def test_what_stops_a_gradient_or_writes_a_buffer_in_torch_does_so_here(on_gpu):
     def function(self, x):
         y = self.linear(x)
         with torch.no_grad():
             target = y * 2
             self.mean.lerp_(y.mean(0), 0.5)
+            self.latest, self.earlier = y.sum(0), self.latest
         self.calls += 1
         y[:, 0] *= 3
-        return ((y - target) ** 2 * y.data + y.detach() * self.mean).sum() * self.calls
+        return (
+            (y - target) ** 2 * y.data + y.detach() * self.mean + y * self.earlier
+        ).sum() * self.calls
 
-    theirs = Made(function, linear=tnn.Linear(3, 2), mean=torch.zeros(2), calls=torch.tensor(0))
-    ours, x = convert(theirs, gpu), torch.randn(4, 3)
+    buffers = {name: torch.zeros(2) for name in ("mean", "latest", "earlier")}
+    theirs = Made(function, linear=tnn.Linear(3, 2), calls=torch.tensor(0), **buffers)
+    ours, x = convert(theirs, on_gpu), torch.randn(4, 3)
     for _ in range(2):
         ours(x).backward(), theirs(x).backward()
     same_gradients(ours, theirs)
-    close(ours.mean, theirs.mean)
+    for name in buffers:
+        close(getattr(ours, name), getattr(theirs, name))
 
 
-def test_layers_land_on_the_fused_kernels(gpu):
+def test_python_state_stays_as_it_was_converted_and_a_change_is_reported(on_gpu, caplog):
+    def function(self, x):
+        self.seen.append(x)
+        self.started = True
+        return x * self.factor
+
+    theirs = Made(function, seen=[], started=False, factor=2)
+    ours, theirs.factor = convert(theirs, on_gpu), 3
+    assert float(ours(torch.ones(()))) == 2
+    assert "changes seen" in caplog.text and "changes started" in caplog.text
+    assert (theirs.seen, theirs.started, theirs.factor) == ([], False, 3)
+    with pytest.raises(AttributeError, match="would not see a new factor"):
+        ours.factor = 4
+
+
+def test_an_overridden_train_may_freeze_but_not_change_the_model(gpu):
+    class Partly(tnn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval().requires_grad_(False)
+            self.scale = 1 if mode else 2
+
+    theirs = Partly(tnn.Linear(2, 2), tnn.Linear(2, 2))
+    theirs.scale = 1
+    ours = convert(theirs, gpu).train()
+    assert [(x.training, x.weight.requires_grad) for x in ours] == [(False, False), (True, True)]
+    assert theirs[0].training and theirs[0].weight.requires_grad
+    with pytest.raises(vkc.Error, match="changes scale"):
+        ours.eval()
+
+
+def test_code_that_needs_plain_sizes_or_narrow_integers_works(on_gpu):
+    theirs, x = Made(lambda _, x: (~x - 100) / np.sqrt(x.shape[0])), torch.tensor([0, 200]).byte()
+    with torch.autocast("cpu"):
+        close(convert(theirs, on_gpu)(x), theirs(x))
+
+
+def test_a_float32_region_stays_so_under_autocast(on_gpu):
+    def function(_, x):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ x
+        return exact, x @ x
+
+    with vkc.autocast("bfloat16"):
+        exact, rounded = convert(Made(function), on_gpu)(torch.full((2, 2), 257.0))
+    assert (float(exact[0, 0]), float(rounded[0, 0])) == (2 * 257**2, 2 * 256**2)
+
+
+def test_integers_never_wrap_around(on_gpu):
+    functions = [torch.sum, lambda n: n.cumsum(0), lambda n: n + 5, lambda n: (n * 4.0).long()]
+    for function in functions:
+        with pytest.raises(ValueError, match="beyond the range of int32"):
+            convert(Made(lambda _, n, f=function: f(n)), on_gpu)(np.full(2, 2**31 - 2))
+
+
+def test_layers_land_on_the_fused_kernels(on_gpu):
     def function(m, attend, loss, x, labels):
         y = m.norm(x)
         return loss(m.out(m.act(attend(y, y, y, is_causal=True))).reshape(-1, 8), labels)
@@ -161,30 +214,30 @@ def test_layers_land_on_the_fused_kernels(gpu):
         return dict(norm=m.LayerNorm(8), act=m.GELU(), out=m.Linear(8, 8))
 
     def dispatches(forward):
-        before = gpu.stats().dispatches
+        before = on_gpu.stats().dispatches
         forward(np.ones((2, 2, 5, 8), "f4"), np.zeros(20, int)).backward()
-        return gpu.stats().dispatches - before
+        return on_gpu.stats().dispatches - before
 
     own = nn.Module()
     vars(own).update(members(nn))
-    own.to(gpu)
+    own.to(on_gpu)
     theirs = Made(
         lambda m, *batch: function(m, F.scaled_dot_product_attention, F.cross_entropy, *batch),
         **members(tnn),
     )
-    assert dispatches(convert(theirs, gpu)) == dispatches(
+    assert dispatches(convert(theirs, on_gpu)) == dispatches(
         lambda *batch: function(own, nn.scaled_dot_product_attention, nn.cross_entropy, *batch)
     )
 
 
-def test_torchs_own_transformer_and_lstm_convert(gpu):
+def test_torchs_own_transformer_and_lstm_convert(on_gpu):
     def function(self, x):
         causal = tnn.Transformer.generate_square_subsequent_mask(len(x))
         return self.encoder(self.lstm(x)[0], causal)
 
     encoder = tnn.TransformerEncoder(tnn.TransformerEncoderLayer(4, 2, 6, 0.0), 1, None, False)
     theirs, x = Made(function, lstm=tnn.LSTM(3, 4), encoder=encoder), torch.randn(3, 1, 3)
-    close(convert(theirs, gpu)(x), theirs(x))
+    close(convert(theirs, on_gpu)(x), theirs(x))
 
 
 class Reverse(torch.autograd.Function):
@@ -194,7 +247,7 @@ class Reverse(torch.autograd.Function):
 
 def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
     norm = tnn.BatchNorm1d(3)
-    weight = norm.weight
+    weight, count = norm.weight, torch.zeros(1)
     problems = {
         "the operation aten.sort": lambda _, x: x.sort()[0],
         "the operation aten.acos": lambda _, x: x.acos(),
@@ -203,20 +256,31 @@ def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
         "reaches through a closure": lambda _, x: x * weight,
         "the autograd.Function Reverse": lambda _, x: Reverse.apply(x),
         "random numbers from Python": lambda _, x: x * random.random(),
+        "random numbers": lambda self, x: x * self.generator.random(),
+        "state in a tensor": lambda _, x: x * count.add_(1),
+        "product of integers": lambda _, x: x * (x.long() @ x.long().T).sum(),
+        "grad": lambda _, x: torch.autograd.grad(x.sum(), x)[0],
+        "freezing": lambda _, x: (norm.requires_grad_(False), x)[1],
         "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],
         "a mask as an index": lambda _, x: x[x > 0],
     }
-    ours = convert(tnn.Sequential(norm, *map(Made, problems.values())), gpu)
+    parts = [Made(function, generator=random.Random()) for function in problems.values()]
+    ours = convert(tnn.Sequential(norm, *parts), gpu)
     before = gpu.stats().dispatches
     with pytest.raises(vkc.Error, match="Sequential cannot be converted") as refusal:
         ours(torch.randn(2, 3))
     for i, words in enumerate(problems, 1):
         assert re.search(rf"{words}.*, in .*{i} \(Made\)", str(refusal.value))
-    assert gpu.stats().dispatches == before
+    assert gpu.stats().dispatches == before and not count
 
 
 def test_bad_models_and_inputs_get_clear_errors(gpu):
+    hooked, aliased = tnn.Linear(2, 2), tnn.Linear(1, 2)
+    aliased.bias.data = aliased.weight.data[:, 0]
+    hooked.bias.register_hook(torch.neg)
     for model, error, words in [
+        (hooked, vkc.Error, "a hook on the gradient of bias"),
+        (aliased, vkc.Error, "the memory of weight for another Parameter"),
         (torch.relu, TypeError, "takes a torch.nn.Module"),
         (tnn.Linear(2, 2).double(), TypeError, "weight is torch.float64"),
         (tnn.Linear(2, 2, device="meta"), ValueError, "weight has no values"),

@@ -49,6 +49,12 @@ MODELS = {
         IMAGES,
     ),
 }
+# What transformers spells out, and would still be right but slower if it changed its spelling.
+FUSED = {
+    "gpt2": ["gelu", "_attention_with_known_mask"],
+    "llama": ["rms_norm", "rope", "swiglu", "linear"],
+    "t5": ["rms_norm"],
+}
 
 
 def tiny(name):
@@ -70,9 +76,9 @@ def assert_close(ours, theirs, name, tolerance=1e-4):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_has_torchs_loss_and_gradients_and_then_its_weights(name, gpu):
+def test_a_model_has_torchs_loss_and_gradients_and_then_its_weights(name, on_gpu, exports, caplog):
     theirs, batch = tiny(name)
-    ours, tensors = convert(theirs, gpu), {key: torch.tensor(x) for key, x in batch.items()}
+    ours, tensors = convert(theirs, on_gpu), {key: torch.tensor(x) for key, x in batch.items()}
     assert [*dict(ours.named_parameters())] == [*dict(theirs.named_parameters())]
     our_optimizer = optim.SGD(ours.parameters(), 0.02, momentum=0.9)
     their_optimizer = torch.optim.SGD(theirs.parameters(), 0.02, momentum=0.9)
@@ -84,7 +90,7 @@ def test_a_model_has_torchs_loss_and_gradients_and_then_its_weights(name, gpu):
         optimizer.step()
         return loss
 
-    captured = gpu.capture(lambda batch: step(ours, our_optimizer, batch))
+    captured = on_gpu.capture(lambda batch: step(ours, our_optimizer, batch))
     for count in range(5):
         loss = captured(batch) if count else step(ours, our_optimizer, batch)
         assert_close(loss, step(theirs, their_optimizer, tensors), "the loss")
@@ -96,4 +102,10 @@ def test_a_model_has_torchs_loss_and_gradients_and_then_its_weights(name, gpu):
     assert [*state] == [*theirs.state_dict()]
     for key, weights in theirs.state_dict().items():
         assert_close(state[key], weights, key)
-    assert gpu.stats().dispatches
+
+    smaller = {key: x[:2, :5] if x.ndim == 2 else x[:2] for key, x in tensors.items()}
+    smaller = {key: x.contiguous() for key, x in smaller.items()}
+    assert_close(ours(**smaller).logits, theirs(**smaller).logits, "the logits", 1e-3)
+    assert len(exports) == 1 and "forward pass changes" not in caplog.text
+    steps = ours._source._traces[0].program._steps
+    assert {*FUSED.get(name, ())} <= {step.node.target.__name__ for step in steps}

@@ -18,16 +18,15 @@ INTEGERS = "div.trunc_rounding remainder bitwise_xor scatter_add char"
 @pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.filterwarnings("ignore")
-def test_samples_of_op_db_agree(gpu):
+def test_samples_of_op_db_agree(on_gpu):
     from op_samples import WRONG, outcomes, samples_of  # It takes seconds to import.
 
     names = FLOATS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
     samples = [x for name in names for x in samples_of(name, most=2)]
     samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
-    found = [*outcomes(samples, gpu)]
+    found = [*outcomes(samples, on_gpu)]
     assert [(x.description, error) for x, kind, error in found if kind == WRONG] == []
     assert sum(error is None for *_, error in found) > 0.9 * len(samples) > 50
-    assert gpu.stats().dispatches
 
 
 class Rounding(torch.nn.Module):

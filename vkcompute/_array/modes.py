@@ -65,6 +65,10 @@ class CaptureContext:
         self.later_checks: list[tuple[Tensor, ValueCheck]] = []  # of those that it computes
         self.stepped: set[object] = set()  # An optimizer may take only one step in a replay.
 
+    def keep(self, value: object) -> None:
+        """For as long as the recording, which by itself keeps no array alive."""
+        self.conditions.append(lambda: value is not None)
+
 
 # Higher layers add to these. Each is called before a function is traced, and its result after.
 trace_hooks: list[Callable[[CaptureContext], Callable[[], None]]] = []

@@ -1,13 +1,27 @@
 """torch's models on our device, data-parallel training, and our optimizers as torch's."""
 
+from typing import TYPE_CHECKING
+
 from .._base.extras import require
 
 require("torch", "torch")
 
 from .. import optim as _optim  # noqa: E402
-from ._convert.module import convert  # noqa: E402
 from ._data_parallel import DataParallel  # noqa: E402
 from ._optimizer import Optimizer, adapt  # noqa: E402
+
+if TYPE_CHECKING:
+    from ._convert.module import convert
+else:
+
+    def __getattr__(name):
+        """`convert` needs more of torch than the optimizers do, and is slow to import."""
+        if name != "convert":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._convert.module import convert
+
+        return convert
+
 
 ASGD = adapt(_optim.ASGD)
 LAMB = adapt(_optim.LAMB)

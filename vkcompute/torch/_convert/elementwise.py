@@ -1,18 +1,18 @@
-"""torch's elementwise operations and reductions, with its arguments, where they differ from ours.
+"""torch's elementwise operations, with its arguments, where they differ from ours.
 
 A function here may return any type. `as_type` then gives its result the one that torch would.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
-from math import inf, nan, pi
+from math import pi
 from typing import Any
 
 import numpy as np
 import torch
 
 from ... import nn, ops
-from ..._array import arithmetic, reductions
+from ..._array import arithmetic
 from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record
 from ..._array.modes import ValueCheck
@@ -25,8 +25,6 @@ from ..._kernels.elementwise import Function
 from ...nn._losses import SOFTPLUS
 from ...nn._random import uniform
 
-Dims = int | Sequence[int] | None
-
 
 def as_type(x: Array, dtype: torch.dtype) -> Array:
     """Floats of any width, masks, or integers that wrap around as a narrow type's would."""
@@ -34,6 +32,8 @@ def as_type(x: Array, dtype: torch.dtype) -> Array:
         return as_floats(x)
     if dtype == torch.bool:
         return x if is_mask(x) else x != 0
+    if not is_integer(x):
+        check(~(abs(x) >= 2.0**31), "a float is beyond the range of int32, in which integers work")
     x = converted(x, INT32) if is_mask(x) or not is_integer(x) else x
     if dtype.itemsize > 2:
         return x
@@ -60,8 +60,8 @@ def _checked(function: Function, operation: Callable[..., Array], a: Any, b: Any
     """torch's integers have 64 bits, so ours must not wrap around, as they would in a hash."""
     a, b = operands(a, b)
     result = operation(a, b)
-    is_small_step = function is not arithmetic.MULTIPLY and isinstance(b, int) and abs(b) < 2**16
-    if is_integer(result) and result.size and not (is_small_step or is_mask(a) or is_mask(b)):
+    counts = function is arithmetic.ADD and result.size == 1 and isinstance(b, int) and b == 1
+    if is_integer(result) and result.size and not (counts or is_mask(a) or is_mask(b)):
         arithmetic.check_no_overflow(result, apply(function, a, b))
     return result
 
@@ -74,20 +74,22 @@ def times(x: Array, factor: float) -> Array:
     return x if factor == 1 else mul(x, factor)
 
 
+def _scaled(x: Any, alpha: float) -> Any:
+    return times(x, alpha) if isinstance(x, Array) else x * alpha
+
+
 def add(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.ADD, arithmetic.add, a, b if alpha == 1 else b * alpha)
+    return _checked(arithmetic.ADD, arithmetic.add, a, _scaled(b, alpha))
 
 
 def sub(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, b if alpha == 1 else b * alpha)
+    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, _scaled(b, alpha))
 
 
 def pow(base: Any, exponent: Any) -> Array:
     a, b = operands(base, exponent)
     if not (is_integer(a) and is_integer(b)):
         return arithmetic.power(a, b)
-    if not isinstance(b, int) or b < 0:
-        raise ValueError("an integer can be raised only to a fixed power that is not negative")
     return reduce(mul, [a] * min(b, 32 + b % 2), full_like(a, 1))  # Beyond that, only 1 stays.
 
 
@@ -213,77 +215,3 @@ def rand_like(x: Array) -> Array:
 
 def randn_like(x: Array) -> Array:
     return randn(x.shape, backend=backend_of(x))
-
-
-def axes(x: Array, dim: Dims) -> Dims:
-    """In torch, no axes mean all, and a single number has an axis 0."""
-    return None if not x.ndim or dim in ([], ()) else dim
-
-
-def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
-    def reduced(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-        return function(x, axes(x, dim), keepdims=keepdim)
-
-    return reduced
-
-
-sum, mean = reduction(reductions.sum_of), reduction(reductions.mean_of)
-amax, amin = reduction(reductions.max_of), reduction(reductions.min_of)
-argmax = reduction(reductions.argmax_of)
-
-
-def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return argmax(-x, dim, keepdim)
-
-
-def any(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return x != 0 if dim == [] else sum(as_type(x, torch.bool), dim, keepdim) > 0
-
-
-def with_position(find: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    """`max` or `min` along an axis. Among ties, the whole gradient goes to the first."""
-
-    def pick(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-        position = find(x, dim, True)
-        value = ops.take_along_axis(x, position, dim) if x.ndim else x
-        return (
-            (value, position)
-            if keepdim or not x.ndim
-            else (value.squeeze(dim), position.squeeze(dim))
-        )
-
-    return pick
-
-
-def var(
-    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Array:
-    biased = x.var(axes(x, dim), keepdims=keepdim)
-    count = x.size // max(1, biased.size)
-    freedom = count - (1 if correction is None else correction)
-    return times(biased, count / freedom if freedom > 0 else inf if count else nan)
-
-
-def _root(total: Array, order: float = 2) -> Array:
-    """As in torch's norms, its gradient at 0 is 0."""
-    safe = ops.where(total == 0, 1.0, total)
-    return ops.where(total == 0, 0.0, ops.sqrt(safe) if order == 2 else safe ** (1 / order))
-
-
-def std(x: Array, dim: Dims = None, **options: Any) -> Array:
-    return _root(var(x, dim, **options))
-
-
-def with_mean(spread: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    return lambda x, dim=None, keepdim=False, **options: (
-        spread(x, dim, keepdim=keepdim, **options),
-        mean(x, dim, keepdim),
-    )
-
-
-def vector_norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:
-    if abs(ord) == inf:
-        return (amax if ord > 0 else amin)(abs(x), dim, keepdim)
-    if ord in (0, 1):
-        return sum(abs(x) if ord else abs(sign(x)), dim, keepdim)
-    return _root(sum(x**2 if ord == 2 else abs(x) ** ord, dim, keepdim), ord)

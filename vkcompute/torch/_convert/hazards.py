@@ -2,10 +2,8 @@
 
 import pickle
 import random
-import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,11 +13,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from ..._base.errors import Error, warn_once
-from ..._base.nests import leaves_of
+from .attributes import Snapshot, restoring
+from .detaching import Detaching, name_of, reads_only_a_property, tensors_in, written_by
 
 READS_VALUES = "control flow or a size that depends on data"
-_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|div|truediv|pow|and|or))__")
 _READS = ("item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__")
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 # They test whether their mask is causal, and are right without knowing.
 _ONLY_LOOK_FOR_A_CAUSAL_MASK = (
     torch.nn.TransformerEncoder.forward,
@@ -39,73 +38,93 @@ class Refusal(Error):
         super().__init__(f"{type(root).__name__} cannot be converted. It uses:" + "".join(lines))
 
 
-@contextmanager
-def unchanged_attributes(root: torch.nn.Module) -> Iterator[None]:
-    before = [(vars(module), dict(vars(module))) for module in root.modules()]
-    try:
-        yield
-    finally:
-        for attributes, old in before:
-            attributes.clear()
-            attributes.update(old)
+def memory_of(x: torch.Tensor) -> int | None:
+    """None for a tensor of the trace's own."""
+    is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return x.untyped_storage().data_ptr() or None if is_real else None
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [x for x in leaves_of(values) if isinstance(x, torch.Tensor)]
-
-
-def _random_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
+def problems_of_weights(root: torch.nn.Module) -> Iterator[tuple[str, str]]:
+    first_at: dict[int, str] = {}
+    for path, parameter in root.named_parameters():
+        module, _, name = path.rpartition(".")
+        if parameter.numel() and (first := first_at.setdefault(parameter.data_ptr(), path)) != path:
+            yield f"the memory of {first} for another Parameter, {name}", module
+        registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
+        for register in registers if parameter.requires_grad else ():
+            with register(lambda _: None) as handle:  # Only a hook's handle leads to the others.
+                if len(handle.hooks_dict_ref()) > 1:
+                    yield f"a hook on the gradient of {name}", module
 
 
 class Watch(TorchFunctionMode):
-    """Follows a forward pass, and collects its problems.
+    """Runs a forward pass for a trace, and collects its problems.
 
-    It also spells out `no_grad()` and `.data` as `detach()`, which the graph keeps. `originals`
-    has the ids of the model's tensors, for which others stand in during a trace.
+    `originals` has the memory of the model's tensors, for which others stand in. With
+    `guesses_values`, reading a tensor's values is a problem even if nothing comes of it.
     """
 
     def __init__(
-        self, root: torch.nn.Module, originals: Container[int], guesses_values: bool
+        self, root: torch.nn.Module, originals: Container[int | None], guesses_values: bool
     ) -> None:
         super().__init__()
-        self._originals, self.guesses_values = originals, guesses_values
+        self._root, self._originals, self.guesses_values = root, originals, guesses_values
         self.problems: list[tuple[str, str]] = []
         self._stack = [""]  # the names of the modules that are running, or that have raised
-        self._root, self._random = root, b""
         self._history: set[Any] = set()  # the nodes of torch's autograd that have been seen
-        self._detached: dict[int, object] = {}  # the storages of tensors that have a gradient
         self._read: dict[int, torch.Tensor] = {}
         self._guesses = Counter[str]()
+        attributes = [x for module in root.modules() for x in vars(module).values()]
+        self._generators = [x for x in attributes if isinstance(x, _GENERATORS)]
+        self._random = self._random_states()
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._random = _random_states()
+    def run(self, forward: Callable[[], list[Any]]) -> list[Any]:
+        """`forward` calls the model, and returns the leaves of its result."""
         modules = dict(self._root.named_modules())
-        with unchanged_attributes(self._root), ExitStack() as hooks:
-            before = {name: dict(vars(module)) for name, module in modules.items()}
-            for name, module in modules.items():
-                enter = partial(self._enter, name)
-                hooks.enter_context(
-                    module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-                )
-                hooks.enter_context(module.register_forward_hook(self._leave))
+        with restoring(modules.values()) as before:
+            for path, module in modules.items():
+                enter = partial(self._enter, path)
+                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self._leave)
             try:
-                with self:
-                    result = self._root(*args, **kwargs)
+                with Detaching(self._note), self:
+                    result = forward()
             except GuardOnDataDependentSymNode as error:
                 self._note(READS_VALUES)
                 raise RuntimeError(READS_VALUES) from error  # Else torch prints its whole graph.
             self._look_back(result)
-            for name, module in modules.items():
-                self._compare(name, before[name], vars(module))
+            return self._keeping_state(result, dict(zip(modules, before, strict=True)))
+
+    def _keeping_state(self, result: list[Any], before: dict[str, Snapshot]) -> list[Any]:
+        """An assignment to a buffer becomes a write, which is the only form that a graph keeps."""
+        writes = []
+        for path, snapshot in before.items():
+            for name, old in snapshot.changes():
+                if not isinstance(old, torch.Tensor):
+                    _warn_of_change(path, name)
+                elif id(old) in self._read:
+                    self.problems.append(
+                        (f"state in the attribute {name}, which is no buffer", path)
+                    )
+            for name, old, new in snapshot.replaced_buffers():
+                if old is None or (id(old) not in self._read and not _fits(new, old)):
+                    _warn_of_change(path, name)
+                elif _fits(new, old):
+                    writes.append((old, new.detach().clone()))
+                else:
+                    self.problems.append((f"a new shape or type for the buffer {name}", path))
+        if writes:  # It may have returned a buffer's old tensor.
+            result = [x.clone() if isinstance(x, torch.Tensor) else x for x in result]
+        for old, new in writes:
+            old.copy_(new)
         return result
 
     def _note(self, what: str) -> None:
         self.problems.append((what, self._stack[-1]))
 
-    def _enter(self, name: str, _: object, *arguments: Any) -> None:
+    def _enter(self, path: str, _: object, *arguments: Any) -> None:
         self._look_back(arguments)
-        self._stack.append(name)
+        self._stack.append(path)
 
     def _leave(self, _: object, __: object, result: Any) -> None:
         self._look_back(result)
@@ -113,7 +132,7 @@ class Watch(TorchFunctionMode):
 
     def _look_back(self, values: Any) -> None:
         """At what the running module has done since the last look."""
-        nodes: list[Any] = [x.grad_fn for x in _tensors(values)]
+        nodes: list[Any] = [x.grad_fn for x in tensors_in(values)]
         while nodes:
             if (node := nodes.pop()) is None or node in self._history:
                 continue
@@ -122,59 +141,44 @@ class Watch(TorchFunctionMode):
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 name = type(node).__name__.removesuffix("Backward")
                 self._note(f"the autograd.Function {name}, whose backward cannot be exported")
-        if (states := _random_states()) != self._random:
+        if (states := self._random_states()) != self._random:
             self._random = states
-            self._note("random numbers from Python or NumPy, which would be drawn only once")
+            self._note(
+                "random numbers from Python or NumPy, or a seed, which would be used only once"
+            )
 
-    def _compare(self, module: str, before: dict[str, Any], after: dict[str, Any]) -> None:
-        for name, old in before.items():
-            new = after.get(name)
-            if isinstance(old, torch.Tensor) and new is not old and id(old) in self._read:
-                self.problems.append((f"state in the attribute {name}, which is no buffer", module))
-            elif type(old) in (int, float) and type(new) in (int, float) and new != old:
-                warn_once(
-                    f"The forward pass changes {f'{module}.{name}'.lstrip('.')}, but in the "
-                    f"converted model it stays {old}. Make it a buffer if it matters."
-                )
+    def _random_states(self) -> bytes:
+        global_states = random.getstate(), np.random.get_state(), torch.initial_seed()  # noqa: NPY002
+        return pickle.dumps((global_states, self._generators))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # In torch.cond, which is refused later.
-            return func(*args, **kwargs or {})
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
-        if name == "__get__" and attribute == "data":
-            func = torch.Tensor.detach
-        elif name == "__get__" and attribute not in ("T", "mT"):
+        kwargs = kwargs or {}
+        # Only torch.cond compiles, and it is refused later.
+        if torch.compiler.is_dynamo_compiling() or reads_only_a_property(name := name_of(func)):
             return func(*args, **kwargs)
-        elif name == "__set__" and attribute == "data":
+        if name == "set data":
             return self._note("an assignment to .data")
-        elif name in ("register_hook", "backward"):
-            return self._note(f"{name}(), which needs torch's own autograd")
-        elif name == "__bool__":
+        if name in ("register_hook", "backward", "grad"):
+            self._note(f"{name}(), which needs torch's own autograd")
+            return tuple(map(torch.zeros_like, tensors_in(args[1]))) if name == "grad" else None
+        if name in ("requires_grad_", "set requires_grad") and args[0].requires_grad:
+            if not (*args[1:], *kwargs.values(), True)[0]:
+                self._note("freezing in the middle of the forward pass")
+            return args[0]
+        if name == "__bool__":
             return self._truth(args[0])
-        elif name in ("equal", "allclose"):
+        if name in ("equal", "allclose"):
             return self._guess()
-        elif name in _READS and self.guesses_values:
-            self._guess()
-            ones = np.ones([*map(int, args[0].shape)], "f4" if args[0].is_floating_point() else int)
-            return ones if name == "numpy" else getattr(ones, name)()
-        given = _tensors([args, kwargs])
+        if name in _READS and self.guesses_values:
+            return self._guessed_values(name, args[0])
+        given = tensors_in([args, kwargs])
         self._read |= {id(x): x for x in given}
-        is_tracked = torch.is_grad_enabled() and func is not torch.Tensor.detach
-        hidden = [] if is_tracked else [x for x in given if x.requires_grad]
-        self._detached |= {id(own := x.untyped_storage()): own for x in hidden}
-        if any(id(x) in self._originals for x in given):
-            self._note("a weight or buffer that it reaches through a closure or a plain list")
-        writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
-        for x in _tensors([args[:1] if writes else (), kwargs.get("out")]):
-            if id(x.untyped_storage()) in self._detached and not (is_tracked and x.requires_grad):
-                self._note(f"{name} under no_grad() or .data, on a tensor that has a gradient")
-        if not hidden or func is torch.Tensor.detach:
-            return func(*args, **kwargs)
-        twins = {id(x): x.detach() for x in hidden}
-        args, kwargs = _replaced(args, twins), _replaced(kwargs, twins)
-        result = func(*args, **kwargs)
-        return next((x for x in hidden if twins[id(x)] is result), result)
+        if any(memory_of(x) in self._originals for x in given):
+            self._note("a weight or buffer that it reaches through a closure or a plain attribute")
+        if outside := [*filter(memory_of, written_by(name, args, kwargs))]:
+            self._note("state in a tensor that is no buffer")
+            return outside[0]
+        return func(*args, **kwargs)
 
     def _truth(self, x: torch.Tensor) -> bool:
         module = self._root.get_submodule(self._stack[-1])
@@ -191,10 +195,20 @@ class Watch(TorchFunctionMode):
         self._guesses[self._stack[-1]] += 1
         return self._guesses[self._stack[-1]] % 3 == 0  # Either kind of loop ends.
 
+    def _guessed_values(self, method: str, x: torch.Tensor) -> Any:
+        self._note(READS_VALUES)
+        ones = np.ones([*map(int, x.shape)], np.float32 if x.is_floating_point() else int)
+        return ones if method == "numpy" else getattr(ones, method)()
 
-def _replaced(value: Any, twins: dict[int, torch.Tensor]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_replaced(item, twins) for item in value)
-    if type(value) is dict:
-        return {key: _replaced(item, twins) for key, item in value.items()}
-    return twins.get(id(value), value)
+
+def _warn_of_change(path: str, name: str) -> None:
+    """It may be only a cache or a note, so it is not refused."""
+    full_name = f"{path}.{name}".lstrip(".")
+    warn_once(
+        f"The forward pass changes {full_name}, but in the converted model every call starts from "
+        "its old value. If a later call needs it, keep it in a buffer of a fixed shape."
+    )
+
+
+def _fits(new: Any, old: torch.Tensor) -> bool:
+    return new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)

@@ -189,7 +189,7 @@ def _from_the_front(index: Array, length: int) -> Array:
     return ops.where(index < 0, index + length, index)
 
 
-class _Picked:
+class _AdvancedIndex:
     """Several arrays of indices as one, along an axis into which the indexed axes are joined."""
 
     def __init__(self, x: Array, indices: Indices) -> None:
@@ -215,7 +215,7 @@ class _Picked:
 
 
 def index(x: Array, indices: Indices) -> Array:
-    picked = _Picked(x, indices)
+    picked = _AdvancedIndex(x, indices)
     return gathered(picked.table, picked.positions, picked.axis).reshape(picked.shape)
 
 
@@ -224,7 +224,7 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = Fals
     if is_mask(first):  # It is the only index, and all its places get the same values.
         mask = first.reshape((*first.shape, *[1] * (x.ndim - axis - first.ndim)))
         return ops.where(mask, x + values if accumulate else values, x).reshape(x.shape)
-    picked = _Picked(x, indices)
+    picked = _AdvancedIndex(x, indices)
     values = ops.broadcast_to(values, broadcast_shape(values.shape, picked.shape))
     table = _scattered(
         picked.table, picked.axis, picked.positions, values.reshape(picked.flat_shape), accumulate
@@ -254,7 +254,7 @@ def one_hot(x: Array, num_classes: int) -> Array:
 
 
 @lru_cache(64)
-def _taps(length: int, kind: str, size: Any, scale: Any, corners: Any) -> list[Any]:
+def _interpolation_terms(length: int, kind: str, size: Any, scale: Any, corners: Any) -> list[Any]:
     """The positions and weights from which torch interpolates along one axis."""
     lines = torch.eye(length)[None, :, :, None]
     matrix = torch.nn.functional.interpolate(
@@ -268,7 +268,7 @@ def upsample(kind: str, x: Array, size: Any, corners: bool | None, scales: Any) 
     for axis in (2, 3):
         own = size and size[axis - 2], scales and scales[axis - 2]
         terms = []
-        for positions, weights in _taps(x.shape[axis], kind, *own, corners):
+        for positions, weights in _interpolation_terms(x.shape[axis], kind, *own, corners):
             term = ops.take(x, positions, axis)
             terms.append(
                 term if (weights == 1).all() else term * weights.reshape(-1, *[1] * (3 - axis))

@@ -15,8 +15,9 @@ from ..._array.sparse import take_sparsely
 from ...nn import _channel_norms, _convolution, _pooling
 from ...nn._normalizing import normalized
 from ...nn._random import dropout_factors, dropout_key
-from .elementwise import argmax, times, with_position
+from .elementwise import times
 from .indexing import constant_pad, flip
+from .reductions import argmax, with_position
 
 Sizes = Sequence[int]
 _REDUCTIONS = ("none", "mean", "sum")
@@ -92,7 +93,7 @@ def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *sett
     return batch_norm_in_place(x, weight, bias, converted(mean), converted(variance), *settings)
 
 
-def _each(sizes: Any, axes: int = 2) -> Any:
+def _per_axis(sizes: Any, axes: int = 2) -> Any:
     """One size stands for all axes."""
     return sizes if isinstance(sizes, str) else [*sizes] * (axes // len(sizes))
 
@@ -107,7 +108,7 @@ def convolution(axes: int) -> Callable[..., Array]:
         dilation: Sizes = (1,),
         groups: int = 1,
     ) -> Array:
-        sizes = [_each(own, axes) for own in (stride, padding, dilation)]
+        sizes = [_per_axis(own, axes) for own in (stride, padding, dilation)]
         return _convolution.convolution(x, weight, bias, sizes[0], sizes[1], sizes[2], groups)
 
     return convolve
@@ -127,7 +128,7 @@ def transposed_convolution(
     inputs, outputs, *kernel = weight.shape
     axes = len(kernel)
     stride, padding, extra, dilation = (
-        _each(own, axes) for own in (stride, padding, output_padding, dilation)
+        _per_axis(own, axes) for own in (stride, padding, output_padding, dilation)
     )
     lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[-axes:], stride, strict=True)]
     spread = filled(backend_of(x), (*x.shape[:-axes], *lengths), 0.0)
@@ -149,7 +150,9 @@ def max_pool2d(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Array:
-    kernel, stride, padding, dilation = map(_each, (kernel, stride or kernel, padding, dilation))
+    kernel, stride, padding, dilation = map(
+        _per_axis, (kernel, stride or kernel, padding, dilation)
+    )
     return _pooling.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
 
 
@@ -192,7 +195,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    kernel, stride, padding = map(_each, (kernel, stride or kernel, padding))
+    kernel, stride, padding = map(_per_axis, (kernel, stride or kernel, padding))
     options = ceil_mode, count_include_pad, divisor_override
     return _pooling.average_pool(x, kernel, stride, padding, *options)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..._array.array import Array, Operators, Parameter
 from ..._array.compute import Compute, backend_behind, named_compute
 from ..._array.modes import outside_capture
 from ..._array.operands import arrays, as_array, backend_for, is_integer, is_mask
+from ..._array.places import attributes_of
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
@@ -22,40 +23,44 @@ from ..._base.errors import Error, warn_once
 from ..._base.nests import map_nest
 from ..._base.tensor import Shape
 from ...nn import Module, _weights
-from .._ranks import device_of_this_rank
 from .._tensors import as_numpy
+from .attributes import Snapshot
+from .hazards import Refusal, memory_of, problems_of_weights
 from .program import Program
-from .tracing import Example, Setting, Slot, borrowing, free_axes, trace
+from .tracing import Example, ModelState, Slot, free_axes, in_state, trace
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _MOST_PROGRAMS = 32
+_NARROW = ("uint8", "int8", "int16")
+_OURS = ("training", "_buffers")  # attributes that both kinds of module have
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _example(x: Array) -> Example:
-    """Whatever the weights' type, activations are float32."""
+def _example(x: Array, given: Any = None) -> Example:
+    """Whatever the weights' type, activations are float32. Narrow integers wrap around."""
     dtype = torch.bool if is_mask(x) else torch.int64 if is_integer(x) else torch.float32
-    return Example(x.shape, dtype, x.requires_grad)
+    own = (x if given is None else given).dtype.name
+    return Example(x.shape, getattr(torch, own) if own in _NARROW else dtype, x.requires_grad)
 
 
-class _Known(NamedTuple):
-    kind: object
-    shapes: list[Shape]  # that it was traced with
+class _Traced(NamedTuple):
+    signature: object  # all that the trace depends on, but for the shapes
+    shapes: list[Shape]
     program: Program
 
 
 class _Source:
-    """The torch module, its members when it was converted, and its programs.
+    """The torch module as it was when converted, and its programs.
 
     A capture looks at none of this, so a new program spoils no recording.
     """
 
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
-        self._module, self._home = module, compute
-        self._children, self._tensors = _children_of(module), [*_tensors_of(module)]
-        self._programs = deque[_Known](maxlen=_MOST_PROGRAMS)
+        self._module, self._home, self._snapshot = module, compute, Snapshot(module)
+        self._children, self._tensors = _children_of(module), _tensors_of(module)
+        self._traces = deque[_Traced](maxlen=_MOST_PROGRAMS)
 
     def __deepcopy__(self, memo: object) -> _Source:
         return self
@@ -90,69 +95,91 @@ class Converted(Module):
                 )
             yield from child._mirrored(f"{prefix}{name}.")
 
-    def _state(self) -> tuple[dict[str, Array], Setting]:
-        modules, shared = [*self._mirrored()], dict[int, tuple[Any, list[str]]]()
+    def _state(self) -> tuple[dict[str, Array], ModelState]:
+        """Its arrays under each of their names, and what a trace may know of it."""
+        modules, tied = [*self._mirrored()], dict[int, tuple[Any, list[str]]]()
         for path, module in modules:
             for name in module._source._tensors:
                 value = getattr(module, name)
-                shared.setdefault(id(value), (value, []))[1].append(f"{path}.{name}".lstrip("."))
-        placed = arrays(*[value for value, _ in shared.values()]) if shared else []
-        pairs = [(tuple(names), x) for (_, names), x in zip(shared.values(), placed, strict=True)]
-        return {name: x for names, x in pairs for name in names}, Setting(
-            tuple((path, module.training) for path, module in modules),
-            tuple((names, _example(x)) for names, x in pairs),
-        )
+                tied.setdefault(id(value), (value, []))[1].append(f"{path}.{name}".lstrip("."))
+        by_name, tensors = dict[str, Array](), []
+        for value, names in tied.values():
+            (array,) = arrays(value)
+            by_name |= dict.fromkeys(names, array)
+            tensors.append((tuple(names), _example(array)))
+        training = tuple((path, module.training) for path, module in modules)
+        return by_name, ModelState(training, tuple(tensors))
+
+    def _with_original(self, state: ModelState, use: Callable[[], Any]) -> Any:
+        snapshots = [module._source._snapshot for _, module in self._mirrored()]
+        return outside_capture(partial(in_state, state, snapshots, use))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the torch module takes, with NumPy, torch or device arrays for tensors."""
-        (state, setting), source, given = self._state(), self._source, list[Any]()
+        given: list[Any] = []
         arguments = map_nest(partial(_with_slot, given), (args, dict(sorted(kwargs.items()))))
-        placed = [*state.values()][:1] + [x for x in given if isinstance(x, Operators)]
-        backend = backend_for(placed) if placed else backend_behind(source._home)
+        weights, state = self._state()
+        placed = [*weights.values(), *(x for x in given if isinstance(x, Operators))]
+        backend = backend_for(placed) if placed else backend_behind(self._source._home)
         inputs = [as_array(backend, x) for x in given]
-        kind = setting, repr(arguments), [(x.ndim, *_example(x)[1:]) for x in inputs]
-        shapes = [x.shape for x in inputs]
-        alike = [known for known in source._programs if known.kind == kind]
-        program = next((known.program for known in alike if known.program.fits(shapes)), None)
-        if program is None:
-            self._refuse_changed_source()
-            examples, free = [*map(_example, inputs)], free_axes(shapes, [x.shapes for x in alike])
-            export = partial(trace, source._module, setting, arguments, examples, free)
-            program = Program(source._module, outside_capture(export))
-            source._programs.appendleft(_Known(kind, shapes, program))
-            if len(source._programs) == _MOST_PROGRAMS:
-                warn_once(
-                    f"{type(source._module).__name__} has been traced {_MOST_PROGRAMS} times. Pass "
-                    "numbers that change as arrays, and pad inputs to fewer shapes."
-                )
-        return program.run(backend, state, inputs)
+        program = self._program(state, arguments, [*map(_example, inputs, given)])
+        return program.run(backend, weights, inputs)
 
-    def _refuse_changed_source(self) -> None:
-        for path, module in self._mirrored():
-            source = module._source
-            original = source._module
-            if (_children_of(original), [*_tensors_of(original)]) != (
-                source._children,
-                source._tensors,
-            ):
-                raise Error(
-                    f"the members of {path or 'the torch model'} have changed since the "
-                    "conversion, and this call needs a new trace; convert it again"
-                )
+    def _program(self, state: ModelState, arguments: Any, examples: list[Example]) -> Program:
+        model, traces = self._source._module, self._source._traces
+        # By its text, 1 is not 1.0 or True, and NaN is NaN.
+        signature = state, repr(arguments), [(len(x.shape), *x[1:]) for x in examples]
+        shapes, alike = [x.shape for x in examples], [x for x in traces if x.signature == signature]
+        for traced in alike:
+            if traced.program.fits(shapes):
+                return traced.program
+        tensors = [x for _, own in self._mirrored() for x in own._source._tensors.values()]
+        originals = {*map(memory_of, tensors)} - {None}
+        free = free_axes(shapes, [x.shapes for x in alike])
+        program: Program = self._with_original(
+            state, lambda: Program(model, trace(model, originals, arguments, examples, free))
+        )
+        traces.appendleft(_Traced(signature, shapes, program))
+        if len(traces) == _MOST_PROGRAMS:
+            warn_once(
+                f"{type(model).__name__} has been traced {_MOST_PROGRAMS} times. Pass numbers that "
+                "change as arrays, write x.shape[0] for len(x), and pad inputs to fewer shapes."
+            )
+        return program
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        source = attributes_of(self).get("_source")
+        if source and name in source._snapshot.attributes and name not in _OURS:
+            raise AttributeError(
+                f"the forward pass would not see a new {name}; set it on the torch model, and "
+                "convert that"
+            )
+        super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
-        """As the torch module's own, which may keep some of its parts in evaluation."""
+        """As the torch module's own, which may freeze some parts, or keep them in evaluation."""
         original, mode = self._source._module, flag("mode", mode)
         if all(type(x).train is torch.nn.Module.train for x in original.modules()):
             return super().train(mode)
 
-        def modes() -> dict[str, bool]:
+        def effects() -> tuple[dict[str, bool], dict[str, bool]]:
+            modules = dict(original.named_modules(remove_duplicate=False))
+            before = {path: Snapshot(module) for path, module in modules.items()}
             original.train(mode)
-            return {name: x.training for name, x in original.named_modules(remove_duplicate=False)}
+            for path, snapshot in before.items():
+                for name, _ in snapshot.changes():
+                    raise Error(
+                        f"train({mode}) changes {f'{path}.{name}'.lstrip('.')}, which the forward "
+                        "pass would not see; call it on the torch model, and convert that"
+                    )
+            trained = {name: p.requires_grad for name, p in original.named_parameters()}
+            return {path: module.training for path, module in modules.items()}, trained
 
-        training = borrowing(original, self._state()[1], modes)
+        training, trained = self._with_original(self._state()[1], effects)
         for path, module in self._mirrored():
             module.training = training[path]
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad = trained.get(name, parameter.requires_grad)
         return self
 
     def state_dict(self) -> dict[str, HostArray]:
@@ -165,7 +192,7 @@ class Converted(Module):
 
     def __getitem__(self, key: int | str) -> Any:
         """As in a Sequential, ModuleList or ModuleDict."""
-        names = [*self._source._children] or self._source._tensors
+        names = [*(self._source._children or self._source._tensors)]
         return getattr(self, key if isinstance(key, str) else names[key])
 
     def __repr__(self) -> str:
@@ -214,7 +241,7 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute = "auto"
     """
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}")
-    compute = named_compute(device_of_this_rank() or device if device == "auto" else device)
+    compute = named_compute(device)
     saved, made = module.state_dict(keep_vars=True), dict[int, Any]()
 
     def mirror(original: torch.nn.Module, prefix: str) -> Converted:
@@ -233,4 +260,7 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute = "auto"
         result: Converted = made[id(original)]
         return result
 
-    return mirror(module, "")
+    converted = mirror(module, "")
+    if problems := [*problems_of_weights(module)]:
+        raise Refusal(module, problems)
+    return converted

@@ -69,9 +69,9 @@ def _function_for(node: Node) -> Callable[..., Any]:
     rounds = name == "aten._to_copy.default" and dtype in (torch.float16, torch.bfloat16)
     if "in_float32" in node.meta.get("custom", {}):
         function = autocast(enabled=False)(function)
-    node.kwargs = {key: x for key, x in node.kwargs.items() if key not in _IGNORED}
 
     def call(backend: Backend, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: x for key, x in kwargs.items() if key not in _IGNORED}
         if makes_arrays:
             kwargs["backend"] = backend
         elif casts_first and dtype is not None:
@@ -112,7 +112,7 @@ class Program:
         names = signature.inputs_to_parameters | signature.inputs_to_buffers
         self._state = {nodes[key]: name.removeprefix("model.") for key, name in names.items()}
         self._tensors = {
-            nodes[key]: exported.constants[name]
+            nodes[key]: exported.constants[name].detach().clone()
             for key, name in signature.inputs_to_lifted_tensor_constants.items()
         }
         problems = [*trace.problems]
@@ -164,7 +164,7 @@ class Program:
             partial(self._constants_for, backend, tuple(x.shape for x in inputs))
         )
         if mode.capture is not None:  # The recording keeps them, even once the cache does not.
-            mode.capture.conditions.append(lambda: constants is not None)
+            mode.capture.keep(constants)
         values = {node: state[name] for node, name in self._state.items()} | constants
         values.update(zip(self._inputs, inputs, strict=True))
         taken = {tensor_of(x).storage for x in values.values() if isinstance(x, Array)}

@@ -19,7 +19,7 @@ from ..._array import shapes
 from ..._array.compute import compute_on
 from ...nn._pooling import adaptive_average_pool
 from . import elementwise as each
-from . import indexing, layers
+from . import indexing, layers, reductions
 from .hazards import READS_VALUES
 from .indexing import on_scalars
 
@@ -126,22 +126,22 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: ops.where(mask, value, x),
     "_assert_async _assert_async.msg": each.check,
     # Reductions
-    "sum.dim_IntList": each.sum,
-    "mean mean.dim": each.mean,
-    "amax max": each.amax,
-    "amin min": each.amin,
-    "argmax": each.argmax,
-    "argmin": each.argmin,
-    "max.dim": each.with_position(each.argmax),
-    "min.dim": each.with_position(each.argmin),
-    "any any.dim any.dims": each.any,
-    "var.correction": each.var,
-    "std.correction": each.std,
-    "var_mean.correction": each.with_mean(each.var),
-    "std_mean.correction": each.with_mean(each.std),
-    "dist": lambda a, b, p=2: each.vector_norm(a - b, p),
-    "linalg_vector_norm": each.vector_norm,
-    "cumsum": on_scalars(ops.cumsum),
+    "sum.dim_IntList": reductions.sum,
+    "mean mean.dim": reductions.mean,
+    "amax max": reductions.amax,
+    "amin min": reductions.amin,
+    "argmax": reductions.argmax,
+    "argmin": reductions.argmin,
+    "max.dim": reductions.with_position(reductions.argmax),
+    "min.dim": reductions.with_position(reductions.argmin),
+    "any any.dim any.dims": reductions.any,
+    "var.correction": reductions.var,
+    "std.correction": reductions.std,
+    "var_mean.correction": reductions.with_mean(reductions.var),
+    "std_mean.correction": reductions.with_mean(reductions.std),
+    "dist": lambda a, b, p=2: reductions.vector_norm(a - b, p),
+    "linalg_vector_norm": reductions.vector_norm,
+    "cumsum": on_scalars(reductions.summing(ops.cumsum)),
     # Shapes
     "alias clone _to_copy": each.same,
     "detach": lambda x: x.detach(),
@@ -220,6 +220,15 @@ def unsupported(node: Node) -> str | None:
             return "a mask as an index, which gives a size that depends on data"
     if name == "aten.embedding.default" and any(args[3:4]):
         return "scale_grad_by_freq"
+    is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point()
+    if is_integer and TABLE.get(name) in (layers.linear, layers.matmul, layers.addmm):
+        return "a matrix product of integers"
+    if (
+        is_integer
+        and TABLE.get(name) is each.pow
+        and not (isinstance(args[1], int) and args[1] >= 0)
+    ):
+        return "an integer's power that is not a fixed natural number"
     if name == "aten.one_hot.default" and not args[1:]:
         return READS_VALUES
     if node.target is operator.getitem and args[1] in (1, 2) and "batch_norm" in str(node.args[0]):
@@ -227,7 +236,6 @@ def unsupported(node: Node) -> str | None:
     # What has no namespace is Python's arithmetic on sizes, or one of our fusions.
     if name in (*TABLE, "aten._assert_scalar.default") or not hasattr(node.target, "namespace"):
         return None
+    what = f"the operation {name.removesuffix('.default')}"
     called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2]
-    return f"the operation {name.removesuffix('.default')}" + f" (from {called})" * (
-        called not in name
-    )
+    return what if called in name else f"{what} (from {called})"

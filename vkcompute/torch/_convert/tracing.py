@@ -4,8 +4,9 @@ import dataclasses
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +14,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..._base.errors import Error
 from ..._base.tensor import Shape
-from .hazards import READS_VALUES, Refusal, Watch, unchanged_attributes
+from .attributes import Snapshot, restoring
+from .hazards import Refusal, Watch
 from .table import TABLE
 
 Axes = list[list[int]]  # of each input
@@ -29,11 +31,13 @@ class Example(NamedTuple):
     requires_grad: bool
 
 
-class Setting(NamedTuple):
+class ModelState(NamedTuple):
     """All that a trace may know of the model."""
 
     training: tuple[tuple[str, bool], ...]  # of each module
-    state: tuple[tuple[tuple[str, ...], Example], ...]  # each parameter and buffer, with its names
+    tensors: tuple[
+        tuple[tuple[str, ...], Example], ...
+    ]  # each parameter and buffer, with its names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,22 +100,29 @@ class _Holder(torch.nn.Module):
         return self.function(*inputs)
 
 
-def borrowing(model: torch.nn.Module, setting: Setting, use: Callable[[], _Result]) -> _Result:
-    """Calls `use` while the model is in this setting, with weights that hold nothing of value."""
-    with _lock, unchanged_attributes(model), torch.inference_mode(False), torch.enable_grad():
+def in_state(
+    state: ModelState, snapshots: Sequence[Snapshot], use: Callable[[], _Result]
+) -> _Result:
+    """Calls `use` while the torch model is in this state, with weights that hold nothing of value.
+
+    All else about it is as in the snapshots, of which the first is the model's own.
+    """
+    model, modules = snapshots[0].module, [snapshot.module for snapshot in snapshots]
+    with _lock, restoring(modules), torch.inference_mode(False), torch.enable_grad():
+        for snapshot in snapshots:
+            snapshot.restore()
+        for name, training in state.training:
+            model.get_submodule(name).training = training
         stand_ins: dict[str, torch.Tensor] = {}
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        for names, example in setting.state:
+        for names, example in state.tensors:
             # The system gives no memory to pages that nothing writes to.
             tensor = torch.empty(example.shape, dtype=example.dtype, device="cpu")
             if names[0] in parameters:
                 tensor = torch.nn.Parameter(tensor, example.requires_grad)
             stand_ins |= {f"model.{name}": tensor for name in names}
-        for name, training in setting.training:
-            model.get_submodule(name).training = training
-        result: _Result = torch.func.functional_call(
-            _Holder(model, use), stand_ins, tie_weights=False
-        )
+        holder = _Holder(model, use)
+        result: _Result = torch.func.functional_call(holder, stand_ins, tie_weights=False)
         return result
 
 
@@ -145,19 +156,26 @@ def _quietly() -> Iterator[None]:
 
 
 def _export(
-    model: torch.nn.Module, arguments: Any, inputs: list[Any], watch: Watch, free: Axes
+    model: torch.nn.Module, arguments: Any, examples: Sequence[Example], watch: Watch, free: Axes
 ) -> Trace:
     results = []
+    inputs = [
+        torch.zeros(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad)
+        for x in examples
+    ]
 
-    def forward(*tensors: torch.Tensor) -> list[Any]:
-        found: list[Any] = []
-        results.append(_with_slots(watch.run(*filled_in(arguments, tensors)), found))
+    def forward(tensors: Sequence[torch.Tensor]) -> list[Any]:
+        (args, kwargs), found = filled_in(arguments, tensors), list[Any]()
+        results.append(_with_slots(model(*args, **kwargs), found))
         return found
 
     dims = [[dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free]] if free else None
     try:
         exported = torch.export.export(
-            _Holder(model, forward), (inputs,), dynamic_shapes=dims, strict=False
+            _Holder(model, lambda *tensors: watch.run(partial(forward, tensors))),
+            (inputs,),
+            dynamic_shapes=dims,
+            strict=False,
         )
     except Exception as error:
         if watch.guesses_values and watch.problems:  # A guess may have led here.
@@ -184,7 +202,7 @@ def free_axes(shapes: Sequence[Shape], earlier: Sequence[Sequence[Shape]]) -> Ax
 
 def trace(
     model: torch.nn.Module,
-    setting: Setting,
+    originals: Container[int | None],
     arguments: Any,
     examples: Sequence[Example],
     free: Axes,
@@ -193,22 +211,13 @@ def trace(
 
     The graph holds for other sizes along the `free` axes, as far as the model allows.
     """
-
-    def export() -> Trace:
-        inputs = [
-            torch.zeros(x.shape, dtype=x.dtype, device="cpu", requires_grad=x.requires_grad)
-            for x in examples
-        ]
+    with _quietly(), torch.autocast("cpu", enabled=False):
         # Some code cannot take sizes that are symbols, and some stops at a value that it reads.
         # Any other error comes again in the last attempt, which can only find what to refuse.
         for axes in (free, []):
             with suppress(RuntimeError, TypeError, ValueError, AssertionError):
-                return _export(model, arguments, inputs, Watch(model, originals, False), axes)
-        return _export(model, arguments, inputs, Watch(model, originals, True), [])
-
-    originals = {*map(id, [*model.parameters(), *model.buffers()])}
-    with _quietly():
-        return borrowing(model, setting, export)
+                return _export(model, arguments, examples, Watch(model, originals, False), axes)
+        return _export(model, arguments, examples, Watch(model, originals, True), [])
 
 
 def shape_test(inputs: Sequence[torch.Tensor]) -> Callable[[Sequence[Shape]], bool]:
