@@ -1,4 +1,4 @@
-"""Its arguments, and `vkcompute info`."""
+"""The arguments of the `vkcompute` command, and `vkcompute info`."""
 
 import argparse
 import json

@@ -16,11 +16,9 @@ if TYPE_CHECKING:
 _BITS = {1: UINT8, 2: INT16}
 
 
-def _is_one_run(
-    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> bool:
+def _is_one_run(target: Operand, source: Operand) -> bool:
     """Metal copies only whole words."""
-    layouts = outputs[0].layout, inputs[0].layout
+    layouts = target.layout, source.layout
     counts = [count * x.type.itemsize for x in layouts for count in (x.offset, x.size)]
     return (
         all(x.contiguous for x in layouts)
@@ -29,26 +27,22 @@ def _is_one_run(
     )
 
 
-def _plan_transfer(
-    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
-    (target, to), (source, given) = outputs[0], inputs[0]
+def _plan_transfer(plan: Plan, target: Operand, source: Operand) -> None:
+    to, given = target.layout, source.layout
     size, done = to.type.itemsize, 0
-    for read in plan.regions(source, given.offset * size, given.size * size):
-        for written in plan.regions(target, to.offset * size + done, read.size):
+    for read in plan.regions(source.slot, given.offset * size, given.size * size):
+        for written in plan.regions(target.slot, to.offset * size + done, read.size):
             plan.copy(read._replace(size=written.size), written)
             read, done = read._replace(offset=read.offset + written.size), done + written.size
 
 
-def _plan_shader(
-    op: Copy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
+def _plan_shader(plan: Plan, target: Operand, source: Operand) -> None:
     """A wide element moves as several words."""
-    shape, size = outputs[0].layout.shape, outputs[0].layout.type.itemsize
+    shape, size = target.layout.shape, target.layout.type.itemsize
     words = max(1, size // 4)
     operands = [
         Strided(slot, _BITS.get(size, INT32), offset * words, (*(s * words for s in strides), 1))
-        for slot, _, offset, strides in (x.over(shape) for x in (*outputs, *inputs))
+        for slot, _, offset, strides in (x.over(shape) for x in (target, source))
     ]
     plan_elementwise(Elementwise(COPY, integers=True), plan, (*shape, words), operands)
 
@@ -57,17 +51,11 @@ class Copy(NamedTuple):
     """From an input to an output of the same type, with broadcasting."""
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        arguments = self, plan, outputs, inputs
-        (_plan_transfer if _is_one_run(*arguments) else _plan_shader)(*arguments)
+        (target,), (source,) = outputs, inputs
+        (_plan_transfer if _is_one_run(target, source) else _plan_shader)(plan, target, source)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         outputs[0][...] = inputs[0]
-
-
-def _plan_fill(op: Fill, plan: Plan, outputs: Sequence[Operand], inputs: object) -> None:
-    for operand in outputs:
-        for region in plan.whole(operand):
-            plan.fill(region, op.value)
 
 
 class Fill(NamedTuple):
@@ -76,7 +64,9 @@ class Fill(NamedTuple):
     value: float = 0.0
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        _plan_fill(self, plan, outputs, inputs)
+        for operand in outputs:
+            for region in plan.whole(operand):
+                plan.fill(region, self.value)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: object) -> None:
         for target in outputs:

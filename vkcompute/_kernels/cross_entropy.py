@@ -22,40 +22,6 @@ if TYPE_CHECKING:
 _MOST_TURNS = 20_000
 
 
-def _plan(
-    op: CrossEntropy, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
-    logits, gradient = inputs[0].layout, inputs[2] is not None
-    operands = [absent(1) if x is None else x.over(x.layout.shape) for x in (*outputs, *inputs)]
-    rows, classes = logits.shape
-    workgroup_per_row = classes > (4096 if plan.software else 32)
-    size = max(128, plan.workgroup_size) if workgroup_per_row else plan.workgroup_size
-    with_classes = [*operands[1 - gradient : 2], operands[4]]
-    most = min(
-        size * _MOST_TURNS,
-        *(plan.capacity(x, logits.shape[-len(x.strides) :]) for x in with_classes),
-    )
-    if classes > most:
-        raise Error(f"cross_entropy takes up to {most:,} classes on this device, not {classes:,}")
-    axes = [
-        Axis(rows, (classes if gradient else 1, classes, 1, 1, 0)),
-        Axis(classes, (gradient, 1, 0, 0, 1)),
-    ]
-    for part in slices(plan, axes, operands, [x.offset for x in operands], cuttable=1):
-        groups = part.shape[0] if workgroup_per_row else -(-part.shape[0] // size)
-        constants = (
-            size,
-            gradient,
-            workgroup_per_row,
-            logits.type.code,
-            inputs[3] is not None,
-            op.smoothing > 0,
-        )
-        words = [*part.shape, *part.offsets, float_bits(op.smoothing)]
-        traffic = 16 * prod(part.shape)
-        plan.dispatch("cross-entropy", constants, part.regions, groups, words, traffic=traffic)
-
-
 class CrossEntropy(NamedTuple):
     """From (logits, labels, factors, class weights), each row's gradient times its factor.
 
@@ -66,7 +32,37 @@ class CrossEntropy(NamedTuple):
     smoothing: float = 0.0
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        _plan(self, plan, outputs, inputs)
+        logits, gradient = inputs[0].layout, inputs[2] is not None
+        operands = [absent(1) if x is None else x.over(x.layout.shape) for x in (*outputs, *inputs)]
+        rows, classes = logits.shape
+        workgroup_per_row = classes > (4096 if plan.software else 32)
+        size = max(128, plan.workgroup_size) if workgroup_per_row else plan.workgroup_size
+        with_classes = [*operands[1 - gradient : 2], operands[4]]
+        most = min(
+            size * _MOST_TURNS,
+            *(plan.capacity(x, logits.shape[-len(x.strides) :]) for x in with_classes),
+        )
+        if classes > most:
+            raise Error(
+                f"cross_entropy takes up to {most:,} classes on this device, not {classes:,}"
+            )
+        axes = [
+            Axis(rows, (classes if gradient else 1, classes, 1, 1, 0)),
+            Axis(classes, (gradient, 1, 0, 0, 1)),
+        ]
+        for part in slices(plan, axes, operands, [x.offset for x in operands], cuttable=1):
+            groups = part.shape[0] if workgroup_per_row else -(-part.shape[0] // size)
+            constants = (
+                size,
+                gradient,
+                workgroup_per_row,
+                logits.type.code,
+                inputs[3] is not None,
+                self.smoothing > 0,
+            )
+            words = [*part.shape, *part.offsets, float_bits(self.smoothing)]
+            traffic = 16 * prod(part.shape)
+            plan.dispatch("cross-entropy", constants, part.regions, groups, words, traffic=traffic)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         rows = max(1, PART_ELEMENTS // inputs[0].shape[1])

@@ -13,29 +13,6 @@ from .op import Operand, SingleUse
 from .plan import Plan, Region
 
 
-def _plan(
-    op: "UserKernel", plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
-    """Each buffer is bound at its own length, so that GLSL's length() is right."""
-    pipeline, shader, regions = op.pipeline, op.pipeline.shader, []
-    written, read = iter(outputs), iter(inputs)
-    for buffer in shader.buffers + shader.references:
-        slot, layout = next(written if buffer.written else read)
-        # Whole elements of the buffer's type, which may be words that hold narrower ones.
-        unit = 4 if buffer.scalar is None else min(4, int(buffer.scalar[1:]))
-        regions.append(Region(slot, 0, 0, -(-layout.size * layout.type.itemsize // unit) * unit))
-
-    def emit(operands: Sequence[Any]) -> Sequence[Command]:
-        spans, push = [region.of(operands) for region in regions], bytearray(op.push)
-        for reference, span in zip(shader.references, spans[len(shader.buffers) :], strict=True):
-            struct.pack_into("=Q", push, reference.binding, span.block.device_address + span.offset)
-        traffic = sum([span.size * span.block.seconds_per_byte for span in spans])
-        cost = cost_of_user_kernel(shader, op.workload, op.groups, traffic)
-        return [Dispatch(pipeline, spans, op.groups, bytes(push), cost)]
-
-    plan.emitters.append(emit)
-
-
 class UserKernel(SingleUse):
     """Its outputs are the buffers that the shader writes, and its inputs the others."""
 
@@ -49,7 +26,30 @@ class UserKernel(SingleUse):
         )
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        _plan(self, plan, outputs, inputs)
+        """Each buffer is bound at its own length, so that GLSL's length() is right."""
+        pipeline, shader, regions = self.pipeline, self.pipeline.shader, []
+        written, read = iter(outputs), iter(inputs)
+        for buffer in shader.buffers + shader.references:
+            slot, layout = next(written if buffer.written else read)
+            # Whole elements of the buffer's type, which may be words that hold narrower ones.
+            unit = 4 if buffer.scalar is None else min(4, int(buffer.scalar[1:]))
+            regions.append(
+                Region(slot, 0, 0, -(-layout.size * layout.type.itemsize // unit) * unit)
+            )
+
+        def emit(operands: Sequence[Any]) -> Sequence[Command]:
+            spans, push = [region.of(operands) for region in regions], bytearray(self.push)
+            for reference, span in zip(
+                shader.references, spans[len(shader.buffers) :], strict=True
+            ):
+                struct.pack_into(
+                    "=Q", push, reference.binding, span.block.device_address + span.offset
+                )
+            traffic = sum([span.size * span.block.seconds_per_byte for span in spans])
+            cost = cost_of_user_kernel(shader, self.workload, self.groups, traffic)
+            return [Dispatch(pipeline, spans, self.groups, bytes(push), cost)]
+
+        plan.emitters.append(emit)
 
     def on_cpu(self, outputs: object, inputs: object) -> None:
         raise Error("a GLSL kernel needs a Vulkan device")

@@ -184,7 +184,7 @@ class Parameters:
         gradients = self._gradients(given)
         present = [gradient is not None for gradient in gradients]
         if False not in present:
-            return self.entries[:], gradients  # A plan keeps the list, and this one may grow.
+            return self.entries[:], gradients  # A prepared step keeps it, and this list may grow.
         return list(compress(self.entries, present)), list(compress(gradients, present))
 
     def _gradients(self, given: Gradients | None) -> list[Any]:

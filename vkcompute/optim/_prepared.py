@@ -180,7 +180,7 @@ class PreparedStep:
                 entry.arrays, entry.clock = own, clock
 
     def has_its_clocks(self) -> bool:
-        """Whether it is still good, after other plans for the same parameters."""
+        """Whether it is still good, after other steps were prepared for the same parameters."""
         return [entry.clock for entry in self._entries] == self._clocks
 
     def next_rows(
