@@ -16,9 +16,8 @@ import torch
 from helpers import ROOT, assert_close, run, run_python
 from references import NAMES, NEWER
 
-import vkcompute as vkc
 import vkcompute.torch as ours
-from vkcompute.torch import _optimizer, _ranks, _shards
+from vkcompute.torch import _optimizer, _shards
 
 
 def network():
@@ -261,23 +260,6 @@ def test_what_cannot_be_shared_is_refused():
         ours.Adam(table.named_parameters(), device="cpu").step()
     with pytest.raises(ValueError, match="differentiable"):
         ours.Adam(table.parameters(), differentiable=True)
-
-
-def test_ranks_take_the_best_devices_in_turn(monkeypatch):
-    kinds = ["integrated", "discrete", "software", "discrete"]
-    found = [vkc.DeviceInfo(index, "", kind, 0, "") for index, kind in enumerate(kinds)]
-    monkeypatch.setattr(_ranks, "devices", lambda: found)
-    for rank, index in enumerate([1, 3, 1]):
-        monkeypatch.setenv("LOCAL_RANK", str(rank))
-        assert _ranks.device_of_this_rank().index == index
-
-
-def test_one_gpu_under_two_drivers_counts_once(monkeypatch):
-    found = [vkc.DeviceInfo(i, "", "discrete", 0, "", uuid) for i, uuid in enumerate("aabb")]
-    monkeypatch.setattr(_ranks, "devices", lambda: found)
-    for rank, index in enumerate([0, 2, 0]):
-        monkeypatch.setenv("LOCAL_RANK", str(rank))
-        assert _ranks.device_of_this_rank().index == index
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from ..optim._options import NOT_FOR_GROUPS
 from . import _distributed_checkpoint
 from ._compiling import untraced
 from ._copies import continue_iterators
-from ._ranks import device_of_this_rank
 from ._shards import enclosing_shards
 from ._state import State
 from ._tensors import as_tensors
@@ -44,8 +43,6 @@ class Optimizer(torch.optim.Optimizer):
         options = {name: value for name, value in options.items() if name not in _IGNORED}
         if isinstance(options.get("device"), torch.device):
             options["device"] = str(options["device"])
-        if options.get("device") is None and options.get("use_gpu", True):
-            options["device"] = device_of_this_rank()
         super().__init__(params, {})  # It checks the parameters, and puts them in groups.
         self._drop_device_keys()
         self._core: optim.Optimizer = self._core_class(self.param_groups, *args, **options)
