@@ -248,6 +248,13 @@ def test_a_continuation_keeps_its_space_and_an_answer_ends_with_its_turn(
     assert tiny.theirs(tmp_path).generation_config.eos_token_id == [2, 1]
 
 
+def test_the_environment_replaces_the_default_device(gpu, tmp_path_factory, monkeypatch):
+    folder = tiny.shared(tmp_path_factory, "gpt2")
+    monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
+    assert lm.load(folder)[0].compute.device == "cpu"
+    assert lm.load(folder, gpu.device)[0].compute.device == gpu.device
+
+
 def test_sampling_follows_the_temperature_top_p_and_the_seed(tmp_path_factory):
     logits, rng = np.log(np.float32([0.1, 0.5, 0.1, 0.3])) / 2, np.random.default_rng(0)
     drawn = [lm._generation._sample(logits, 0.5, 0.75, rng) for _ in range(2000)]

@@ -16,7 +16,7 @@ from ._gpt2 import GPT2
 from ._layers import replace
 from ._llama import Llama
 from ._lora import target_layers
-from ._model import CausalLM, require_setting
+from ._model import CausalLM, compute_for, require_setting
 
 # By model_type: our class, and the names of transformers' classes whose weights it takes.
 _FAMILIES: dict[str, tuple[Any, list[str]]] = {
@@ -138,7 +138,7 @@ def _check_tied(parameter: Parameter, values: Any) -> None:
 
 def load(
     name_or_folder: Location,
-    device: str | DeviceInfo | Compute = "auto",
+    device: str | DeviceInfo | Compute | None = None,
     quantize: str | None = None,
     adapter: Location | None = None,
 ) -> tuple[CausalLM, Any]:
@@ -149,7 +149,7 @@ def load(
     """
     if quantize not in (None, "nf4"):
         raise ValueError(f'quantize must be None or "nf4", not {quantize!r}')
-    compute = device if isinstance(device, Compute) else Compute(device)
+    compute = compute_for(device)
     model = outline(name_or_folder)
     tokenizer, lora = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
     fill(model, compute, quantize)

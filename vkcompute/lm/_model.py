@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from .. import Array, Compute, Parameter, nn, ops
+from .. import Array, Compute, DeviceInfo, Parameter, nn, ops
 from ._errors import InputError
 from ._layers import Embedding, Linear
 
@@ -58,6 +59,13 @@ def split_heads(x: Array, head_size: int) -> Array:
     return x.reshape(*x.shape[:2], -1, head_size)
 
 
+def compute_for(device: str | DeviceInfo | Compute | None) -> Compute:
+    """None stands for VKCOMPUTE_DEVICE, or else "auto", as it does for optimizers."""
+    if isinstance(device, Compute):
+        return device
+    return Compute(device or os.environ.get("VKCOMPUTE_DEVICE", "").strip() or "auto")
+
+
 def require_setting(name: str, value: object, *implemented: object) -> None:
     if value not in implemented:
         raise InputError(
@@ -102,7 +110,7 @@ class CausalLM(nn.Module):
         return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
     def to(self, device: Any) -> Self:
-        compute = device if isinstance(device, Compute) else Compute(device or "auto")
+        compute = compute_for(device)
         super().to(compute).compute = compute
         return self
 
