@@ -1,4 +1,7 @@
-"""Fit a damped wave, with gradients from the `autograd` package."""
+"""Fit a damped wave, with gradients from the `autograd` package.
+
+It needs: pip install . autograd
+"""
 
 import autograd.numpy as np
 from autograd import grad

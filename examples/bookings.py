@@ -1,7 +1,7 @@
 """Teach SmolLM2 to turn requests for a table into JSON, and score it on requests it has not seen.
 
 It makes up the data, runs `vkcompute finetune`, and counts the exactly right answers before and
-after. It needs: pip install "vkcompute[lm]". Other arguments go to `vkcompute finetune`.
+after. It needs: pip install ".[lm]". Other arguments go to `vkcompute finetune`.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 Stop it with Ctrl-C and run it again: it resumes exactly. By default the text is the manual that
 comes with Python.
+It needs: pip install ".[demo]"
 """
 
 import argparse

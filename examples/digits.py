@@ -2,6 +2,7 @@
 
 Each step is one replay: a batch goes up, and its loss comes down. The data is the UCI set of
 E. Alpaydin and C. Kaynak, as shipped with scikit-learn.
+It needs: pip install ".[demo]"
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Fine-tune a language model with Hugging Face's Trainer, beside torch's AdamW.
 
 Our runs stop halfway and resume from a checkpoint. The text is the manual that comes with Python.
-It needs: pip install "vkcompute[fast,torch]" transformers accelerate
+It needs: pip install ".[fast,torch]" transformers accelerate
 """
 
 import argparse

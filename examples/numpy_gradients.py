@@ -3,6 +3,7 @@
 NumPy computes the gradients, and vkcompute's Adam updates the weights: as an optimizer, or with
 --direct through `adam_update`. The data is the UCI set of E. Alpaydin and C. Kaynak, as shipped
 with scikit-learn.
+It needs: pip install ".[demo]"
 """
 
 import argparse

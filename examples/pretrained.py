@@ -2,7 +2,7 @@
 
 "images" teaches ResNet-50 to read handwritten digits: the UCI set of E. Alpaydin and C. Kaynak, as
 shipped with scikit-learn. "text" teaches MiniLM which of Python's packages a docstring comes from.
-It needs: pip install "vkcompute[demo,torch]" transformers
+It needs: pip install ".[demo,torch]" transformers
 """
 
 import argparse

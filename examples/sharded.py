@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 2 examples/sharded.py
 
 Run with plain python, it gives the same weights. Halfway, it resumes from a checkpoint.
+It needs: pip install ".[torch]"
 """
 
 import argparse
