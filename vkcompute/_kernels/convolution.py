@@ -93,10 +93,7 @@ def _fold(
     """The images' gradient by col2im: each tap gets its own, and each pixel adds those up."""
     groups, channels, taps = filters.layout.shape[0], result.layout.shape[1], windows.taps
     all_pieces = _pieces(plan, result, g, windows, channels * taps)
-    if (
-        len(all_pieces) > 1
-        and part(g, all_pieces[0].results).layout.shape[2:] != g.layout.shape[2:]
-    ):
+    if part(g, all_pieces[0].results).layout.shape[2:] != g.layout.shape[2:]:
         (Copy() if total else Fill()).plan(plan, [result], [total])
         total = result  # The pieces share pixels, so each adds its own.
     for piece in all_pieces:
@@ -105,10 +102,8 @@ def _fold(
         of_taps = grid.allocate(plan, channels * taps, FLOAT32, "taps")
         right = grouped(grid.gathered(plan, own), groups, 0)
         Matmul().plan(plan, [grouped(of_taps, groups, 0)], [_transposed(filters), right])
-        source, so_far = (
-            grouped(grid.as_images(of_taps), channels, 1),
-            total and part(total, piece.pixels),
-        )
+        source = grouped(grid.as_images(of_taps), channels, 1)
+        so_far = total and part(total, piece.pixels)
         sweep = Sweep(FOLD, piece.windows, tap_stride=grid.length)
         sweep.backward(plan, part(result, piece.pixels), source, None, so_far)
 

@@ -124,7 +124,9 @@ def batch_norm(
     ) -> Any:
         total = g.sum((0, 2), keepdims=True)
         along = apply(DIFFERENCE_TIMES, x, mean, g, over=(0, 2)) * factor
-        if training:
+        if not wanted[0]:
+            part = None
+        elif training:
             slope = apply(MULTIPLY, along * factor, scale, scale=-1 / size)
             shift = apply(MULTIPLY, total, scale, scale=-1 / size) - mean * slope
             part = apply(MULTIPLY_ADD, x, slope, shift)
