@@ -7,6 +7,7 @@ It needs: pip install ".[demo,torch]" transformers
 
 import argparse
 import ast
+import os
 import sysconfig
 from pathlib import Path
 
@@ -72,7 +73,7 @@ def fine_tune(original, data, rate, device=None, epochs=2):
     rows = rows[: len(rows) // BATCH * BATCH]
     print(f"Held-out accuracy before: {accuracy(original, held_out):.1%}")
 
-    gpu = vkc.Compute(device or "auto")
+    gpu = vkc.Compute(device or os.environ.get("VKCOMPUTE_DEVICE") or "auto")
     model = convert(original, gpu).train()
     schedule = optim.schedules.cosine(rate, epochs * len(rows) // BATCH)
     optimizer = optim.AdamW(model.parameters(), lr=schedule, max_grad_norm=1.0)

@@ -22,11 +22,17 @@ import vkcompute as vkc
 from vkcompute import nn, optim
 from vkcompute._cli.main import main
 from vkcompute.lm._training import Trainer
-from vkcompute.torch import DataParallel
+from vkcompute.torch import DataParallel, convert
 
 RANK, gpu = int(os.environ["RANK"]), vkc.Compute()
 FATES = dict(stopped=lambda: signal.raise_signal(signal.SIGINT), killed=lambda: os._exit(9))
 CHECKS = []
+ONLY_COPY = [
+    "a_bucket_takes_one_transfer_each_way",
+    "many_small_gradients_may_move_and_buffers_may_be_shared",
+    "gradients_of_any_form_and_size_are_averaged",
+    "models_that_differ_are_refused_by_all_and_left_alone",
+]
 check = CHECKS.append
 
 
@@ -52,6 +58,20 @@ def the_example_in_the_docs():
     (example,) = re.findall(r"```python(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
     nn.manual_seed(RANK)
     exec(example, {})
+
+
+@check
+def a_converted_model_ends_the_same_on_both():
+    torch.manual_seed(RANK)
+    model = convert(torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)), gpu)
+    parallel, before = DataParallel(model), bits(model)
+    gpu.capture(lambda x: (model(x) ** 3).sum().backward())(torch.randn(4, 3))
+    parallel.average_gradients()
+    optim.SGD(model.parameters(), 0.1).step()
+    first, second = from_both(bits(model))
+    assert first == second and all(
+        first[name] != before[name] for name in first if name != "0.bias"
+    )
 
 
 class Network:
@@ -283,8 +303,9 @@ def run_command(arguments, fate=None, at_step=None):
 
 if __name__ == "__main__":
     for run_check in CHECKS:
+        before = gpu.stats().dispatches
         run_check()
-        assert gpu.stats().dispatches > 0
+        assert gpu.stats().dispatches > before or run_check.__name__ in ONLY_COPY, run_check
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun might end it before it reports.
     for name, by_rank in json.loads(sys.argv[1]).items():
         path = Path(f"{name}-{RANK}.log")

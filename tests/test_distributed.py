@@ -134,7 +134,6 @@ def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
         assert_same_run(tmp_path / out, tmp_path / "one")
 
     of_two = load_file("model.safetensors")  # by the example in the docs
-    monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
     nn.manual_seed(0)
     exec(re.search(r"```python(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)[1], {})
     for name, of_one in load_file("model.safetensors").items():

@@ -35,7 +35,7 @@ else:
 for _old, _class in dict(_backend=Stats, _errors=Error, _parameter=Parameter).items():
     sys.modules[f"{__name__}.{_old}"] = sys.modules[_class.__module__]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Array",

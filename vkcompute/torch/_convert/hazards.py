@@ -50,7 +50,7 @@ def problems_of_weights(root: torch.nn.Module) -> Iterator[tuple[str, str]]:
         module, _, name = path.rpartition(".")
         if parameter.numel() and (first := first_at.setdefault(parameter.data_ptr(), path)) != path:
             yield f"the memory of {first} for another Parameter, {name}", module
-        registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
+        registers: Any = parameter.register_hook, parameter.register_post_accumulate_grad_hook
         for register in registers if parameter.requires_grad else ():
             with register(lambda _: None) as handle:  # Only a hook's handle leads to the others.
                 if len(handle.hooks_dict_ref()) > 1:

@@ -233,7 +233,7 @@ def _placed(name: str, tensor: torch.Tensor, compute: Compute) -> Array | Parame
     return Parameter(array, requires_grad=tensor.requires_grad) if is_parameter else array
 
 
-def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute = "auto") -> Module:
+def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None = None) -> Module:
     """An `nn.Module` on the device that computes as the torch module does, with copied weights.
 
     It has the same names, and starts in the same mode. The first call traces the forward pass, and
