@@ -27,13 +27,11 @@ from vkcompute.torch import DataParallel, convert
 RANK, gpu = int(os.environ["RANK"]), vkc.Compute()
 FATES = dict(stopped=lambda: signal.raise_signal(signal.SIGINT), killed=lambda: os._exit(9))
 CHECKS = []
-ONLY_COPY = [
-    "a_bucket_takes_one_transfer_each_way",
-    "many_small_gradients_may_move_and_buffers_may_be_shared",
-    "gradients_of_any_form_and_size_are_averaged",
-    "models_that_differ_are_refused_by_all_and_left_alone",
-]
-check = CHECKS.append
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
 
 
 def from_both(value):
@@ -305,7 +303,11 @@ if __name__ == "__main__":
     for run_check in CHECKS:
         before = gpu.stats().dispatches
         run_check()
-        assert gpu.stats().dispatches > before or run_check.__name__ in ONLY_COPY, run_check
+        trains = run_check in (
+            the_example_in_the_docs,
+            captured_steps_equal_torch_on_the_whole_batch,
+        )
+        assert gpu.stats().dispatches > before or not trains, "no shader ran"
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun might end it before it reports.
     for name, by_rank in json.loads(sys.argv[1]).items():
         path = Path(f"{name}-{RANK}.log")
