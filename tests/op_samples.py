@@ -22,7 +22,7 @@ with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
 AGREES, REFUSED, NOT_EXPORTED, WRONG = "agree", "refused", "refused by torch.export", "WRONG"
 # Their values are random or undefined, so there is nothing to compare.
 UNPREDICTABLE = """rand dropout empty bernoulli multinomial normal uniform cauchy exponential
-    geometric rrelu fractional resize multi_head""".split()  # noqa: SIM905
+    geometric rrelu fractional resize""".split()  # noqa: SIM905
 OPERATIONS = {
     op.full_name: op
     for op in op_db
@@ -72,6 +72,7 @@ def samples_of(name, dtype=torch.float32, most=None):
     torch.manual_seed(0)
     has_gradient = op.supports_autograd and dtype.is_floating_point
     found = [*op.sample_inputs("cpu", dtype, requires_grad=has_gradient)]
+    found = [sample for sample in found if not sample.kwargs.get("dropout_p")]
     spread = islice(found[::-1], 0, None, -(-len(found) // (most or len(found) or 1)) or 1)
     return [Sample(op, sample) for sample in spread]
 

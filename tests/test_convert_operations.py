@@ -34,6 +34,11 @@ class Rounding(torch.nn.Module):
         return x.floor(), x.round(), torch.nn.functional.softplus(x), x % 1.5, n // -3, n % 4
 
 
+class Norms(torch.nn.Module):
+    def forward(self, x):
+        return x.norm(0.5) + x.norm(-1) + x.norm(3)
+
+
 class Noise(torch.nn.Module):
     def forward(self, x):
         return torch.rand_like(x), torch.randn_like(x), torch.bernoulli(x)
@@ -43,6 +48,12 @@ def test_rounding_and_integer_division_agree(maths):
     x, n = torch.arange(-24, 24) / 4, torch.arange(-24, 24)
     for ours, theirs in zip(convert(Rounding(), maths)(x, n), Rounding()(x, n), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-5)
+
+
+def test_the_gradient_of_a_norm_at_zero_is_zero(maths):
+    x = maths.array(np.zeros(3, np.float32), requires_grad=True)
+    convert(Norms(), maths)(x).backward()
+    assert x.grad.tolist() == [0, 0, 0]
 
 
 def test_random_numbers_have_their_distributions_and_are_new_at_each_replay(maths):

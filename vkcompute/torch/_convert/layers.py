@@ -12,6 +12,7 @@ from ..._array.autograd import record, wants_gradient
 from ..._array.modes import no_grad
 from ..._array.operands import converted, filled, is_integer
 from ..._array.sparse import take_sparsely
+from ..._base.tensor import broadcast_shape
 from ...nn import _channel_norms, _convolution, _pooling
 from ...nn._normalizing import normalized
 from ...nn._random import dropout_factors, dropout_key
@@ -255,4 +256,7 @@ def mse_loss(x: Array, target: Array, reduction: int = 1) -> Array:
 
 def attention(q: Array, k: Array, v: Array, *args: Any, **options: Any) -> Array:
     """torch has checked the heads, so `enable_gqa` can stay on."""
+    if not q.ndim == k.ndim == v.ndim:
+        batch = broadcast_shape(*(x.shape[:-2] for x in (q, k, v)))
+        q, k, v = (ops.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
     return nn.scaled_dot_product_attention(q, k, v, *args, **options | {"enable_gqa": True})

@@ -98,4 +98,7 @@ def vector_norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = Fals
         return (amax if ord > 0 else amin)(abs(x), dim, keepdim)
     if ord in (0, 1):
         return sum(abs(x) if ord else abs(sign(x)), dim, keepdim)
-    return _root(sum(x**2 if ord == 2 else abs(x) ** ord, dim, keepdim), ord)
+    if ord == 2:
+        return _root(sum(x**2, dim, keepdim))
+    powers = ops.where(x == 0, 0.0 if ord > 0 else inf, ops.where(x == 0, 1.0, abs(x)) ** ord)
+    return _root(sum(powers, dim, keepdim), ord)
