@@ -22,7 +22,7 @@ with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
 AGREES, REFUSED, NOT_EXPORTED, WRONG = "agree", "refused", "refused by torch.export", "WRONG"
 # Their values are random or undefined, so there is nothing to compare.
 UNPREDICTABLE = """rand dropout empty bernoulli multinomial normal uniform cauchy exponential
-    geometric rrelu fractional resize""".split()  # noqa: SIM905
+    geometric rrelu fractional resize multi_head""".split()  # noqa: SIM905
 OPERATIONS = {
     op.full_name: op
     for op in op_db

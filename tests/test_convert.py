@@ -258,7 +258,7 @@ def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
         "random numbers from Python": lambda _, x: x * random.random(),
         "random numbers": lambda self, x: x * self.generator.random(),
         "state in a tensor": lambda _, x: x * count.add_(1),
-        "product of integers": lambda _, x: x * (x.long() @ x.long().T).sum(),
+        "on integers": lambda _, x: x * (x.long() @ x.long().T).sum(),
         "grad": lambda _, x: torch.autograd.grad(x.sum(), x)[0],
         "freezing": lambda _, x: (norm.requires_grad_(False), x)[1],
         "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],

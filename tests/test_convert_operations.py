@@ -24,6 +24,7 @@ def test_samples_of_op_db_agree(on_gpu):
     names = FLOATS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
     samples = [x for name in names for x in samples_of(name, most=2)]
     samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
+    samples += samples_of("scatter_add", torch.bool, most=3)
     found = [*outcomes(samples, on_gpu)]
     assert [(x.description, error) for x, kind, error in found if kind == WRONG] == []
     assert sum(error is None for *_, error in found) > 0.9 * len(samples) > 50

@@ -110,14 +110,14 @@ def constant_pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
     return slice_of(padded, [slice(max(0, -a), b if b < 0 else None) for a, b in pairs])
 
 
-def _copy_of(x: Array) -> Array:
-    return record(converted(x, result_type(x)), (x, unchanged))
+def _copy_of(x: Array, to_hold: Array) -> Array:
+    return record(converted(x, result_type(x, to_hold)), (x, unchanged))
 
 
 def slice_scatter(
     x: Array, values: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Array:
-    result = _copy_of(x)
+    result = _copy_of(x, values)
     result[(*[slice(None)] * _axis(x, dim), slice(start, end, step))] = values
     return result
 
@@ -169,7 +169,7 @@ def scatter_along(x: Array, axis: int, index: Array, values: Any, adds: bool = F
     written = _scattered(part, axis, checked_positions(x, index, axis), values, adds)
     if part.shape == x.shape:
         return written
-    result = _copy_of(x)
+    result = _copy_of(x, written)
     result[tuple(map(slice, part.shape))] = written
     return result
 

@@ -157,6 +157,8 @@ class Program:
                 values[node] = (
                     self._tensors[node] if node in self._tensors else target(*args, **kwargs)
                 )
+                if str(target).startswith("aten.empty"):  # What it holds might not fit int32.
+                    values[node].zero_()
         return {node: _uploaded(backend, values[node]) for node in self._uploads}
 
     def run(self, backend: Backend, state: Mapping[str, Array], inputs: Sequence[Array]) -> Any:

@@ -198,6 +198,17 @@ TABLE = {
     for names, function in _ROWS.items()
     for name in names.split()
 }
+_ONLY_FOR_FLOATS = (
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "conv",
+    "max_pool",
+    "avg_pool",
+)
 
 
 def _writes_one_value_under_a_mask(x: Any, indices: Any, values: Any, *_: object) -> bool:
@@ -221,8 +232,8 @@ def unsupported(node: Node) -> str | None:
     if name == "aten.embedding.default" and any(args[3:4]):
         return "scale_grad_by_freq"
     is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point()
-    if is_integer and TABLE.get(name) in (layers.linear, layers.matmul, layers.addmm):
-        return "a matrix product of integers"
+    if is_integer and name.partition(".")[2].startswith(_ONLY_FOR_FLOATS):
+        return f"{name.removesuffix('.default')} on integers"
     if (
         is_integer
         and TABLE.get(name) is each.pow
