@@ -264,6 +264,7 @@ def test_outer_variables_are_seen(gpu, monkeypatch):
     assert (results, len(traces)) == ([1, 2, 6, 30, 31, 31], 5)
 
 
+@pytest.mark.slow
 def test_python_that_has_to_run_every_time_does_so_with_a_warning(gpu, caplog):
     class Counting(nn.Module):
         calls = 0

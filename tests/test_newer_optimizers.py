@@ -204,6 +204,7 @@ def test_all_options_together(maths, name, resident):
     with_all_options(maths, maths.array if resident else np.asfortranarray, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["LAMB", "Adafactor"])
 def test_all_options_in_the_compiled_loops(name):
     with_all_options(vkc.Compute("cpu"), np.copy, name)

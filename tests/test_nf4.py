@@ -39,6 +39,7 @@ def layer_agrees(compute, rows, inputs, outputs):
     agrees(compute, ours, theirs, *given)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(st.lists(st.integers(1, 9), max_size=2), st.integers(1, 150), st.integers(1, 70))
 def test_values_and_gradients_of_any_shape(anywhere, rows, inputs, outputs):

@@ -46,7 +46,7 @@ GPUS = [
     pytest.param(NVK, "162", id="nvidia-turing", marks=pytest.mark.slow),
     pytest.param(NVK, "172", id="nvidia-ampere"),
     pytest.param(HONEYKRISP, None, id="apple-m1"),
-    pytest.param(TURNIP, "630", id="adreno-630"),
+    pytest.param(TURNIP, "630", id="adreno-630", marks=pytest.mark.slow),
 ]
 
 

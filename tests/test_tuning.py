@@ -41,6 +41,7 @@ def kernels(monkeypatch):
     return used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("choice", RANGES, ids=lambda choice: choice.name)
 def test_every_candidate_for_products(narrowed, description, monkeypatch, kernels, device, choice):
