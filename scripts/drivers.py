@@ -27,7 +27,8 @@ FEW = """arrays barriers direct_calls kernels matmul.py::test_a_nan_spoils_only_
 # Parts of names, for what Windows can get wrong: integers, files, signals and threads.
 WINDOWS = """test_selftest test_arrays test_capture test_promises test_saving 32_bits own_handler
     four_threads number_of_threads concurrent_writers core_calls README test_files"""
-LONG = "resuming_is_exact or a_run_moves"  # They compile a loop for every optimizer.
+# They compile a loop for every optimizer.
+LONG = "resuming_is_exact or a_run_moves or a_config_is_json"
 
 
 def tests(names):

@@ -45,7 +45,7 @@ GPUS = [
     pytest.param(RADV, "gfx1201", id="amd-rdna4"),
     pytest.param(NVK, "162", id="nvidia-turing", marks=pytest.mark.slow),
     pytest.param(NVK, "172", id="nvidia-ampere"),
-    pytest.param(HONEYKRISP, None, id="apple-m1"),
+    pytest.param(HONEYKRISP, None, id="apple-m1", marks=pytest.mark.slow),
     pytest.param(TURNIP, "630", id="adreno-630", marks=pytest.mark.slow),
 ]
 
