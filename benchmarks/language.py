@@ -142,6 +142,22 @@ def show_memory(gpu, source, quantize, length=1024):
     )
 
 
+def show_agreement(gpu, source, length=64):
+    model, tokenizer = lm.load(source, gpu)
+    tokens = np.array([tokenizer(topics["specialnames"][:2000]).input_ids[:length]])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    logits = theirs(torch.from_numpy(tokens)).logits.detach().numpy()
+    print(f"The logits differ by at most {np.abs(model(tokens).numpy() - logits).max():.1e}.")
+    with tempfile.TemporaryDirectory() as adapter:
+        data = source, adapter, tokens, False
+        steps = our_step(gpu.device, *data), torch_step("cpu", *data)
+    own, peers = np.array([[step()() for _ in range(10)] for step in steps])
+    print(
+        f"Over ten LoRA steps the loss goes from {own[0]:.3f} to {own[-1]:.3f}, and differs from "
+        f"peft's by at most {np.abs(own - peers).max():.1e}."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -149,9 +165,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--length", type=int, default=256, help="of the timed step")
     parser.add_argument("--memory", action="store_true", help="instead of the time")
+    parser.add_argument("--agreement", action="store_true", help="with transformers and peft")
     arguments = parser.parse_args()
     gpu, source = vkc.Compute(arguments.device), arguments.model
     print(gpu.name)
+    if arguments.agreement:
+        show_agreement(gpu, source)
+        return
     if arguments.memory:
         for quantize in (None, "nf4"):
             show_memory(gpu, source, quantize)

@@ -140,6 +140,13 @@ def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
         assert_close(of_two[name], of_one, 1e-3)
 
 
+@pytest.mark.slow
+def test_torchrun_starts_the_command_with_no_further_flag(finetune, tmp_path):
+    assert "over 2 ranks" in torchrun("-m", "vkcompute", *finetune("two"), cwd=tmp_path).stdout
+    assert main(finetune("one")) == 0
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
 def test_several_ranks_without_torch_are_told_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(sys.modules, "vkcompute.torch")

@@ -1,6 +1,6 @@
 """torch's layers and losses, with its arguments, on the kernels of `nn`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..._array.operands import converted, filled, is_integer
 from ..._array.sparse import take_sparsely
 from ..._base.tensor import broadcast_shape
 from ...nn import _channel_norms, _convolution, _pooling
+from ...nn._images import per_axis
 from ...nn._normalizing import normalized
 from ...nn._random import dropout_factors, dropout_key
 from .elementwise import times
@@ -94,25 +95,16 @@ def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *sett
     return batch_norm_in_place(x, weight, bias, converted(mean), converted(variance), *settings)
 
 
-def _per_axis(sizes: Any, axes: int = 2) -> Any:
-    """One size stands for all axes."""
-    return sizes if isinstance(sizes, str) else [*sizes] * (axes // len(sizes))
-
-
-def convolution(axes: int) -> Callable[..., Array]:
-    def convolve(
-        x: Array,
-        weight: Array,
-        bias: Array | None = None,
-        stride: Sizes = (1,),
-        padding: Sizes | str = (0,),
-        dilation: Sizes = (1,),
-        groups: int = 1,
-    ) -> Array:
-        sizes = [_per_axis(own, axes) for own in (stride, padding, dilation)]
-        return _convolution.convolution(x, weight, bias, sizes[0], sizes[1], sizes[2], groups)
-
-    return convolve
+def convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes | str = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Array:
+    return _convolution.convolution(x, weight, bias, stride, padding, dilation, groups)
 
 
 def transposed_convolution(
@@ -129,7 +121,8 @@ def transposed_convolution(
     inputs, outputs, *kernel = weight.shape
     axes = len(kernel)
     stride, padding, extra, dilation = (
-        _per_axis(own, axes) for own in (stride, padding, output_padding, dilation)
+        per_axis("a size", own, axes, least=0)
+        for own in (stride, padding, output_padding, dilation)
     )
     lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[-axes:], stride, strict=True)]
     spread = filled(backend_of(x), (*x.shape[:-axes], *lengths), 0.0)
@@ -138,9 +131,7 @@ def transposed_convolution(
     pad = [n for i in reversed(range(axes)) for n in (margins[i], margins[i] + extra[i])]
     grouped = flip(weight, range(2, 2 + axes)).reshape(groups, inputs // groups, outputs, *kernel)
     mirrored = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
-    return convolution(axes)(
-        constant_pad(spread, pad), mirrored, bias, (1,), (0,), dilation, groups
-    )
+    return convolution(constant_pad(spread, pad), mirrored, bias, (1,), (0,), dilation, groups)
 
 
 def max_pool2d(
@@ -151,22 +142,13 @@ def max_pool2d(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Array:
-    kernel, stride, padding, dilation = map(
-        _per_axis, (kernel, stride or kernel, padding, dilation)
-    )
-    return _pooling.max_pool(x, kernel, stride, padding, dilation, ceil_mode)
+    return _pooling.max_pool(x, kernel, stride or kernel, padding, dilation, ceil_mode)
 
 
-def max_pool1d(
-    x: Array,
-    kernel: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = (0,),
-    dilation: Sizes = (1,),
-    ceil_mode: bool = False,
-) -> Array:
-    sizes = (1, *kernel), (1, *(stride or kernel)), (0, *padding), (1, *dilation)
-    return max_pool2d(x[..., None, :], *sizes, ceil_mode).squeeze(-2)
+def max_pool1d(x: Array, *settings: Any) -> Array:
+    """As an image of one row. The settings are those of `max_pool2d`."""
+    sizes: list[Any] = [own and (n, *own) for n, own in zip((1, 1, 0, 1), settings, strict=False)]
+    return max_pool2d(x[..., None, :], *sizes, *settings[4:]).squeeze(-2)
 
 
 def _largest_in_bins(x: Array, bins: int) -> tuple[Array, Array]:
@@ -196,9 +178,8 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    kernel, stride, padding = map(_per_axis, (kernel, stride or kernel, padding))
     options = ceil_mode, count_include_pad, divisor_override
-    return _pooling.average_pool(x, kernel, stride, padding, *options)
+    return _pooling.average_pool(x, kernel, stride or kernel, padding, *options)
 
 
 def _reduced(losses: Array, reduction: int) -> Array:

@@ -32,6 +32,7 @@ _SIZES = ("aten.sym_size.int", "aten.sym_numel.default")
 class _Step(NamedTuple):
     node: Node
     function: Callable[..., Any]
+    arguments: Any  # args and kwargs, with nodes for values
     last_uses: list[Node]
 
 
@@ -71,7 +72,6 @@ def _function_for(node: Node) -> Callable[..., Any]:
         function = autocast(enabled=False)(function)
 
     def call(backend: Backend, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {key: x for key, x in kwargs.items() if key not in _IGNORED}
         if makes_arrays:
             kwargs["backend"] = backend
         elif casts_first and dtype is not None:
@@ -141,7 +141,9 @@ class Program:
         for node in reversed(computed):
             last_uses = [x for x in node.all_input_nodes if x not in later]
             later.update(last_uses)
-            self._steps.insert(0, _Step(node, _function_for(node), last_uses))
+            kwargs = {key: x for key, x in node.kwargs.items() if key not in _IGNORED}
+            self._steps.append(_Step(node, _function_for(node), (node.args, kwargs), last_uses))
+        self._steps.reverse()
         self._uploads = [node for node in self._constant_nodes if node in later]
         self._constants_for = lru_cache(_SHAPES_KEPT)(self._constants)
 
@@ -171,8 +173,8 @@ class Program:
         values.update(zip(self._inputs, inputs, strict=True))
         taken = {tensor_of(x).storage for x in values.values() if isinstance(x, Array)}
         find = values.__getitem__
-        for node, function, last_uses in self._steps:
-            args, kwargs = map_arg((node.args, node.kwargs), find)
+        for node, function, arguments, last_uses in self._steps:
+            args, kwargs = map_arg(arguments, find)
             values[node] = function(backend, *args, **kwargs)
             del args, kwargs
             for used in last_uses:

@@ -41,8 +41,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit.no_stats": lambda *args: layers.batch_norm_in_place(
         *args[:3], None, None, *args[3:]
     ),
-    "conv1d conv1d.padding": layers.convolution(1),
-    "conv2d conv2d.padding": layers.convolution(2),
+    "conv1d conv1d.padding conv2d conv2d.padding": layers.convolution,
     "conv_transpose1d conv_transpose2d.input": layers.transposed_convolution,
     "max_pool1d": layers.max_pool1d,
     "max_pool2d": layers.max_pool2d,
@@ -245,7 +244,11 @@ def unsupported(node: Node) -> str | None:
     if node.target is operator.getitem and args[1] in (1, 2) and "batch_norm" in str(node.args[0]):
         return "the statistics that batch_norm keeps for its gradient"
     # What has no namespace is Python's arithmetic on sizes, or one of our fusions.
-    if name in (*TABLE, "aten._assert_scalar.default") or not hasattr(node.target, "namespace"):
+    if (
+        name in TABLE
+        or name == "aten._assert_scalar.default"
+        or not hasattr(node.target, "namespace")
+    ):
         return None
     what = f"the operation {name.removesuffix('.default')}"
     called = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2]
