@@ -6,7 +6,7 @@ from importlib import import_module
 
 from vkcompute.optim._options import Options
 
-MODULES = ["", ".optim", ".optim.schedules", ".learning", ".ops", ".nn", ".torch", ".thinc"]
+MODULES = ["", ".optim", ".optim.schedules", ".learning", ".ops", ".nn", ".lm", ".torch", ".thinc"]
 
 
 def _is_ours(owner):
