@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -24,6 +25,7 @@ import vkcompute as vkc
 from vkcompute import nn, optim
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "69a1db5"
 DISTILGPT2 = transformer.Size(layers=6, width=768, heads=12, batch=1, length=128, vocabulary=50257)
 
 
@@ -95,7 +97,7 @@ def rules(gpu):
 
 
 def memory(gpu, size):
-    """In megabytes. A release may not know its peak."""
+    """In megabytes."""
     results = {}
     for name, captured, lengths in [
         ("eager", False, [size.length]),
@@ -108,7 +110,7 @@ def memory(gpu, size):
             continue
         finally:
             vkc.Compute(gpu.device).close()
-        results |= {f"{name}, held": held / 1e6} | ({f"{name}, peak": peak / 1e6} if peak else {})
+        results |= {f"{name}, held": held / 1e6, f"{name}, peak": peak / 1e6}
     return results
 
 
@@ -125,15 +127,24 @@ def trained(gpu, size, captured, lengths):
         return loss
 
     step = gpu.capture(step) if captured else step
-    getattr(gpu, "reset_peak", lambda: None)()
+    gpu.reset_peak()
     for length in [lengths[0], *lengths]:
         assert np.isfinite(float(step(np.zeros((size.batch, length), int))))
     stats = gpu.stats()
-    return stats.bytes_allocated, getattr(stats, "peak_bytes", None)
+    return stats.bytes_allocated, stats.peak_bytes
 
 
-def measured_in(folder, arguments):
-    command = [sys.executable, __file__, "--here", *arguments]
+@contextmanager
+def checked_out(commit):
+    """A folder with the package as it was then."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "vkcompute"], cwd=ROOT)
+        subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+        yield folder
+
+
+def measured_in(folder, arguments, script=__file__):
+    command = [sys.executable, script, "--here", *arguments]
     return json.loads(
         subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(folder)})
     )
@@ -142,7 +153,7 @@ def measured_in(folder, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    parser.add_argument("--against", default="2083aea", help="the commit to compare with")
+    parser.add_argument("--against", default=RELEASE, help="the commit to compare with")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--memory", action="store_true", help="of distilgpt2's shape, instead of times"
@@ -155,11 +166,7 @@ def main():
         gpu = vkc.Compute(arguments.device)
         timed = products if arguments.products else rules if arguments.rules else times
         return print(json.dumps(memory(gpu, DISTILGPT2) if arguments.memory else timed(gpu)))
-    with tempfile.TemporaryDirectory() as release:
-        archive = subprocess.check_output(
-            ["git", "archive", arguments.against, "vkcompute"], cwd=ROOT
-        )
-        subprocess.run(["tar", "x", "-C", release], input=archive, check=True)
+    with checked_out(arguments.against) as release:
         rounds = range(1 if arguments.memory else arguments.rounds)
         runs = [[measured_in(folder, sys.argv[1:]) for folder in (ROOT, release)] for _ in rounds]
     print(f"{'MB' if arguments.memory else 'µs':36}{'now':>12}{arguments.against:>12}")

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from vkcompute import nn
 
 _MATRICES = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
@@ -25,11 +23,7 @@ class Size(NamedTuple):
 
 
 def our_attention(q, k, v):
-    if hasattr(nn, "scaled_dot_product_attention"):  # overhead.py also runs this on old releases.
-        return nn.scaled_dot_product_attention(q, k, v, is_causal=True)
-    length, size = q.shape[2:]
-    future = np.triu(np.full((length, length), -np.inf, np.float32), 1)
-    return nn.softmax((q * size**-0.5) @ k.swapaxes(2, 3) + future) @ v
+    return nn.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
 def torch_attention(q, k, v):

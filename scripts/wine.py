@@ -15,6 +15,7 @@ PYTHON_VERSION = "3.11"
 WHEELS = [
     "numpy==1.26.*",
     "numba",
+    "filelock",
     "ml_dtypes",
     "platformdirs",
     "safetensors",

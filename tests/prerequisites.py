@@ -24,7 +24,7 @@ from vkcompute._vulkan.shaders import compiler
 CI = bool(os.environ.get("CI"))
 UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 # References, frameworks and tools. A missing package that is not named here is always an error.
-OPTIONAL = """accelerate autograd build expecttest filelock hatchling huggingface_hub jinja2
+OPTIONAL = """accelerate autograd build expecttest hatchling huggingface_hub jinja2
     lion_pytorch matplotlib peft schedulefree sklearn spacy thinc tokenizers torch
     transformers""".split()  # noqa: SIM905
 

@@ -46,12 +46,16 @@ LIBRARIES = {
     "ml_dtypes": {"_base", "torch", "_cli", "lm"},
     "tqdm": {"_cli", "lm"},
     "psutil": {"_cli"},
-    **{x: {"lm"} for x in ("filelock", "huggingface_hub", "jinja2", "matplotlib", "transformers")},
+    "filelock": {"_base", "lm"},
+    **{x: {"lm"} for x in ("huggingface_hub", "jinja2", "matplotlib", "transformers")},
 }
 # An import by a computed name would get past this test.
 MAY_COMPUTE_IMPORTS = {"vkcompute", "vkcompute._base.extras"}
 ASKS_FOR_THE_BACKEND = re.compile(
     r"""[=!]= ["'](cpu|vulkan)|(cpu|vulkan)["'] [=!]=|backend\.(name|info)\b|\.backend [=!]="""
+)
+LOOKS_AT_THE_INTERPRETER = re.compile(
+    r"_getframe|currentframe|inspect\.stack|\.f_back|__code__|(?:import|from) (?:dis|opcode)\b"
 )
 # Only the file that defines one of these may use it on another object than `self`.
 OWNERS = {
@@ -84,7 +88,7 @@ def imported(path, source):
 def may_import(own, name):
     top, layer, *_ = *name.split("."), None
     if top == "vkcompute" and own == "lm" and layer != own and "._" in name:
-        return False  # Users could have written it.
+        return name == "vkcompute._base.files.drafting"  # Users could have written the rest.
     if top == "vkcompute":
         return layer in (own, *LAYERS[own])
     if top in LIBRARIES:
@@ -99,6 +103,8 @@ def offences(path, source):
         yield from re.findall(r"import_module\(|__import__", source)
     if layer in ("ops", "optim", "nn", "torch", "thinc"):
         yield from (match[0] for match in ASKS_FOR_THE_BACKEND.finditer(source))
+    if layer != "torch":
+        yield from LOOKS_AT_THE_INTERPRETER.findall(source)
     for name, owners in OWNERS.items():
         if path.name not in owners.split():
             yield from re.findall(rf"(?<!\bself)\.{name}\b", source)
@@ -155,6 +161,7 @@ def test_the_check_finds_a_circle_within_a_layer(back):
         ("optim/_adam.py", "importlib.import_module(name)"),
         ("optim/_prepared.py", "on_gpu = backend.info is not None"),
         ("optim/_prepared.py", "on_gpu = compute.device != 'cpu'"),
+        ("_array/capture.py", "caller = sys._getframe(1)"),
         ("nn/_layers.py", "memory = x._tensor.storage"),
     ],
 )

@@ -5,18 +5,18 @@ A `Function` has its number in shaders/include/functions.glsl, and its twin in N
 
 from collections.abc import Sequence
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from .._base.dtypes import BOOL, INT32, INT64, MASK, UINT8, HostArray, named_type
 from .._base.tensor import Bounds, empty
+from .._engine.trace import local
 from .._kernels.elementwise import ADD as ADD
 from .._kernels.elementwise import Elementwise, Function
-from .array import Array, Operators, Parameter, backend_of, tensor_of, wrap
+from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import record, unchanged
-from .modes import ValueCheck, mode
+from .modes import ValueCheck
 from .operands import (
     apply,
     arrays,
@@ -55,9 +55,6 @@ ROUND = Function(48, np.rint)
 FLOOR_DIVIDE = Function(60, np.floor_divide)
 
 
-_IS_INTEGER = attrgetter("is_integer")
-
-
 def _verify_no_overflow(overflowed: HostArray) -> None:
     if overflowed.any():
         raise ValueError(
@@ -75,10 +72,10 @@ def check_no_overflow(result: Array, in_floats: Array) -> None:
 
 def arithmetic(function: Function, *inputs: Any, over: Sequence[int] = ()) -> Array:
     """In integers, if all the inputs are. Where one is int64, the result must not wrap around."""
-    types = [*map(type_of, inputs)]
-    integers = all(map(_IS_INTEGER, types))
+    integers = is_integer(inputs[0]) and all(map(is_integer, inputs))
     result = apply(function, *inputs, over=over, integers=integers)
-    if integers and INT64 in types and result.size and not _stays_small(function, inputs, over):
+    is_wide = integers and INT64 in map(type_of, inputs)
+    if is_wide and result.size and not _stays_small(function, inputs, over):
         check_no_overflow(result, apply(function, *inputs, over=over))
     return result
 
@@ -88,7 +85,7 @@ def _stays_small(function: Function, inputs: Sequence[Any], over: Sequence[int])
     sizes = []
     for x in inputs:
         bounds = tensor_of(x).storage.bounds if isinstance(x, Array) else Bounds(x, x, x)
-        if bounds is None or mode.capture is not None:
+        if bounds is None or local.trace is not None:
             return False
         sizes.append(max(-bounds.lowest, bounds.highest))
     terms = prod(inputs[0].shape[axis] for axis in over)
@@ -225,7 +222,7 @@ def less_equal(a: Any, b: Any) -> Array:
 def compare(a: Any, b: Any, function: Function) -> Any:
     if isinstance(a, Parameter) and isinstance(b, Parameter):
         return NotImplemented  # They compare by identity, so that `p in parameters` works.
-    if not isinstance(b, Operators | np.ndarray | np.generic | int | float | list | tuple):
+    if not (isinstance(b, int | float | list | tuple) or hasattr(b, "__array__")):
         return NotImplemented
     return _comparison(function, a, b)
 

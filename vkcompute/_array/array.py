@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import prod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,8 +18,8 @@ from .._base.errors import Error
 from .._base.slices import PART_ELEMENTS, in_whole_blocks
 from .._base.tensor import Shape, Storage, Tensor, bounds_of
 from .._engine.backend import Backend
-from .._engine.cpu import CPU
-from .modes import mode, refuse_reading
+from .._engine.trace import local
+from .modes import mode, note_assignment, refuse_reading, versions
 
 Axes = int | Sequence[int] | None
 _DLPACK_HOST = 1
@@ -30,19 +30,22 @@ class Operators:
     """What arrays and parameters share."""
 
     __slots__ = ("_grad",)
+    _grad: Any
 
     @property
     def grad(self) -> Any:
         """The gradient: None, or an array of the same shape, which `backward()` adds to."""
-        if mode.capture is not None:
-            mode.capture.guards.read(self, "_grad")
+        versions.gradients += 1
+        if (capture := mode.capture) is not None and capture.is_static:
+            capture.note_gradient(self, is_read=True)
         return self._grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
+        versions.gradients += 1
         if mode.capture is not None:
-            mode.capture.guards.write(self, "_grad")
-        self._grad = value
+            mode.capture.note_gradient(self, is_read=False)
+        object.__setattr__(self, "_grad", value)
 
     if TYPE_CHECKING:
 
@@ -87,12 +90,8 @@ class Array(Operators):
     _base: Array | None
     _base_node: Any
 
-    def __init__(self, compute: Any, memory: HostArray, contents: None = None) -> None:
-        """Shares a contiguous NumPy array, on the CPU. `contents` is unused."""
-        if compute.backend != "cpu" or not memory.flags.c_contiguous:
-            raise TypeError("make an array with Compute.array")
-        self._tensor, self._requires_grad = CPU.wrap(memory), False
-        self._grad = self._node = self._base = self._base_node = None
+    def __init__(self, *arguments: Any) -> None:
+        raise TypeError("make an array with Compute.array")
 
     @property
     def requires_grad(self) -> bool:
@@ -105,24 +104,15 @@ class Array(Operators):
             raise ValueError("this array is the result of an operation; detach() it first")
         if required and not is_trainable(self.dtype):
             raise TypeError(f"an array of {self.dtype} has no gradient")
+        versions.assignments += mode.capture is None and bool(required) != self._requires_grad
         self._requires_grad = bool(required)
         self._base = None if required else self._base
 
-    @property
-    def shape(self) -> Shape:
-        return self._tensor.layout.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._tensor.layout.type.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self._tensor.layout.shape)
-
-    @property
-    def size(self) -> int:
-        return self._tensor.layout.size
+    # These are read all the time, and so run no Python.
+    shape = cast(Shape, property(attrgetter("_tensor.layout.shape")))
+    dtype = cast(DType, property(attrgetter("_tensor.layout.type.dtype")))
+    ndim = cast(int, property(attrgetter("_tensor.layout.ndim")))
+    size = cast(int, property(attrgetter("_tensor.layout.size")))
 
     @property
     def nbytes(self) -> int:
@@ -233,34 +223,20 @@ class Parameter(Operators):
     """
 
     _mask: Any = None
+    requires_grad = True
+    # Pickles have it under another name.
+    data: Any = property(attrgetter("_data"), lambda self, data: vars(self).update(_data=data))
 
     def __init__(self, data: Any, mask: Any = None, *, requires_grad: bool = True) -> None:
+        if mode.capture is not None:
+            mode.capture.own.add(id(self))
         vars(self).update(_data=data, _mask=mask, requires_grad=requires_grad)
         self._grad = None
 
-    @property
-    def data(self) -> Any:
-        if mode.capture is not None:
-            mode.capture.guards.read(self, "_data")
-        return self._data
-
-    @data.setter
-    def data(self, value: Any) -> None:
-        if mode.capture is not None:
-            mode.capture.guards.write(self, "_data")
-        self._data = value
-
-    @property
-    def requires_grad(self) -> bool:
-        if mode.capture is not None:
-            mode.capture.guards.read(self, "requires_grad")
-        return bool(vars(self).get("requires_grad", True))
-
-    @requires_grad.setter
-    def requires_grad(self, required: bool) -> None:
-        if mode.capture is not None:
-            mode.capture.guards.write(self, "requires_grad")
-        vars(self)["requires_grad"] = required
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("grad", "_grad") and getattr(self, name, self) is not value:
+            note_assignment(self, name)
+        object.__setattr__(self, name, value)
 
     @property
     def mask(self) -> Any:
@@ -371,7 +347,7 @@ def read_parts(array: Array) -> Iterator[tuple[int, HostArray]]:
 
 def write_parts(array: Array, parts: Iterable[HostArray]) -> None:
     """Replaces the elements, in order, with those of pieces of any size."""
-    if mode.capture is not None:
+    if local.trace is not None:
         raise Error("state cannot be loaded inside a captured function")
     whole_tensor(array).storage.changed()
     for start, values in in_whole_blocks(parts, array.dtype):
@@ -379,6 +355,7 @@ def write_parts(array: Array, parts: Iterable[HostArray]) -> None:
 
 
 def switch_storages(arrays: Sequence[Array], new: Mapping[Storage, Storage]) -> None:
+    versions.assignments += 1
     for array in (*arrays, *[x._base for x in arrays if x._base is not None]):
         old = array._tensor
         array._tensor = Tensor(new.get(old.storage, old.storage), old.layout, old.whole)

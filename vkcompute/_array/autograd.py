@@ -102,11 +102,15 @@ def record(result: Array, *inputs: tuple[Any, ...]) -> Array:
     Nothing is kept for an input that wants no gradient. A pull-back may return the broadcast
     shape, an InPlace or a Fused, and must hold no array but through the saved values.
     """
+    if mode.no_grad._is_owned():  # This is tracks_gradients(), which would be one more call.
+        return result
     edges = []
-    for entry in inputs:
-        if wants_gradient(value := entry[0]):
-            saved = [save(x) if isinstance(x, Array) else x for x in entry[2:]]
-            edges.append(Edge(source_of(value), value.shape, entry[1], saved))
+    for value, pull_back, *needed in inputs:
+        if type(value) is Array and value.requires_grad:
+            saved = []
+            for x in needed:
+                saved.append(save(x) if type(x) is Array else x)
+            edges.append(Edge(source_of(value), value.shape, pull_back, saved))
     if edges:
         result._node = Node(edges)
     return result
@@ -178,12 +182,6 @@ def stands_for_weights(base: Array) -> bool:
 def is_leaf(array: Array) -> bool:
     """Whether its own `grad`, or that of the parameter that it stands for, is wanted."""
     return array._requires_grad or isinstance(array._node, Parameter)
-
-
-def history_of(array: Array) -> object:
-    """All about its gradient that a recording depends on."""
-    node = array._node
-    return array.requires_grad, isinstance(node, Node) and node.edges is None
 
 
 def laid_out(gradient: Array | None, base: Layout, backend: Backend) -> Callable[[Layout], Tensor]:

@@ -14,12 +14,14 @@ from .._base.errors import Error
 from .._base.interrupts import held, interruptible
 from .._base.nests import map_nest
 from .._base.tensor import Shape, Storage
+from .._engine.trace import local
 from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import CHANGED, Edge, Fused, InPlace, Node, source_of
-from .modes import mode, no_grad, refuse_reading
+from .modes import no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled
+from .shapes import reshaped
 from .sparse import SparseGradient, add_to_dense, densified, summed
 
 
@@ -29,7 +31,7 @@ def summed_to(gradient: Array, shape: Shape) -> Array:
         return gradient
     lengths = (1,) * (gradient.ndim - len(shape)) + shape
     axes = [axis for axis, n in enumerate(gradient.shape) if n != lengths[axis]]
-    return (apply(COPY, gradient, over=axes) if axes else gradient).reshape(shape)
+    return reshaped(apply(COPY, gradient, over=axes) if axes else gradient, shape)
 
 
 def _first_gradient(result: Array, given: Any) -> Array:
@@ -46,9 +48,9 @@ def _first_gradient(result: Array, given: Any) -> Array:
     return converted(gradient, FLOAT32)
 
 
-def _edges(root: Any) -> Iterator[tuple[Node, Edge]]:
+def _edges(root: Any) -> list[tuple[Node, Edge]]:
     """All that lead from the root, each once. It checks them, so it comes before any is freed."""
-    waiting, seen = [root], set[int]()
+    waiting, seen, found = [root], set[int](), []
     while waiting:
         if not isinstance(node := waiting.pop(), Node):
             continue
@@ -58,12 +60,14 @@ def _edges(root: Any) -> Iterator[tuple[Node, Edge]]:
                 "optimizer's minimize(), any other needs only its step()."
             )
         for edge in node.edges:
-            if not all(x.is_intact() for x in edge.saved if hasattr(x, "unpack")):
-                raise Error(CHANGED)
+            for x in edge.saved:
+                if hasattr(x, "unpack") and not x.is_intact():
+                    raise Error(CHANGED)
             if id(edge.source) not in seen:
                 seen.add(id(edge.source))
                 waiting.append(edge.source)
-            yield node, edge
+            found.append((node, edge))
+    return found
 
 
 def _root(result: Array) -> Any:
@@ -185,7 +189,7 @@ def backward(self: Array, gradient: Any = None) -> None:
     `gradient` is that of this array. It may be left out for a single number.
     """
     root, adopted = _root(self), WeakSet[Storage]()
-    uses = Counter(id(edge.source) for _, edge in _edges(root))
+    uses = Counter([id(edge.source) for _, edge in _edges(root)])
 
     def walk() -> list[tuple[Any, Array]]:
         """All the gradients change together, or none. A capture is all or nothing anyway."""
@@ -193,7 +197,11 @@ def backward(self: Array, gradient: Any = None) -> None:
         for leaf, total, _ in _leaf_gradients(root, _first_gradient(self, gradient), uses):
             _check_accumulator(leaf, total)
             old = leaf.grad
-            if mode.capturing and isinstance(old, Array) and not tensor_of(old).storage.saved:
+            if (
+                local.trace is not None
+                and isinstance(old, Array)
+                and not tensor_of(old).storage.saved
+            ):
                 _accumulate(leaf, total, adopted)  # This way it takes no memory until the end.
             else:
                 waiting.append((leaf, total))

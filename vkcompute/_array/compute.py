@@ -18,10 +18,10 @@ from .._base.nests import leaves_of
 from .._base.tensor import Shape, Storage
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
-from .._engine.trace import local
 from .array import Array, backend_of, read_parts, switch_storages, tensor_of, wrap, write_parts
 from .kernel import Kernel, KernelSource
-from .operands import converted, filled, type_of
+from .modes import mode
+from .operands import filled, type_of
 
 if TYPE_CHECKING:
     from .._engine.vulkan import VulkanBackend
@@ -77,8 +77,8 @@ class Compute:
         # A copy of a mask is a mask.
         type_ = type_of(values) if dtype is None and isinstance(values, Array) else None
         array = wrap(backend.upload(host, type_))
-        if local.trace is not None:  # Each replay starts from these values, whatever the last did.
-            array = converted(array, type_of(array))
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_host_values(host)
         array.requires_grad = requires_grad
         return self._made(array)
 
@@ -128,16 +128,22 @@ class Compute:
         """
         return Kernel(self._vulkan_backend("a GLSL kernel"), source, defines, constants)
 
-    def capture(self, function: _Function, *, check: bool = False) -> _Function:
-        """Decorates a function, so that its work is recorded once and then replayed.
+    def capture(
+        self, function: _Function, *, static: bool = False, check: bool = False
+    ) -> _Function:
+        """Decorates a function, so that each call's work goes to the device as one recording.
 
-        Its array arguments, NumPy or device, may hold new values at each call. Other shapes, or a
-        change to anything else that it has read, make a new recording. Its Python code runs only
-        then. With `check`, it runs at every call, which raises if a replay would have differed.
+        Its Python runs at every call, and work that was recorded before is replayed. With `static`
+        the Python stops running once it repeats itself; with `check` as well it goes on, and a call
+        raises if the static replay would have differed.
         """
-        from .capture import captured  # It is slow to import.
+        from .capture import CapturedFunction  # These are slow to import.
+        from .static import StaticFunction
 
-        return cast(_Function, captured(self._open_backend(), function, flag("check", check)))
+        backend, check = self._open_backend(), flag("check", check)
+        if flag("static", static):
+            return cast(_Function, StaticFunction(backend, function, check).wrapper())
+        return cast(_Function, CapturedFunction(backend, function).wrapper())
 
     def synchronize(self) -> None:
         """Wait until all the work queued on the device is done."""

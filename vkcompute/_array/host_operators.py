@@ -1,18 +1,17 @@
 """What the operators of NumPy's arrays and torch's tensors, and ufuncs, do with our arrays."""
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from opcode import opname
 from typing import Any
 
 import numpy as np
 
-from .._base.errors import Error, warn_once
-from .array import Array, Operators, Parameter
+from .._base.errors import Error
+from .array import Operators
 from .modes import mode, outside_capture, tracks_gradients
+from .numpy_results import marked
 
 # The method that serves `host + ours` and its kin.
 _REFLECTED: dict[np.ufunc, str] = {
@@ -38,74 +37,19 @@ _TORCH_IN_PLACE: dict[str, np.ufunc] = {
     "__idiv__": np.true_divide,
     "pow_": np.power,
 }
-_JOINING = dict.fromkeys(("concatenate", "hstack", "vstack", "append"), "concatenate") | {
-    "stack": "stack"
-}
-
-
-class UfuncHook:
-    """An `__array_ufunc__` that can tell `np.add(host, x)`, which is NumPy's, from `host + x`.
-
-    Both make the same call. But for an operator, NumPy looks this attribute up more than once.
-    """
-
-    def __init__(self) -> None:
-        self._thread = threading.local()
-
-    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        frame = sys._getframe(1)
-        instruction = id(frame), frame.f_lasti
-        self._thread.again = instruction == getattr(self._thread, "instruction", None)
-        self._thread.instruction = instruction
-        return self._call if instance is None else partial(self._call, instance)
-
-    def _call(self, _: object, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        by_name, self._thread.instruction = not getattr(self._thread, "again", False), None
-        return _call_ufunc(ufunc, method, inputs, options, by_name)
-
-
-class TorchHook:
-    """A `__torch_function__` for `tensor -= x`, which would otherwise only rebind the name.
-
-    Only operators see it, since `torch.Tensor(x)` refuses any object that has one.
-    """
-
-    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        frame = sys._getframe(1)
-        in_torch = frame.f_globals.get("__package__") == "torch"  # which wraps `**=` in Python
-        instruction = opname[frame.f_code.co_code[frame.f_lasti]]
-        if not (in_torch or instruction.startswith(("BINARY_OP", "INPLACE_"))):
-            raise AttributeError("__torch_function__")
-        return self._call
-
-    @staticmethod
-    def _call(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call_torch(function, args, kwargs or {})
 
 
 def call_numpy_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """NumPy's functions read our arrays to the host. Those that join arrays say what that loses."""
-    ours = _JOINING.get(function.__name__)
-    given = args[0] if args and isinstance(args[0], list | tuple) else args
-    if (
-        ours
-        and tracks_gradients()
-        and any(isinstance(x, Array | Parameter) and x.requires_grad for x in given)
-    ):
-        warn_once(
-            f"numpy.{function.__name__} reads its arrays to the host, so no gradient passes "
-            f"through it. To keep the gradient, use ops.{ours}."
-        )
-    return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+    """NumPy's functions read our arrays to the host."""
+    result = np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+    return marked(result, function, (args, kwargs))
 
 
 def _on_host(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, Operators) else value
 
 
-def _call_ufunc(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any], by_name: bool
-) -> Any:
+def call_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """`host + ours` runs on the device. All else, such as `host += ours`, is NumPy's, on a copy."""
     targets = inputs[:1] if method == "at" else options.get("out", ())
     if any(isinstance(target, Operators) for target in targets):
@@ -115,20 +59,22 @@ def _call_ufunc(
         keywords = {name: _on_host(value) for name, value in options.items()}
         return getattr(ufunc, method)(*map(_on_host, inputs), **keywords)
 
-    is_operator = method == "__call__" and ufunc in _REFLECTED and not by_name
-    if not (is_operator and isinstance(inputs[0], np.ndarray | np.generic)):
-        return with_numpy()
-    host, ours = inputs
-    if not options:
-        return getattr(ours, _REFLECTED[ufunc])(host)
-    in_place = options.keys() <= {"out", "axes"} and any(target is host for target in targets)
-    return _updated(ufunc, host, ours, with_numpy) if in_place else with_numpy()
+    is_operator = method == "__call__" and ufunc in _REFLECTED
+    if is_operator and isinstance(inputs[0], np.ndarray | np.generic):
+        host, ours = inputs
+        if not options:
+            return getattr(ours, _REFLECTED[ufunc])(host)
+        if options.keys() <= {"out", "axes"} and any(target is host for target in targets):
+            return _updated(ufunc, host, ours, with_numpy)
+    return with_numpy() if targets else marked(with_numpy(), ufunc, inputs)
 
 
-def _call_torch(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call_torch_function(
+    cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
     """Only `tensor += ours` and its kin. Otherwise torch gives way to our operators."""
     ufunc = _TORCH_IN_PLACE.get(function.__name__)
-    if ufunc is None or options or len(args) != 2:
+    if ufunc is None or kwargs or len(args) != 2:
         return NotImplemented
     tensor, ours = args
     return _updated(ufunc, tensor, ours, lambda: function(tensor, _as_tensor(tensor, ours)))
@@ -140,12 +86,13 @@ def _as_tensor(like: Any, ours: Any) -> Any:
 
 
 def _updated(ufunc: np.ufunc, host: Any, ours: Any, update: Callable[[], Any]) -> Any:
-    if not (mode.capturing or (tracks_gradients() and getattr(ours, "requires_grad", False))):
+    capture = mode.capture
+    if not (capture or (tracks_gradients() and getattr(ours, "requires_grad", False))):
         return update()
     # The host can carry neither a gradient nor a recording, so the name gets an array that can.
     result = getattr(ours, _REFLECTED[ufunc])(host)
-    if mode.capture is not None:
-        mode.capture.before.append(partial(_refuse_if_alive, weakref.ref(_owner(host))))
+    if capture is not None and capture.trace is not None:
+        capture.refusals.append(partial(_refuse_if_alive, weakref.ref(_owner(host))))
     else:
         outside_capture(update)  # On the CPU a captured function simply runs.
     return result
@@ -159,6 +106,6 @@ def _refuse_if_alive(host: Callable[[], Any]) -> None:
     """If it was the function's own, such as a total that starts at zero, nobody can miss it."""
     if host() is not None:
         raise Error(
-            "a captured function cannot change a host array in place, as with `+=`, since a replay "
-            "would not. Keep that array on the device, or write `a = a + b`."
+            "a captured function cannot change a host array in place with a device array, as with "
+            "`+=`, since that has no values yet. Keep both on the device, or write `a = a + b`."
         )

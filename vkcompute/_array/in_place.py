@@ -10,7 +10,7 @@ from .._base.checks import real_array
 from .._base.dtypes import FLOAT32, INT32
 from .._base.errors import Error
 from .._base.interrupts import held
-from .._base.tensor import Layout, Shape, Tensor, broadcast_shape, strided
+from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, broadcast_shape, strided
 from .._engine.trace import local
 from .array import (
     Array,
@@ -41,7 +41,7 @@ from .indexing import (
     scatter,
     sliced,
 )
-from .modes import mode, tracks_gradients
+from .modes import mode, refuse_in_static, tracks_gradients
 from .operands import as_row_major, backend_for, filled, is_integer, operands, store
 from .ranges import check_fits_int32
 from .shapes import broadcast_to, reshape, transpose
@@ -113,11 +113,8 @@ def _check_trackable(base: Array) -> None:
     if is_leaf(base):
         raise Error(_LEAF)
     refuse_repeats(tensor_of(base))
-    if local.trace is not None and not local.trace.is_temporary(tensor_of(base).storage):
-        raise Error(
-            "an array that outlives a captured function cannot take a gradient there; use detach() "
-            "or no_grad()"
-        )
+    if local.trace is not None and tensor_of(base).storage.memory is not UNALLOCATED:
+        refuse_in_static("give a gradient to an array from outside, without detach() or no_grad()")
 
 
 def _data_of(x: Any, *values: Any) -> Any:

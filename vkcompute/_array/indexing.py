@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.tensor import Layout, Tensor, broadcast_shape, empty, strided
+from .._engine.trace import local
 from .._kernels.index import Gather, Scatter
 from .arithmetic import add_into
 from .array import Array, Operators, backend_of, tensor_of, wrap
@@ -76,6 +77,8 @@ def slice_of(x: Array, items: Sequence[Any]) -> Array:
     def pull_back(g: Array) -> InPlace:
         return InPlace(lambda total: add_into(slice_of(total, items), g))
 
+    if mode.checkpoint is not None:
+        mode.checkpoint.note_host_values(items)
     return record(view(x, sliced(tensor_of(x).layout, items)), (x, pull_back))
 
 
@@ -106,7 +109,7 @@ def gathered(table: Array, indices: Array, axis: int) -> Array:
     check_fits_int32(source)
     if result.size:
         backend.launch(Gather(axis), [result], [source, tensor_of(indices)])
-        result.storage.bounds = source.storage.bounds if mode.capture is None else None
+        result.storage.bounds = source.storage.bounds if local.trace is None else None
 
     def pull_back(g: Array, indices: Array) -> InPlace:
         return InPlace(lambda total: scatter(tensor_of(total), g, indices, axis, adds=True))

@@ -6,14 +6,14 @@ from math import prod
 from typing import Any
 
 from .._base.dtypes import FLOAT32, ElementType
-from .._base.tensor import Shape, broadcast_shape, dense, empty, strided
+from .._base.tensor import broadcast_shape, empty, permuted
 from .._kernels.matmul import Matmul
 from .arithmetic import ADD
 from .array import Array, backend_of, tensor_of, wrap
 from .autograd import Fused, record, unchanged
 from .modes import mode
 from .operands import apply, arrays, as_floats, converted, is_integer, store, type_of
-from .shapes import reshape
+from .shapes import reshape, reshaped
 
 
 def product(a: Array, b: Array, *bias: Array, scale: float = 1.0) -> Array:
@@ -39,16 +39,7 @@ def multiply_into(
 def _flipped(x: Array) -> Array:
     """The transposed matrices, with no history."""
     tensor = tensor_of(x)
-    shape, strides = ((*own[:-2], own[-1], own[-2]) for own in tensor.layout[:2])
-    return wrap(tensor.at(strided(shape, strides, tensor.layout.offset, tensor.layout.type)))
-
-
-def _reshaped(x: Array, shape: Shape) -> Array:
-    """With no history, and quicker than `reshape`, which a model would call thousands of times."""
-    tensor = tensor_of(x)
-    if not tensor.layout.contiguous:
-        return reshape(wrap(tensor), shape)
-    return wrap(tensor.at(dense(shape, tensor.layout.type, tensor.layout.offset)))
+    return wrap(tensor.at(permuted(tensor.layout, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))))
 
 
 def _gradient_of(x: Array) -> Callable[[Array, Array], Any]:
@@ -80,7 +71,7 @@ def narrowed(x: Array, type_: ElementType | None) -> Array:
 
 
 def _rows(x: Array) -> Array:
-    return x if x.ndim < 3 else _reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim < 3 else reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _matmul(a: Array, b: Array, *bias: Array) -> Array:
@@ -100,11 +91,11 @@ def _matmul(a: Array, b: Array, *bias: Array) -> Array:
         term = of_a(shared(g), _flipped(right))
         if not is_tall:
             return term
-        return Fused(lambda *total: _reshaped(term.plus(*map(_rows, total)), shape))
+        return Fused(lambda *total: reshaped(term.plus(*map(_rows, total)), shape))
 
     result = product(left, right, *map(matrix, bias))
     return record(
-        _reshaped(result, whole) if is_tall else result,
+        reshaped(result, whole) if is_tall else result,
         (a, to_a, right),
         (b, lambda g, left: of_b(_flipped(left), shared(g)), left),
         *((term, unchanged) for term in bias),

@@ -11,7 +11,7 @@ from . import arithmetic, reductions, shapes
 from .arithmetic import EQUAL, NOT_EQUAL
 from .array import Array, Operators, backend_of, tensor_of, wrap
 from .backward import backward
-from .host_operators import TorchHook, UfuncHook, call_numpy_function
+from .host_operators import call_numpy_function, call_torch_function, call_ufunc
 from .in_place import assign, update
 from .indexing import item_at
 from .matmul import matmul
@@ -74,9 +74,9 @@ _METHODS: dict[str, Any] = {
     "__invert__": arithmetic.invert,
     "__getitem__": item_at,
     "__setitem__": assign,
-    "__array_ufunc__": UfuncHook(),
+    "__array_ufunc__": call_ufunc,
     "__array_function__": call_numpy_function,
-    "__torch_function__": TorchHook(),
+    "__torch_function__": classmethod(call_torch_function),
     "astype": arithmetic.astype,
     "detach": _detach,
     "reshape": _reshape,

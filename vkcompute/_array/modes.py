@@ -1,8 +1,9 @@
 """What each thread is in the middle of: a block without gradients, a checkpoint, or a capture."""
 
 import threading
+import weakref
 from _thread import RLock
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from functools import wraps
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -11,9 +12,8 @@ from .._base.checks import flag
 from .._base.dtypes import ElementType, HostArray, named_type
 from .._base.errors import Error
 from .._base.interrupts import held, interruptible
-from .._base.tensor import Bounds, Storage, Tensor
+from .._base.tensor import Bounds, Layout, Storage, Tensor
 from .._engine.trace import Trace, traced
-from .._kernels.op import Operand
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -35,16 +35,6 @@ class NoGrad(RLock):  # type: ignore[misc]
         return cast(_Function, without_gradients)
 
 
-class Watcher(Protocol):
-    """The guards of a capture, as the objects that they watch see them."""
-
-    def read(self, owner: object, name: str) -> None: ...
-    def write(self, owner: object, name: str) -> None: ...
-    def use(self, array: Any) -> None: ...
-    def follow(self, value: object, label: str, attributes: Iterable[str] = ()) -> None: ...
-    def derived(self, owner: object, derive: Callable[[Any], object]) -> None: ...
-
-
 class ValueCheck(NamedTuple):
     """`verify` raises for wrong values. It is not needed if their bounds `fit`."""
 
@@ -52,26 +42,46 @@ class ValueCheck(NamedTuple):
     verify: Callable[[HostArray], None]
 
 
-class CaptureContext:
-    """What the host has to do around each replay of the function that is being traced."""
+class UsedGradient(NamedTuple):
+    """A `grad` that a captured function has read or assigned."""
 
-    def __init__(self, trace: Trace, guards: Watcher) -> None:
-        self.trace, self.guards = trace, guards
-        self.conditions: list[Callable[[], bool]] = []  # The recording serves only while all hold.
-        self.invalidations: list[Callable[[], bool]] = []  # Any of these retires it for good.
-        self.before: list[Callable[[], None]] = []  # They may refuse the call, so change nothing.
+    owner: "weakref.ref[Any]"
+    before: Any
+    is_read: bool  # before any assignment
+
+
+class Capture:
+    """A call of a captured function that is under way. On the CPU it runs with no trace."""
+
+    def __init__(self, trace: Trace | None, is_static: bool) -> None:
+        self.trace, self.is_static = trace, is_static
+        self.gradients: dict[int, UsedGradient] = {}  # by the owner's id
+        self.undo: list[Callable[[], object]] = []  # if the call fails
+        self.refusals: list[Callable[[], None]] = []  # They may raise once the Python has ended.
+        self.later_checks: list[tuple[Tensor, ValueCheck]] = []  # of values that it computes
+
+        # The rest is for static replays, which have to do without the Python.
+        self.input_checks: dict[tuple[int, Layout, ValueCheck], None] = {}  # of slots, in order
+        self.conditions: list[Callable[[], bool]] = []  # A replay is right only while all hold.
         self.after: list[Callable[[], None]] = []
-        self.input_checks: list[tuple[Operand, ValueCheck]] = []  # of values that exist before it
-        self.later_checks: list[tuple[Tensor, ValueCheck]] = []  # of those that it computes
-        self.stepped: set[object] = set()  # An optimizer may take only one step in a replay.
+        self.hyperparameters: list[object] = []  # of direct calls, which every replay repeats
+        self.settings: dict[object, Callable[[], object]] = {}  # of each optimizer that it steps
+        self.own: set[int] = set()  # the ids of the modules and parameters that it has made
 
-    def keep(self, value: object) -> None:
-        """For as long as the recording, which by itself keeps no array alive."""
-        self.conditions.append(lambda: value is not None)
+    def note_gradient(self, owner: Any, is_read: bool) -> None:
+        used = self.gradients.get(id(owner))
+        if used is None or used.owner() is not owner:
+            self.gradients[id(owner)] = UsedGradient(weakref.ref(owner), owner._grad, is_read)
 
 
-# Higher layers add to these. Each is called before a function is traced, and its result after.
-trace_hooks: list[Callable[[CaptureContext], Callable[[], None]]] = []
+class _Versions:
+    """Counters that tell a static function, at no cost, that nothing has changed."""
+
+    assignments = 0  # to any module or parameter
+    gradients = 0  # Each use of any `grad` counts, since whoever reads one may hold on to it.
+
+
+versions = _Versions()
 
 
 class Checkpointed(Protocol):
@@ -81,12 +91,12 @@ class Checkpointed(Protocol):
     def note_read(self, storage: Storage) -> None: ...
     def note_write(self, target: Tensor) -> None: ...
     def note_assignment(self, attributes: dict[str, Any], name: str) -> None: ...
+    def note_host_values(self, values: object) -> None: ...
     def remembered(self, draw: Callable[[], Any]) -> Any: ...
 
 
 class _Mode(threading.local):
-    capturing = False  # also on the CPU, where a captured function simply runs
-    capture: CaptureContext | None = None
+    capture: Capture | None = None
     checkpoint: Checkpointed | None = None
     autocast: ElementType | None = None  # of the operands of products
 
@@ -127,11 +137,6 @@ class autocast(ContextDecorator):
         mode.autocast = mode.outer_autocasts.pop()
 
 
-def settings() -> tuple[object, ...]:
-    """All of the mode that changes the work of an operation. A recording depends on it."""
-    return tracks_gradients(), mode.autocast
-
-
 def in_mode(function: Callable[[], Any], **changes: Any) -> Any:
     """Calls the function in a changed mode, which no Ctrl-C can leave in place."""
     before = {name: getattr(mode, name) for name in changes}
@@ -146,12 +151,31 @@ def in_mode(function: Callable[[], Any], **changes: Any) -> Any:
 def outside_capture(function: Callable[[], Any]) -> Any:
     """Calls the function so that its work runs at once, and only once."""
     with held:
-        return traced(None, lambda: in_mode(function, capturing=False, capture=None))
+        return traced(None, lambda: in_mode(function, capture=None))
 
 
 def refuse_reading(what: str) -> None:
-    if mode.capturing:
+    if mode.capture is not None:
         raise Error(
             f"{what} cannot be read inside a captured function, which records its work before "
             "any of it runs. Return it, or read it after the call."
         )
+
+
+def refuse_in_static(what: str) -> None:
+    if mode.capture is not None and mode.capture.is_static:
+        raise Error(
+            f"a static function cannot {what}, since its Python stops running. Do that outside it, "
+            "or capture it without static=True."
+        )
+
+
+def note_assignment(owner: object, name: str) -> None:
+    """Call before an attribute of a module or parameter changes."""
+    capture, attributes = mode.capture, vars(owner)
+    if capture is None or not capture.is_static:
+        versions.assignments += 1
+    elif id(owner) in capture.own or not attributes:
+        capture.own.add(id(owner))
+    else:
+        refuse_in_static(f"assign to {type(owner).__name__}.{name}")

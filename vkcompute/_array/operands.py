@@ -4,7 +4,9 @@ Nothing here records gradients.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import inf, nan
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -13,15 +15,18 @@ from .._base.dtypes import BOOL, FLOAT32, INT32, INT64, MASK, ElementType, opera
 from .._base.tensor import Shape, Tensor, broadcast_shape, empty
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
-from .._engine.trace import local
+from .._engine.trace import OTHER_DEVICE, local
 from .._kernels.elementwise import COPY, SUM, Elementwise, Function
 from .._kernels.op import Number, Op
 from .array import Array, Parameter, backend_of, describe, storable, tensor_of, wrap
 from .autograd import standing_for
 from .modes import mode
+from .numpy_results import NumpyResult, without_path_back
 from .ranges import check_fits_int32, note_copy
 
 _NUMBERS = (int, float, np.number, np.bool_)
+_shape_of = attrgetter("shape")
+_elementwise = lru_cache(maxsize=1024)(Elementwise)  # To find one is quicker than to make it.
 
 
 def backend_for(values: Sequence[Any]) -> Backend:
@@ -50,26 +55,45 @@ def as_array(backend: Backend, value: Any) -> Array:
             raise TypeError(
                 f"operations cannot read an array of {value.dtype}; use float32 or int32"
             )
-        if mode.capture is not None:
-            backend.current_trace()
-            mode.capture.guards.use(value)
+        if local.trace is not None and local.trace.backend is not backend:
+            raise ValueError(OTHER_DEVICE)
         if mode.checkpoint is not None:
             mode.checkpoint.note_read(tensor.storage)
         return value
     if not isinstance(value, Parameter):
-        return wrap(backend.upload(*operand_values(value)))
-    if mode.capture is not None and not isinstance(value.data, Array):
+        values, type_ = operand_values(value)
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_host_values(values)
+        array = wrap(backend.upload(values, type_))
+        return without_path_back(array) if isinstance(value, NumpyResult) else array
+    if local.trace is not None and not isinstance(value.data, Array):
         raise TypeError("a captured function needs its parameters on the device, not in NumPy")
     return standing_for(value, as_array(backend, value.data))
 
 
+def _are_ready(values: Sequence[Any]) -> bool:
+    """Whether all are arrays that `as_array` would pass as they are, which is the usual case."""
+    backend = None if local.trace is None else local.trace.backend
+    for value in values:
+        if type(value) is not Array or not tensor_of(value).layout.type.is_readable:
+            return False
+        own = tensor_of(value).storage.backend
+        if own is not (backend := backend or own):
+            return False
+    return mode.checkpoint is None
+
+
 def arrays(*values: Any) -> list[Array]:
+    if _are_ready(values):
+        return [*values]
     backend = backend_for(values)
     return [as_array(backend, value) for value in values]
 
 
 def operands(*values: Any) -> list[Any]:
     """Like `arrays`, but numbers stay numbers, as long as there is one array."""
+    if _are_ready(values):
+        return [*values]
     backend = backend_for(values)
     placed = [x if isinstance(x, _NUMBERS) else as_array(backend, x) for x in values]
     given = [x for x in placed if isinstance(x, Array)]
@@ -95,7 +119,9 @@ def type_of(operand: Array | Number) -> ElementType:
 
 
 def is_integer(operand: Array | Number) -> bool:
-    return type_of(operand).is_integer
+    if isinstance(operand, Array):
+        return tensor_of(operand).layout.type.is_integer
+    return not isinstance(operand, float)
 
 
 def is_mask(operand: Array | Number) -> bool:
@@ -110,7 +136,11 @@ def result_type(*inputs: Array | Number) -> ElementType:
 def run(op: Elementwise, target: Tensor, *inputs: Array | Number) -> None:
     """Reduces over the axes along which the target has a length of 1."""
     if target.layout.size:
-        given = [tensor_of(x) if isinstance(x, Array) else x for x in inputs]
+        given: list[Any] = []
+        for x in inputs:
+            given.append(tensor_of(x) if type(x) is Array else x)
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_host_values((op, [x for x in given if type(x) is not Tensor]))
         target.storage.backend.launch(op, (target,), given)
 
 
@@ -124,8 +154,11 @@ def apply(
     scale: float = 1.0,
 ) -> Array:
     """The function of the broadcast inputs. The axes that it is reduced over keep a length of 1."""
-    given = [x for x in inputs if isinstance(x, Array)]
-    shape = broadcast_shape(*[x.shape for x in given])
+    given = []
+    for x in inputs:
+        if isinstance(x, Array):
+            given.append(x)
+    shape = broadcast_shape(*map(_shape_of, given))
     kept = tuple([1 if axis in over else n for axis, n in enumerate(shape)]) if over else shape
     target = empty(backend_of(given[0]), kept, type_ or (INT32 if integers else FLOAT32))
     if over and 0 in shape:  # A sum of nothing.
@@ -133,7 +166,7 @@ def apply(
         return wrap(target)
     for x in given if integers else ():
         check_fits_int32(tensor_of(x))
-    run(Elementwise(function, integers, reduction, scale), target, *inputs)
+    run(_elementwise(function, integers, reduction, scale), target, *inputs)
     return wrap(target)
 
 

@@ -3,12 +3,23 @@
 The host knows the bounds of what it has uploaded. Other values are read back.
 """
 
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 
 from .._base.dtypes import BOOL, INT64, HostArray
-from .._base.tensor import Bounds, Storage, Tensor, bounds_of
+from .._base.tensor import (
+    UNALLOCATED,
+    Bounds,
+    Layout,
+    Storage,
+    Tensor,
+    bounds_of,
+    strided,
+    strided_view,
+)
 from .._engine.trace import local
-from .._kernels.op import Operand
 from .modes import ValueCheck, mode
 
 _INT32 = np.iinfo(np.int32)
@@ -23,21 +34,41 @@ def check_now(tensor: Tensor, check: ValueCheck) -> None:
             storage.bounds = bounds_of(values)
 
 
+def check_source(source: Any, layout: Layout, check: ValueCheck) -> None:
+    """Of a trace's slot before any replay. `source` is the external, or else what is fed."""
+    if type(source) is Storage:
+        return check_now(Tensor(source, layout).at(layout), check)
+    if type(source) is Tensor:  # The layout is of its row-major copy.
+        if source.layout.contiguous:
+            offset = source.layout.offset + layout.offset
+            own = strided(layout.shape, layout.strides, offset, layout.type)
+            return check_now(source.at(own), check)
+        if source.storage.bounds is not None and check.fit(source.storage.bounds):
+            return None
+        source = source.storage.backend.download(source)
+    if source.shape != layout.shape or not layout.contiguous:
+        source = strided_view(np.ascontiguousarray(source), layout)
+    return check.verify(source)
+
+
 def check_values(tensor: Tensor, check: ValueCheck) -> None:
-    """In a capture it runs before each replay if the values exist by then, and else after it."""
+    """In a capture it runs at once if the values exist, and else after the replay."""
     storage, capture = tensor.storage, mode.capture
-    if not tensor.size:
-        return
-    if capture is None:
+    if not tensor.layout.size:
+        return None
+    if capture is None or (trace := capture.trace) is None:
         return check_now(tensor, check)
-    trace = capture.trace
-    for source in (storage.origin if _sees_all(tensor) else None, tensor):
-        if source is not None and (slot := trace.slot(source.storage)) not in trace.written:
-            return capture.input_checks.append((Operand(slot, source.layout), check))
+    for own in (storage.origin if _sees_all(tensor) else None, tensor):
+        if own is not None and (slot := trace.slot(own.storage, False)) not in trace.written:
+            source = trace.feeds.get(slot, own.storage)
+            if not callable(source):
+                if (key := (slot, own.layout, check)) not in capture.input_checks:
+                    check_source(source, own.layout, check)
+                    capture.input_checks[key] = None
+                return None
     if storage.bounds is None or not check.fit(storage.bounds):
-        (copy,) = storage.backend.allocate([(tensor.shape, tensor.layout.type)])
-        trace.own(copy.storage)
-        capture.later_checks.append((storage.backend.copy(tensor, copy), check))
+        capture.later_checks.append((storage.backend.copy(tensor), check))
+    return None
 
 
 def _sees_all(tensor: Tensor) -> bool:
@@ -47,7 +78,7 @@ def _sees_all(tensor: Tensor) -> bool:
 def note_copy(source: Tensor, copy: Storage) -> None:
     """What is known of integers holds for their copy. A replay may find other values outside it."""
     trace = local.trace
-    if trace is None or trace.is_temporary(source.storage):
+    if trace is None or source.storage.memory is UNALLOCATED:
         copy.bounds = source.storage.bounds
     if trace is not None:
         copy.origin = (_sees_all(source) and source.storage.origin) or source
@@ -57,7 +88,11 @@ def check_indices(tensor: Tensor, count: int, what: str, ignored: int | None = N
     type_ = tensor.layout.type
     if not type_.is_integer or type_ is BOOL:
         raise TypeError(f"each {what} must be an integer, not {type_}")
+    check_values(tensor, _index_check(count, what, ignored))
 
+
+@lru_cache(maxsize=256)
+def _index_check(count: int, what: str, ignored: int | None) -> ValueCheck:
     def fit(bounds: Bounds) -> bool:
         lowest = bounds.next_lowest if bounds.lowest == ignored else bounds.lowest
         return lowest >= 0 and bounds.highest < count
@@ -69,7 +104,7 @@ def check_indices(tensor: Tensor, count: int, what: str, ignored: int | None = N
                 f"{what} {wrong[0]} is out of range: there are {count}, counted from 0"
             )
 
-    check_values(tensor, ValueCheck(fit, verify))
+    return ValueCheck(fit, verify)
 
 
 def _verify_int32(values: HostArray) -> None:

@@ -1,12 +1,13 @@
 """Reshaping, transposing and broadcasting, which move no element unless they have to."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 from .._base.checks import integers
-from .._base.tensor import Shape, broadcast_shape, row_major, strided
-from .array import Array, Axes, tensor_of
+from .._base.tensor import Shape, broadcast_shape, dense, permuted, row_major, strided
+from .array import Array, Axes, tensor_of, wrap
 from .autograd import record, unchanged, view
 from .operands import arrays, converted
 
@@ -46,13 +47,20 @@ def _strides_after_reshape(array: Array, shape: Shape) -> Shape | None:
     return tuple(strides)
 
 
+@lru_cache(maxsize=4096)
+def _filled_in(asked: Shape, old: Shape) -> Shape:
+    """With the length that -1 stands for."""
+    known = prod(n for n in asked if n != -1)
+    shape = tuple(prod(old) // known if n == -1 and known else n for n in asked)
+    if asked.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != prod(old):
+        raise ValueError(f"cannot reshape {old} to {asked}")
+    return shape
+
+
 def reshape(x: Any, shape: Any) -> Array:
     (x,) = arrays(x)
-    asked, old = integers("a shape's lengths", shape), x.shape
-    known = prod(n for n in asked if n != -1)
-    shape = tuple(x.size // known if n == -1 and known else n for n in asked)
-    if asked.count(-1) > 1 or min(shape, default=0) < 0 or prod(shape) != x.size:
-        raise ValueError(f"cannot reshape {old} to {asked}")
+    old = x.shape
+    shape = _filled_in(integers("a shape's lengths", shape), old)
     source, layout = x, tensor_of(x).layout
     strides = None if layout.contiguous else _strides_after_reshape(x, shape)
     if strides is None and not layout.contiguous:
@@ -60,6 +68,14 @@ def reshape(x: Any, shape: Any) -> Array:
         layout = tensor_of(source).layout
     result = view(source, strided(shape, strides or row_major(shape), layout.offset, layout.type))
     return record(result, (source, lambda g: reshape(g, old)))
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    """With no history, and quicker than `reshape`, which a model would call thousands of times."""
+    tensor = tensor_of(x)
+    if not tensor.layout.contiguous:
+        return reshape(wrap(tensor), shape)
+    return wrap(tensor.at(dense(shape, tensor.layout.type, tensor.layout.offset)))
 
 
 def flatten(self: Any) -> Array:
@@ -92,9 +108,7 @@ def transpose(x: Any, axes: Any = None) -> Array:
         raise ValueError(
             f"transpose needs the order of all {x.ndim} axes, not {axes}; swapaxes swaps two"
         )
-    layout = tensor_of(x).layout
-    shape, strides = (tuple([own[i] for i in order]) for own in (layout.shape, layout.strides))
-    result = view(x, strided(shape, strides, layout.offset, layout.type))
+    result = view(x, permuted(tensor_of(x).layout, order))
     return record(result, (x, lambda g: transpose(g, [*map(order.index, range(len(order)))])))
 
 

@@ -88,7 +88,8 @@ def flag(name: str, value: Any) -> bool:
 def integers(name: str, values: Any) -> tuple[int, ...]:
     """One integer counts as a sequence of one."""
     try:
-        return tuple(map(operator.index, values if np.iterable(values) else [values]))
+        are_several = type(values) in (tuple, list) or np.iterable(values)
+        return tuple(map(operator.index, values if are_several else [values]))
     except TypeError:
         raise TypeError(f"{name} must be integers, not {values!r}") from None
 

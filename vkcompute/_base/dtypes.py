@@ -100,6 +100,8 @@ def widened(values: HostArray) -> HostArray:
 def operand_values(values: Any) -> tuple[HostArray, ElementType]:
     """Host values in the type in which operations take them: float32, int32 or a mask."""
     array = np.asarray(values)
+    if array.dtype == FLOAT32.dtype:
+        return array, FLOAT32
     if not is_real(array.dtype):
         raise TypeError(
             f"an operand must hold real numbers, not {type(values).__name__} of {array.dtype}"
@@ -108,6 +110,6 @@ def operand_values(values: Any) -> tuple[HostArray, ElementType]:
         with np.errstate(over="ignore"):
             return array.astype(np.float32, copy=False), FLOAT32
     narrow = array.astype(np.int32, copy=False)
-    if not np.can_cast(array.dtype, np.int32) and (narrow != array).any():
+    if narrow is not array and array.itemsize >= 4 and (narrow != array).any():
         raise ValueError(f"the integer {array[narrow != array][0]} is beyond the range of int32")
     return narrow, MASK if array.dtype.kind == "b" else INT32

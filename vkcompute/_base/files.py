@@ -4,18 +4,15 @@ import errno
 import os
 import platform
 import shutil
-import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-if sys.platform != "win32":
-    import fcntl
+from typing import Any
 
 _PREFIX, _SUFFIX = ".vkcompute-", ".tmp"
-_LOCK, _DRAFT = "lock", "draft"
+_LOCK, _DRAFT, _SAMPLE = "lock", "draft", "sample"
 # Where no lock can tell whether its writer lives, a draft is dead once it has lain this long.
 _IDLE_SECONDS = 3600
 # How SMB, FUSE and the shares of virtual machines say that they lack a call.
@@ -39,18 +36,34 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its directory does not exist")
     if target.is_dir():
         raise IsADirectoryError(f"cannot save to {os.fspath(path)}: it is a directory")
-    _clear_dead_drafts(target.parent)
-    with _new_draft(target.parent) as draft:
-        mode = (target if target.exists() else draft).stat().st_mode
+    with drafting(target.parent) as draft:
+        yield draft / target.name
+
+
+@contextmanager
+def drafting(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty folder for new files. They move into `folder` only if the block succeeds.
+
+    JSON files go last, since they tell a reader that the rest is there.
+    """
+    parent = Path(folder)
+    parent.mkdir(parents=True, exist_ok=True)
+    _clear_dead_drafts(parent)
+    with _new_draft(parent) as draft:
         yield draft
-        with draft.open("r+b") as file, _where_supported():
-            os.fsync(file.fileno())
+        files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda x: x.suffix == ".json")
+        targets = [parent / path.relative_to(draft) for path in files]
+        for path, target in zip(files, targets, strict=True):
+            with path.open("r+b") as file, _where_supported():
+                os.fsync(file.fileno())
+            with _where_supported():  # Some writers leave a file readable by its owner alone.
+                path.chmod((target if target.exists() else draft.parent / _SAMPLE).stat().st_mode)
+        for path, target in zip(files, targets, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, target)
+    if os.name == "posix":  # The new names are durable only once the directory is.
         with _where_supported():
-            draft.chmod(mode)
-        os.replace(draft, target)
-    if os.name == "posix":  # The new name is durable only once the directory is.
-        with _where_supported():
-            directory = os.open(target.parent, os.O_RDONLY)
+            directory = os.open(parent, os.O_RDONLY)
             try:
                 os.fsync(directory)
             finally:
@@ -71,48 +84,36 @@ def _own_prefix() -> str:
     return f"{_PREFIX}{zlib.crc32(os.fsencode(platform.node())):08x}-"
 
 
+def _lock(folder: Path) -> Any:
+    """It is held until it is released, or the process ends."""
+    from filelock import FileLock  # It is slow to import.
+
+    return FileLock(folder / _LOCK).acquire(timeout=0)
+
+
 @contextmanager
 def _new_draft(parent: Path) -> Iterator[Path]:
-    """An empty file in a hidden folder, which also catches the writer's own temporary files.
-
-    The folder's lock is held until the block ends, or the process does.
-    """
-    folder = parent / f"{_own_prefix()}{os.urandom(6).hex()}{_SUFFIX}"
-    try:
-        folder.mkdir()
-        with (folder / _LOCK).open("wb") as lock:
-            if sys.platform != "win32":  # There, to have a file open is to lock it.
-                with _where_supported():
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-            (folder / _DRAFT).touch()
-            yield folder / _DRAFT
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    hidden = parent / f"{_own_prefix()}{os.urandom(6).hex()}{_SUFFIX}"
+    with ExitStack() as afterwards:
+        afterwards.callback(shutil.rmtree, hidden, ignore_errors=True)
+        hidden.mkdir()
+        with _where_supported(), suppress(TimeoutError):  # A share may refuse every lock.
+            afterwards.enter_context(_lock(hidden))
+        (hidden / _SAMPLE).touch()  # It shows the mode of a new file.
+        (hidden / _DRAFT).mkdir()
+        yield hidden / _DRAFT
 
 
-def _is_locked(folder: Path) -> bool | None:
-    """None if there is no telling."""
-    try:
-        if sys.platform == "win32":
-            (folder / _LOCK).unlink()
-        else:
-            with (folder / _LOCK).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
-    except OSError:
-        return None
-    return False
-
-
-def _is_dead(draft: Path) -> bool:
-    inside = list(draft.iterdir()) if draft.is_dir() else []
+def _is_dead(hidden: Path) -> bool:
+    inside = [*hidden.rglob("*")] if hidden.is_dir() else []
     # A writer takes its lock before it makes anything else.
-    if draft.name.startswith(_own_prefix()) and any(path.name != _LOCK for path in inside):
-        locked = _is_locked(draft)
-        if locked is not None:
-            return not locked
-    return time.time() - max(path.stat().st_mtime for path in (draft, *inside)) > _IDLE_SECONDS
+    if hidden.name.startswith(_own_prefix()) and any(path.name != _LOCK for path in inside):
+        try:
+            with _where_supported(), _lock(hidden):
+                return True
+        except TimeoutError:
+            return False
+    return time.time() - max(path.stat().st_mtime for path in (hidden, *inside)) > _IDLE_SECONDS
 
 
 def _clear_dead_drafts(parent: Path) -> None:

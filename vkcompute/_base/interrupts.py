@@ -51,16 +51,6 @@ def _stand_in_behind_native(number: int) -> None:
         _pythons_own = _action[0]
 
 
-def _restore() -> None:
-    for number, handler in _handlers.items():
-        if _raw.getsignal(number) is _note:
-            _raw.signal(number, handler)
-            if number in _native:
-                _libc.sigaction(number, _native[number], None)
-    if _native:
-        _native.clear()
-
-
 def deliver() -> None:
     """Call at a safe point of a long wait: a plain Ctrl-C takes effect, unless held firmly.
 
@@ -100,7 +90,12 @@ class _Hold:
         _firm_depth -= self._firm
         _depth -= 1
         if not _depth:
-            _restore()
+            for number, handler in _handlers.items():
+                if _raw.getsignal(number) is _note:
+                    _raw.signal(number, handler)
+                    if number in _native:
+                        _libc.sigaction(number, _native[number], None)
+            _native.clear()
             while _pending:
                 number, (handler, frame) = _pending.popitem()
                 handler(number, frame)
@@ -131,9 +126,9 @@ def interruptible(function: Callable[[], _Result]) -> _Result:
 
 def _after_fork() -> None:
     global _main, _depth, _firm_depth, _open_depth
-    _main, _depth, _firm_depth, _open_depth = get_ident(), 0, 0, 0
+    _main, _depth, _firm_depth, _open_depth = get_ident(), 1, 0, 0
     _pending.clear()
-    _restore()
+    held.__exit__()  # The child gets the program's own handlers back.
 
 
 if hasattr(os, "register_at_fork"):

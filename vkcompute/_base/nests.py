@@ -1,23 +1,48 @@
-"""Nests of tuples, lists and dicts, as functions take and return them."""
+"""Nests of tuples, lists and dicts, as functions take and return them. All else is a leaf."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
+
+_is_nest: Callable[[type], bool] = lru_cache(maxsize=1024)(
+    lambda kind: issubclass(kind, list | tuple | deque | Mapping)
+)
+
+
+def items_of(nest: Any) -> Iterator[tuple[Any, Any]]:
+    """Its own items, each with its key or position."""
+    return iter(nest.items()) if isinstance(nest, Mapping) else enumerate(nest)
 
 
 def map_nest(convert: Callable[[Any], Any], value: Any) -> Any:
-    """The same nest of tuples, lists and dicts, with everything else converted."""
-    if isinstance(value, list | tuple):
-        items = [map_nest(convert, item) for item in value]
-        return getattr(value, "_make", list if isinstance(value, list) else tuple)(items)
-    if isinstance(value, Mapping):
-        return {key: map_nest(convert, item) for key, item in value.items()}
-    return convert(value)
+    """A new nest like this one, with its leaves converted."""
+    kind = type(value)
+    if not _is_nest(kind):
+        return convert(value)
+    if isinstance(value, list | tuple | deque):
+        items = []
+        for item in value:
+            items.append(map_nest(convert, item) if _is_nest(type(item)) else convert(item))
+        if isinstance(value, tuple):
+            return getattr(kind, "_make", tuple)(items)
+        return deque(items, value.maxlen) if isinstance(value, deque) else items
+    result = copy.copy(value) if kind is not dict and isinstance(value, dict) else {}
+    for key, item in value.items():
+        result[key] = map_nest(convert, item)
+    return result
 
 
-def leaves_of(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | deque | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves_of(item)
-    else:
-        yield value
+def walk(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The value and all the nests and leaves within, each with the keys that lead to it."""
+    yield path, value
+    if _is_nest(type(value)):
+        for key, item in items_of(value):
+            yield from walk(item, (*path, key))
+
+
+def leaves_of(value: Any) -> list[Any]:
+    if not _is_nest(type(value)):
+        return [value]
+    return [item for _, item in walk(value) if not _is_nest(type(item))]

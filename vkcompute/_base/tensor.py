@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     type: ElementType
     size: int
     contiguous: bool  # in row-major order
+    ndim: int
 
     @property
     def end(self) -> int:
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
         return strided(shape, strides, self.offset, self.type)
 
 
+@lru_cache(maxsize=4096)
 def row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -55,7 +57,8 @@ def strided(shape: Shape, strides: Shape, offset: int, type_: ElementType) -> La
         for given in (strides, row_major(shape))
     )
     size = prod(shape)
-    return Layout(shape, own, offset if size else 0, type_, size, own == dense_strides or not size)
+    contiguous = own == dense_strides or not size
+    return Layout(shape, own, offset if size else 0, type_, size, contiguous, len(shape))
 
 
 @lru_cache(maxsize=4096)
@@ -63,9 +66,16 @@ def dense(shape: Shape, type_: ElementType, offset: int = 0) -> Layout:
     return strided(shape, row_major(shape), offset, type_)
 
 
+@lru_cache(maxsize=4096)
+def permuted(layout: Layout, order: Shape) -> Layout:
+    shape, strides = (tuple([own[i] for i in order]) for own in (layout.shape, layout.strides))
+    return strided(shape, strides, layout.offset, layout.type)
+
+
+@lru_cache(maxsize=4096)
 def broadcast_shape(*shapes: Shape) -> Shape:
     try:
-        return shapes[0] if len(set(shapes)) == 1 else _broadcast_shapes(*shapes)
+        return np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
 
@@ -73,9 +83,6 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)
-
-
-_broadcast_shapes = lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
 def strided_view(values: HostArray, layout: Layout) -> HostArray:
@@ -105,14 +112,14 @@ def bounds_of(values: HostArray) -> Bounds | None:
 NO_VALUES = "this array has no values: it was made in a captured call that did not finish"
 
 
-class Unallocated:
+class _Unallocated:
     """Takes the place of a storage's memory until an operation has written to it."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise Error(NO_VALUES)
 
 
-UNALLOCATED = Unallocated()
+UNALLOCATED = _Unallocated()
 
 
 serial_numbers = itertools.count()  # They tell which storages are older than some event.

@@ -15,11 +15,12 @@ from .candidates import WORKLOADS, using
 
 _ROUNDS = 5  # in which the candidates take turns, so that all meet the same clock speeds
 _WORTH_A_CHANGE = 1.03
+_MOST_RESULTS = 4  # Only an optimizer's step has more, and that is never dropped.
 
 
 def _seconds(gpu: Compute, work: Callable[[], object], budget: float) -> float:
-    """Of one run. A captured function leaves out Python's share."""
-    work()
+    """Of one run. A static function leaves out Python's share, from its third call on."""
+    work(), work()
     gpu.synchronize()
     start, runs = time.perf_counter(), 0
     while not runs or time.perf_counter() - start < budget:
@@ -36,10 +37,15 @@ def _race(
     backend: Any = backend_behind(gpu)
     work = WORKLOADS[choice](gpu, 1 if backend.info.kind == "software" else 2)
     times: dict[str, list[float]] = {name: [] for name in names}
+
+    def corners() -> list[Any]:
+        """A recording drops the work that no result needs, and whole ones take time to copy."""
+        return [x[(0,) * x.ndim] for x in work()[:_MOST_RESULTS]]
+
     for _ in range(_ROUNDS):
         for name in names:
             with using(backend, choice, name):
-                times[name].append(_seconds(gpu, gpu.capture(lambda: not work()), budget))
+                times[name].append(_seconds(gpu, gpu.capture(corners, static=True), budget))
             advance()
     return {name: median(own) for name, own in times.items()}
 

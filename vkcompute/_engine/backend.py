@@ -71,12 +71,14 @@ class Backend(ABC):
             self.launch(Fill(value), tensors, ())
 
     def upload(self, values: HostArray, type_: ElementType | None = None) -> Tensor:
-        """It happens at once. In a trace the result is a constant of the recording."""
-        (tensor,) = self.allocate([(values.shape, type_ or element_type(values.dtype))])
+        """The caller may change the values as soon as this returns."""
+        type_ = type_ or element_type(values.dtype)
+        if local.trace is not None:
+            snapshot = np.array(values, type_.dtype, order="C")
+            return local.trace.feed(empty(self, values.shape, type_), snapshot)
+        (tensor,) = self.allocate([(values.shape, type_)])
         self.write(tensor, values)
-        tensor.storage.bounds = bounds_of(values) if tensor.layout.type.is_integer else None
-        if (trace := self.current_trace()) is not None:
-            trace.own(tensor.storage, values)
+        tensor.storage.bounds = bounds_of(values) if type_.is_integer else None
         return tensor
 
     def fed(self, shape: Shape, type_: ElementType, supply: Supply) -> Tensor:
@@ -84,11 +86,9 @@ class Backend(ABC):
 
         They are a NumPy array, or a flat list of hyperparameters.
         """
-        if (trace := self.current_trace()) is None:
+        if local.trace is None:
             return self.upload(np.array(supply(None), type_.dtype).reshape(shape))
-        tensor = empty(self, shape, type_)
-        trace.feeds[trace.slot(tensor.storage)] = supply
-        return tensor
+        return local.trace.feed(empty(self, shape, type_), supply)
 
     @abstractmethod
     def run(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
@@ -128,8 +128,8 @@ class Backend(ABC):
         layout = tensor.layout
         if not layout.size:
             return np.empty(layout.shape, layout.type.dtype)
+        if tensor.whole:
+            return self.read(tensor, 0, layout.size).reshape(layout.shape)
         start = layout.offset // WRITE_ALIGNMENT * WRITE_ALIGNMENT
         values = self.read(tensor, start, layout.end)
-        if tensor.whole:
-            return values.reshape(layout.shape)
         return strided_view(values, layout._replace(offset=layout.offset - start)).copy()

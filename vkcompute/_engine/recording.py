@@ -1,24 +1,24 @@
 """A recording: a trace that is planned once, and then replayed on any storages of the same sizes.
 
-It owns its constants, but neither its arguments nor its temporaries. A *placement* says where in
-the workspace each temporary lies. A *binding* is the command buffers for one placement and one set
-of arguments' addresses. The latest few are kept, so a loop whose gradients alternate between two
-places has two bindings, and only submits.
+It owns neither its arguments nor its temporaries. A *placement* says where in the workspace each
+temporary lies. A *binding* is the command buffers for one placement and one set of arguments'
+addresses. The latest few are kept, so a loop whose gradients alternate between two places has two
+bindings, and only submits.
 """
 
 import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from .._base.dtypes import HostArray
+from .._base.dtypes import FLOAT32, INT32, HostArray
 from .._base.interrupts import deliver
-from .._base.tensor import UNALLOCATED, Storage, Tensor, dense
+from .._base.tensor import Storage, Tensor, dense
 from .._kernels.copies import Copy
-from .._kernels.op import Operand
+from .._kernels.elementwise import Elementwise
+from .._kernels.op import Number, Operand
 from .._kernels.plan import Plan, Relocatable
 from .._vulkan.command_buffers import Replay
 from .._vulkan.commands import Command, CopyBuffer
@@ -51,45 +51,61 @@ class Recording:
         backend: VulkanBackend,
         trace: Trace,
         workspace: Workspace,
-        inputs: Sequence[int] = (),
         results: Sequence[int] = (),
         kept: Sequence[int] = (),
+        varying: Collection[int] = (),
+        constants: Collection[int] = (),
     ) -> None:
-        """Its arguments are the trace's externals. The other three are slots of temporaries.
+        """Its arguments are the trace's externals, but for the `constants`, which it keeps alive.
 
-        `inputs` are copied in before each replay, and `results` are copied out after it. What is
-        `kept` stays where it is, in the workspace.
+        `results` are temporaries that are copied out after each replay. Those that are `kept` stay
+        where they are, in the workspace. The trace's numbers are part of the commands, but for
+        those at the `varying` positions, which are fed.
         """
         self.device, self._backend, self._workspace = backend.device, backend, workspace
-        self._arguments, self._results, self._kept = [*trace.externals], results, kept
-        self._constants, self._feeds = trace.constants, [*trace.feeds.values()]
-        self._inputs = [*inputs, *trace.feeds]
+        self._arguments = [slot for slot in trace.externals if slot not in constants]
+        self._constants = {slot: trace.externals[slot].memory for slot in constants}
+        self._results, self._kept, self._fed = results, kept, [*trace.feeds]
+        self._fed_numbers: list[
+            tuple[int, bool]
+        ] = []  # each position, and whether it is an integer
         self._bindings = Bindings(workspace)
         self._keys: deque[bytes] = deque(maxlen=2 * _MOST_BINDINGS)  # of the latest that were made
         self._placement: Placement | None = None  # the latest
-        self._plan(trace)
+        self._plan(trace, varying)
 
     @exclusive
-    def _plan(self, trace: Trace) -> None:
-        sizes, end, absent = [*trace.sizes, 0], len(trace.calls), len(trace.sizes)
-        uses = {slot: [-1, -1] for slot in self._inputs}
+    def _plan(self, trace: Trace, varying: Collection[int]) -> None:
+        calls = trace.calls_needed_for([*self._results, *self._kept])
+        sizes, end, absent = [*trace.sizes, 0], len(calls), len(trace.sizes)
+        uses: dict[int, list[int]] = {}  # the first and the last time of each temporary
         self._calls: list[tuple[Plan, list[int]]] = []
-        self._numbers: dict[int, Any] = {}  # Each takes a slot too.
+        self._numbers: dict[int, Number] = {}  # Each takes a slot too.
         in_commands: set[int] = set()
-        for time, (op, outputs, inputs) in enumerate(trace.calls):
+
+        def operand(op: Any, x: Any) -> tuple[int, Any]:
+            """Its slot, and what a plan is to know of it."""
+            if x is None or type(x) is tuple:
+                return (absent, None) if x is None else (x[0], Operand(*x))
+            slot = len(sizes)
+            if x not in varying:
+                sizes.append(0)
+                self._numbers[slot] = trace.numbers[x]
+                return slot, trace.numbers[x]
+            is_integer = cast(Elementwise, op).integers
+            sizes.append(4)
+            self._fed.append(slot)
+            self._fed_numbers.append((x, is_integer))
+            return slot, Operand(slot, dense((), INT32 if is_integer else FLOAT32))
+
+        for time, (_, op, output_count, operands) in enumerate(calls):
             deliver()  # Compiling can take a while.
-            plan, slots = self._backend.plan(op, outputs, inputs), []
-            for x in (*outputs, *inputs):
-                slots.append(
-                    absent if x is None else x.slot if isinstance(x, Operand) else len(sizes)
-                )
-                if not isinstance(x, Operand | None):
-                    self._numbers[len(sizes)] = x
-                    sizes.append(0)
+            slots, given = map(list, zip(*[operand(op, x) for x in operands], strict=True))
+            plan = self._backend.plan(op, given[:output_count], given[output_count:])
             slots += range(len(sizes), len(sizes) + len(plan.scratch))
             sizes += plan.scratch
             for own, slot in enumerate(slots):
-                if slot in trace.temporaries or (slot >= len(trace.sizes) and sizes[slot]):
+                if slot not in trace.externals:
                     uses.setdefault(slot, [time, time])[1] = time
                 elif own in plan.in_commands or own not in plan.in_tables:
                     in_commands.add(slot)
@@ -97,6 +113,9 @@ class Recording:
         for slots_, last in ((self._results, end), (self._kept, end + 1)):
             for slot in slots_:
                 uses.setdefault(slot, [end, end])[1] = last
+        uses = {slot: times for slot, times in uses.items() if sizes[slot]}
+        for slot in uses.keys() & self._fed:
+            uses[slot][0] = -1
 
         self._lifetimes: list[Lifetime] = []
         self._ranges: dict[int, slice] = {}  # A large temporary has one for each span.
@@ -112,8 +131,12 @@ class Recording:
         masks = [_WHOLE_ADDRESS if slot in in_commands else _BLOCK_ONLY for slot, _ in spans]
         self._address_masks = np.array(masks, np.int64)
 
-    def values_to_feed(self, argument: object = None) -> list[Any]:
-        return [supply(argument) for supply in self._feeds]
+    def numbers_to_feed(self, numbers: Sequence[Number]) -> list[Any]:
+        """The values that follow those of the trace's feeds."""
+        return [
+            np.array(int(numbers[i]) % 2**32, np.uint32) if is_integer else [numbers[i]]
+            for i, is_integer in self._fed_numbers
+        ]
 
     def bind(self, storages: Iterable[Storage], addresses: list[bytes] | None = None) -> _Binding:
         """Call under the lock. After it, a replay on these storages needs no more memory.
@@ -153,8 +176,10 @@ class Recording:
         if self._placement is None or not self._placement.is_free():
             self._placement = self._workspace.place(self._lifetimes)
         placement = self._placement
-        own = {slot: Allocation(placement.spans[ranges]) for slot, ranges in self._ranges.items()}
-        own |= self._numbers | {slot: storage.memory for slot, storage in self._constants.items()}
+        own: dict[int, Any] = {
+            slot: Allocation(placement.spans[ranges]) for slot, ranges in self._ranges.items()
+        }
+        own |= self._numbers | self._constants
         binding = _Binding(key, placement, [*map(own.get, range(self._slot_count))])
         memories, commands = binding.memories.copy(), list[Command]()
         for slot, storage in zip(self._arguments, storages, strict=True):
@@ -181,31 +206,49 @@ class Recording:
         hold: object = None,
         addresses: list[bytes] | None = None,
     ) -> None:
-        """Call under the lock. `values` are for the inputs, and then those to feed.
+        """Call under the lock. `values` are for the feeds. `hold` outlives the work.
 
-        Results and kept storages get memory if they have none. `hold` outlives the work.
+        The results and the kept storages get their memory here, unless it fails.
         """
-        backend, binding = self._backend, self.bind(storages, addresses)
-        pools, sequel = backend.pools, list[Command]()
-        try:
-            self._workspace.in_use = True
-            for slot, result in zip(self._results, results, strict=True):
-                if result.memory is UNALLOCATED:
-                    (result.memory,) = pools.allocate(pools.arrays, [result.nbytes])
-                sequel += map(CopyBuffer, binding.memories[slot].spans, result.memory.spans)
-            for slot, value in zip(self._inputs, values, strict=True):
-                self._fill(binding.memories[slot], value)
-            backend.queue.replay(binding.replay, (self._staging, hold), sequel)
-        finally:
-            self._workspace.in_use = False
+        binding = self.bind(storages, addresses)
+        self._send(binding, values, results, hold)
         for slot, storage in zip(self._kept, kept, strict=True):
             storage.memory = binding.placement.keep(self._ranges[slot], self.device.finalizers)
 
     replay = exclusive(submit)
 
-    @cached_property
-    def _staging(self) -> list[Allocation]:
-        return [x.memory for x in self._constants.values() if x.nbytes and x.memory.is_staging]
+    @exclusive
+    def replay_over_kept(
+        self,
+        addresses: list[bytes],
+        values: Sequence[Any],
+        results: Sequence[Storage],
+        hold: object,
+    ) -> bool:
+        """Overwrites what the last replay has kept. If that lies elsewhere by now, it declines."""
+        recent = self._bindings.recent
+        if not recent or recent[0].addresses != addresses or recent[0].placement.is_released():
+            return False
+        self._send(recent[0], values, results, hold)
+        return True
+
+    def _send(
+        self, binding: _Binding, values: Sequence[Any], results: Sequence[Storage], hold: object
+    ) -> None:
+        pools, memories, sequel = self._backend.pools, [], list[Command]()
+        try:
+            self._workspace.in_use = True
+            for slot, result in zip(self._results, results, strict=True):
+                memories.append(pools.allocate_array(result.nbytes))
+                sequel += map(CopyBuffer, binding.memories[slot].spans, memories[-1].spans)
+            for slot, value in zip(self._fed, values, strict=True):
+                if slot in self._ranges:  # Otherwise nothing reads it.
+                    self._fill(binding.memories[slot], value)
+            self._backend.queue.replay(binding.replay, hold, sequel)
+        finally:
+            self._workspace.in_use = False
+        for result, memory in zip(results, memories, strict=True):
+            result.memory = memory
 
     def _fill(self, memory: Allocation, value: Any) -> None:
         backend = self._backend
@@ -214,7 +257,7 @@ class Recording:
         elif type(value) is not Tensor:
             backend.transfers.write(memory, as_bytes(np.ascontiguousarray(value)))
             backend.transfers.bytes_uploaded += value.nbytes
-        elif value.size:
+        else:
             target = Tensor(
                 Storage(backend, value.nbytes, memory), dense(value.shape, value.layout.type)
             )
@@ -227,17 +270,26 @@ def stand_in(tensor: Tensor) -> Tensor:
     return Tensor(storage, tensor.layout, tensor.whole)
 
 
-def record_function(
-    backend: VulkanBackend,
-    workspace: Workspace,
-    function: Callable[[], object],
-    arguments: Sequence[Storage],
-) -> Recording:
+def staging_among(storages: Iterable[Storage]) -> list[Allocation]:
+    """The memory that has to outlive any work that uses it."""
+    return [x.memory for x in storages if x.nbytes and x.memory.is_staging]
+
+
+class RecordedFunction(Recording):
     """Whatever the function uses beside these stand-ins lives as long as the recording."""
-    trace = Trace(backend)
-    for storage in arguments:
-        trace.slot(storage)
-    traced(trace, function)
-    for storage in [*trace.externals.values()][len(arguments) :]:
-        trace.own(storage)
-    return Recording(backend, trace, workspace)
+
+    def __init__(
+        self,
+        backend: VulkanBackend,
+        workspace: Workspace,
+        function: Callable[[], object],
+        arguments: Sequence[Storage],
+    ) -> None:
+        trace = Trace(backend)
+        for storage in arguments:
+            trace.slot(storage)
+        traced(trace, function)
+        trace.upload_constants()
+        constants = dict([*trace.externals.items()][len(arguments) :])
+        self.feeds, self.staging = [*trace.feeds.values()], staging_among(constants.values())
+        super().__init__(backend, trace, workspace, constants=constants)

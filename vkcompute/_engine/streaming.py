@@ -25,7 +25,8 @@ from .._vulkan.features import HOST_IMPORT
 from .._vulkan.logical_device import exclusive
 from .._vulkan.pools import Allocation, padded
 from .._vulkan.queue import retry
-from .recording import Recording, stand_in
+from .recording import RecordedFunction, stand_in
+from .trace import values_of
 from .vulkan import VulkanBackend
 
 _ONE_WAVE_BYTES = 32 * 2**20
@@ -136,7 +137,7 @@ class Wave:
 class Pass(NamedTuple):
     """A recording for each wave, over its columns, and the columns that they read and write."""
 
-    recordings: Sequence[Recording]
+    recordings: Sequence[RecordedFunction]
     reads: Collection[int]
     writes: Collection[int]
 
@@ -304,8 +305,8 @@ class _Run:
             block, offset, size = self._slots[wave.slot].spans[0]
             block.flush(offset, size)
             self._backend.transfers.bytes_uploaded += sum([mirror.nbytes for mirror in mirrors])
-        values = recording.values_to_feed(self._argument)
-        recording.submit(self._arguments[index], values, hold=self._slots)
+        values = values_of(recording.feeds, self._argument)
+        recording.submit(self._arguments[index], values, hold=(self._slots, recording.staging))
         self._last_submissions[wave.slot] = queue.submitted
 
     def _collect(self, each: Pass, wave: Wave) -> None:

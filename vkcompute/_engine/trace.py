@@ -2,102 +2,120 @@
 
 import threading
 import weakref
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
-from .._base.dtypes import HostArray
+import numpy as np
+
+from .._base.dtypes import UINT8
 from .._base.errors import Error
-from .._base.tensor import NO_VALUES, UNALLOCATED, Storage, Tensor, Unallocated
-from .._kernels.op import Op, Operand
+from .._base.tensor import NO_VALUES, UNALLOCATED, Storage, Tensor, dense
+from .._kernels.op import Number, Op
 
 _Result = TypeVar("_Result")
 # Gives the values of a fed tensor before each run. It takes that run's argument.
 Supply = Callable[[Any], Any]
+# An operation with its type, since NamedTuples of two types may be equal, its number of outputs,
+# and its operands. Each is a slot with a layout, a position in the trace's numbers, or None.
+Call = tuple[type, Op, int, list[Any]]
 
-
-class Traced(Unallocated):
-    """The memory of a storage that so far exists only in a trace."""
-
-    def __init__(self, trace: "Trace", slot: int) -> None:
-        self.trace, self.slot = trace, slot
-
-
-class Call(NamedTuple):
-    """Each operand is an Operand, a number or None."""
-
-    op: Op
-    outputs: list[Any]
-    inputs: list[Any]
+OTHER_DEVICE = "a captured function cannot use arrays or optimizers of another device"
 
 
 class Trace:
-    """A slot is a temporary, which the traced work creates, or else it existed before."""
+    """A slot is a temporary, which the traced work creates, or an external, which existed before.
 
-    def __init__(self, backend: object) -> None:
+    Two traces that do the same work have equal `sizes` and `calls`, whatever their values.
+    """
+
+    def __init__(self, backend: Any) -> None:
         self.backend = backend
         self.calls: list[Call] = []
+        self.numbers: list[Number] = []
         self.sizes: list[int] = []  # in bytes, by slot
-        self.temporaries: dict[int, weakref.ref[Storage]] = {}
+        self.slots: dict[int, int] = {}  # by a storage's serial number
         self.externals: dict[int, Storage] = {}
-        self.constants: dict[int, Storage] = {}  # that belong to the recording
-        self.checksums: dict[int, int] | None = None  # of the constants, if they are wanted
-        self.feeds: dict[int, Supply] = {}  # temporaries that the host fills before each run
+        self.temporaries: dict[int, weakref.ref[Storage]] = {}
+        # What some temporaries start with: a NumPy array, a Tensor to copy, or a Supply.
+        self.feeds: dict[int, Any] = {}
         self.written: set[int] = set()
-        self._slots: dict[int, int] = {}  # by the id of an external or a constant
 
-    def find(self, storage: Storage) -> int | None:
-        memory = storage.memory
-        if type(memory) is Traced and memory.trace is self:
-            return memory.slot
-        return self._slots.get(id(storage))
-
-    def is_temporary(self, storage: Storage) -> bool:
-        return self.find(storage) in self.temporaries or storage.memory is UNALLOCATED
-
-    def slot(self, storage: Storage) -> int:
-        """Its slot, which is a new one on its first use."""
-        slot = self.find(storage)
+    def slot(self, storage: Storage, may_be_new: bool = True) -> int:
+        slot = self.slots.get(storage.serial_number)
         if slot is None:
             if storage.backend is not self.backend:
                 raise ValueError(OTHER_DEVICE)
-            slot = len(self.sizes)
+            is_new = storage.memory is UNALLOCATED
+            if is_new and storage.nbytes and not may_be_new:
+                raise Error(NO_VALUES)
+            # In this order it stays sound wherever a Ctrl-C comes.
             self.sizes.append(storage.nbytes)
-            if storage.memory is UNALLOCATED:
-                storage.memory, self.temporaries[slot] = Traced(self, slot), weakref.ref(storage)
+            slot = self.slots[storage.serial_number] = len(self.sizes) - 1
+            if is_new:
+                self.temporaries[slot] = weakref.ref(storage)
             else:
-                self._slots[id(storage)], self.externals[slot] = slot, storage
+                self.externals[slot] = storage
         return slot
 
-    def own(self, storage: Storage, values: HostArray | None = None) -> None:
-        """Makes it a constant, which lives as long as the recording."""
-        slot = self.slot(storage)
-        self.constants[slot] = self.externals.pop(slot, storage)
-        if self.checksums is not None and values is not None:
-            self.checksums[slot] = zlib.crc32(values.tobytes())
+    def feed(self, tensor: Tensor, source: Any) -> Tensor:
+        self.feeds[self.slot(tensor.storage)] = source
+        return tensor
 
     def add(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        for x in inputs:
-            if type(x) is Tensor and x.storage.memory is UNALLOCATED and x.storage.nbytes:
-                raise Error(NO_VALUES)
-        named = [
-            [Operand(self.slot(x.storage), x.layout) if type(x) is Tensor else x for x in operands]
-            for operands in (outputs, inputs)
-        ]
-        self.written.update(x.slot for x in named[0] if x is not None)
-        self.calls.append(Call(op, *named))
+        operands: list[Any] = []
+        for x in (*outputs, *inputs):
+            if type(x) is Tensor:
+                is_output = len(operands) < len(outputs)
+                slot = self.slots.get(x.storage.serial_number)
+                if slot is None:
+                    slot = self.slot(x.storage, is_output)
+                if is_output:
+                    self.written.add(slot)
+                operands.append((slot, x.layout))
+            elif x is None:
+                operands.append(None)
+            else:
+                operands.append(len(self.numbers))
+                self.numbers.append(x)
+        self.calls.append((type(op), op, len(outputs), operands))
+
+    def writes(self, storage: Storage) -> bool:
+        return self.slots.get(storage.serial_number) in self.written
 
     def survivors(self) -> dict[int, Storage]:
         """The temporaries that something still refers to."""
-        alive = {slot: reference() for slot, reference in self.temporaries.items()}
-        return {slot: storage for slot, storage in alive.items() if storage is not None}
+        return {
+            slot: storage
+            for slot, reference in self.temporaries.items()
+            if (storage := reference()) is not None and storage.nbytes
+        }
 
-    def close(self) -> None:
-        for storage in self.survivors().values():
-            storage.memory, storage.origin = UNALLOCATED, None
+    def calls_needed_for(self, slots: Iterable[int]) -> list[Call]:
+        """Those on which these slots, or any external, depend."""
+        needed, calls = {*slots, *self.externals}, []
+        for call in reversed(self.calls):
+            _, _, output_count, operands = call
+            if any(x is not None and x[0] in needed for x in operands[:output_count]):
+                needed.update(x[0] for x in operands if type(x) is tuple)
+                calls.append(call)
+        return calls[::-1]
+
+    def upload_constants(self, but: Iterable[int] = ()) -> None:
+        """Turns the host arrays that it only reads into externals, for a trace that will last."""
+        for slot in sorted(self.feeds.keys() - self.written - {*but}):
+            if type(self.feeds[slot]) is np.ndarray:
+                self.externals[slot] = self.backend.upload(self.feeds.pop(slot)).storage
+                del self.temporaries[slot]
+
+    def drop_effects(self) -> None:
+        """From now on it writes to copies of its externals, which stay as they are."""
+        for slot in sorted(self.written & self.externals.keys()):
+            storage = self.externals.pop(slot)
+            self.feeds[slot] = Tensor(storage, dense((storage.nbytes,), UINT8))
 
 
-OTHER_DEVICE = "a captured function cannot use arrays or optimizers of another device"
+def values_of(feeds: Iterable[Any], argument: object = None) -> list[Any]:
+    return [source(argument) if callable(source) else source for source in feeds]
 
 
 class _Local(threading.local):

@@ -1,8 +1,8 @@
 """The backend on one Vulkan device. It plans an operation once, and queues its commands."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .._kernels.plan import Plan, TunedGpu
 from .._kernels.rows import WIDEST_ROW
 from .._kernels.tuning import Choice, Trial, Tuning
 from .._vulkan.api import Api
+from .._vulkan.commands import Command
 from .._vulkan.description import Description
 from .._vulkan.logical_device import exclusive
 from .._vulkan.transfers import as_bytes
@@ -38,7 +39,7 @@ class VulkanBackend(TunedGpu, Backend):
         self.tuning = Tuning(description, self._try)
         self._caches = Registry[Cache[Any]]()
         self.pools.on_shortage = self._shrink_caches
-        self._cached_plan = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
+        self._cached_plan: Any = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
 
     def new_cache(self, capacity: int, workspace: Any = None) -> Cache[Any]:
         self._caches.add(cache := Cache[Any](capacity, workspace or Workspace(self)))
@@ -76,18 +77,19 @@ class VulkanBackend(TunedGpu, Backend):
             self.transfers.write(tensor.storage.memory, as_bytes(values.ravel("K")))
             strides = tuple(stride // values.itemsize for stride in values.strides)
             inputs.append(tensor.at(strided(values.shape, strides, 0, tensor.layout.type)))
-        self._queue(self._new_plan(op, 1, *[x.layout for x in (target, *inputs)]), [target], inputs)
+        plan = self._new_plan(op, 1, *[x.layout for x in (target, *inputs)])
+        self.run_under_lock(op, [target], inputs, plan)
         self.transfers.read(target.storage.memory, as_bytes(result), 0)
         return result
 
     def plan(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> Plan:
         """Call under the lock. An operand that has memory is anything with a `layout`."""
-        layouts = [
-            x if x is None else getattr(x, "layout", NUMBER_LAYOUT) for x in (*outputs, *inputs)
-        ]
+        layouts = []
+        for x in (*outputs, *inputs):
+            layouts.append(x if x is None else getattr(x, "layout", NUMBER_LAYOUT))
         if isinstance(op, SingleUse) or len(layouts) > _MOST_OPERANDS:
             return self._new_plan(op, len(outputs), *layouts)
-        return self._cached_plan(cast(Hashable, op), len(outputs), *layouts)
+        return self._cached_plan(op, len(outputs), *layouts)  # type: ignore[no-any-return]
 
     def _new_plan(self, op: Op, output_count: int, *layouts: Layout | None) -> Plan:
         outputs, pool = layouts[:output_count], self.pools.arrays
@@ -96,14 +98,13 @@ class VulkanBackend(TunedGpu, Backend):
             raise pool.out_of_memory(size)
         return Plan(self, op, outputs, layouts[output_count:])
 
-    def run_under_lock(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self._queue(self.plan(op, outputs, inputs), outputs, inputs)
-
-    def _queue(self, plan: Plan, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        pools, size = self.pools, 0
+    def run_under_lock(
+        self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any], plan: Plan | None = None
+    ) -> None:
+        plan, pools, size = plan or self.plan(op, outputs, inputs), self.pools, 0
         for target in outputs:
             if (storage := target.storage).memory is UNALLOCATED:
-                (storage.memory,) = pools.allocate(pools.arrays, [storage.nbytes])
+                storage.memory = pools.allocate_array(storage.nbytes)
         operands = []
         for x in (*outputs, *inputs):
             if type(x) is Tensor:
@@ -112,7 +113,10 @@ class VulkanBackend(TunedGpu, Backend):
             operands.append(x)
         if plan.scratch:
             operands += pools.allocate(pools.arrays, plan.scratch)
-        self.queue.add([command for emit in plan.emitters for command in emit(operands)])
+        commands: list[Command] = []
+        for emit in plan.emitters:
+            commands += emit(operands)
+        self.queue.add(commands)
         self.queue.submit_if_full(size)
 
     run: Any = exclusive(run_under_lock)
@@ -138,7 +142,7 @@ class VulkanBackend(TunedGpu, Backend):
 
     @exclusive
     def read(self, tensor: Tensor, start: int, stop: int) -> HostArray:
-        values, memory = np.empty(stop - start, tensor.dtype), tensor.storage.memory
+        values, memory = np.empty(stop - start, tensor.layout.type.dtype), tensor.storage.memory
         self.transfers.read(memory, as_bytes(values), start * values.itemsize)
         self.transfers.bytes_downloaded += 0 if memory.is_staging else values.nbytes
         return values

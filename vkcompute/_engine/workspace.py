@@ -7,6 +7,7 @@ one has left there, such as gradients, for as long as that is referred to.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._base.finalizers import Finalizers, Registry
@@ -18,6 +19,7 @@ from .._vulkan.pools import Allocation, Pool
 _SLAB = 40  # A position is the index of a slab, shifted by this, plus an offset.
 # After growing this often, a workspace is mostly things that the program holds on to.
 _MOST_GROWTHS = 16
+_IS_RELEASED = attrgetter("is_released")
 
 
 class Lifetime(NamedTuple):
@@ -91,6 +93,7 @@ class Placement:
         used: dict[_Slab, Intervals] = defaultdict(Intervals)
         for slab, start, end in parts:
             used[slab].add(start, end)
+        self._slabs = [*used]
         self._footprint = [(slab, *part) for slab, ranges in used.items() for part in ranges]
 
     def is_free(self) -> bool:
@@ -100,7 +103,7 @@ class Placement:
         return True
 
     def is_released(self) -> bool:
-        return any(slab.is_released for slab, _, _ in self._footprint)
+        return any(map(_IS_RELEASED, self._slabs))
 
     def keep(self, ranges: slice, finalizers: Finalizers) -> Allocation:
         """Sets these ranges aside until the allocation's last reference goes."""

@@ -157,8 +157,7 @@ class Plan:
         # A binding needs a buffer, even if it is unused.
         given = [*regions, *[None] * 8][: len(pipeline.shader.buffers)]
         bound = [cast(Region, region or regions[0]) for region in given]
-        slots = {region.slot for region in bound}
-        self.in_commands |= slots
+        self.in_commands |= {region.slot for region in bound}
         rates = [(seconds_per_byte(self.description, far), far) for far in (False, True)]
         costs = [
             cost_of(kind or shader, flop * SECONDS_PER_FLOP + traffic * rate, far, groups)
@@ -175,8 +174,12 @@ class Plan:
                     4, "little"
                 )
                 own = own[: 4 + 4 * word] + bits + own[8 + 4 * word :]
-            cost = costs[True in [operands[slot].across_the_bus for slot in slots]]
-            bindings = [region.of(operands) for region in bound]
+            bindings, across_the_bus = [], False
+            for region in bound:
+                span = operands[region.slot].spans[region.span]
+                across_the_bus |= operands[region.slot].across_the_bus
+                bindings.append(span if region.size == span.size else region.of(operands))
+            cost = costs[across_the_bus]
             if by_address:
                 addresses = [span.block.device_address + span.offset for span in bindings]
                 own += struct.pack(f"={len(addresses)}Q", *addresses)

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 
-from .blocks import Heaps, Span
+from .blocks import ALIGNMENT, Heaps, Span
 from .description import MemoryType, types_for_arrays, types_for_host
 from .logical_device import Device
 from .pools import Allocation, Pool
@@ -43,6 +43,17 @@ class Pools:
             allocations.append(Allocation(spans, pool is not self.arrays))
             self._device.finalizers.add(allocations[-1], pool.free, spans)
         return allocations
+
+    def allocate_array(self, size: int) -> Allocation:
+        """As `allocate`, and quicker where a block has room, as it has in a steady loop."""
+        pool = self.arrays
+        span = pool.take(size + -size % ALIGNMENT, may_grow=False) if size else None
+        if span is None:
+            return self.allocate(pool, [size])[0]
+        self.peak_bytes = max(self.peak_bytes, pool.bytes_in_use + self.mirrors.bytes_in_use)
+        allocation = Allocation([span])
+        self._device.finalizers.add(allocation, pool.free, allocation.spans)
+        return allocation
 
     def take(self, pool: Pool, sizes: Sequence[int]) -> list[list[Span]]:
         """The caller frees these spans."""

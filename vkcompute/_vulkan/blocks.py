@@ -61,6 +61,20 @@ class Block:
         query = vk.device_procedure(device.handle, f"vkGetBufferDeviceAddress{suffix}")
         return int(query(device.handle, vk.struct("VkBufferDeviceAddressInfo", buffer=self.buffer)))
 
+    def write(self, offset: int, data: Any) -> None:
+        """Of bytes, or an array of them. The block must be mapped, and the device done with it."""
+        assert self.mapped is not None
+        target = self.mapped.data if type(data) is bytes else self.mapped
+        target[offset : offset + len(data)] = data
+        if not self._coherent:
+            self.flush(offset, len(data) + -len(data) % ALIGNMENT)
+
+    def read(self, offset: int, data: HostArray) -> None:
+        assert self.mapped is not None
+        if not self._coherent:
+            self.invalidate(offset, len(data) + -len(data) % ALIGNMENT)
+        data[:] = self.mapped[offset : offset + len(data)]
+
     def flush(self, offset: int, size: int) -> None:
         """Call after the host writes."""
         if not self._coherent:

@@ -77,13 +77,14 @@ class CommandBuffer:
         vk, recorder, handle = self._device.vk, self._recorder, self.handle
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
         self.commands, self.dispatch_count = commands, len(dispatches)
-        descriptor_sets = self._describe([d for d in dispatches if d.pipeline.template])
-        barriers = barriers_before(commands)
+        descriptor_sets = self._describe(dispatches) if dispatches else iter(())
+        barriers = barriers_before(commands) if len(commands) > 1 else ()
         begin = recorder.begin_reusable if reusable else recorder.begin_once
         if self._left_open:  # by a failure
             vk.call("vkResetCommandBuffer", handle, 0)
         self._left_open = True
-        vk.check(vk.vkBeginCommandBuffer(handle, begin), "vkBeginCommandBuffer")
+        if result := vk.vkBeginCommandBuffer(handle, begin):
+            vk.check(result, "vkBeginCommandBuffer")
         for position, command in enumerate(commands):
             if position in barriers:
                 vk.vkCmdPipelineBarrier(handle, *recorder.barrier)
@@ -93,7 +94,8 @@ class CommandBuffer:
                 vk.vkCmdBindDescriptorSets(handle, point, layout, 0, 1, sets, 0, vk.NULL)
             command.encode(vk, handle)
         vk.vkCmdPipelineBarrier(handle, *recorder.last_barrier)
-        vk.check(vk.vkEndCommandBuffer(handle), "vkEndCommandBuffer")
+        if result := vk.vkEndCommandBuffer(handle):
+            vk.check(result, "vkEndCommandBuffer")
         self._left_open = False
 
     def release(self) -> None:
@@ -109,8 +111,8 @@ class CommandBuffer:
         self._destroy_descriptor_pool()
 
     def _describe(self, dispatches: list[Dispatch]) -> Iterator[Handle]:
-        """A descriptor set for each dispatch."""
-        if not dispatches:
+        """A descriptor set for each dispatch that binds any buffer."""
+        if not (dispatches := [dispatch for dispatch in dispatches if dispatch.pipeline.template]):
             return iter(())
         device, vk = self._device, self._device.vk
         count = sum(len(dispatch.bindings) for dispatch in dispatches)
@@ -200,7 +202,7 @@ def _work_of(commands: Sequence[Command]) -> Work:
     return work
 
 
-def timed_parts(commands: Sequence[Command], speeds: Speeds) -> Iterator[tuple[Command, float]]:
+def _timed_parts(commands: Sequence[Command], speeds: Speeds) -> Iterator[tuple[Command, float]]:
     """The commands with their estimated times, each divided if it is too long for a submit."""
     for command in commands:
         seconds = speeds.estimate(command.cost)
@@ -214,7 +216,7 @@ def timed_parts(commands: Sequence[Command], speeds: Speeds) -> Iterator[tuple[C
 def _short_runs(commands: Sequence[Command], speeds: Speeds) -> Iterator[list[Command]]:
     run: list[Command] = []
     total = 0.0
-    for command, seconds in timed_parts(commands, speeds):
+    for command, seconds in _timed_parts(commands, speeds):
         total += seconds
         if run and total > speeds.submit_seconds:
             yield run

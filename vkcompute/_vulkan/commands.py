@@ -28,10 +28,11 @@ class Command:
 
 
 def _cost_of_transfer(*spans: Span) -> Cost:
-    seconds = sum([size * block.seconds_per_byte for block, _, size in spans])
-    return cost_of(
-        "transfer", seconds, spans[0].block.across_the_bus or spans[-1].block.across_the_bus
-    )
+    seconds, across_the_bus = 0.0, False
+    for block, _, size in spans:
+        seconds += size * block.seconds_per_byte
+        across_the_bus |= block.across_the_bus
+    return cost_of("transfer", seconds, across_the_bus)
 
 
 class CopyBuffer(Command):
@@ -130,8 +131,6 @@ class DivisibleDispatch(Dispatch):
 def barriers_before(commands: Sequence[Command]) -> set[int]:
     """The positions of the commands that must wait for the ones before them."""
     positions: set[int] = set()
-    if len(commands) < 2:
-        return positions
     read: dict[Block, Intervals] = defaultdict(Intervals)
     written: dict[Block, Intervals] = defaultdict(Intervals)
     for position, command in enumerate(commands):

@@ -51,23 +51,21 @@ class FreeList:
         if index == len(self._by_size):
             return None
         free, start = self._by_size.pop(index)
-        del self._starts[self._ends.pop(start)]
+        end = self._ends.pop(start)
         if free > size:
-            self._insert(start + size, start + free)
+            self._ends[start + size], self._starts[end] = end, start + size
+            insort(self._by_size, (free - size, start + size))
+        else:
+            del self._starts[end]
         return start
 
     def add(self, start: int, end: int) -> None:
-        if start in self._starts:
-            start = self._remove(self._starts[start], start)[0]
-        if end in self._ends:
-            end = self._remove(end, self._ends[end])[1]
-        self._insert(start, end)
-
-    def _insert(self, start: int, end: int) -> None:
+        by_size = self._by_size
+        if (before := self._starts.pop(start, None)) is not None:
+            del by_size[bisect_left(by_size, (start - before, before))]
+            start = before
+        if (after := self._ends.pop(end, None)) is not None:
+            del by_size[bisect_left(by_size, (after - end, end))]
+            end = after
         self._ends[start], self._starts[end] = end, start
-        insort(self._by_size, (end - start, start))
-
-    def _remove(self, start: int, end: int) -> tuple[int, int]:
-        del self._ends[start], self._starts[end]
-        del self._by_size[bisect_left(self._by_size, (end - start, start))]
-        return start, end
+        insort(by_size, (end - start, start))

@@ -32,7 +32,7 @@ class Device:
         self.description = description
         self.limits = description.limits
         self.lock = threading.Lock()
-        self._holder: int | None = None
+        self.holder: int | None = None  # the thread that has the lock
         self.refusal: tuple[type[Error], str] | None = None
         self.on_loss: Callable[[], None] = lambda: None
         self.objects: dict[tuple[str, Handle], None] = {}  # in order of creation
@@ -71,29 +71,17 @@ class Device:
         getattr(self.vk, _functions(kind)[1])(self.handle, handle, self.vk.NULL)
 
     def can_be_entered(self) -> bool:
-        return self.refusal is None and self._holder != threading.get_ident()
+        return self.refusal is None and self.holder != threading.get_ident()
 
-    def enter(self) -> None:
-        thread = threading.get_ident()
-        if self._holder == thread:
+    def wait_for_lock(self) -> None:
+        if self.holder == threading.get_ident():
             raise Error("a finalizer or signal handler used the device in the middle of a call")
         # The refusal comes first, since in a forked child the lock may never be released.
         while self.refusal is None:
-            if not (self.lock.acquire(False) or self.lock.acquire(timeout=_LOCK_SECONDS)):
-                deliver()
-            elif self.refusal is None:
-                self._holder = thread
+            if self.lock.acquire(timeout=_LOCK_SECONDS):
                 return
-            else:
-                self.lock.release()
+            deliver()
         raise self.refusal[0](self.refusal[1])
-
-    def leave(self) -> None:
-        try:
-            self.release_discarded()
-        finally:
-            self._holder = None
-            self.lock.release()
 
     def note_loss(self, error: Error) -> Error:
         self.refusal = (
@@ -136,13 +124,25 @@ def exclusive(
     def locked(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         device = self.device
         with held:
-            device.enter()
+            if device.refusal is not None or not device.lock.acquire(False):
+                device.wait_for_lock()
             try:
-                device.release_discarded()
+                device.holder = threading.get_ident()
+                if device.refusal is not None:
+                    raise device.refusal[0](device.refusal[1])
+                if device.finalizers.due:
+                    device.finalizers.run()
                 return method(self, *args, **kwargs)
             except DeviceLostError as error:
+                if device.refusal is not None:
+                    raise
                 raise device.note_loss(error) from error
             finally:
-                device.leave()
+                try:
+                    if device.finalizers.due:
+                        device.release_discarded()
+                finally:
+                    device.holder = None
+                    device.lock.release()
 
     return locked

@@ -52,23 +52,28 @@ class Allocation:
         self.spans = spans
         # 64 bits for each span: its offset, and above that a number that names its block for good.
         # As bytes, those of a thousand tensors are quick to join and to compare.
-        self.addresses = b"".join([_ADDRESS(at, block.serial_number) for block, at, _ in spans])
+        self.addresses = b""
+        for block, offset, _ in spans:
+            self.addresses += _ADDRESS(offset, block.serial_number)
         # What spills is allocated last.
         self.across_the_bus = bool(spans) and spans[-1].block.across_the_bus
         # The host writes to these without waiting, so they must outlive the work that uses them.
         self.is_staging = is_staging
 
-    def pieces(self, start: int, size: int) -> Iterator[tuple[slice, Span]]:
+    def pieces(self, start: int, size: int) -> list[tuple[slice, Span]]:
         """The spans that hold these bytes, each with its share of them.
 
         `start` is a multiple of the alignment.
         """
-        done = 0
+        if size and not start and size <= self.spans[0].size < size + ALIGNMENT:
+            return [(slice(0, size), self.spans[0])]
+        pieces, done = [], 0
         while done < size:
             index, skipped = divmod(start + done, self.spans[0].size)
             span = self.spans[index].part(skipped, padded(size - done))
-            yield slice(done, min(done + span.size, size)), span
+            pieces.append((slice(done, min(done + span.size, size)), span))
             done += span.size
+        return pieces
 
 
 class Pool:
@@ -116,15 +121,12 @@ class Pool:
 
         Only with `spill` may they lie outside the home heaps.
         """
-        if len(sizes) == 1 and 0 < sizes[0] <= self._largest:
-            span = self._take(padded(sizes[0]), spill)
-            return None if span is None else [[span]]
         splits = [split(size, self._largest) for size in sizes]
         spans: list[Span] = []
         pieces_in_order = [size for pieces in splits for size in pieces]
         try:
             for run in self._runs(pieces_in_order):
-                if (whole := self._take(sum(run), spill)) is None:
+                if (whole := self.take(sum(run), spill)) is None:
                     return None
                 spans += map(whole.part, accumulate(run, initial=0), run)
         finally:
@@ -163,10 +165,12 @@ class Pool:
         if run:
             yield run
 
-    def _take(self, size: int, spill: bool) -> Span | None:
+    def take(self, size: int, spill: bool = False, may_grow: bool = True) -> Span | None:
+        """One span of a size that is padded, and fits in a block."""
         # While there is room, a small tensor does not pin a block that was made for a large one.
         place = _first_fit(self._blocks, size, max(self.block_size, 4 * size))
-        place = place or self._find_or_grow(size)
+        if place is None and may_grow:
+            place = self._find_or_grow(size)
         if place is None and spill:
             place = self._spill(size)
         if place is None:

@@ -8,7 +8,7 @@ from time import perf_counter
 from .._base.errors import DeviceLostError, Error, OutOfMemoryError
 from .._base.interrupts import deliver, held_firmly
 from .blocks import Block
-from .command_buffers import CommandBuffer, Part, Recorder, Replay, timed_parts
+from .command_buffers import CommandBuffer, Part, Recorder, Replay
 from .commands import Command, Dispatch
 from .logical_device import Device
 from .timestamps import Profiler
@@ -81,9 +81,16 @@ class Queue:
         self.dispatches = 0
         self.profiler: Profiler | None = None
 
-    def add(self, commands: Sequence[Command], hold: object = None) -> None:
-        """Queue commands for the next submission, and keep `hold` alive until they are done."""
-        for command, seconds in timed_parts(commands, self.speeds):
+    def add(self, commands: Sequence[Command], hold: object = None, is_part: bool = False) -> None:
+        """Queue commands for the next submission, and keep `hold` alive until they are done.
+
+        One that is too long for a submit is divided, unless it `is_part` of one already.
+        """
+        for command in commands:
+            seconds = self.speeds.estimate(command.cost)
+            if seconds > self.speeds.submit_seconds and not is_part:
+                self.add([*command.parts(self.speeds.submit_seconds / seconds)], is_part=True)
+                continue
             if self._waiting_seconds + seconds > self.speeds.submit_seconds:
                 self.submit()
             for span in (*command.reads, *command.writes):
@@ -136,12 +143,12 @@ class Queue:
         reused = None if part is None else part.buffer
         if self.completed < self.submitted:
             self.poll()
-            self.wait(number - len(self._slots))
+            self.wait(number - _SUBMISSIONS_IN_FLIGHT)
         while self._seconds_in_flight > _SECONDS_IN_FLIGHT and self.completed < number - 3:
             self.wait(self.completed + 1)
         while self._sets_in_flight > _DESCRIPTOR_SETS_IN_FLIGHT:
             self.wait(self.completed + 1)
-        slot = self._slot(number)
+        slot = self._slots[number % _SUBMISSIONS_IN_FLIGHT]
         commands, handles = self._waiting, []
         if self.profiler is not None:
             self.profiler.collect(self.completed)
@@ -158,9 +165,11 @@ class Queue:
             handles.insert(0, slot.buffer.handle)
         slot.info.commandBufferCount = len(handles)
         slot.info.pCommandBuffers[0 : len(handles)] = handles
-        vk.check(vk.vkResetFences(self._device.handle, 1, slot.fences), "vkResetFences")
+        if result := vk.vkResetFences(self._device.handle, 1, slot.fences):
+            vk.check(result, "vkResetFences")
         slot.sent_at = perf_counter()
-        vk.check(vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence), "vkQueueSubmit")
+        if result := vk.vkQueueSubmit(self._handle, 1, slot.info, slot.fence):
+            vk.check(result, "vkQueueSubmit")
         for block in blocks:
             block.last_use = number
         for command in sequel:
@@ -179,10 +188,6 @@ class Queue:
         self.submitted = number
         self.dispatches += 0 if reused is None else reused.dispatch_count
 
-    def is_idle(self, block: Block) -> bool:
-        """Whether the device is known to be done with the block."""
-        return block.last_use <= self.completed
-
     def is_finished(self) -> bool:
         return self.completed == self.submitted and not self._waiting
 
@@ -190,7 +195,10 @@ class Queue:
         """Take note of finished submissions, without waiting."""
         vk = self._device.vk
         while self.completed < self.submitted:
-            result = vk.vkGetFenceStatus(self._device.handle, self._slot(self.completed + 1).fence)
+            result = vk.vkGetFenceStatus(
+                self._device.handle,
+                self._slots[(self.completed + 1) % _SUBMISSIONS_IN_FLIGHT].fence,
+            )
             if result != vk.VK_SUCCESS:
                 vk.check(result, "vkGetFenceStatus")
                 return
@@ -202,7 +210,10 @@ class Queue:
             self.submit()
         vk, device = self._device.vk, self._device.handle
         while self.completed < min(number, self.submitted):
-            slot, asked_at = self._slot(self.completed + 1), perf_counter()
+            slot, asked_at = (
+                self._slots[(self.completed + 1) % _SUBMISSIONS_IN_FLIGHT],
+                perf_counter(),
+            )
             result = vk.vkWaitForFences(device, 1, slot.fences, True, _WAIT_NANOSECONDS)
             if result == vk.VK_SUCCESS:
                 self._retire()
@@ -216,12 +227,9 @@ class Queue:
     def finish(self) -> None:
         self.wait(self.submitted + 1)
 
-    def _slot(self, number: int) -> _Slot:
-        return self._slots[number % len(self._slots)]
-
     def _retire(self) -> None:
         self.completed += 1
-        slot = self._slot(self.completed)
+        slot = self._slots[self.completed % _SUBMISSIONS_IN_FLIGHT]
         self._last_finished_at = now = perf_counter()
         self.speeds.learn(slot.work, slot.seconds, self._oldest_has_run, now - slot.sent_at)
         self._oldest_has_run = 0.0

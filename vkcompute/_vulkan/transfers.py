@@ -40,11 +40,13 @@ class Transfers:
 
     def write(self, memory: Allocation, data: HostArray, start: int = 0) -> None:
         """The caller may change these bytes as soon as this returns."""
-        self._queue.poll()
+        queue = self._queue
+        if queue.completed < queue.submitted:
+            queue.poll()
         for part, span in memory.pieces(start, len(data)):
             piece = data[part]
-            if span.block.mapped is not None and self._queue.is_idle(span.block):
-                self._write_mapped(span, piece)
+            if span.block.mapped is not None and span.block.last_use <= queue.completed:
+                span.block.write(span.offset, piece)
             elif len(piece) <= _INLINE_BYTES:
                 self._queue.add([UpdateBuffer(span, piece.tobytes())])
             else:
@@ -54,9 +56,12 @@ class Transfers:
     def put(self, memory: Allocation, data: bytes) -> None:
         """As `write`, for scalars and tables. It needs no staging memory."""
         block, offset, size = memory.spans[0]
-        if block.mapped is not None and self._queue.is_idle(block) and len(data) <= size:
-            block.mapped.data[offset : offset + len(data)] = data
-            block.flush(offset, size)
+        if (
+            block.mapped is not None
+            and block.last_use <= self._queue.completed
+            and len(data) <= size
+        ):
+            block.write(offset, data)
             return
         for part, span in memory.pieces(0, len(data)):
             piece, parts = data[part], span.parts(UpdateBuffer.LARGEST)
@@ -85,18 +90,13 @@ class Transfers:
         self._queue.wait(span.block.last_use)
         return np.asarray(_SharedBytes(memory, size))
 
-    def _write_mapped(self, span: Span, data: HostArray) -> None:
-        span.bytes()[: len(data)] = data
-        span.block.flush(span.offset, span.size)
-
     def _read_mapped(self, span: Span, data: HostArray) -> None:
         self._queue.wait(span.block.last_use)
-        span.block.invalidate(span.offset, span.size)
-        data[:] = span.bytes()[: len(data)]
+        span.block.read(span.offset, data)
 
     def _write_staged(self, target: Span, data: HostArray) -> None:
         staging = self._stage(target.size)
-        self._write_mapped(staging.spans[0], data)
+        staging.spans[0].block.write(staging.spans[0].offset, data)
         self._send(CopyBuffer(staging.spans[0], target), staging)
 
     def _read_staged(self, source: Span, data: HostArray) -> None:

@@ -91,7 +91,10 @@ class Speeds:
         return max(cost.seconds / self._speedups.get(cost.kind, 1.0), cost.least_seconds)
 
     def estimate_sum(self, work: Work) -> float:
-        return sum([seconds / self._speedups.get(kind, 1.0) for kind, seconds in work.items()])
+        total = 0.0
+        for kind, seconds in work.items():
+            total += seconds / self._speedups.get(kind, 1.0)
+        return total
 
     def learn(self, work: Work, expected: float, at_least: float, at_most: float) -> None:
         """Take the bounds on a submit's time that the host's clock gave.

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._array.modes import in_mode, mode
+from .._array.modes import in_mode, mode, refuse_reading
 from .._base.tensor import Tensor, empty
 from .._engine.backend import Backend
 from .._engine.trace import local
@@ -33,6 +33,8 @@ def as_given(rows: Sequence[Hyperparameters]) -> Sequence[Hyperparameters]:
 
 
 def _read_norm(backend: Backend, norm: Tensor) -> float:
+    if local.trace is not None and local.trace.writes(norm.storage):
+        refuse_reading("whether this step was skipped")
     return norm_from(backend.download(norm).tolist())
 
 
@@ -113,8 +115,6 @@ class Step:
         backend, finish = self.backend, FinishNorms(counts, self.clipping)
         norms = norms or empty(backend, finish.shape, backend.scalar_type)
         backend.launch(finish, [norms], [partials])
-        if local.trace is not None:
-            local.trace.own(self._norm.storage)
         backend.copy(norms.at(self._norm.layout), self._norm)
         return norms
 

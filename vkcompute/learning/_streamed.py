@@ -6,7 +6,7 @@ from typing import cast
 
 from .._base.dtypes import FLOAT32
 from .._base.tensor import dense
-from .._engine.recording import Recording, record_function
+from .._engine.recording import RecordedFunction
 from .._engine.streaming import Pass, Place, Stream, Wave, import_candidates, importable
 from .._engine.vulkan import VulkanBackend
 from .._engine.workspace import Workspace
@@ -81,9 +81,9 @@ class StreamedStep:
                 op = ApplyRule(rule, flags, step.clipping, tensors, wave.columns)
                 backend.launch(op, *op.operands(table, norms, wave.columns))
 
-        def recordings(measures: bool, updates: bool) -> list[Recording]:
+        def recordings(measures: bool, updates: bool) -> list[RecordedFunction]:
             works = [(partial(work, wave, measures, updates), wave.arguments) for wave in waves]
-            return [record_function(backend, self._workspace, *pair) for pair in works]
+            return [RecordedFunction(backend, self._workspace, *pair) for pair in works]
 
         first = (
             [Pass(recordings(True, False), [GRADIENTS], ())] if partials and len(waves) > 1 else []

@@ -20,7 +20,7 @@ from .._base.errors import Error
 from .._base.interrupts import held_firmly
 from .._base.tensor import Shape
 from .._engine.backend import Backend
-from .._engine.trace import local
+from .._engine.trace import values_of
 from .._kernels.update.rule import (
     GRADIENTS,
     WEIGHTS,
@@ -84,14 +84,13 @@ class Update:
         rows: Sequence[Hyperparameters],
         addresses: list[bytes] | None = None,
     ) -> None:
-        """One step with these hyperparameters. In a capture, every replay has the same.
+        """One step with these hyperparameters.
 
         `addresses` are those of the gradients and weights, if the caller has them at hand.
         """
-        if (trace := local.trace) is not None:
+        if (capture := mode.capture) is not None and capture.trace is not None:
             self.step.launch(columns, lambda _: rows)
-            if trace.checksums is not None:
-                trace.checksums[-len(trace.calls)] = hash(repr(rows))
+            capture.hyperparameters.append(rows)
         elif self._workspace is None:
             self.step.run_on_cpu(columns, rows)
         elif not self._on_host:
@@ -109,10 +108,11 @@ class Update:
     ) -> None:
         recording = self._recording = self._recording or self._record(columns)
         storages = (x.storage for i in self._varying for x in columns[i] if x is not None)
-        recording.replay(storages, recording.values_to_feed(rows), addresses=addresses)
+        values = values_of(recording.feeds, rows)
+        recording.replay(storages, values, hold=recording.staging, addresses=addresses)
 
     def _record(self, columns: Columns) -> Any:
-        from .._engine.recording import record_function, stand_in
+        from .._engine.recording import RecordedFunction, stand_in
 
         own = [
             [x and stand_in(x) for x in c] if i in self._varying else c
@@ -120,7 +120,7 @@ class Update:
         ]
         arguments = [x.storage for i in self._varying for x in own[i] if x is not None]
         backend, workspace = cast(Any, (self.step.backend, self._workspace))
-        return record_function(
+        return RecordedFunction(
             backend, workspace, partial(self.step.launch, own, as_given), arguments
         )
 

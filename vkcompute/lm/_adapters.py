@@ -8,8 +8,9 @@ from math import sqrt
 from pathlib import Path, PurePath
 from typing import Any
 
+from .._base.files import drafting
 from ._errors import InputError
-from ._files import Location, drafting, find, opened_tensors, read_json, write_json, write_tensors
+from ._files import Location, find, opened_tensors, read_json, write_json, write_tensors
 from ._lora import LoRA, adapted_layers, install, target_layers
 from ._model import CausalLM
 
@@ -142,10 +143,11 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
         for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
     }
     refuse_to_mix(folder, "config.json")
+    folder = Path(folder).expanduser()
     with drafting(folder) as draft:
         write_tensors(draft / _WEIGHTS, tensors)
         write_json(draft / _CONFIG, settings)
         if model.chat_template:
             (draft / TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")
     if not model.chat_template:
-        (draft.parent / TEMPLATE).unlink(missing_ok=True)  # That of an earlier adapter.
+        (folder / TEMPLATE).unlink(missing_ok=True)  # That of an earlier adapter.

@@ -1,11 +1,10 @@
-"""Files of models and adapters: finding them in a folder or on the hub, and writing them whole."""
+"""Files of models and adapters: finding them in a folder or on the hub, reading and writing."""
 
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # This teaches bfloat16 to NumPy.
@@ -16,7 +15,6 @@ from safetensors.numpy import save_file
 from ._errors import InputError
 
 Location = str | os.PathLike[str]
-DRAFT_PREFIX = ".draft-"
 
 
 def find(source: Location, name: str) -> Path | None:
@@ -64,25 +62,7 @@ def opened_tensors(path: Path) -> Iterator[Any]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # The library would leave it readable by its owner alone.
     try:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
-    path.chmod(mode)
-
-
-@contextmanager
-def drafting(folder: Location) -> Iterator[Path]:
-    """A folder for new files. They move into `folder` once all are written, the JSON files last."""
-    target = Path(folder).expanduser()
-    target.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=target) as draft:
-        yield Path(draft)
-        paths = sorted(Path(draft).iterdir(), key=lambda path: path.suffix == ".json")
-        for path in filter(Path.is_file, paths):
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        for path in paths:
-            os.replace(path, target / path.name)

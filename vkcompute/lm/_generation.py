@@ -39,7 +39,7 @@ def _tokens(
         piece = np.array(prompt[start : start + _PROMPT_PIECE])
         logits = next_logits(piece, start + np.arange(len(piece)))
     # The position is an array, so that one recording serves them all.
-    step = model.compute.capture(next_logits)
+    step = model.compute.capture(next_logits, static=True)
     yield (token := choose(logits.numpy()))
     for position in range(len(prompt), len(prompt) + count - 1):
         yield (token := choose(step(np.array([token]), np.array([position])).numpy()))

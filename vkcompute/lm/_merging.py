@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import nn
+from .._base.files import drafting
 from ._adapters import TEMPLATE, refuse_to_mix
 from ._chat import Tokenizing
-from ._files import Location, drafting, write_json, write_tensors
+from ._files import Location, write_json, write_tensors
 from ._loading import INDEX, WEIGHTS
 from ._lora import LoRA, adapted_layers
 from ._model import CausalLM
@@ -84,6 +85,7 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
     The weights keep their type, and 4-bit ones get that of the output layer.
     """
     refuse_to_mix(folder)
+    folder = Path(folder).expanduser()
     with drafting(folder) as draft:
         _write_weights(model, draft)
         settings = model.config.to_diff_dict() | dict(dtype=model.lm_head.weight.dtype.name)
@@ -93,6 +95,6 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
         written = {path.name for path in draft.iterdir()}
     # Those of an earlier model could be loaded in the place of these.
     for pattern in (WEIGHTS, INDEX, TEMPLATE, "model-*-of-*.safetensors"):
-        for path in draft.parent.glob(pattern):
+        for path in folder.glob(pattern):
             if path.name not in written:
                 path.unlink()

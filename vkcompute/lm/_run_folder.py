@@ -14,8 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .._base.files import drafting
 from ._errors import InputError
-from ._files import DRAFT_PREFIX, drafting, read_json, write_json
+from ._files import read_json, write_json
 
 _FORMAT = 1
 _RECORD, _METRICS, _PLOT, _CHECKPOINT = "run.json", "metrics.csv", "loss.png", "resume-"
@@ -93,8 +94,8 @@ class RunFolder:
         self.record = self.record | changes
         with drafting(self.path) as draft:
             write_json(draft / _RECORD, self.record)
-        for path in [*self.path.glob(f"{_CHECKPOINT}*"), *self.path.glob(f"{DRAFT_PREFIX}*")]:
-            is_ours = path.name.startswith(DRAFT_PREFIX) or path.name[len(_CHECKPOINT) :].isdigit()
+        for path in [*self.path.glob(f"{_CHECKPOINT}*")]:
+            is_ours = path.name[len(_CHECKPOINT) :].isdigit()
             if is_ours and (path != self.checkpoint or self.record["finished"]):
                 shutil.rmtree(path)
 

@@ -76,7 +76,7 @@ class Trainer:
                 loss.backward(factor)
             return loss
 
-        return self._model.compute.capture(add_gradients)
+        return self._model.compute.capture(add_gradients, static=True)
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
         """Those of this rank, which may have none."""

@@ -5,6 +5,7 @@ function changes are set back for it, and set forward again afterwards.
 """
 
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +17,6 @@ import numpy as np
 from .._array.array import Array, tensor_of
 from .._array.autograd import CHANGED, Saved, preserve_saved, rewrite_history, save
 from .._array.modes import NoGrad, in_mode, mode, tracks_gradients
-from .._array.places import MISSING, put_item
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._base.nests import leaves_of, map_nest
@@ -26,6 +26,22 @@ _DIFFERS = (
     "a checkpointed function did other work in backward() than before; leave its modules as they "
     "are, in train() or eval() and with the same arrays, until then"
 )
+_OTHER_VALUES = (
+    "a checkpointed function used other numbers or host arrays in backward() than before. Draw "
+    "random ones outside it, and pass them as arguments"
+)
+_MISSING = object()
+
+
+def _put(attributes: dict[str, Any], name: str, value: Any) -> None:
+    if value is _MISSING:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = value
+
+
+def _checksum(values: object) -> int:
+    return zlib.crc32(values.tobytes() if isinstance(values, np.ndarray) else repr(values).encode())
 
 
 class _Placeholder(NamedTuple):
@@ -53,6 +69,7 @@ class _FirstRun:
         }
         self.shapes: list[Shape] = []  # of the values that it would have saved
         self.draws: list[Any] = []
+        self._checksums: list[int] = []  # of all that it has taken from the host
         self.made = range(next(serial_numbers), 2**63)  # the serial numbers of its own storages
         self.read: dict[int, tuple[weakref.ref[Storage], int]] = {}  # the others, with versions
         self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}
@@ -81,10 +98,15 @@ class _FirstRun:
             self._outer.note_write(target)
 
     def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
-        before = attributes, name, attributes.get(name, MISSING)
+        before = attributes, name, attributes.get(name, _MISSING)
         self._assigned.setdefault((id(attributes), name), before)
         if self._outer is not None:
             self._outer.note_assignment(attributes, name)
+
+    def note_host_values(self, values: object) -> None:
+        self._checksums.append(_checksum(values))
+        if self._outer is not None:
+            self._outer.note_host_values(values)
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
         self.draws.append(draw() if self._outer is None else self._outer.remembered(draw))
@@ -117,8 +139,8 @@ class _FirstRun:
         )
         with held, ExitStack() as afterwards:
             for attributes, name, before in self._assigned.values():
-                afterwards.callback(put_item, attributes, name, attributes.get(name, MISSING))
-                put_item(attributes, name, before)
+                afterwards.callback(_put, attributes, name, attributes.get(name, _MISSING))
+                _put(attributes, name, before)
             for whole, earlier in self._overwritten.values():
                 afterwards.callback(_set_back(whole, earlier))
             second = _SecondRun(self, (args, kwargs))
@@ -130,6 +152,9 @@ class _FirstRun:
             )
             if self.shapes != second.shapes or second.draws or not second.has_read_the_same():
                 raise Error(_DIFFERS)
+            first = iter(self._checksums)  # It may have more, from filling a cache.
+            if not all(checksum in first for checksum in second.checksums):
+                raise Error(_OTHER_VALUES)
             if not all(saved.is_intact() for saved in second.values):
                 raise Error(CHANGED)
         return second.values
@@ -178,6 +203,7 @@ class _SecondRun:
         self._read: set[int] = set()
         self.draws = deque(first.draws)
         self.values: list[Saved] = []
+        self.checksums: list[int] = []
         self.shapes: list[Shape] = []
 
     def save(self, tensor: Tensor) -> Saved:
@@ -199,6 +225,9 @@ class _SecondRun:
 
     def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
         pass
+
+    def note_host_values(self, values: object) -> None:
+        self.checksums.append(_checksum(values))
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
         if not self.draws:

@@ -1,6 +1,7 @@
 """Layers, with torch's arguments, names and starting distributions. They start on the CPU."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod, sqrt
 from typing import Any
 
@@ -11,8 +12,8 @@ from .._array.compute import Compute
 from .._array.functions import gelu, relu, sigmoid, silu, tanh
 from .._array.indexing import take
 from .._array.matmul import matmul
+from .._array.modes import outside_capture
 from .._array.operands import arrays, backend_for
-from .._array.places import guarded
 from .._array.shapes import axes_of_array
 from .._array.sparse import take_sparsely
 from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
@@ -33,10 +34,6 @@ def with_parameter(x: Any, parameter: Parameter | Array) -> list[Array]:
         if isinstance(x, Array) and backend_of(x) is not backend_for([parameter]):
             raise ValueError(f"{error}; move the model with model.to(device)") from None
         raise
-
-
-def _numbered(attributes: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple([item for name, item in attributes.items() if name.isdigit()])
 
 
 class Identity(Module):
@@ -77,7 +74,7 @@ class Sequential(Module):
             setattr(self, str(index), module)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(guarded(self, _numbered))
+        return iter([item for name, item in vars(self).items() if name.isdigit()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -126,7 +123,8 @@ class Linear(Module):
         if self._connected is not None:
             # Optimizer.to moves only the parameters.
             if backend_of(self._connected) is not backend_of(weight):
-                self._connected = wrap(backend_of(weight).upload(self.weight.mask))
+                upload = partial(backend_of(weight).upload, self.weight.mask)
+                vars(self)["_connected"] = wrap(outside_capture(upload))  # It is only a cache.
             weight = weight * self._connected
         return matmul(x, weight.T, self.bias, residual=residual)
 

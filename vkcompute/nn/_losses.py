@@ -1,6 +1,7 @@
 """Losses. Each is one pass over its input, and so is its gradient."""
 
 from functools import partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ from .._array.operands import (
 )
 from .._array.ranges import check_indices
 from .._array.reductions import one_over
+from .._array.shapes import reshaped
 from .._base.checks import choice, integers, up_to_one
 from .._base.dtypes import FLOAT32, INT32
 from .._base.tensor import broadcasts_to, empty
@@ -54,12 +56,13 @@ def _checked_labels(labels: Array, classes: int, ignore_index: int) -> Array:
     """In one row, with those that are ignored out of range, where the kernel skips them."""
     (ignored,) = integers("ignore_index", [ignore_index])
     check_indices(tensor_of(labels), classes, "label", ignored)
-    flat = as_row_major(labels, INT32).reshape(labels.size)
+    flat = as_row_major(labels, INT32)
+    flat = flat if flat.ndim == 1 else flat.reshape(labels.size)
     return apply(WHERE, flat == ignored, -1, flat, integers=True) if ignored >= 0 else flat
 
 
 def _count(labels: Array) -> Array:
-    return apply(LESS_EQUAL, 0, labels, over=[0], integers=True).reshape(())
+    return apply(LESS_EQUAL, 0, labels, over=[0], integers=True)
 
 
 def cross_entropy(
@@ -93,20 +96,29 @@ def cross_entropy(
     if given and wants_gradient(given[0]):
         raise ValueError("the class weights get no gradient; detach() them")
     weights = as_row_major(given[0], FLOAT32) if given else None
-    flat, logits = _checked_labels(labels, classes, ignore_index), logits.reshape(-1, classes)
+    flat = _checked_labels(labels, classes, ignore_index)
+    logits = logits if logits.ndim == 2 else logits.reshape(-1, classes)
     rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
 
     def pull_back(g: Array, rows: Array, flat: Array, weights: Array | None) -> Array:
         return computed(op, rows.shape, rows, flat, as_row_major(g, FLOAT32), weights)
 
+    def through_mean(g: Array, divisor: Array, *saved: Any) -> Array:
+        factors = empty(backend_of(g), saved[1].shape)
+        run(Elementwise(DIVIDE), factors, g, divisor)
+        return pull_back(wrap(factors), *saved)
+
     losses = computed(op, flat.shape, rows, flat, None, weights)
-    record(losses, (logits, pull_back, rows, flat, weights))
     if reduction != "mean":
+        record(losses, (logits, pull_back, rows, flat, weights))
         return losses.sum() if reduction == "sum" else losses.reshape(labels.shape)
     if weights is None:
-        return losses.sum() / _count(flat)
-    own = gathered(weights.detach(), apply(MAXIMUM, flat, 0, integers=True), 0)
-    return losses.sum() / apply(WHERE, flat >= 0, own, 0.0, over=[0]).reshape(())
+        divisor = _count(flat)
+    else:
+        own = gathered(weights.detach(), apply(MAXIMUM, flat, 0, integers=True), 0)
+        divisor = apply(WHERE, flat >= 0, own, 0.0, over=[0])
+    mean = reshaped(apply(DIVIDE, losses, divisor, over=[0], scale=1.0 if flat.size else inf), ())
+    return record(mean, (logits, through_mean, divisor, rows, flat, weights))
 
 
 def linear_cross_entropy(
@@ -161,7 +173,7 @@ def linear_cross_entropy(
     d_hidden = None if d_rows is None else d_rows.reshape(hidden.shape)
     total = record(losses.sum(), (hidden, scaled, d_hidden), (weight, scaled, d_table))
     # Without labels the mean is NaN, and the gradients are 0, as in torch.
-    return total if reduction == "sum" else _mean(total, _count(flat))
+    return total if reduction == "sum" else _mean(total, _count(flat).reshape(()))
 
 
 def _mean(total: Array, count: Array) -> Array:

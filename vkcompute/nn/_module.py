@@ -11,13 +11,12 @@ import numpy as np
 
 from .._array.array import Array, Parameter, backend_of
 from .._array.compute import Compute, compute_on, named_compute, prepare_move
-from .._array.modes import no_grad
-from .._array.places import Watched, attributes_of, guarded
+from .._array.modes import mode, no_grad, note_assignment
 from .._base.checks import flag
 from .._base.device_info import DeviceInfo
 from .._base.dtypes import HostArray, is_trainable, named_type
 from .._base.interrupts import held
-from .._base.nests import leaves_of
+from .._base.nests import leaves_of, walk
 from .._engine.cpu import CPU
 from . import _weights
 
@@ -25,19 +24,10 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Lists and dicts give names as torch's ModuleList and ModuleDict do."""
-    if isinstance(value, Module | Parameter | Array):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
-
-
-def _structure(attributes: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    """Its own modules and parameters."""
-    members = (pair for name, value in attributes.items() for pair in _members(name, value))
-    return tuple([(name, value) for name, value in members if not isinstance(value, Array)])
+def _members(module: Module) -> list[tuple[str, Any]]:
+    """Its own modules and parameters. Lists and dicts name them as torch's ModuleList does."""
+    found = walk(vars(module))
+    return [(".".join(map(str, path)), x) for path, x in found if isinstance(x, Module | Parameter)]
 
 
 class LoadResult(NamedTuple):
@@ -47,7 +37,7 @@ class LoadResult(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module(Watched):
+class Module:
     """Subclass it and define `forward`.
 
     Its parameters and submodules are its attributes, or are in lists or dicts that are. Plain
@@ -65,9 +55,25 @@ class Module(Watched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            if vars(self).get(name, getattr(type(self), name, self)) is not value:
+                self._before_change(name)
+            object.__setattr__(self, name, value)
+
+        def __delattr__(self, name):
+            self._before_change(name)
+            object.__delattr__(self, name)
+
+    def _before_change(self, name: str) -> None:
+        note_assignment(self, name)
+        if mode.checkpoint is not None:
+            mode.checkpoint.note_assignment(vars(self), name)
+
     def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Any]]:
         """It and its modules and parameters, under each of their names. Its own come first."""
-        members = [(prefix + name, value) for name, value in guarded(self, _structure)]
+        members = [(prefix + name, value) for name, value in _members(self)]
         yield prefix[:-1], self
         yield from ((name, value) for name, value in members if not isinstance(value, Module))
         for name, value in members:
@@ -86,11 +92,7 @@ class Module(Watched):
         saved: dict[str, Any] = {}
         for path, module in self._walk():
             if isinstance(module, Module):
-                own = [
-                    (name, p.data)
-                    for name, p in guarded(module, _structure)
-                    if isinstance(p, Parameter)
-                ]
+                own = [(name, p.data) for name, p in _members(module) if isinstance(p, Parameter)]
                 own += [(name, getattr(module, name, None)) for name in module._buffers]
                 saved |= {f"{path}.{name}".removeprefix("."): x for name, x in own if x is not None}
         return saved
@@ -156,7 +158,7 @@ class Module(Watched):
         """Move it, in place, with its gradients. Do this before making its optimizer."""
         compute, parameters = named_compute(device), self.parameters()
         data = [p.data if isinstance(p.data, Array) else compute.array(p.data) for p in parameters]
-        values = [x for _, module in self.named_modules() for x in leaves_of(attributes_of(module))]
+        values = [x for _, module in self.named_modules() for x in leaves_of(vars(module))]
         move = prepare_move([*data, *(p.grad for p in parameters), *values], compute)
         with held:
             for parameter, array in zip(parameters, data, strict=True):

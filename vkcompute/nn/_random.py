@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from .._array.array import Array, backend_of, wrap
-from .._array.modes import mode
+from .._array.modes import mode, refuse_in_static
 from .._array.operands import apply
 from .._base.dtypes import FLOAT32, INT32
-from .._base.errors import Error
 from .._base.tensor import Shape, iota, row_major
 from .._engine.backend import Backend
 from .._kernels.elementwise import Function
@@ -25,8 +24,7 @@ RANDOM_BELOW = Function(14, lambda i, key, limit: RANDOM_24_BITS.numpy(i, key) <
 def manual_seed(seed: int) -> None:
     """Seed the weights of new layers, and every `Dropout` that has no seed of its own."""
     global _generator
-    if mode.capturing:
-        raise Error("manual_seed cannot be replayed; call it outside the captured function")
+    refuse_in_static("call manual_seed")
     _generator = seeded(seed)
 
 
@@ -47,14 +45,16 @@ def generator() -> np.random.Generator:
 
 
 def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | int:
-    """A new one, and in a capture a new one at each replay."""
+    """A new one. In a capture it is data, and a static replay draws it anew."""
 
     def draw(_: object = None) -> Any:
         key = (own or generator()).integers(-(2**31), 2**31, dtype=np.int32)
         return np.array(key ^ np.int32(_rank_bits))
 
     def new_key() -> Array | int:
-        return int(draw()) if mode.capture is None else wrap(backend.fed((), INT32, draw))
+        if (capture := mode.capture) is None:
+            return int(draw())
+        return wrap(backend.fed((), INT32, draw) if capture.is_static else backend.upload(draw()))
 
     return new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
 

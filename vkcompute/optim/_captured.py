@@ -1,93 +1,95 @@
-"""A step inside a captured function. The host's part of it runs around each replay."""
+"""A step inside a captured function. A static replay repeats the host's part of it."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import Any, cast
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from .._array.array import Operators
-from .._array.modes import CaptureContext, mode, trace_hooks
-from .._base.errors import Error
-from .._base.finalizers import Registry
+from .._array.modes import Capture, mode, refuse_in_static
 from .._kernels.update.rule import Columns, Hyperparameters
 from ._core import OptimizerCore
 from ._parts import StepInParts
 from ._prepared import PreparedStep, config_of
-
-# All that exist, since a capture cannot know beforehand whose settings it must see to.
-optimizers = Registry[OptimizerCore]()
-
-
-def _values(optimizer: OptimizerCore) -> list[Any]:
-    return [*chain(*[[*group.values()] for group in optimizer.param_groups])]
-
-
-def _watch_for_edits(capture: CaptureContext) -> Callable[[], None]:
-    before = {optimizer: _values(optimizer) for optimizer in optimizers.members()}
-
-    def refuse_edits() -> None:
-        for optimizer in before.keys() & capture.stepped:
-            pairs = zip(_values(optimizer), before[optimizer], strict=False)
-            if not all(a is b or (isinstance(a, float) and a == b) for a, b in pairs):
-                raise Error(
-                    "an edit of param_groups cannot be replayed; make it outside the captured "
-                    "function, or give the optimizer a schedule"
-                )
-
-    return refuse_edits
-
-
-trace_hooks.append(_watch_for_edits)
+from ._state import Entry, Progress
 
 
 def begin_step(optimizer: OptimizerCore, may_clear: bool = True) -> StepInParts:
     """Eager or captured, as the thread is."""
-    if (capture := mode.capture) is None:
+    capture = mode.capture
+    if capture is not None and capture.is_static:
+        if optimizer in capture.settings:
+            refuse_in_static("take two steps of one optimizer")
+        capture.settings[optimizer] = partial(_given_settings, optimizer)
+    if capture is None or capture.trace is None:
         return StepInParts(optimizer, may_clear)
-    if optimizer in capture.stepped:
-        raise Error("a captured function can take only one step of each optimizer")
-    capture.stepped.add(optimizer)
-    for entry in optimizer._parameters.entries:
-        if not isinstance(entry.parameter, Operators | np.ndarray):  # Ours report themselves.
-            capture.guards.follow(entry.parameter, entry.label, ["data", "grad"])
-    return CapturedStep(optimizer, may_clear)
+    return CapturedStep(optimizer, may_clear, capture)
+
+
+def _given_settings(optimizer: OptimizerCore) -> list[list[Any]]:
+    """Numbers by their values, and all else by its identity."""
+    return [
+        [x if isinstance(x, int | float) else id(x) for x in group.values()]
+        for group in optimizer.param_groups
+    ]
+
+
+def depend_on_parameters(optimizer: OptimizerCore) -> None:
+    """A static function is traced again once the optimizer has other parameters."""
+    if mode.capture is not None and mode.capture.is_static:
+        parameters, version = optimizer._parameters, optimizer._parameters.version
+        mode.capture.conditions.append(
+            lambda: parameters.version == version and not parameters.were_edited()
+        )
+
+
+def _set_back(clocks: Sequence[tuple[Entry, Progress]]) -> None:
+    for entry, progress in clocks:
+        entry.clock.progress = progress
 
 
 class CapturedStep(StepInParts):
-    """Its parts join the trace. Each replay derives their hyperparameters, and counts the step."""
+    """Its parts join the trace. It counts at once, and is taken back if the call fails."""
 
-    def __init__(self, optimizer: OptimizerCore, may_clear: bool) -> None:
+    def __init__(self, optimizer: OptimizerCore, may_clear: bool, capture: Capture) -> None:
         super().__init__(optimizer, may_clear)
         self._rows: list[Sequence[Hyperparameters]] = []
+        self._capture: Any = capture
+        self._checked_groups, self._version = self.groups, optimizer._parameters.version
 
     def add(
         self, prepared: PreparedStep, columns: Columns, addresses: list[bytes] | None = None
     ) -> None:
-        number = self.part_count
+        rows, advances = prepared.next_rows(self.optimizer, self.groups)
+        number = len(self._rows)
+        self._rows.append(rows)
         prepared.step.launch(columns, lambda _: self._rows[number])
         self._parts.append(prepared)
+        self._advances += advances
 
     def finish(self) -> None:
-        capture = cast(CaptureContext, mode.capture)
-        capture.conditions.append(self._still_fits)
-        capture.invalidations.append(self._is_outdated)
-        capture.before.append(self._derive_rows)
-        capture.after.append(super().finish)
+        optimizer, capture, self._capture = self.optimizer, self._capture, None
+        clocks = [(entry, entry.clock.progress) for entry in optimizer._parameters.entries]
+        capture.undo += [optimizer._timeline.bookmark(), partial(_set_back, clocks)]
+        super().finish()
+        if capture.is_static:
+            capture.conditions.append(self._prepare_to_repeat)
+            capture.after.append(super().finish)
 
-    def _still_fits(self) -> bool:
-        optimizer = self.optimizer
-        optimizer._refresh()
+    def _prepare_to_repeat(self) -> bool:
+        """Derives the next step's hyperparameters, if that step does the same work."""
+        optimizer, parameters = self.optimizer, self.optimizer._parameters
+        if parameters.version != self._version or optimizer._averaging or parameters.were_edited():
+            return False
         self.groups = self._read_settings()
-        configs = [config_of(optimizer, group) for group in self.groups]
-        return not self._is_outdated() and all(part.configs == configs for part in self._parts)
-
-    def _is_outdated(self) -> bool:
-        version = self.optimizer._parameters.version
-        return any(part.version != version or not part.has_its_clocks() for part in self._parts)
-
-    def _derive_rows(self) -> None:
-        self.optimizer._refuse_while_averaged("step()")
-        derived = [part.next_rows(self.optimizer, self.groups) for part in self._parts]
-        self._rows = [rows for rows, _ in derived]
-        self._advances = [*chain(*(advances for _, advances in derived))]
+        if self.groups != self._checked_groups:
+            configs = [config_of(optimizer, group) for group in self.groups]
+            if any(part.configs != configs for part in self._parts):
+                return False
+            self._checked_groups = self.groups
+        self._rows, self._advances = [], []
+        for part in self._parts:
+            if not part.has_its_clocks():
+                return False
+            rows, advances = part.next_rows(optimizer, self.groups)
+            self._rows.append(rows)
+            self._advances += advances
+        return True

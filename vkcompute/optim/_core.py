@@ -36,7 +36,6 @@ class OptimizerCore:
     _further_states: ClassVar[tuple[str, ...]] = ()  # that are not the rule's
     _sparse_gradients: ClassVar[Literal["refused", "taken", "needed"]] = "refused"
     _starting_as_weights: ClassVar[tuple[str, ...]] = ()  # states
-    _guarded_properties = ("param_groups",)  # A captured function that reads this depends on it.
 
     defaults: Settings
     _compute: Compute
@@ -85,9 +84,10 @@ class OptimizerCore:
         return GroupReader(self.defaults, self._checks, self._check_together)
 
     def _group_readers(self) -> Iterator[tuple[GroupReader, Settings]]:
-        while len(self._readers) < len(self.param_groups):
+        groups = self._parameters.groups
+        while len(self._readers) < len(groups):
             self._readers.append(self._new_reader())
-        return zip(self._readers, self.param_groups, strict=False)
+        return zip(self._readers, groups, strict=False)
 
     def _current_settings(self) -> list[Settings]:
         self._timeline.settle()

@@ -1,6 +1,5 @@
 """Makes an optimizer of a user's own rule."""
 
-import sys
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
@@ -134,6 +133,5 @@ def define(
             return scalars(group, now.step)
 
     Defined.__name__ = Defined.__qualname__ = name
-    Defined.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")  # for pickle
     register(Defined)
     return Defined

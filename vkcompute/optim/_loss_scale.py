@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._array.array import wrap
-from .._array.modes import mode, refuse_reading
+from .._array.modes import mode, refuse_in_static
 from .._array.operands import backend_for
 from .._base.checks import below_one, count, positive
 from .._base.dtypes import FLOAT32
@@ -52,14 +52,17 @@ class LossScale(Stateful):
     @property
     def value(self) -> float:
         """The scale for the next step."""
-        refuse_reading("the loss scale")
+        refuse_in_static("read the loss scale")
         return self._caught_up()
 
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. It works in a captured function too."""
         current = partial(self._caught_up, new_round=True)
-        if mode.capture is None:
+        if mode.capture is None or not mode.capture.is_static:
             return loss * current()
+        # The round has to begin before any optimizer reads its settings.
+        mode.capture.conditions.append(lambda: current() > 0)
+        current()
         return loss * wrap(
             backend_for([loss]).fed((), FLOAT32, lambda _: np.array(current(), np.float32))
         )

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .._array.array import Operators
 from .._array.compute import backend_behind, prepare_move
-from .._array.modes import refuse_reading
+from .._array.modes import refuse_in_static, refuse_reading
 from .._base.checks import flag
 from .._base.errors import warn_once
 from .._base.interrupts import held
 from ..learning._operands import check_type, compute_for
 from ..learning._update import check_rule
-from ._captured import begin_step, optimizers
+from ._captured import begin_step, depend_on_parameters
 from ._core import OptimizerCore
 from ._groups import GroupReader
 from ._options import Device, Options, refuse_unknown_options, requested_device
@@ -81,7 +81,6 @@ class Optimizer(OptimizerCore):
         self._parameters.adopt(groups, partial(self._choose_device_and_accept, device))
         self.param_groups.extend(groups)
         self._join_loss_scales()
-        optimizers.add(self)
 
     @property
     def state(self) -> State:
@@ -96,14 +95,14 @@ class Optimizer(OptimizerCore):
     @property
     def steps_taken(self) -> int:
         """The count that schedules follow. Skipped steps are not in it."""
-        refuse_reading("steps_taken")
+        refuse_in_static("read steps_taken")
         self._timeline.settle()
         return self._timeline.steps_taken
 
     @property
     def skipped_steps(self) -> int:
         """The number of steps that `skip_nonfinite` has skipped."""
-        refuse_reading("skipped_steps")
+        refuse_in_static("read skipped_steps")
         self._timeline.settle()
         return self._timeline.skipped_steps
 
@@ -119,6 +118,7 @@ class Optimizer(OptimizerCore):
 
     def settings(self, group: int = 0) -> Settings:
         """A group's settings for the next step, as numbers, with `lr_scale` applied to `lr`."""
+        refuse_in_static("read an optimizer's settings")
         self._timeline.settle()
         index = range(len(self.param_groups))[group]
         reader = self._readers[index] if index < len(self._readers) else self._new_reader()
@@ -162,10 +162,11 @@ class Optimizer(OptimizerCore):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each parameter's `.grad`, or with `set_to_none=False` fill it with zeros."""
         self._refresh()
+        depend_on_parameters(self)
         entries = self._parameters.entries
         if set_to_none:
-            # A capture has to see the assignment, even where there is no gradient yet.
-            for parameter in (entry.parameter for entry in entries):
+            # A static function has to see the assignment, even where there is no gradient yet.
+            for parameter in [entry.parameter for entry in entries]:
                 if isinstance(parameter, Operators) or getattr(parameter, "grad", None) is not None:
                     parameter.grad = None
             return
@@ -250,10 +251,6 @@ class Optimizer(OptimizerCore):
     def __getstate__(self) -> dict[str, Any]:
         self._timeline.settle()
         return {"_compute": self._compute} | vars(self)  # First, for its clear refusal of pickle.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        optimizers.add(self)
 
     def __repr__(self) -> str:
         shown = {name: v for name, v in self.defaults.items() if v is not COMMON.get(name, ...)}

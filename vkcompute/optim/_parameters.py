@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import chain, compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ class Parameters:
         return self.by_id.get(key if isinstance(key, int) else id(key))
 
     def were_edited(self) -> bool:
-        lists = [group["params"] for group in self.groups]
+        lists = [*map(itemgetter("params"), self.groups)]
         return self._ids != [*map(id, chain(*lists))] or self._lengths != [*map(len, lists)]
 
     def adopt(self, groups: Sequence[Settings], check: Callable[[list[Entry]], None]) -> None:

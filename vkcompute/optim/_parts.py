@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 
 from .._kernels.update.norms import combined
 from .._kernels.update.rule import Columns
@@ -38,7 +39,7 @@ class StepInParts:
         self._advances += advances
 
     def finish(self) -> None:
-        readers = [part.step.read_norm for part in self._parts if part.step.read_norm]
+        readers = [*filter(None, map(attrgetter("step.read_norm"), self._parts))]
         read = partial(_total_norm, readers) if len(readers) > 1 else next(iter(readers), None)
         may_skip = bool(readers) and self._parts[0].clipping.skip_nonfinite
         self.optimizer._timeline.record(self._advances, read, may_skip)

@@ -3,6 +3,7 @@
 from math import inf
 from typing import Any, SupportsFloat
 
+from .._array.modes import refuse_in_static
 from .._base.checks import below_one, choice, count, finite, non_negative
 from ._schedule import FACTORIES, Stateful
 
@@ -46,6 +47,7 @@ class ReduceOnPlateau(Stateful):
         return self._value
 
     def observe(self, metric: SupportsFloat) -> None:
+        refuse_in_static("observe a metric")
         settings = self._arguments
         loss = float(metric) if settings["mode"] == "min" else -float(metric)
         best = self._best

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from math import inf, sqrt
+from operator import attrgetter
 from typing import Any
 
 from .._array.compute import backend_behind
@@ -181,7 +182,7 @@ class PreparedStep:
 
     def has_its_clocks(self) -> bool:
         """Whether it is still good, after other steps were prepared for the same parameters."""
-        return [entry.clock for entry in self._entries] == self._clocks
+        return [*map(attrgetter("clock"), self._entries)] == self._clocks
 
     def next_rows(
         self, optimizer: OptimizerCore, groups: list[Settings]

@@ -10,7 +10,7 @@ from ._saving.config import arguments, report_unused_settings
 
 def _descendants(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
     for subclass in base.__subclasses__():
-        if subclass.__module__.startswith(f"{__package__}."):
+        if subclass.__module__.startswith(f"{__package__}.") and subclass.__module__ != __name__:
             yield subclass
             yield from _descendants(subclass)
 
@@ -28,9 +28,17 @@ def _plain(name: str) -> str:
 
 def register(cls: type[Optimizer]) -> None:
     """A user's class. It replaces an earlier one of theirs with that name."""
+    cls.__module__ = __name__
     if _plain(cls.__name__) in map(_plain, classes()):
         raise ValueError(f"{cls.__name__} is the name of a built-in optimizer")
     _defined[cls.__name__] = cls
+
+
+def __getattr__(name: str) -> type[Optimizer]:
+    """This is where pickle finds a user's class."""
+    if name not in _defined:
+        raise AttributeError(f"no optimizer {name!r} has been made with optim.define")
+    return _defined[name]
 
 
 def _find(name: str) -> Any:

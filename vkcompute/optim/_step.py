@@ -9,6 +9,7 @@ from .._base.interrupts import held, held_firmly
 from .._base.tensor import Tensor
 from .._engine.backend import Backend
 from .._engine.cache import Cache
+from .._engine.trace import local
 from .._kernels.update.rule import Columns
 from ..learning._operands import (
     check_capturable,
@@ -86,7 +87,7 @@ class Stepper:
         self, step: StepInParts, entries: list[Entry], given: list[Any], is_last: bool = True
     ) -> None:
         optimizer, groups = step.optimizer, step.groups
-        backend, capture = backend_behind(optimizer.compute), mode.capture
+        backend = backend_behind(optimizer.compute)
         version = optimizer._parameters.version
         if entries != self._entries or version != self._version:
             labels = [entry.label for entry in entries]
@@ -97,7 +98,7 @@ class Stepper:
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
         to_clear: list[Any] = []
         sparse: dict[int, TouchedRows] = {}
-        found = resident(given + values) if capture is None and self.cache.workspace else None
+        found = resident(given + values) if local.trace is None and self.cache.workspace else None
         if found is not None and self._are_apart(backend, found[0], found[2]):
             tensors, own_layouts, addresses = found
             given = gradients = tensors[: len(entries)]
@@ -188,11 +189,8 @@ class Stepper:
         """The weights, the gradients, and those to clear that were replaced by copies."""
         weights = weight_operands(values, self._labels)
         gradients = gradient_operands(given, self._labels)
-        if mode.capture is not None:
-            backend.current_trace()
+        if backend.current_trace() is not None:
             check_capturable(weights + gradients)
-            for value in values + given:
-                mode.capture.guards.use(value)
         if plainly_apart(weights + gradients):
             return weights, gradients, []
         cleared = [self._configs[entry.group].clear_grad for entry in self._entries]

@@ -1,7 +1,8 @@
 """An optimizer's place in time: the steps taken and skipped, and its schedules' values there."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -54,6 +55,10 @@ class Timeline:
             self._undecided = advances
         else:
             self._advance(advances)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Calling the result goes back to here. The caller sets back the clocks."""
+        return partial(vars(self).update, vars(self).copy())
 
     def settle(self) -> None:
         if self._undecided is not None and self.read_norm is not None:

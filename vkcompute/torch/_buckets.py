@@ -8,7 +8,7 @@ from .._base.dtypes import HostArray
 from .._base.slices import blocks
 from .._base.tensor import Tensor, dense
 from .._engine.backend import Backend
-from .._engine.recording import record_function, stand_in
+from .._engine.recording import RecordedFunction, stand_in
 from .._engine.vulkan import VulkanBackend
 
 BUCKET_BYTES = 16 * 2**20
@@ -51,7 +51,7 @@ class Bucket:
         if (recording := cache.find(key)) is None:
             own = [*map(stand_in, tensors)]
             launch, storages = partial(_launch_copies, own, packs), [x.storage for x in own]
-            record = partial(record_function, backend, cache.workspace, launch, storages)
+            record = partial(RecordedFunction, backend, cache.workspace, launch, storages)
             recording = cache.add(key, record)
         recording.replay([x.storage for x in tensors], ())
 

@@ -89,7 +89,7 @@ class DataParallel:
 
 
 def _refuse_capture(what: str) -> None:
-    if mode.capturing:
+    if mode.capture is not None:
         raise Error(
             f"{what} talks to the other ranks, which a replay cannot do. Capture the forward and "
             "backward pass as one function and the optimizer's step as another, and call "

@@ -1,6 +1,7 @@
 """Between torch's tensors and NumPy's arrays, with no copy."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import torch
 
 from .._array.sparse import SparseGradient
 from .._base.dtypes import HostArray
+from .._base.nests import map_nest
 from ..learning._operands import VIEWERS
 from ..learning._sparse import SPARSE_VIEWERS
 
@@ -43,10 +45,11 @@ def as_tensors(state: dict[Any, Any], plain: Collection[str] = ()) -> dict[Any, 
     """As in torch, a count is a float. Other numbers stay float64, for an exact resume."""
 
     def convert(key: Any, value: Any) -> Any:
-        if isinstance(value, list):
-            return [convert(key, item) for item in value]
         return torch.from_numpy(
             np.asarray(value, np.float32 if key == "step" and value < 2**24 else None)
         )
 
-    return {key: value if key in plain else convert(key, value) for key, value in state.items()}
+    return {
+        key: value if key in plain else map_nest(partial(convert, key), value)
+        for key, value in state.items()
+    }

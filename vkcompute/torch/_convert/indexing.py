@@ -14,12 +14,13 @@ from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record, unchanged
 from ..._array.compute import compute_on
 from ..._array.indexing import along, checked_positions, gathered, on_axis, scatter, slice_of
-from ..._array.modes import ValueCheck, mode
+from ..._array.modes import ValueCheck
 from ..._array.operands import converted, filled, is_integer, is_mask, result_type
 from ..._array.ranges import check_values
 from ..._array.shapes import axes_of_array
 from ..._base.dtypes import INT32, HostArray
 from ..._base.tensor import Shape, broadcast_shape, row_major
+from ..._engine.trace import local
 
 Indices = Sequence[Array | None]
 
@@ -184,7 +185,7 @@ def _from_the_front(index: Array, length: int) -> Array:
     tensor = tensor_of(index)
     check_values(tensor, ValueCheck(lambda b: b.lowest >= -length and b.highest < length, verify))
     bounds = tensor.storage.bounds
-    if bounds is not None and bounds.lowest >= 0 and mode.capture is None:
+    if bounds is not None and bounds.lowest >= 0 and local.trace is None:
         return index
     return ops.where(index < 0, index + length, index)
 

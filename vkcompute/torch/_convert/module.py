@@ -15,7 +15,6 @@ from ..._array.array import Array, Operators, Parameter
 from ..._array.compute import Compute, backend_behind, named_compute
 from ..._array.modes import outside_capture
 from ..._array.operands import arrays, as_array, backend_for, is_integer, is_mask
-from ..._array.places import attributes_of
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
@@ -52,10 +51,7 @@ class _Traced(NamedTuple):
 
 
 class _Source:
-    """The torch module as it was when converted, and its programs.
-
-    A capture looks at none of this, so a new program spoils no recording.
-    """
+    """The torch module as it was when converted, and its programs."""
 
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
         self._module, self._home, self._snapshot = module, compute, Snapshot(module)
@@ -148,7 +144,7 @@ class Converted(Module):
         return program
 
     def __setattr__(self, name: str, value: Any) -> None:
-        source = attributes_of(self).get("_source")
+        source = vars(self).get("_source")
         if source and name in source._snapshot.attributes and name not in _OURS:
             raise AttributeError(
                 f"the forward pass would not see a new {name}; set it on the torch model, and "

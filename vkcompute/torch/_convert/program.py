@@ -11,10 +11,11 @@ from torch.fx.node import map_arg
 
 from ..._array.array import Array, tensor_of, wrap
 from ..._array.autograd import preserve_saved, record, unchanged
-from ..._array.modes import autocast, mode, no_grad, outside_capture
+from ..._array.modes import autocast, no_grad, outside_capture
 from ..._array.operands import converted
 from ..._array.shapes import broadcast_to
 from ..._base.dtypes import operand_values
+from ..._base.nests import map_nest
 from ..._base.tensor import Shape
 from ..._engine.backend import Backend
 from .._tensors import as_numpy
@@ -86,8 +87,6 @@ def _function_for(node: Node) -> Callable[..., Any]:
 
 def _uploaded(backend: Backend, value: Any) -> Any:
     """Of a constant that repeats along an axis, as masks do, only one slice goes."""
-    if isinstance(value, list | tuple):
-        return [_uploaded(backend, item) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     shape = tuple(value.shape)
@@ -161,14 +160,12 @@ class Program:
                 )
                 if str(target).startswith("aten.empty"):  # What it holds might not fit int32.
                     values[node].zero_()
-        return {node: _uploaded(backend, values[node]) for node in self._uploads}
+        return {node: map_nest(partial(_uploaded, backend), values[node]) for node in self._uploads}
 
     def run(self, backend: Backend, state: Mapping[str, Array], inputs: Sequence[Array]) -> Any:
         constants = outside_capture(
             partial(self._constants_for, backend, tuple(x.shape for x in inputs))
         )
-        if mode.capture is not None:  # The recording keeps them, even once the cache does not.
-            mode.capture.keep(constants)
         values = {node: state[name] for node, name in self._state.items()} | constants
         values.update(zip(self._inputs, inputs, strict=True))
         taken = {tensor_of(x).storage for x in values.values() if isinstance(x, Array)}

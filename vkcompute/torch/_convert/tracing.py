@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..._base.errors import Error
+from ..._base.nests import map_nest
 from ..._base.tensor import Shape
 from .attributes import Snapshot, restoring
 from .hazards import Refusal, Watch
@@ -60,11 +61,7 @@ class Outputs(dict[str, Any]):
 
 
 def filled_in(nest: Any, values: Sequence[Any]) -> Any:
-    if isinstance(nest, dict):
-        return type(nest)({key: filled_in(item, values) for key, item in nest.items()})
-    if isinstance(nest, list | tuple):
-        return getattr(nest, "_make", type(nest))([filled_in(item, values) for item in nest])
-    return values[nest.index] if isinstance(nest, Slot) else nest
+    return map_nest(lambda x: values[x.index] if isinstance(x, Slot) else x, nest)
 
 
 def _is_cache(value: object) -> bool:

@@ -1,0 +1,150 @@
+"""The arguments of a captured function. It works on row-major copies of the arrays among them.
+
+So one recording serves wherever they lie. What it changes in place is then written back.
+"""
+
+from collections.abc import Container, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+import numpy as np
+
+from .._base.dtypes import operand_values
+from .._base.nests import items_of, leaves_of, map_nest, walk
+from .._base.tensor import Layout, Storage, Tensor, dense, empty
+from .._engine.backend import Backend
+from .._engine.trace import local
+from .array import Array, Parameter, describe, tensor_of, wrap
+from .numpy_results import NumpyResult
+
+_BY_VALUE = (int, float, str, bytes, slice, range)
+_NO_INPUTS = (Parameter, NumpyResult, type, str)
+
+
+def _is_input(value: Any) -> bool:
+    """An array whose gradient is wanted is used where it is, like a parameter."""
+    if type(value) is Array:
+        return not value.requires_grad
+    return hasattr(value, "__array__") and not isinstance(value, _NO_INPUTS)
+
+
+def identity_of(value: Any) -> object:
+    """Equal for two values only if one can take the other's place. The value must stay alive."""
+    return (type(value), repr(value)) if isinstance(value, _BY_VALUE) else id(value)
+
+
+class Arguments:
+    """Those of one call. Its inputs take the first slots of a trace."""
+
+    def __init__(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._backend, self._args, self._kwargs = backend, args, kwargs
+        self._inputs: list[Any] = []
+        self._layouts: list[Layout] = []
+        self.values: list[Any] = []  # of each input: a Tensor, or a NumPy array
+        self.others: list[Any] = []
+        # All that matters of them, but for the inputs' values.
+        self.kind = map_nest(self._add, (*args, kwargs) if kwargs else args), bool(kwargs)
+        self.changed: dict[int, Tensor] = {}  # the copies that were written to, by their number
+
+    def _add(self, value: Any) -> object:
+        if type(value) is not np.ndarray and not _is_input(value):
+            self.others.append(value)
+            return identity_of(value)
+        if type(value) is Array:
+            values: Any = tensor_of(value)
+            if values.storage.backend is not self._backend:
+                raise ValueError(
+                    f"{describe(value)} is not on {self._backend.label}, the capture's device"
+                )
+            layout = dense(values.layout.shape, values.layout.type)
+        else:
+            values, type_ = operand_values(value)
+            layout = dense(values.shape, type_)
+        self._inputs.append(value)
+        self._layouts.append(layout)
+        self.values.append(values)
+        return len(self.values), layout
+
+    def _copy(self, given: Any, values: Any, layout: Layout) -> Array:
+        if type(values) is not Tensor:
+            return wrap(self._backend.upload(values, layout.type))
+        if local.trace is None:  # The CPU needs none.
+            return given  # type: ignore[no-any-return]
+        return wrap(local.trace.feed(empty(self._backend, layout.shape, layout.type), values))
+
+    def pass_to(self, function: Any) -> Any:
+        copies = [*map(self._copy, self._inputs, self.values, self._layouts)]
+        remaining, containers = iter(copies), list[tuple[Any, Any, list[Any]]]()
+
+        def with_copies(argument: Any) -> Any:
+            if _is_input(argument):
+                return next(remaining)
+            if not any(map(_is_input, leaves_of(argument))):
+                return argument
+            own = map_nest(lambda x: next(remaining) if _is_input(x) else x, argument)
+            for (_, given), (_, rebuilt) in zip(walk(argument), walk(own), strict=True):
+                if isinstance(rebuilt, MutableSequence | dict) and rebuilt is not given:
+                    containers.append((given, rebuilt, [*items_of(rebuilt)]))
+            return own
+
+        args = [*map(with_copies, self._args)]
+        kwargs = dict(zip(self._kwargs, map(with_copies, self._kwargs.values()), strict=True))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            for number, copy in enumerate(copies):
+                if tensor_of(copy).storage.version and copy is not self._inputs[number]:
+                    self.changed[number] = tensor_of(copy)
+            if containers:
+                _update_containers(
+                    containers, dict(zip(map(id, copies), self._inputs, strict=True))
+                )
+
+    def refuse_aliases(self, externals: Container[Storage], written: Container[Storage]) -> None:
+        """A write to a copy, or to its original, would go unseen by the other."""
+        for number, values in enumerate(self.values):
+            storage: Any = values.storage if type(values) is Tensor else None
+            if storage in written or (
+                number in self.changed and (storage in externals or self._is_given_twice(number))
+            ):
+                raise ValueError(
+                    f"the captured function writes to its argument of shape {values.shape}, and "
+                    "also reaches that array in another way"
+                )
+
+    def _is_given_twice(self, number: int) -> bool:
+        given, others = self._inputs[number], self._inputs[:number] + self._inputs[number + 1 :]
+        if type(given) is Array:
+            storages = [tensor_of(x).storage for x in others if type(x) is Array]
+            return tensor_of(given).storage in storages
+        return any(np.shares_memory(given, x) for x in others if type(x) is not Array)
+
+    def write_back(self) -> None:
+        """Call once the copies have their values."""
+        for number, copy in self.changed.items():
+            given, before = self._inputs[number], self.values[number]
+            if type(before) is Tensor:
+                self._backend.copy(copy, before)
+                before.storage.changed()
+            elif (target := np.asarray(given)).flags.writeable:
+                # The other elements keep the digits that a copy in float32 has lost.
+                after = self._backend.download(copy)
+                np.copyto(target, after, "unsafe", after != before)
+
+
+def _update_containers(
+    containers: list[tuple[Any, Any, list[Any]]], originals: dict[int, Any]
+) -> None:
+    """Each has the caller's list or dict, the function's copy of it, and the copy's old items."""
+    originals |= {id(own): given for given, own, _ in containers}
+    for given, own, before in containers:
+        after = [*items_of(own)]
+        if [(key, id(x)) for key, x in after] == [(key, id(x)) for key, x in before]:
+            continue
+        if not isinstance(given, MutableMapping | MutableSequence):
+            raise TypeError(f"a {type(given).__name__} cannot be changed")
+        items = {key: originals.get(id(x), x) for key, x in after}
+        given.clear()
+        if isinstance(given, Mapping):
+            given.update(items)
+        else:
+            given.extend(items.values())
