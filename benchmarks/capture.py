@@ -20,7 +20,7 @@ from vkcompute import nn, optim
 def python_calls(action):
     """Comprehensions count too, before Python 3.12."""
     events = []
-    for _ in range(3):  # Then it frees as much as it allocates.
+    for _ in range(70):  # By then each slot of the queue has its command buffers.
         action()
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:

@@ -1,8 +1,9 @@
 """Every test runs under the validation layer, and fails on any of its messages.
 
-prerequisites.py decides what happens on a machine without that layer, or without torch.
+support/prerequisites.py decides what happens on a machine without that layer, or without torch.
 """
 
+import gc
 import logging
 import os
 import time
@@ -16,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from shapes import SHAPES
 
 import vkcompute as vkc
+from vkcompute._array import capture
 from vkcompute._array.compute import compute_on
 from vkcompute._cli.candidates import WORKLOADS
 from vkcompute._engine.cpu import CPU
@@ -31,7 +33,7 @@ if prerequisites.installed("torch"):
 os.environ["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
 DEVICE = os.environ.pop("VKCOMPUTE_DEVICE", "vulkan")
 # `make test-drivers` sets up what this file needs.
-collect_ignore = [] if "MESA_SYSROOT" in os.environ else ["test_other_compilers.py"]
+collect_ignore = [] if "MESA_SYSROOT" in os.environ else ["vulkan/test_gpu_compilers.py"]
 
 settings.register_profile(
     "seeded",
@@ -63,11 +65,22 @@ def pytest_configure(config):
     config.pluginmanager.register(prerequisites)
 
 
+def pytest_generate_tests(metafunc):
+    marks = [*metafunc.definition.iter_markers()]
+    names = {mark.name for mark in marks}
+    is_given = any(mark.name == "parametrize" and "compute" in mark.args[0] for mark in marks)
+    if "compute" in metafunc.fixturenames and not is_given:
+        backends = ["vulkan"] if "vulkan_only" in names else ["vulkan", "cpu"]
+        backends += [name for name in ("numba", "card") if f"with_{name}" in names]
+        metafunc.parametrize("compute", backends, indirect=True)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Otherwise each collection would walk through all of torch.
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if "gpu" in item.fixturenames or "vulkan" in (params.get("either"), params.get("backend")):
+        if "gpu" in item.fixturenames or params.get("compute") in ("vulkan", "card"):
             item.add_marker("vulkan")
 
 
@@ -97,6 +110,7 @@ def pass_trials():
 
 @pytest.fixture
 def gpu():
+    """The Vulkan device itself, for tests of what only that has."""
     try:
         pass_trials()
         compute = vkc.Compute(DEVICE)
@@ -106,44 +120,27 @@ def gpu():
         yield compute
 
 
-@pytest.fixture(params=["vulkan", "numba", "numpy"])
-def either(request, monkeypatch):
-    """Each backend, for tests that run no shader."""
-    if request.param == "numpy":
+@pytest.fixture
+def compute(request, monkeypatch):
+    """Vulkan, where the test fails unless a shader ran, and NumPy on the CPU.
+
+    The marks `with_numba`, `with_card`, `vulkan_only` and `no_shader` change that.
+    """
+    backend = request.param
+    if backend != "numba":
         monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
-    CPU.cache.discard(lambda _: True)  # A prepared call has already chosen its loops.
-    return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
-
-
-@pytest.fixture
-def compute(either):
-    """Each backend. On Vulkan the test fails unless a shader ran."""
-    yield from running_shaders(either)
-
-
-@pytest.fixture(params=["vulkan", "cpu"])
-def backend(request, monkeypatch):
-    """As `either`, where Numba makes no difference but for its time to compile."""
-    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
-    return request.getfixturevalue("gpu") if request.param == "vulkan" else vkc.Compute("cpu")
-
-
-@pytest.fixture
-def on_gpu(gpu):
-    """As `gpu`, but the test fails unless a shader ran."""
-    yield from running_shaders(gpu)
-
-
-@pytest.fixture
-def maths(backend):
-    """As `compute`, where Numba makes no difference."""
-    yield from running_shaders(backend)
-
-
-def running_shaders(compute):
-    before = compute.stats().dispatches
-    yield compute
-    assert compute.backend == "cpu" or compute.stats().dispatches > before, "no shader ran"
+    if backend in ("cpu", "numba"):
+        CPU.cache.discard(lambda _: True)  # A prepared call has already chosen its loops.
+        yield vkc.Compute("cpu")
+        return
+    device = request.getfixturevalue("gpu")
+    if backend == "card":
+        card = SHAPES["discrete"](request.getfixturevalue("description"))
+        device = request.getfixturevalue("narrowed")(**card)
+    before = device.stats().dispatches
+    yield device
+    if not request.node.get_closest_marker("no_shader"):
+        assert device.stats().dispatches > before, "no shader ran"
 
 
 @pytest.fixture(params=["host", "device"])
@@ -164,6 +161,19 @@ def exports(monkeypatch):
     calls, export = [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
     return calls
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Gets an item for each recording that a captured function makes."""
+    made, real = [], capture.Recording
+    monkeypatch.setattr(capture, "Recording", lambda *given: made.append(1) or real(*given))
+    return made
+
+
+@pytest.fixture(params=[False, True], ids=["traced", "static"])
+def static(request):
+    return request.param
 
 
 @pytest.fixture
@@ -191,24 +201,6 @@ def narrowed(vk, description):
     yield open_device
     for backend in backends:
         backend.device.close()
-
-
-@pytest.fixture(
-    params=[
-        "cpu",
-        *(pytest.param(name, marks=pytest.mark.vulkan) for name in ("real", "discrete")),
-    ]
-)
-def anywhere(request, monkeypatch):
-    """The CPU, the real device, and the kernels for GPUs."""
-    monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
-    if request.param == "cpu":
-        yield vkc.Compute("cpu")
-    elif request.param == "real":
-        yield from running_shaders(request.getfixturevalue("gpu"))
-    else:
-        shape = SHAPES[request.param](request.getfixturevalue("description"))
-        yield from running_shaders(request.getfixturevalue("narrowed")(**shape))
 
 
 @pytest.fixture

@@ -182,5 +182,3 @@ def _run(replay: Replay, trace: Trace) -> None:
     results, kept = [*replay.results.values()], [*replay.kept.values()]
     values, hold = values_of(replay.feeds), staging_among(externals)
     replay.recording.replay(externals, values, results, kept, hold)
-    for storage in (*results, *kept):
-        storage.origin = None  # It holds only within the trace.

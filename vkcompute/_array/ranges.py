@@ -19,7 +19,7 @@ from .._base.tensor import (
     strided,
     strided_view,
 )
-from .._engine.trace import local
+from .._engine.trace import Trace, local
 from .modes import ValueCheck, mode
 
 _INT32 = np.iinfo(np.int32)
@@ -58,21 +58,24 @@ def check_values(tensor: Tensor, check: ValueCheck) -> None:
         return None
     if capture is None or (trace := capture.trace) is None:
         return check_now(tensor, check)
-    for own in (storage.origin if _sees_all(tensor) else None, tensor):
-        if own is not None and (slot := trace.slot(own.storage, False)) not in trace.written:
-            source = trace.feeds.get(slot, own.storage)
-            if not callable(source):
-                if (key := (slot, own.layout, check)) not in capture.input_checks:
-                    check_source(source, own.layout, check)
-                    capture.input_checks[key] = None
-                return None
+    slot, layout = _origin(trace, tensor)
+    source = trace.feeds.get(slot, trace.externals.get(slot))
+    if slot not in trace.written and not callable(source):
+        if (slot, layout, check) not in capture.input_checks:
+            check_source(source, layout, check)
+            capture.input_checks[slot, layout, check] = None
+        return None
     if storage.bounds is None or not check.fit(storage.bounds):
         capture.later_checks.append((storage.backend.copy(tensor), check))
     return None
 
 
-def _sees_all(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.storage.nbytes
+def _origin(trace: Trace, tensor: Tensor) -> tuple[int, Layout]:
+    """Its slot and layout, or those of the integers that it is still a whole copy of."""
+    storage = tensor.storage
+    own = trace.slot(storage, may_be_new=False), tensor.layout
+    is_whole_copy = tensor.nbytes == storage.nbytes and not storage.version
+    return trace.origins.get(own[0], own) if is_whole_copy else own
 
 
 def note_copy(source: Tensor, copy: Storage) -> None:
@@ -81,7 +84,7 @@ def note_copy(source: Tensor, copy: Storage) -> None:
     if trace is None or source.storage.memory is UNALLOCATED:
         copy.bounds = source.storage.bounds
     if trace is not None:
-        copy.origin = (_sees_all(source) and source.storage.origin) or source
+        trace.origins[trace.slot(copy)] = _origin(trace, source)
 
 
 def check_indices(tensor: Tensor, count: int, what: str, ignored: int | None = None) -> None:

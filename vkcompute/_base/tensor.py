@@ -135,7 +135,6 @@ class Storage:
         "maker",
         "memory",
         "nbytes",
-        "origin",
         "saved",
         "serial_number",
         "version",
@@ -148,12 +147,11 @@ class Storage:
         self.serial_number = next(serial_numbers)
         self.version = 0  # counts changes in place, so that autograd notices them
         self.bounds: Bounds | None = None  # which let indices be checked without a read
-        self.origin: Tensor | None = None  # in a trace, the integers that it is a copy of
         self.saved: list[Any] | None = None  # weak references to what autograd keeps of it
 
     def changed(self) -> None:
         self.version += 1
-        self.bounds = self.origin = None
+        self.bounds = None
 
     def __reduce__(self) -> str:
         raise TypeError("device memory cannot be copied or pickled this way")

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.dtypes import UINT8
 from .._base.errors import Error
-from .._base.tensor import NO_VALUES, UNALLOCATED, Storage, Tensor, dense
+from .._base.tensor import NO_VALUES, UNALLOCATED, Layout, Storage, Tensor, dense
 from .._kernels.op import Number, Op
 
 _Result = TypeVar("_Result")
@@ -39,6 +39,7 @@ class Trace:
         # What some temporaries start with: a NumPy array, a Tensor to copy, or a Supply.
         self.feeds: dict[int, Any] = {}
         self.written: set[int] = set()
+        self.origins: dict[int, tuple[int, Layout]] = {}  # of the slots that are copies of integers
 
     def slot(self, storage: Storage, may_be_new: bool = True) -> int:
         slot = self.slots.get(storage.serial_number)

@@ -1,9 +1,6 @@
 """Dynamic loss scaling."""
 
-from functools import partial
 from typing import Any
-
-import numpy as np
 
 from .._array.array import wrap
 from .._array.modes import mode, refuse_in_static
@@ -57,15 +54,18 @@ class LossScale(Stateful):
 
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. It works in a captured function too."""
-        current = partial(self._caught_up, new_round=True)
+        scale = self._caught_up(new_round=True)
         if mode.capture is None or not mode.capture.is_static:
-            return loss * current()
-        # The round has to begin before any optimizer reads its settings.
-        mode.capture.conditions.append(lambda: current() > 0)
-        current()
-        return loss * wrap(
-            backend_for([loss]).fed((), FLOAT32, lambda _: np.array(current(), np.float32))
-        )
+            return loss * scale
+
+        def begin_round() -> bool:
+            nonlocal scale
+            scale = self._caught_up(new_round=True)
+            return True
+
+        # As a condition, it comes before the optimizer reads its settings.
+        mode.capture.conditions.append(begin_round)
+        return loss * wrap(backend_for([loss]).fed((), FLOAT32, lambda _: [scale]))
 
     def _join(self, timeline: Timeline) -> None:
         self._seen[timeline] = _counts(timeline)

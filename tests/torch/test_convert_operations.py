@@ -1,0 +1,67 @@
+"""Converted operations agree with torch. support/op_samples.py tries all its samples."""
+
+import numpy as np
+import pytest
+import torch
+
+from vkcompute.torch import convert
+
+# Those with code of their own in the table, which the tiny models do not reach.
+FLOATS = """div.floor_rounding fmod round.decimals_3 log1p expm1 xlogy max.reduction_with_dim
+    std_mean linalg.vector_norm flip unfold diagonal_scatter constant_pad_nd repeat gather
+    scatter_add index_put index_fill __getitem__ addmm"""
+LAYERS = """softplus elu conv_transpose2d adaptive_max_pool2d interpolate.bilinear embedding
+    cross_entropy binary_cross_entropy instance_norm avg_pool1d"""
+INTEGERS = "div.trunc_rounding remainder bitwise_xor scatter_add char"
+
+
+@pytest.mark.vulkan_only
+@pytest.mark.slow
+@pytest.mark.any_driver
+@pytest.mark.filterwarnings("ignore")
+def test_samples_of_op_db_agree(compute):
+    from op_samples import WRONG, outcomes, samples_of  # It takes seconds to import.
+
+    names = FLOATS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
+    samples = [x for name in names for x in samples_of(name, most=2)]
+    samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
+    samples += samples_of("scatter_add", torch.bool, most=3)
+    found = [*outcomes(samples, compute)]
+    assert [(x.description, error) for x, kind, error in found if kind == WRONG] == []
+    assert sum(error is None for *_, error in found) > 0.9 * len(samples) > 50
+
+
+class Rounding(torch.nn.Module):
+    def forward(self, x, n):
+        return x.floor(), x.round(), torch.nn.functional.softplus(x), x % 1.5, n // -3, n % 4
+
+
+class Norms(torch.nn.Module):
+    def forward(self, x):
+        return x.norm(0.5) + x.norm(-1) + x.norm(3)
+
+
+class Noise(torch.nn.Module):
+    def forward(self, x):
+        return torch.rand_like(x), torch.randn_like(x), torch.bernoulli(x)
+
+
+def test_rounding_and_integer_division_agree(compute):
+    x, n = torch.arange(-24, 24) / 4, torch.arange(-24, 24)
+    for ours, theirs in zip(convert(Rounding(), compute)(x, n), Rounding()(x, n), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-5)
+
+
+def test_the_gradient_of_a_norm_at_zero_is_zero(compute):
+    x = compute.array(np.zeros(3, np.float32), requires_grad=True)
+    convert(Norms(), compute)(x).backward()
+    assert x.grad.tolist() == [0, 0, 0]
+
+
+def test_random_numbers_have_their_distributions_and_are_new_at_each_replay(compute):
+    model, x = convert(Noise(), compute), np.full(20_000, 0.2, np.float32)
+    draw = compute.capture(lambda x: model(x))
+    first, second = (np.array(draw(x)) for _ in range(2))
+    np.testing.assert_allclose(first.mean(1), [0.5, 0, 0.2], atol=0.04)
+    np.testing.assert_allclose(first.std(1), [12**-0.5, 1, 0.4], atol=0.04)
+    assert np.abs(np.corrcoef(first, second) - np.eye(6)).max() < 0.05
