@@ -1,4 +1,4 @@
-"""Run the tests on each driver that needs no GPU and can be set up here, under .drivers/.
+"""Run the tests on other drivers and Pythons, which it sets up under .drivers/. None needs a GPU.
 
 The system's lavapipe gets the whole suite. With CI set, a driver that is missing is a failure.
 """
@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import trixie
@@ -16,23 +17,31 @@ from wine import windows_python
 
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
 # For --quick: what a driver can get wrong. The selftest has every shader and option.
-MOST = """arrays autocast barriers capture direct_calls features kernels matmul nf4 pipeline_cache
-    profile selftest.py::test_it_passes_and_runs_every_shipped_shader
-    tuning.py::test_every_candidate_for_products
-    low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_special_values"""
+MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py array/test_user_kernels.py
+    cli/test_selftest.py::test_it_passes_and_runs_every_shipped_shader
+    kernels/test_matmul.py kernels/test_tuning.py::test_every_candidate_for_products
+    learning/test_direct_calls.py nn/test_nf4.py
+    ops/test_values_and_gradients.py::test_special_values
+    optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
+    vulkan/test_barriers.py vulkan/test_features.py vulkan/test_pipeline_cache.py
+    vulkan/test_profile.py"""
 # SwiftShader takes a second to compile each variant of a shader.
-FEW = """arrays barriers direct_calls kernels matmul.py::test_a_nan_spoils_only_its_own_row
-    low_precision.py::test_all_backends_and_layouts_round_alike ops.py::test_gathering_rows
-    ops.py::test_special_values"""
+FEW = """array/test_arrays.py array/test_user_kernels.py
+    kernels/test_matmul.py::test_a_nan_spoils_only_its_own_row learning/test_direct_calls.py
+    ops/test_values_and_gradients.py::test_gathering_rows
+    ops/test_values_and_gradients.py::test_special_values
+    optim/test_low_precision.py::test_all_backends_and_layouts_round_alike vulkan/test_barriers.py"""
 # Parts of names, for what Windows can get wrong: integers, files, signals and threads.
-WINDOWS = """test_selftest test_arrays test_capture test_promises test_saving 32_bits own_handler
-    four_threads number_of_threads concurrent_writers core_calls README test_files"""
+WINDOWS = """test_selftest test_arrays test_capture.py test_released test_stored test_saving 32_bits
+    own_handler four_threads number_of_threads concurrent_writers core_calls README test_atomic"""
 # They compile a loop for every optimizer.
 LONG = "resuming_is_exact or a_run_moves or a_config_is_json"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.15"
+NO_TORCH = {"WITHOUT_OPTIONAL_PACKAGES": "1"}
 
 
 def tests(names):
-    return [f"tests/test_{name}{'' if '::' in name else '.py'}" for name in names.split()]
+    return [f"tests/{name}" for name in names.split()]
 
 
 def only(manifest):
@@ -91,7 +100,20 @@ def gpu_compilers():
 def wine():
     driver = only_system_lavapipe()
     with windows_python() as (python, environment):
-        yield python, driver | environment
+        yield python, driver | environment | NO_TORCH
+
+
+def install_python(folder, version, _pyproject):
+    conda_create(folder, [f"python={version}", "pip"])
+    packages = ["--editable", f"{ROOT}[fast]", "hypothesis", "pytest", "pytest-xdist", "pyyaml"]
+    run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", *packages)
+
+
+@contextmanager
+def other_python(version):
+    pyproject = (ROOT / "pyproject.toml").read_text("utf-8")  # When it changes, install again.
+    folder = filled(f"python-{version}", install_python, version, pyproject)
+    yield [folder / "bin/python"], only_system_lavapipe() | NO_TORCH
 
 
 # For each: what yields the Python and its environment, pytest's arguments, and more for --quick.
@@ -99,8 +121,14 @@ DRIVERS = {
     "lavapipe": (system_lavapipe, [], []),
     "current-lavapipe": (current_lavapipe, ON_THE_DEVICE, tests(MOST)),
     "swiftshader": (swiftshader, ON_THE_DEVICE, tests(FEW)),
-    "gpu-compilers": (gpu_compilers, ["-rfP", *tests("other_compilers")], ["-m", "not slow"]),
+    "gpu-compilers": (
+        gpu_compilers,
+        ["-rfP", *tests("vulkan/test_gpu_compilers.py")],
+        ["-m", "not slow"],
+    ),
     "wine": (wine, [], ["-k", f"({' or '.join(WINDOWS.split())}) and not ({LONG})"]),
+    "oldest-python": (partial(other_python, OLDEST_PYTHON), [], ["-m", "not slow"]),
+    "newest-python": (partial(other_python, NEWEST_PYTHON), [], ["-m", "not slow"]),
 }
 
 

@@ -42,7 +42,7 @@ layout(push_constant) uniform Constants {
 
 uint row_at(uint position) {
     uint at = offsets[INDICES] + position * position_strides[INDICES];
-    return element(INDICES, nibble(TYPES, INDICES), at, true) - first_row;
+    return load(INDICES, nibble(TYPES, INDICES), REPEATED, uvec4(at), true).x - first_row;
 }
 
 void link(uint position, uint row) {

@@ -29,7 +29,7 @@ layout(push_constant) uniform Constants {
 
 uint index_at(uvec4 line, uint position) {
     uint at = line[INDICES] + position * position_strides[INDICES];
-    return element(INDICES, nibble(TYPES, INDICES), at, true);
+    return load(INDICES, nibble(TYPES, INDICES), REPEATED, uvec4(at), true).x;
 }
 
 uint link(uvec4 line, uint position) {

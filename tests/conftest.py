@@ -13,6 +13,7 @@ from itertools import count
 
 import prerequisites
 import pytest
+from helpers import slow
 from hypothesis import HealthCheck, settings
 from shapes import SHAPES
 
@@ -67,11 +68,14 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     marks = [*metafunc.definition.iter_markers()]
-    names = {mark.name for mark in marks}
     is_given = any(mark.name == "parametrize" and "compute" in mark.args[0] for mark in marks)
     if "compute" in metafunc.fixturenames and not is_given:
-        backends = ["vulkan"] if "vulkan_only" in names else ["vulkan", "cpu"]
-        backends += [name for name in ("numba", "card") if f"with_{name}" in names]
+        vulkan_only = any(mark.name == "vulkan_only" for mark in marks)
+        backends = ["vulkan"] if vulkan_only else ["vulkan", "cpu"]
+        for mark in marks:
+            if mark.name in ("with_numba", "with_card"):
+                backend = mark.name.removeprefix("with_")
+                backends.append(slow(backend) if mark.kwargs.get("slow") else backend)
         metafunc.parametrize("compute", backends, indirect=True)
 
 
@@ -120,6 +124,24 @@ def gpu():
         yield compute
 
 
+@pytest.fixture(scope="session")
+def open_cards():
+    """One stays open for all the tests, so that its shaders are compiled once."""
+    backends = []
+    yield backends
+    for backend in backends:
+        backend.device.close()
+
+
+@pytest.fixture
+def as_a_card(vk, description, open_cards):
+    """The real device under the description of a GPU."""
+    if not open_cards:
+        fields = SHAPES["discrete"](description) | dict(driver_id=next(unknown_drivers))
+        open_cards.append(VulkanBackend(vk, replace(description, **fields)))
+    return compute_on(open_cards[0])
+
+
 @pytest.fixture
 def compute(request, monkeypatch):
     """Vulkan, where the test fails unless a shader ran, and NumPy on the CPU.
@@ -135,8 +157,7 @@ def compute(request, monkeypatch):
         return
     device = request.getfixturevalue("gpu")
     if backend == "card":
-        card = SHAPES["discrete"](request.getfixturevalue("description"))
-        device = request.getfixturevalue("narrowed")(**card)
+        device = request.getfixturevalue("as_a_card")
     before = device.stats().dispatches
     yield device
     if not request.node.get_closest_marker("no_shader"):

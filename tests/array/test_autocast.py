@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from autodiff import assert_near
-from helpers import normal
+from helpers import normal, slow
 
 import vkcompute as vkc
 from vkcompute import nn, ops, optim
 
 
-@pytest.mark.with_card
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.with_card(slow=True)
+@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16")])
 def test_a_product_and_its_gradients_are_those_of_rounded_operands(compute, dtype):
     x, w, bias, g = normal((2, 20, 48)), normal((36, 48), 1), normal(36, 2), normal((2, 20, 36), 3)
     ours = [compute.array(z, requires_grad=True) for z in (x, w, bias)]
@@ -28,7 +28,7 @@ def test_a_product_and_its_gradients_are_those_of_rounded_operands(compute, dtyp
     assert_near(ours[0] @ ours[1].T, x.astype(float) @ w.T, 4e-6)
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 def test_attention_and_the_linear_loss_are_near_their_float32_results(compute):
     def loss(attend, linear_loss, x, table):
         return linear_loss(attend(x, x, x, is_causal=True), table, labels)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import INCREMENT, counted, f32, normal
+from helpers import INCREMENT, counted, f32, normal, slow
 from shapes import SHAPES
 
 import vkcompute as vkc
@@ -120,7 +120,7 @@ def test_changes_between_calls_are_seen(gpu, change, static, recordings):
 
 
 @pytest.mark.any_driver
-@pytest.mark.parametrize("shape", ["discrete", "non-coherent", "tiny ranges"])
+@pytest.mark.parametrize("shape", ["discrete", slow("non-coherent"), slow("tiny ranges")])
 def test_on_other_devices(narrowed, description, shape):
     compute = narrowed(**SHAPES[shape](description))
     assert_replay_equals_eager(compute, lambda t: [t.step(*batch(i, 200)) for i in range(4)], True)

@@ -34,6 +34,7 @@ def memory_of_steps(gpu, capture, lengths):
     return gpu.stats()
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 def test_eight_lengths_take_the_memory_of_the_longest_and_that_of_an_eager_step(
     narrowed, vk, description, monkeypatch

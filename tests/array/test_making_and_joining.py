@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from autodiff import agrees, assert_near
-from helpers import counted, f32, normal
+from helpers import counted, f32, normal, slow
 from shapes import SHAPES
 
 import vkcompute as vkc
@@ -69,6 +69,7 @@ def test_values_and_gradients_are_torchs(compute, name):
     agrees(compute, lambda x: ours(x) * 1, theirs, normal((3, 4, 5)))
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("shape", ["tiny ranges", "4 workgroups"])
 def test_indexing_and_joining_across_blocks(narrowed, description, shape):
@@ -152,7 +153,7 @@ def test_casts_to_16_bits_round_as_numpy_does_and_pass_gradients(compute, dtype)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("m", "k", "n"), [(5, 7, 3), (20, 64, 36)])
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 7, 3), slow(20, 64, 36)])
 def test_products_and_losses_of_16_bit_operands(compute, dtype, m, k, n):
     a, b, bias = (normal(shape, i).astype(dtype) for i, shape in enumerate([(m, k), (n, k), n]))
     wide, x = [v.astype(float) for v in (a, b, bias)], [compute.array(v) for v in (a, b, bias)]

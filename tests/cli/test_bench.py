@@ -13,7 +13,7 @@ def _brief(monkeypatch):
     monkeypatch.setattr(_bench, "_MOST_STEPS", 0)
 
 
-@pytest.mark.with_numba
+@pytest.mark.with_numba(slow=True)
 def test_json_has_time_rate_and_share(compute, capsys):
     assert main(["bench", "--device", compute.device, "--largest", "18", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

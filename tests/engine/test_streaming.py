@@ -86,10 +86,11 @@ def test_a_gpu_pins_no_pages_for_a_step(narrowed, description, vk, monkeypatch, 
 
 def test_all_options_on_imported_arrays(importing, monkeypatch):
     monkeypatch.setattr(streaming, "_LEAST_IMPORT", 16)
-    monkeypatch.setattr("test_fused_options.SHAPES", [(), (3,), (0, 2), (32, 31), (17_000,)])
+    monkeypatch.setattr("recipe.SHAPES", [(), (3,), (0, 2), (32, 31), (17_000,)])
     check_recipe("Adam", importing, np.copy, EVERYTHING, masked=True, steps=6)
 
 
+@pytest.mark.slow
 def test_a_card_streams_large_arrays_through_bounded_memory(narrowed, description, spy):
     gpu, n = narrowed(**discrete(description)), 12 * MIB + 1
     p = parameter(np.zeros(n, np.float32), normal(n))

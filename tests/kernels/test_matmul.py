@@ -117,6 +117,7 @@ def test_a_transposed_operand_and_the_bias_take_no_further_pass(gpu):
     assert (work.dispatches, work.bytes_allocated) == (1, kept[0].nbytes)
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize(
     "shape", ["least limits", "4 workgroups", "tiny ranges", "tiny and discrete"]

@@ -131,6 +131,7 @@ def test_a_candidate_fails_if_it_leaves_anothers_result_or_does_not_compile(
     assert "the driver cannot compile matmul-software" in caplog.text
 
 
+@pytest.mark.slow
 def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
     narrowed, description, monkeypatch, capsys, caplog, kernels
 ):

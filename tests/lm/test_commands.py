@@ -125,6 +125,7 @@ def test_a_run_that_is_stopped_or_killed_resumes_exactly(
     assert "lost its result" in train(status=1)
 
 
+@pytest.mark.slow
 def test_minimize_trains_as_full_does_but_for_the_clipping(finetune, model, compute, tmp_path):
     flags = "--full", "--steps", 4, "--learning-rate", 1e-3
     finetune(model, *flags, device=compute.device, out="plain")
@@ -218,6 +219,7 @@ def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, mod
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -8,7 +8,7 @@ import pytest
 import tiny_models as tiny
 import torch
 from autodiff import assert_near
-from helpers import counted
+from helpers import counted, slow
 from huggingface_hub import errors
 
 import vkcompute as vkc
@@ -104,7 +104,7 @@ def test_adapters_travel_both_ways_and_merge(folder, settings, tmp_path, monkeyp
         lm.save_merged(model, tokenizer, tmp_path / "ours")
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", slow("gpt2")])
 def test_a_quantized_model_is_the_model_of_its_rounded_weights(compute, folder, tmp_path):
     with_peft(folder).save_pretrained(tmp_path / "adapter")
     model, tokenizer = lm.load(folder, compute, "nf4", tmp_path / "adapter")

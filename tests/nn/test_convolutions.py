@@ -240,6 +240,7 @@ def test_the_first_of_equal_elements_gets_the_gradient(compute):
     layers_agree(compute, *layers(compute, *MAX), x)
 
 
+@pytest.mark.slow
 def test_a_card_with_small_bindings_works_in_pieces(narrowed, description):
     gpu = narrowed(**SHAPES["tiny and discrete"](description))
     for layer in (PLAIN, STRIDED, MAX):

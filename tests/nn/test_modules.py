@@ -32,6 +32,7 @@ def twins(make, compute):
     return ours, theirs
 
 
+@pytest.mark.slow
 def test_200_steps_follow_torchs_loss_curve(compute):
     ours, theirs = twins(network, compute)
     optimizer = optim.AdamW(ours.parameters(), lr=3e-3, max_grad_norm=1)

@@ -47,6 +47,7 @@ def test_values_and_gradients_of_any_shape(compute, rows, inputs, outputs):
     layer_agrees(compute, rows, inputs, outputs)
 
 
+@pytest.mark.slow
 def test_a_weight_in_several_pieces_or_bindings(narrowed, description):
     layer_agrees(vkc.Compute("cpu"), [2], 700, 500)
     layer_agrees(narrowed(**SHAPES["tiny ranges"](description)), [3], 164, 100)

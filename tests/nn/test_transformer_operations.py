@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from autodiff import agrees, assert_near
-from helpers import counted, normal
+from helpers import counted, normal, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from shapes import SHAPES
@@ -34,13 +34,14 @@ def norms_agree(compute, rows, width):
     agrees(compute, with_parameters(layer), theirs, x, weight)
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @few
 @given(st.lists(st.integers(1, 20), max_size=2), widths)
 def test_norms_of_any_shape(compute, rows, width):
     norms_agree(compute, rows, width)
 
 
+@pytest.mark.slow
 @pytest.mark.with_card
 def test_norms_of_many_rows_of_long_ones_and_with_no_parameters(compute):
     for rows, width in [([5000], 12), ([2], 70_000), ([1], 2**18 + 4)]:
@@ -50,7 +51,7 @@ def test_norms_of_many_rows_of_long_ones_and_with_no_parameters(compute):
         agrees(compute, lambda x, f=ours: f(x.T), lambda x, f=theirs: f(x.T), normal((5, 3)))
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @few
 @given(st.lists(st.integers(1, 5), max_size=4), widths, st.sampled_from(["softmax", "log_softmax"]))
 def test_softmax_of_any_shape_and_of_views(compute, rows, width, name):
@@ -61,7 +62,7 @@ def test_softmax_of_any_shape_and_of_views(compute, rows, width, name):
     agrees(compute, of_a_view(getattr(nn, name)), of_a_view(getattr(F, name)), x)
 
 
-@pytest.mark.parametrize("shape", ["real", "discrete"])
+@pytest.mark.parametrize("shape", ["real", slow("discrete")])
 def test_a_norm_is_one_dispatch_forward_and_at_most_three_back(narrowed, description, shape):
     gpu = narrowed(**SHAPES[shape](description))
     x, g = gpu.array(normal((8, 600, 96)), requires_grad=True), gpu.ones((8, 600, 96))
@@ -112,7 +113,7 @@ def attention_agrees(compute, heads, groups, lengths, sizes, is_causal, mask=Non
     agrees(compute, *functions, *inputs, tolerance=4e-5)
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @few
 @given(
     st.sampled_from([(1, 1), (3, 3), (4, 2), (3, 1)]),
@@ -130,16 +131,16 @@ def test_attention_of_any_shape(compute, heads, lengths, sizes, is_causal, mask)
     ("lengths", "size", "is_causal", "mask"),
     [
         ((300, 300), 8, True, "padding"),
-        ((520, 270), 8, True, "additive"),
-        ((260, 400), 8, True, None),
-        ((1, 70), 256, False, None),
+        slow((520, 270), 8, True, "additive"),
+        slow((260, 400), 8, True, None),
+        slow((1, 70), 256, False, None),
     ],
 )
 def test_attention_over_several_blocks_and_of_large_heads(compute, lengths, size, is_causal, mask):
     attention_agrees(compute, 2, 1, lengths, (size, size), is_causal, mask)
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 def test_attention_of_matrices_with_a_scale_and_of_nothing(compute):
     inputs = [normal((5, 4), i) for i in range(3)]
     functions = (nn.scaled_dot_product_attention, their_attention)
@@ -151,7 +152,7 @@ def test_attention_of_matrices_with_a_scale_and_of_nothing(compute):
     assert not result.numpy().any() and not q.grad.numpy().any()
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @pytest.mark.parametrize("captured", [False, True])
 def test_attention_drops_the_same_weights_forward_and_backward(compute, captured):
     """With the identity for values, the result is the weights themselves."""
@@ -180,6 +181,7 @@ def test_attention_drops_the_same_weights_forward_and_backward(compute, captured
         assert_near(own.grad, other.grad)
 
 
+@pytest.mark.slow
 def test_attentions_memory_is_linear_in_the_length(compute):
     def peak(length):
         x = compute.array(normal((1, 1, length, 4)), requires_grad=True)
@@ -193,6 +195,7 @@ def test_attentions_memory_is_linear_in_the_length(compute):
     assert peak(5120) <= min(11 * peak(512), 5120**2)
 
 
+@pytest.mark.slow
 def test_fused_attention_stores_no_scores_and_drops_what_the_cpu_drops(narrowed, description):
     def results(compute):
         nn.manual_seed(0)
@@ -228,7 +231,7 @@ def their_rope(x, cos, sin):
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @few
 @given(st.integers(1, 9), st.sampled_from([2, 6, 8, 12, 64, 260]), st.booleans())
 def test_rotary_positions(compute, length, size, half_tables):
@@ -238,14 +241,14 @@ def test_rotary_positions(compute, length, size, half_tables):
     agrees(compute, *functions, x, cos, sin)
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 def test_silu_and_its_gated_form(compute):
     x = np.append(4 * normal(50), [-100, 0, 100]).astype(np.float32)
     agrees(compute, nn.SiLU(), F.silu, x)
     agrees(compute, nn.swiglu, lambda gate, up: F.silu(gate) * up, x, normal((2, 53), 1))
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @few
 @given(
     st.sampled_from([3, 40, 5000]),
@@ -270,7 +273,7 @@ def test_cross_entropy_with_smoothing_and_weights(
     )
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_binary_cross_entropy(compute, reduction):
     x, target = 6 * normal((9, 4)), np.random.default_rng(0).random((9, 4), np.float32)
@@ -346,6 +349,7 @@ def test_operands_beyond_a_binding_or_a_dispatch(narrowed, description, shape):
     agrees(gpu, nn.rope, their_rope, normal((3, 90, 20)), normal((90, 20), 1), normal((90, 20), 2))
 
 
+@pytest.mark.slow
 def test_views_that_reach_beyond_a_binding(narrowed, description):
     gpu = narrowed(**SHAPES["tiny and discrete"](description))
     attentions = nn.scaled_dot_product_attention, F.scaled_dot_product_attention

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from autodiff import agrees, assert_near
-from helpers import ROOT, counted, f32, normal
+from helpers import ROOT, counted, f32, normal, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -168,7 +168,8 @@ def test_argmax_finds_the_first(compute, shape, axis, keep):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((1_000_003,), 0), ((3, 70_001), 1), ((70_001, 3), 0), ((5, 768), 1)]
+    ("shape", "axis"),
+    [((1_000_003,), 0), slow((3, 70_001), 1), slow((70_001, 3), 0), ((5, 768), 1)],
 )
 def test_long_reductions(compute, shape, axis):
     x = normal(shape) + 3
@@ -248,7 +249,7 @@ def test_many_repeated_rows_add_up_alike_on_every_run(compute):
     assert len(gradients) == 1
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("name", ["softmax", slow("log_softmax")])
 @few
 @given(shapes, st.sampled_from([0, -1]))
 def test_softmax(compute, name, shape, axis):

@@ -7,7 +7,16 @@ from functools import lru_cache
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, check_adam_against_torch, f32, joined, normal, parameter
+from helpers import (
+    assert_close,
+    check_adam_against_torch,
+    f32,
+    joined,
+    normal,
+    parameter,
+    slow,
+    slow_except,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from references import CASES, NAMES, TABLE, richest
@@ -52,7 +61,11 @@ class Pair:
             )
 
 
-@pytest.mark.parametrize(("name", "settings"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [case if case[1] == richest(case[0]) else slow(*case) for case in CASES],
+    ids=str,
+)
 def test_100_steps_match_the_reference(name, settings, compute):
     pair = Pair(name, compute, compute.array, SHAPES, settings)
     for _ in range(100):
@@ -175,7 +188,7 @@ def test_40_million_floats_on_the_cpu():
     assert_close(p, reference)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Rprop"])
+@pytest.mark.parametrize("name", slow_except(["SGD", "Adam", "RMSprop", "Rprop"], "Adam"))
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_the_cpu_needs_no_temporary_the_size_of_a_tensor(name, dtype):
     p = parameter(np.ones((8000, 3, 500), dtype).T, np.ones((500, 3, 8000), np.float64))

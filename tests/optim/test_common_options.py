@@ -6,7 +6,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import EVERYTHING, assert_close, counted, f32, joined, normal, parameter, snapshot
+from helpers import (
+    EVERYTHING,
+    assert_close,
+    counted,
+    f32,
+    joined,
+    normal,
+    parameter,
+    slow,
+    slow_except,
+    snapshot,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from recipe import check_recipe
@@ -18,8 +29,8 @@ from vkcompute import Parameter, optim
 
 
 # The options' code is the same around every rule. These have one, two and three states.
-@pytest.mark.with_numba
-@pytest.mark.parametrize("name", ["SGD", "NAdam", "Adam"])
+@pytest.mark.with_numba(slow=True)
+@pytest.mark.parametrize("name", ["Adam", slow("SGD"), slow("NAdam")])
 @pytest.mark.parametrize("option", [*sorted(EVERYTHING.keys() - {"ema_warmup"}), "mask"])
 def test_each_option_alone(compute, name, option):
     options = {option: EVERYTHING[option]} if option in EVERYTHING else {}
@@ -27,18 +38,19 @@ def test_each_option_alone(compute, name, option):
 
 
 @pytest.mark.with_numba
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, "Adam"))
 def test_all_options_together(compute, place, name):
     check_recipe(name, compute, place, EVERYTHING, masked=True, steps=40)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(NAMES), st.sets(st.sampled_from(sorted(EVERYTHING))), st.booleans())
 def test_any_combination_of_options(compute, name, chosen, masked):
     options = {option: EVERYTHING[option] for option in chosen}
     check_recipe(name, compute, np.copy, options, masked, steps=4)
 
 
-@pytest.mark.parametrize("shape", DEVICE_SHAPES)
+@pytest.mark.parametrize("shape", slow_except(DEVICE_SHAPES, "discrete"))
 @pytest.mark.parametrize("resident", [False, True])
 def test_all_options_on_other_devices(narrowed, description, shape, resident):
     gpu = narrowed(**DEVICE_SHAPES[shape](description))
@@ -133,9 +145,9 @@ def test_each_group_has_its_own_limit_on_the_one_norm(compute):
     assert_close(joined(p.data for p in (a, b, c)), [-1, -3, -6])
 
 
-@pytest.mark.with_numba
+@pytest.mark.with_numba(slow=True)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float16), slow(ml_dtypes.bfloat16)])
 def test_a_skipped_step_changes_nothing(compute, place, bad, dtype):
     def make():
         groups = [{"params": [place(normal(n))]} for n in (5, 20_001)]
@@ -204,7 +216,7 @@ def test_averaged_puts_the_weights_back_whatever_happens(compute, place, dtype):
         pass
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("name", ["Adam", slow("SGD")])
 def test_the_whole_recipe_is_one_submit(gpu, name):
     dtypes, masks = [np.float32, np.float16, ml_dtypes.bfloat16], [None, np.ones(256)]
     params = [Parameter(gpu.zeros(256, dtypes[i % 3]), masks[i % 2]) for i in range(1000)]

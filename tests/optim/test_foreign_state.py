@@ -185,6 +185,7 @@ def test_a_copy_goes_on_where_its_iterator_was(duplicate):
     assert q.item() == -15
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_compiled_function_may_step_a_new_optimizer(compute):
     torch.compiler.reset()

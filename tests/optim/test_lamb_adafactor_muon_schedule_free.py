@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import EVERYTHING, assert_close, counted, joined, normal, snapshot
+from helpers import EVERYTHING, assert_close, counted, joined, normal, slow, slow_except, snapshot
 from recipe import Recipe
-from references import NEWER, LambFormula, schedule_free
-from references import NEWER_TABLE as TABLE
+from references import SPECIAL, LambFormula, schedule_free
+from references import SPECIAL_TABLE as TABLE
 from shapes import SHAPES
 
 import vkcompute as vkc
@@ -27,8 +27,8 @@ def gradients_for(shapes, step):
     return [normal(shape, (step, i)) for i, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize("defaults", [True, False])
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("defaults", [slow(True), False])
+@pytest.mark.parametrize("name", SPECIAL)
 def test_steps_and_state_match_the_reference(compute, name, defaults):
     (reference, settings), shapes = TABLE[name], shapes_for(name)
     settings, place = ({}, np.copy) if defaults else (settings, compute.array)
@@ -200,7 +200,7 @@ def with_all_options(compute, place, name):
 
 
 @pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", slow_except(SPECIAL, "LAMB"))
 def test_all_options_together(compute, name, resident):
     with_all_options(compute, compute.array if resident else np.asfortranarray, name)
 
@@ -217,7 +217,7 @@ def test_on_a_card(narrowed, description):
     with_all_options(compute, compute.array, "LAMB")
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", slow_except(SPECIAL, "LAMB"))
 def test_a_resume_in_low_precision_is_exact(compute, tmp_path, name):
     def run(optimizer, steps):
         for step in steps:
@@ -236,7 +236,7 @@ def test_a_resume_in_low_precision_is_exact(compute, tmp_path, name):
     assert whole.state_nbytes <= most[name] * p.size
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", SPECIAL)
 def test_a_step_is_one_submit_with_no_read_and_can_be_captured(gpu, spy, name):
     def train(wrap):
         nn.manual_seed(0)

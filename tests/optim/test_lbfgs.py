@@ -7,7 +7,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, counted, joined, normal, snapshot
+from helpers import assert_close, counted, joined, normal, slow, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -92,7 +92,7 @@ def torchs_regression(cls=torch.optim.LBFGS, dtype=torch.float64, **settings):
 @pytest.mark.parametrize("search", [{}, WOLFE], ids=["fixed", "Wolfe"])
 @pytest.mark.parametrize(
     "options",
-    [{}, dict(factor=-1, maximize=True), dict(factor=8, grad_scale=8, clear_grad=True)],
+    [{}, slow(dict(factor=-1, maximize=True)), slow(dict(factor=8, grad_scale=8, clear_grad=True))],
     ids=str,
 )
 def test_a_model_on_the_device(compute, search, options):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import EVERYTHING, ROOT, assert_close, counted, f32, normal, snapshot
+from helpers import EVERYTHING, ROOT, assert_close, counted, f32, normal, slow_except, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 from references import NAMES, TABLE, richest
@@ -73,7 +73,7 @@ def test_the_seed_and_the_parameter_choose_the_random_numbers(compute):
 
 
 @pytest.mark.parametrize("state_dtype", LOW)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, "Adam"))
 def test_every_rule_stays_near_torchs(compute, name, state_dtype, monkeypatch):
     monkeypatch.setenv("VKCOMPUTE_NUMBA", "0")
     p, tensor = compute.zeros(N), torch.zeros(N, dtype=torch.float64)
@@ -119,6 +119,7 @@ def test_all_backends_and_layouts_round_alike(compute, state_dtype):
         assert exact_run(compute, place, state_dtype) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("shape", ["discrete", "least limits", "4 workgroups", "tiny ranges"])
 def test_other_devices_round_alike(narrowed, description, shape):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, counted, normal, snapshot
+from helpers import assert_close, counted, normal, slow, slow_except, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
-from references import NAMES, NEWER
+from references import NAMES, SPECIAL
 
 import vkcompute as vkc
 from vkcompute import Parameter, nn, optim
@@ -59,13 +59,13 @@ def trained(compute, name, calls, wrap=lambda step: step, **options):
     )
 
 
-@pytest.mark.parametrize("name", NAMES + NEWER)
+@pytest.mark.parametrize("name", slow_except(NAMES + SPECIAL, "Adam", "LAMB"))
 def test_the_same_bits(compute, one_at_a_time, name):
     assert trained(compute, name, [True] * 3)[:3] == trained(compute, name, [False] * 3)[:3]
 
 
-@pytest.mark.with_card
-@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+@pytest.mark.with_card(slow=True)
+@pytest.mark.parametrize("name", ["AdamW", slow("Muon")])
 def test_captured_with_options_and_between_plain_steps(compute, one_at_a_time, name):
     options = OPTIONS | dict(state_dtype="int8")
     mixed = trained(

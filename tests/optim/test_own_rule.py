@@ -33,7 +33,7 @@ OwnAdam = optim.define(
 )
 
 
-@pytest.mark.with_numba
+@pytest.mark.with_numba(slow=True)
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
 def test_it_takes_every_option(compute, options):
     settings, mask = dict(lr=0.1, betas=(0.8, 0.9), weight_decay=0.1), normal(300, 9) > 0

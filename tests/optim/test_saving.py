@@ -10,7 +10,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import EVERYTHING, ROOT, assert_close, f32, joined, normal, parameter, snapshot
+from helpers import (
+    EVERYTHING,
+    ROOT,
+    assert_close,
+    f32,
+    joined,
+    normal,
+    parameter,
+    slow_except,
+    snapshot,
+)
 from references import NAMES, TABLE, richest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -59,8 +69,8 @@ def transfer(request, tmp_path):
     return lambda source, target: target.load_state_dict(source.state_dict())
 
 
-@pytest.mark.with_numba
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.with_numba(slow=True)
+@pytest.mark.parametrize("name", slow_except(NAMES, "Adam", "SGD"))
 def test_resuming_is_exact(compute, place, transfer, name):
     whole, first = trainer(name, compute, place), trainer(name, compute, place)
     second = trainer(name, compute, place, fresh=True)
@@ -376,7 +386,8 @@ def test_damaged_and_foreign_files_change_nothing(tmp_path):
     assert snapshot(optimizer) == before
 
 
-@pytest.mark.with_numba
+@pytest.mark.slow
+@pytest.mark.with_numba(slow=True)
 def test_saving_and_loading_make_no_second_copy(compute, tmp_path):
     optimizer, path = stepped("Adam", {"a": (3, 2**22 + 1)}, compute), tmp_path / "state"
     before, allocated = snapshot(optimizer), compute.stats().bytes_allocated

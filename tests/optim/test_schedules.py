@@ -163,7 +163,7 @@ def test_a_bad_value_stops_the_step_and_uses_nothing_up():
     assert optimizer.settings()["lr"] == 2
 
 
-@pytest.mark.with_numba
+@pytest.mark.with_numba(slow=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_any_real_setting_can_be_scheduled(compute, name):
     def make():

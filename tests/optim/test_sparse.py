@@ -47,7 +47,7 @@ def torch_backward(table, indices, factors):
     (table(torch.tensor(indices)) * torch.tensor(factors)).sum().backward()
 
 
-@pytest.mark.with_numba
+@pytest.mark.with_numba(slow=True)
 @pytest.mark.parametrize("how", ["eager", "captured", "NumPy weights"])
 @pytest.mark.parametrize(("name", "settings"), CASES, ids=str)
 def test_steps_match_torch(compute, name, settings, how):
@@ -163,6 +163,7 @@ def test_repeats_are_added(compute, indices, width):
     assert_close(table.weight, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("count", [300, 600])
 def test_a_table_in_several_blocks(narrowed, description, count):

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from helpers import assert_close, counted, normal, parameter
+from helpers import assert_close, counted, normal, parameter, slow_except
 from references import NAMES, richest
 
 from vkcompute import optim
@@ -14,7 +14,7 @@ def resident(gpu, count, size=256):
     return [parameter(gpu.zeros(size), gpu.array(normal(size, i))) for i in range(count)]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, "Adam"))
 def test_a_step_over_1000_tensors(gpu, spy, name):
     optimizer = getattr(optim, name)(resident(gpu, 1000), **richest(name))
     gpu.synchronize()
@@ -58,6 +58,7 @@ def test_groups_and_step_counts_cost_no_dispatches(gpu):
     assert_close(params[-1].data, -1999 * params[-1].grad.numpy())
 
 
+@pytest.mark.slow
 def test_scalars_longer_than_one_inline_write(gpu):
     params = resident(gpu, 3000, size=1)
     optim.Adam([{"params": p, "lr": i} for i, p in enumerate(params)], eps=0).step()

@@ -6,7 +6,7 @@ import torch
 from helpers import assert_close, counted, joined, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from references import NEWER_TABLE
+from references import SPECIAL_TABLE
 from shapes import SHAPES
 
 import vkcompute as vkc
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("muon_in_full_precision")
 
 
 def check(compute, name, shapes, masked=False):
-    reference, own = NEWER_TABLE[name]
+    reference, own = SPECIAL_TABLE[name]
     starts = [normal(shape, i) for i, shape in enumerate(shapes)]
     ours = [Parameter(compute.array(x), np.ones(x.shape) if masked else None) for x in starts]
     theirs = [torch.tensor(x).double() for x in starts]
@@ -46,11 +46,12 @@ def test_any_shapes(compute, name, shapes, masked):
     )
 
 
-@pytest.mark.with_card
+@pytest.mark.with_card(slow=True)
 def test_muon_on_stacks(compute):
     check(compute, "Muon", [(5, 7), (7, 5), (1, 1), (5, 7), (40, 40), (7, 5), (5, 7)])
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize(
     ("name", "shape"),

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import tiny_models
-from helpers import NO_DRIVER, ROOT, run
+from helpers import NO_DRIVER, ROOT, run, slow_except
 
 from vkcompute import optim
 from vkcompute._cli.main import main
@@ -26,7 +26,9 @@ def put_a_tiny_model_under_the_hubs_name(folder):
     tiny_models.save(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", slow_except(filter(examples, PAGES), ROOT / "README.md"), ids=lambda p: p.name
+)
 def test_a_pages_examples_run_in_order(gpu, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
@@ -38,6 +40,7 @@ def test_a_pages_examples_run_in_order(gpu, page, tmp_path, monkeypatch):
     assert gpu.stats().dispatches > before
 
 
+@pytest.mark.slow
 def test_the_commands_for_language_models_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")

@@ -46,6 +46,7 @@ def capped(calls=200_000, memory=16 * 2**20):
 WORDS = st.integers(0, 400) | st.sampled_from([2**16, 2**31, 2**32 - 1]) | st.integers(0, 2**32 - 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 900), WORDS), min_size=1, max_size=30))
 def test_changed_spirv(changes):
@@ -129,6 +130,7 @@ def assert_refused_whole_or_usable(load):
             optimizer.step(gradients=[np.ones((2, 2)), [1]])
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data())
 def test_changed_checkpoint_metadata(tmp_path, data):
@@ -138,6 +140,7 @@ def test_changed_checkpoint_metadata(tmp_path, data):
     assert_refused_whole_or_usable(lambda optimizer: optimizer.load(tmp_path / "fuzzed"))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.data())
 def test_changed_state_dicts(data):

@@ -25,6 +25,16 @@ void main() {
 """
 
 
+def slow(*values):
+    """One case of a parametrized test, left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(values, *quick):
+    """Cases of a parametrized test, of which `make test` runs only the `quick` ones."""
+    return [value if value in quick else slow(value) for value in values]
+
+
 def f32(values):
     return np.array(values, np.float32)
 

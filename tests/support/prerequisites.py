@@ -10,7 +10,6 @@ import ctypes
 import os
 import re
 import shutil
-import sys
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +27,7 @@ OPTIONAL = """accelerate autograd build expecttest hatchling huggingface_hub jin
     lion_pytorch matplotlib peft schedulefree sklearn spacy thinc tokenizers torch
     transformers""".split()  # noqa: SIM905
 
-_MAY_SKIP = not (CI and sys.platform == "linux")
+_MAY_SKIP = not CI or "WITHOUT_OPTIONAL_PACKAGES" in os.environ
 _NO_DEVICE = "it needs a device. "
 _CUT_SHORT = pytest.StashKey[bool]()
 _NOTES = pytest.StashKey[list]()

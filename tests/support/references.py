@@ -102,7 +102,8 @@ TABLE = {
 }
 
 # test_newer_optimizers.py has these, whose states or steps have a shape of their own.
-NEWER_TABLE = {
+# These need a whole tensor or have modes, so the tests that are common to the rest do not fit them.
+SPECIAL_TABLE = {
     "LAMB": (LambFormula, dict(lr=0.05, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)),
     "Adafactor": (
         torch.optim.Adafactor,
@@ -124,7 +125,7 @@ NEWER_TABLE = {
         dict(lr=0.05, betas=(0.8, 0.9), weight_decay=0.1, warmup_steps=3, r=0.5, weight_lr_power=1),
     ),
 }
-NEWER = list(NEWER_TABLE)
+SPECIAL = list(SPECIAL_TABLE)
 # These take other gradients, or a closure: see test_sparse.py and test_lbfgs.py.
 WITH_OWN_FILES = ["SparseAdam", "LBFGS"]
 # Found, not listed: a new optimizer fails here until it has a row above.
@@ -133,7 +134,7 @@ NAMES = [
     for name, value in vars(optim).items()
     if isinstance(value, type)
     and issubclass(value, optim.Optimizer)
-    and name not in ("Optimizer", *NEWER, *WITH_OWN_FILES)
+    and name not in ("Optimizer", *SPECIAL, *WITH_OWN_FILES)
 ]
 CASES = [
     (name, settings)

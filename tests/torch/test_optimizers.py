@@ -14,7 +14,7 @@ import pytest
 import schedulefree
 import torch
 from helpers import ROOT, assert_close, run, run_python
-from references import NAMES, NEWER
+from references import NAMES, SPECIAL
 
 import vkcompute.torch as ours
 from vkcompute.torch import _optimizer, _shards
@@ -49,7 +49,7 @@ def through_a_file(state_dict):
 
 
 def test_every_optimizer_is_there_and_steps():
-    for name in (*NAMES, *NEWER):
+    for name in (*NAMES, *SPECIAL):
         p = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.float64))
         optimizer = getattr(ours, name)([p], foreach=True, fused=False)
         assert isinstance(optimizer, torch.optim.Optimizer)

@@ -104,6 +104,7 @@ def test_either_name_of_the_compiler_serves(tmp_path, monkeypatch):
     assert reflect(compiler.compile_glsl(Source(INCREMENT.encode())), "").buffers[0].written
 
 
+@pytest.mark.slow
 def test_check_notices_stale_spirv_without_a_compiler(tmp_path):
     for name in ("shaders", "vkcompute"):
         shutil.copytree(ROOT / name, tmp_path / name)

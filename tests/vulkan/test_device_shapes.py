@@ -66,6 +66,7 @@ def test_any_order_of_work_gives_numpys_result(shaped, script):
         np.testing.assert_array_equal(device, host)
 
 
+@pytest.mark.slow
 def test_staging_is_bounded(narrowed, description, spy):
     gpu, calls = narrowed(**discrete(description)), spy("vkCreateBuffer")
     values = normal(25 * MIB + 1)

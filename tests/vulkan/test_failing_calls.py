@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import EVERYTHING, INCREMENT, assert_close, joined, normal, parameter, snapshot
+from helpers import EVERYTHING, INCREMENT, assert_close, joined, normal, parameter, slow, snapshot
 from shapes import CACHED, LOCAL, MIB, VISIBLE, memory
 
 import vkcompute as vkc
@@ -144,7 +144,7 @@ def test_during_transfers_and_kernels(open_card, saboteur):
 
 
 @pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("warm", [slow(False), True])
 @pytest.mark.parametrize("split", [False, True])
 def test_a_step_is_taken_whole_or_not_at_all(
     open_card, saboteur, monkeypatch, resident, warm, split

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from helpers import EVERYTHING, INCREMENT, ROOT, assert_close, normal, run, run_python, snapshot
+from helpers import (
+    EVERYTHING,
+    INCREMENT,
+    ROOT,
+    assert_close,
+    normal,
+    run,
+    run_python,
+    slow,
+    snapshot,
+)
 from shapes import bare
 
 import vkcompute as vkc
@@ -172,9 +182,9 @@ def test_one_variable_forces_bare_vulkan_1_1(gpu):
     ("name", "dtype", "state_dtype"),
     [
         ("Adam", np.float32, "int8"),
-        ("Adam", np.float16, "bfloat16"),
-        ("LAMB", np.float32, "float32"),
-        ("Adafactor", np.float32, "float32"),
+        slow("Adam", np.float16, "bfloat16"),
+        slow("LAMB", np.float32, "float32"),
+        slow("Adafactor", np.float32, "float32"),
     ],
 )
 def test_wide_loads_change_no_bit(gpu, monkeypatch, name, dtype, state_dtype):

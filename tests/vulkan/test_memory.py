@@ -80,6 +80,7 @@ def test_a_steady_loop_allocates_and_collects_nothing(
     assert requests_once_settled(step, spy, collections) == []
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize(
     ("shape", "captured", "spills"),

@@ -45,6 +45,7 @@ def large_product(gpu):
     return lambda: a @ a
 
 
+@pytest.mark.slow
 @pytest.mark.any_driver
 @pytest.mark.parametrize("flops", [10e12, 40e9])
 def test_a_transformers_step_follows_the_speed_of_the_card(planning, card, timeline, flops):
