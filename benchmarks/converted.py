@@ -77,7 +77,7 @@ def stepping(optimizer, loss_of):
 
 
 def captured(gpu, model, loss_of, batch):
-    step = gpu.capture(stepping(optim.AdamW(model.parameters(), RATE), loss_of))
+    step = gpu.capture(stepping(optim.AdamW(model.parameters(), RATE), loss_of), static=True)
     return lambda: known(float(step(batch)))
 
 

@@ -77,7 +77,7 @@ def our_step(device, task, float16=False):
     net = task.model(nn).to(gpu)
     optimizer = optim.AdamW(net.parameters(), 1e-4, max_grad_norm=1.0, grad_scale=scale)
 
-    @gpu.capture
+    @gpu.capture(static=True)
     def step(tokens, labels):
         optimizer.zero_grad()
         with vkc.autocast("float16", enabled=float16):

@@ -45,7 +45,7 @@ def stepping(model, tokens, float16=False):
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = optim.AdamW(trained, 1e-4, grad_scale=scale)
 
-    @model.compute.capture
+    @model.compute.capture(static=True)
     def step(tokens):
         optimizer.zero_grad()
         with vkc.autocast("float16", enabled=float16):

@@ -123,7 +123,7 @@ def our_step(device, task, captured=True):
     gpu = vkc.Compute(device)
     model = task.model(nn).to(gpu)
     step = stepping(model, optim.AdamW(model.parameters()), nn.cross_entropy)
-    step = gpu.capture(step) if captured else step
+    step = gpu.capture(step, static=True) if captured else step
     return lambda: known(float(step(task.x, task.labels)))
 
 

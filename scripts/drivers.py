@@ -17,7 +17,8 @@ from wine import windows_python
 
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
 # For --quick: what a driver can get wrong. The selftest has every shader and option.
-MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py array/test_user_kernels.py
+MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py
+    array/test_user_kernels.py
     cli/test_selftest.py::test_it_passes_and_runs_every_shipped_shader
     kernels/test_matmul.py kernels/test_tuning.py::test_every_candidate_for_products
     learning/test_direct_calls.py nn/test_nf4.py
@@ -30,7 +31,8 @@ FEW = """array/test_arrays.py array/test_user_kernels.py
     kernels/test_matmul.py::test_a_nan_spoils_only_its_own_row learning/test_direct_calls.py
     ops/test_values_and_gradients.py::test_gathering_rows
     ops/test_values_and_gradients.py::test_special_values
-    optim/test_low_precision.py::test_all_backends_and_layouts_round_alike vulkan/test_barriers.py"""
+    optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
+    vulkan/test_barriers.py"""
 # Parts of names, for what Windows can get wrong: integers, files, signals and threads.
 WINDOWS = """test_selftest test_arrays test_capture.py test_released test_stored test_saving 32_bits
     own_handler four_threads number_of_threads concurrent_writers core_calls README test_atomic"""

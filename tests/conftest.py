@@ -173,7 +173,8 @@ def place(request, compute):
 @pytest.fixture
 def muon_in_full_precision(monkeypatch):
     """torch orthogonalizes in bfloat16, which would hide small errors."""
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    if prerequisites.installed("torch"):
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
 @pytest.fixture

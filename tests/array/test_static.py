@@ -22,6 +22,18 @@ def test_the_python_stops_after_two_calls_of_each_kind(gpu):
     assert calls == [2, 2, 3] * 2
 
 
+def test_the_decorator_takes_the_option(gpu):
+    calls = []
+
+    @gpu.capture(static=True)
+    def doubled(x):
+        calls.append(x.shape)
+        return 2 * x
+
+    assert [float(doubled(f32([turn]))) for turn in range(4)] == [0, 2, 4, 6]
+    assert len(calls) == 2
+
+
 def test_a_dict_of_arguments_may_come_in_any_order(gpu):
     difference = gpu.capture(lambda batch: batch["a"] - batch["b"], static=True)
     a, b = f32([5]), f32([3])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -128,22 +128,32 @@ class Compute:
         """
         return Kernel(self._vulkan_backend("a GLSL kernel"), source, defines, constants)
 
+    @overload
     def capture(
-        self, function: _Function, *, static: bool = False, check: bool = False
-    ) -> _Function:
+        self, function: _Function, *, static: bool = ..., check: bool = ...
+    ) -> _Function: ...
+
+    @overload
+    def capture(
+        self, *, static: bool = ..., check: bool = ...
+    ) -> Callable[[_Function], _Function]: ...
+
+    def capture(self, function: Any = None, *, static: bool = False, check: bool = False) -> Any:
         """Decorates a function, so that each call's work goes to the device as one recording.
 
         Its Python runs at every call, and work that was recorded before is replayed. With `static`
         the Python stops running once it repeats itself; with `check` as well it goes on, and a call
         raises if the static replay would have differed.
         """
+        if function is None:
+            return partial(self.capture, static=static, check=check)
         from .capture import CapturedFunction  # These are slow to import.
         from .static import StaticFunction
 
         backend, check = self._open_backend(), flag("check", check)
         if flag("static", static):
-            return cast(_Function, StaticFunction(backend, function, check).wrapper())
-        return cast(_Function, CapturedFunction(backend, function).wrapper())
+            return StaticFunction(backend, function, check).wrapper()
+        return CapturedFunction(backend, function).wrapper()
 
     def synchronize(self) -> None:
         """Wait until all the work queued on the device is done."""
