@@ -110,7 +110,7 @@ def test_recordings_give_way_before_memory_spills(narrowed, description, caplog)
     total = gpu.capture(lambda x, n: (gpu.ones(n * MIB // 4) * x).sum())
     for _ in range(2):
         assert float(total(np.float32(2), 5)) == 10 * MIB // 4
-        assert gpu.stats().bytes_allocated > 10 * MIB
+        assert gpu.stats().bytes_allocated >= 10 * MIB
         assert float(gpu.ones(3 * MIB)[-1]) == 1
     assert "is full" not in caplog.text
 

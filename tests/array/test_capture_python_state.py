@@ -1,5 +1,6 @@
 """A captured function equals the eager one, whatever its Python reads, assigns or draws."""
 
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -384,3 +385,22 @@ def test_a_recording_does_not_keep_a_replaced_module(gpu, static):
         run(np.ones(64)).numpy()
         held.append(gpu.stats().bytes_allocated)
     assert held[1] == held[-1]
+
+
+def test_numpy_scalars_and_text_among_the_arguments_stay_as_they_are(compute):
+    data = compute.arange(8)
+    summed = compute.capture(lambda i, names: data[i : i + len(names)].sum() * (i % 3))
+    assert [int(summed(i, np.array(["a", "b"]))) for i in np.arange(3)] == [0, 3, 10]
+
+
+def test_containers_keep_their_types(compute):
+    class Batch(UserDict):
+        x = property(lambda self: self["x"])
+
+    class Losses(list):
+        pass
+
+    notes = ["plain"]
+    losses = compute.capture(lambda batch: Losses([batch.x * 2]))(Batch(x=np.ones(1, "f4")))
+    assert (type(losses), losses[0].tolist()) == (Losses, [2])
+    assert compute.capture(lambda: notes)() is notes

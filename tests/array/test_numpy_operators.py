@@ -157,3 +157,13 @@ def test_ufuncs_read_the_array_and_cannot_write_it(compute):
     for write in (lambda: np.exp(HOST, out=x), lambda: np.add.at(x, 0, 1)):
         with pytest.raises(TypeError, match="cannot write"):
             write()
+
+
+def test_a_cut_gradient_is_noticed_after_further_numpy_functions(compute):
+    x, w = (compute.array([1.0, 2.0], requires_grad=True) for _ in range(2))
+    for cut in (np.concatenate([np.tanh(x * 1)]), np.where([True, False], np.tanh(x * 1), 0)):
+        with pytest.raises(vkc.Error, match="cannot pass through a NumPy function"):
+            (w * cut).sum().backward()
+    first = total = np.exp((x * 0).sum())
+    total += 1
+    assert (first, total) == (1, 2)

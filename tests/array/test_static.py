@@ -1,5 +1,6 @@
 """What a static function sees once its Python has stopped, and what it refuses."""
 
+import copy
 from itertools import count
 from types import SimpleNamespace
 
@@ -228,3 +229,26 @@ def test_a_step_takes_few_python_calls(gpu, description):
     assert eager <= 35
     assert traced <= 1200
     assert deep <= static <= 120
+
+
+def test_making_another_module_does_not_run_the_python_again(gpu):
+    calls, layer = [], nn.Linear(2, 2).to(gpu)
+    run = gpu.capture(lambda x: calls.append(1) or layer(x), static=True)
+    for _ in range(5):
+        nn.Dropout(0.1), run(f32([1, 2]))
+    assert len(calls) == 2
+
+
+def test_a_copy_of_a_parameter_keeps_its_gradient(gpu):
+    w = vkc.Parameter(gpu.ones(1))
+
+    @gpu.capture(static=True)
+    def backward(x):
+        w.grad = None
+        (w * x).sum().backward()
+
+    for turn in range(4):
+        backward(f32([turn]))
+    twin = copy.copy(w)
+    backward(f32([7]))
+    assert (twin.grad.tolist(), w.grad.tolist()) == ([3], [7])

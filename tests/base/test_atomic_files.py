@@ -96,3 +96,12 @@ def test_a_share_that_cannot_sync_a_folder_lock_or_set_modes_takes_a_save(
     stepped().save(tmp_path / "state")
     assert os.listdir(tmp_path) == ["state"]
     assert steps_in(tmp_path / "state") == 1
+
+
+def test_saving_works_where_the_file_system_has_no_locks(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise NotImplementedError("FileSystem does not appear to support flock")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    nn.Linear(2, 3).save(tmp_path / "layer")
+    assert [path.name for path in tmp_path.iterdir()] == ["layer"]

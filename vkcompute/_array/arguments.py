@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import operand_values
+from .._base.dtypes import is_real, operand_values
 from .._base.nests import items_of, leaves_of, map_nest, walk
 from .._base.tensor import Layout, Storage, Tensor, dense, empty
 from .._engine.backend import Backend
@@ -20,23 +20,19 @@ _BY_VALUE = (int, float, str, bytes, slice, range)
 _NO_INPUTS = (Parameter, NumpyResult, type, str)
 
 
-def _is_input(value: Any) -> bool:
-    """An array whose gradient is wanted is used where it is, like a parameter."""
-    if type(value) is Array:
-        return not value.requires_grad
-    return hasattr(value, "__array__") and not isinstance(value, _NO_INPUTS)
-
-
 def identity_of(value: Any) -> object:
     """Equal for two values only if one can take the other's place. The value must stay alive."""
     return (type(value), repr(value)) if isinstance(value, _BY_VALUE) else id(value)
 
 
 class Arguments:
-    """Those of one call. Its inputs take the first slots of a trace."""
+    """The arguments of one call. Its inputs, the arrays, take the first slots of a trace."""
 
-    def __init__(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any], is_static: bool
+    ) -> None:
         self._backend, self._args, self._kwargs = backend, args, kwargs
+        self._is_static = is_static
         self._inputs: list[Any] = []
         self._layouts: list[Layout] = []
         self.values: list[Any] = []  # of each input: a Tensor, or a NumPy array
@@ -45,8 +41,18 @@ class Arguments:
         self.kind = map_nest(self._add, (*args, kwargs) if kwargs else args), bool(kwargs)
         self.changed: dict[int, Tensor] = {}  # the copies that were written to, by their number
 
+    def _is_input(self, value: Any) -> bool:
+        if type(value) is Array:  # One whose gradient is wanted is used where it is.
+            return not value.requires_grad
+        if isinstance(value, np.ndarray | np.generic) and not is_real(value.dtype):
+            return False
+        if isinstance(value, np.generic):  # A static function has no other way to see a new number.
+            return self._is_static
+        return hasattr(value, "__array__") and not isinstance(value, _NO_INPUTS)
+
     def _add(self, value: Any) -> object:
-        if type(value) is not np.ndarray and not _is_input(value):
+        is_batch = type(value) is np.ndarray and value.dtype.kind in "fi"  # the usual case
+        if not (is_batch or self._is_input(value)):
             self.others.append(value)
             return identity_of(value)
         if type(value) is Array:
@@ -76,15 +82,18 @@ class Arguments:
         remaining, containers = iter(copies), list[tuple[Any, Any, list[Any]]]()
 
         def with_copies(argument: Any) -> Any:
-            if _is_input(argument):
+            if self._is_input(argument):
                 return next(remaining)
-            if not any(map(_is_input, leaves_of(argument))):
+            if not any(map(self._is_input, leaves_of(argument))):
                 return argument
-            own = map_nest(lambda x: next(remaining) if _is_input(x) else x, argument)
-            for (_, given), (_, rebuilt) in zip(walk(argument), walk(own), strict=True):
-                if isinstance(rebuilt, MutableSequence | dict) and rebuilt is not given:
-                    containers.append((given, rebuilt, [*items_of(rebuilt)]))
-            return own
+            nest = map_nest(lambda x: next(remaining) if self._is_input(x) else x, argument)
+            for (_, original), (_, rebuilt) in zip(walk(argument), walk(nest), strict=True):
+                if (
+                    isinstance(rebuilt, MutableSequence | MutableMapping)
+                    and rebuilt is not original
+                ):
+                    containers.append((original, rebuilt, [*items_of(rebuilt)]))
+            return nest
 
         args = [*map(with_copies, self._args)]
         kwargs = dict(zip(self._kwargs, map(with_copies, self._kwargs.values()), strict=True))
@@ -135,16 +144,16 @@ def _update_containers(
     containers: list[tuple[Any, Any, list[Any]]], originals: dict[int, Any]
 ) -> None:
     """Each has the caller's list or dict, the function's copy of it, and the copy's old items."""
-    originals |= {id(own): given for given, own, _ in containers}
-    for given, own, before in containers:
-        after = [*items_of(own)]
+    originals |= {id(copy): container for container, copy, _ in containers}
+    for container, copy, before in containers:
+        after = [*items_of(copy)]
         if [(key, id(x)) for key, x in after] == [(key, id(x)) for key, x in before]:
             continue
-        if not isinstance(given, MutableMapping | MutableSequence):
-            raise TypeError(f"a {type(given).__name__} cannot be changed")
+        if not isinstance(container, MutableMapping | MutableSequence):
+            raise TypeError(f"a {type(container).__name__} cannot be changed")
         items = {key: originals.get(id(x), x) for key, x in after}
-        given.clear()
-        if isinstance(given, Mapping):
-            given.update(items)
+        container.clear()
+        if isinstance(container, Mapping):
+            container.update(items)
         else:
-            given.extend(items.values())
+            container.extend(items.values())

@@ -104,7 +104,8 @@ class Array(Operators):
             raise ValueError("this array is the result of an operation; detach() it first")
         if required and not is_trainable(self.dtype):
             raise TypeError(f"an array of {self.dtype} has no gradient")
-        versions.assignments += mode.capture is None and bool(required) != self._requires_grad
+        if mode.capture is None and bool(required) != self._requires_grad:
+            versions.assignments += 1
         self._requires_grad = bool(required)
         self._base = None if required else self._base
 
@@ -229,7 +230,7 @@ class Parameter(Operators):
 
     def __init__(self, data: Any, mask: Any = None, *, requires_grad: bool = True) -> None:
         if mode.capture is not None:
-            mode.capture.own.add(id(self))
+            mode.capture.made_inside.add(id(self))
         vars(self).update(_data=data, _mask=mask, requires_grad=requires_grad)
         self._grad = None
 
@@ -237,6 +238,9 @@ class Parameter(Operators):
         if name not in ("grad", "_grad") and getattr(self, name, self) is not value:
             note_assignment(self, name)
         object.__setattr__(self, name, value)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return vars(self), {"_grad": self.grad}  # A static function must see that it is in use.
 
     @property
     def mask(self) -> Any:

@@ -31,7 +31,7 @@ class _Recorded(NamedTuple):
     varying: set[int]  # the positions of those that have changed between calls, and so are fed
 
 
-class Replay(NamedTuple):
+class PreparedCall(NamedTuple):
     """All that it takes to run one trace."""
 
     recording: Recording
@@ -45,7 +45,7 @@ def arrays_in(nest: Any) -> list[Array]:
 
 
 def _gradient_storages(capture: Capture) -> set[Storage]:
-    """Those of the gradients that it has left. A sparse one has two."""
+    """The storages of the gradients that the call has left. A sparse gradient has two."""
     storages = set()
     for used in capture.gradients.values():
         if (gradient := getattr(used.owner(), "_grad", None)) is not None:
@@ -79,7 +79,7 @@ class CapturedFunction:
         def call(*args: Any, **kwargs: Any) -> Any:
             if mode.capture is not None:
                 return self._function(*args, **kwargs)
-            arguments = Arguments(self._backend, args, kwargs)
+            arguments = Arguments(self._backend, args, kwargs, self.is_static)
             with held:
                 if self._recordings.workspace is None:
                     results = self._run_python(arguments, Capture(None, self.is_static))
@@ -95,6 +95,8 @@ class CapturedFunction:
     def _run_python(self, arguments: Arguments, capture: Capture) -> Any:
         def run() -> Any:
             results = arguments.pass_to(self._function)
+            if not arrays_in(results):
+                return results
             return map_nest(partial(_as_result, _gradient_storages(capture)), results)
 
         return traced(capture.trace, partial(in_mode, run, capture=capture))
@@ -121,7 +123,7 @@ class CapturedFunction:
 
     def _prepare(
         self, capture: Capture, trace: Trace, arguments: Arguments, results: Any
-    ) -> Replay:
+    ) -> PreparedCall:
         """Gradients stay in the workspace. All else that outlives the call is copied out of it."""
         gradients = _gradient_storages(capture)
         for tensor in arguments.changed.values():
@@ -147,7 +149,7 @@ class CapturedFunction:
             record = partial(self._record, trace, [*copied], [*kept], varying)
             found = self._recordings.add(key, lambda: _Recorded(record(), numbers, varying))
         feeds = [*trace.feeds.values(), *found.recording.numbers_to_feed(trace.numbers)]
-        return Replay(found.recording, feeds, copied, kept)
+        return PreparedCall(found.recording, feeds, copied, kept)
 
     def _record(self, trace: Trace, *slots: Any) -> Recording:
         workspace: Any = self._recordings.workspace
@@ -165,11 +167,11 @@ class CapturedFunction:
             trace.drop_effects()
             with suppress(OutOfMemoryError, DeviceLostError):  # Then they say that they have none.
                 recording = self._record(trace, [*survivors])
-                _run(Replay(recording, [*trace.feeds.values()], survivors, {}), trace)
+                _run(PreparedCall(recording, [*trace.feeds.values()], survivors, {}), trace)
 
 
 def _forget_replaced_gradients(capture: Capture, trace: Trace) -> None:
-    """Their memory is then free for the new ones."""
+    """Lets go of the gradients from before the call, so that the new ones can use their memory."""
     for key, used in capture.gradients.items():
         is_replaced = used.before is not getattr(used.owner(), "_grad", None)
         storage = tensor_of(used.before).storage if type(used.before) is Array else None
@@ -177,7 +179,7 @@ def _forget_replaced_gradients(capture: Capture, trace: Trace) -> None:
             capture.gradients[key] = UsedGradient(used.owner, None, used.is_read)
 
 
-def _run(replay: Replay, trace: Trace) -> None:
+def _run(replay: PreparedCall, trace: Trace) -> None:
     externals = trace.externals.values()
     results, kept = [*replay.results.values()], [*replay.kept.values()]
     values, hold = values_of(replay.feeds), staging_among(externals)

@@ -6,7 +6,7 @@ from _thread import RLock
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from functools import wraps
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from .._base.checks import flag
 from .._base.dtypes import ElementType, HostArray, named_type
@@ -66,7 +66,7 @@ class Capture:
         self.after: list[Callable[[], None]] = []
         self.hyperparameters: list[object] = []  # of direct calls, which every replay repeats
         self.settings: dict[object, Callable[[], object]] = {}  # of each optimizer that it steps
-        self.own: set[int] = set()  # the ids of the modules and parameters that it has made
+        self.made_inside: set[int] = set()  # the ids of its own modules and parameters
 
     def note_gradient(self, owner: Any, is_read: bool) -> None:
         used = self.gradients.get(id(owner))
@@ -79,6 +79,7 @@ class _Versions:
 
     assignments = 0  # to any module or parameter
     gradients = 0  # Each use of any `grad` counts, since whoever reads one may hold on to it.
+    unseen: ClassVar[set[int]] = set()  # the ids of modules made since the last static trace
 
 
 versions = _Versions()
@@ -158,7 +159,8 @@ def refuse_reading(what: str) -> None:
     if mode.capture is not None:
         raise Error(
             f"{what} cannot be read inside a captured function, which records its work before "
-            "any of it runs. Return it, or read it after the call."
+            "any of it runs. Read it after the call, returning it if it is an array. NumPy "
+            "arguments are device arrays inside."
         )
 
 
@@ -174,8 +176,11 @@ def note_assignment(owner: object, name: str) -> None:
     """Call before an attribute of a module or parameter changes."""
     capture, attributes = mode.capture, vars(owner)
     if capture is None or not capture.is_static:
-        versions.assignments += 1
-    elif id(owner) in capture.own or not attributes:
-        capture.own.add(id(owner))
+        if not attributes:
+            versions.unseen.add(id(owner))
+        if id(owner) not in versions.unseen:
+            versions.assignments += 1
+    elif id(owner) in capture.made_inside or not attributes:
+        capture.made_inside.add(id(owner))
     else:
         refuse_in_static(f"assign to {type(owner).__name__}.{name}")

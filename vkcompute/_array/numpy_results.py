@@ -36,8 +36,23 @@ class NumpyResult(np.ndarray[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(self._plain())
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        return marked(result, function, (args, kwargs))
+
+    def _in_place(name: str) -> Any:  # type: ignore[misc]
+        """For a scalar, Python falls back on the plain operator, which makes a new one."""
+        change = getattr(np.ndarray, name)
+        return lambda self, other: change(self, other) if self.ndim else NotImplemented
+
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(
+        _in_place, ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+    )
+
 
 def _awaits_backward(value: Any) -> bool:
+    if type(value) is NumpyResult:
+        return True
     if not (isinstance(value, Operators) and value.requires_grad):  # type: ignore[attr-defined]
         return False
     node = (value._node or base_of(value)._node) if isinstance(value, Array) else None
@@ -64,7 +79,7 @@ def _refuse(gradient: Array) -> NoReturn:
 
 
 def without_path_back(array: Array) -> Array:
-    """Of an uploaded NumpyResult."""
+    """Makes the upload of a NumpyResult raise if a backward pass reaches it."""
     if array.dtype.kind == "f" and tracks_gradients():
         array._node = Node([Edge(Node([]), array.shape, _refuse, [])])
     return array

@@ -19,7 +19,13 @@ from .._engine.recording import staging_among
 from .._engine.trace import Trace, values_of
 from .arguments import Arguments, identity_of
 from .array import Array, tensor_of, wrap
-from .capture import MISSES_BEFORE_A_WARNING, MOST_RECORDINGS, CapturedFunction, Replay, arrays_in
+from .capture import (
+    MISSES_BEFORE_A_WARNING,
+    MOST_RECORDINGS,
+    CapturedFunction,
+    PreparedCall,
+    arrays_in,
+)
 from .modes import Capture, mode, tracks_gradients, versions
 from .ranges import check_source
 
@@ -86,7 +92,7 @@ class _Gradients:
         return read, [(id(owner), _comparable(template)) for owner, template in self.assigned]
 
     def are_untouched(self) -> bool:
-        """Since its own last replay. Then nobody holds those it left, which can be overwritten."""
+        """Whether no `grad` was used since the last replay, so that its own can be overwritten."""
         return self._version == versions.gradients
 
     def find(self, others: Iterable[Storage]) -> bool:
@@ -102,7 +108,7 @@ class _Gradients:
         return not found or len({*found.values()}.difference(others)) == len(found)
 
     def drop(self) -> None:
-        """Those that it will replace, so that their memory is free for the new ones."""
+        """Lets go of the gradients that a replay replaces, so that it can reuse their memory."""
         read = {id(owner) for owner, _, _ in self._read}
         for owner, _ in self.assigned:
             if id(owner) not in read:
@@ -139,7 +145,7 @@ class _FrozenCall:
         self._made = {x.slot for x in leaves_of(templates) if type(x) is _View}
         if trace.survivors().keys() - self._made:
             gc.collect()
-        self.strays = bool(trace.survivors().keys() - self._made)
+        self.leaks_arrays = bool(trace.survivors().keys() - self._made)
         fed = [*trace.feeds.values()][self._input_count :]
         externals = [x for slot, x in trace.externals.items() if slot not in self._gradients.slots]
         self.fingerprint = {
@@ -151,7 +157,7 @@ class _FrozenCall:
             "which gradients it uses": self._gradients.comparable(),
         }
 
-    def take(self, replay: Replay, trace: Trace) -> None:
+    def attach_recording(self, replay: PreparedCall, trace: Trace) -> None:
         self._recording, self._feeds = replay.recording, replay.feeds[self._input_count :]
         self._sources = {slot: x for slot, x in trace.feeds.items() if slot >= self._input_count}
         self._sizes, self._copied, self._kept = trace.sizes, [*replay.results], [*replay.kept]
@@ -175,6 +181,7 @@ class _FrozenCall:
         gradients = self._gradients
         if not (gradients.are_untouched() or gradients.find(self._externals.values())):
             return False
+        # All of them are asked, since each also prepares its part of the replay.
         return False not in [holds() for holds in self._conditions]
 
     def replay(self, arguments: Arguments) -> Any:
@@ -217,6 +224,10 @@ class StaticFunction(CapturedFunction):
         workspace = self._recordings.workspace
         self._calls: Cache[_FrozenCall] = backend.new_cache(MOST_RECORDINGS, workspace)
         self._checks, self._version, self._traces_in_a_row = checks, versions.assignments, 0
+        # These describe the call that is under way.
+        self._key: object = None
+        self._previous: _FrozenCall | None = None
+        self._settings_before: list[object] = []
 
     def _run_on_device(self, arguments: Arguments) -> Any:
         if self._version != versions.assignments:
@@ -234,6 +245,7 @@ class StaticFunction(CapturedFunction):
                     f"{self._name} is static, but its Python runs at every call, since it keeps "
                     "getting other kinds of arguments, or modules keep being assigned to."
                 )
+            versions.unseen.clear()
             self._settings_before = [read() for read in found.settings] if found else []
             return super()._run_on_device(arguments)
         finally:
@@ -241,14 +253,14 @@ class StaticFunction(CapturedFunction):
 
     def _prepare(
         self, capture: Capture, trace: Trace, arguments: Arguments, results: Any
-    ) -> Replay:
+    ) -> PreparedCall:
         call, previous = _FrozenCall(capture, trace, arguments, results), self._previous
         if previous is not None:
             self._compare(call, previous)
             self._calls.discard(lambda other: other is previous)
         trace.upload_constants(but=[*range(len(arguments.values)), *trace.survivors()])
         replay = super()._prepare(capture, trace, arguments, results)
-        call.take(replay, trace)
+        call.attach_recording(replay, trace)
         self._calls.add(self._key, lambda: call)
         return replay
 
@@ -261,7 +273,7 @@ class StaticFunction(CapturedFunction):
         differing = [
             what for what, x in call.fingerprint.items() if x != previous.fingerprint[what]
         ]
-        if call.strays:
+        if call.leaks_arrays:
             differing.append("an array that it keeps elsewhere than in its results or a grad")
         call.agrees = not differing
         call.disagreements = previous.disagreements + 1 if differing else 0

@@ -74,6 +74,8 @@ def drafting(folder: str | os.PathLike[str]) -> Iterator[Path]:
 def _where_supported() -> Iterator[None]:
     try:
         yield
+    except NotImplementedError:  # filelock's word for it
+        pass
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
@@ -84,11 +86,20 @@ def _own_prefix() -> str:
     return f"{_PREFIX}{zlib.crc32(os.fsencode(platform.node())):08x}-"
 
 
-def _lock(folder: Path) -> Any:
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds a lock on this file, if its file system has locks. TimeoutError if another holds it."""
+    with ExitStack() as stack:
+        with _where_supported():
+            stack.enter_context(_lock(path))
+        yield
+
+
+def _lock(path: Path) -> Any:
     """It is held until it is released, or the process ends."""
     from filelock import FileLock  # It is slow to import.
 
-    return FileLock(folder / _LOCK).acquire(timeout=0)
+    return FileLock(path).acquire(timeout=0)
 
 
 @contextmanager
@@ -97,8 +108,8 @@ def _new_draft(parent: Path) -> Iterator[Path]:
     with ExitStack() as afterwards:
         afterwards.callback(shutil.rmtree, hidden, ignore_errors=True)
         hidden.mkdir()
-        with _where_supported(), suppress(TimeoutError):  # A share may refuse every lock.
-            afterwards.enter_context(_lock(hidden))
+        with suppress(TimeoutError):  # A share may refuse every lock.
+            afterwards.enter_context(locked(hidden / _LOCK))
         (hidden / _SAMPLE).touch()  # It shows the mode of a new file.
         (hidden / _DRAFT).mkdir()
         yield hidden / _DRAFT
@@ -109,7 +120,7 @@ def _is_dead(hidden: Path) -> bool:
     # A writer takes its lock before it makes anything else.
     if hidden.name.startswith(_own_prefix()) and any(path.name != _LOCK for path in inside):
         try:
-            with _where_supported(), _lock(hidden):
+            with _where_supported(), _lock(hidden / _LOCK):
                 return True
         except TimeoutError:
             return False

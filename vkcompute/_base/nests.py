@@ -1,7 +1,7 @@
 """Nests of tuples, lists and dicts, as functions take and return them. All else is a leaf."""
 
 import copy
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -27,8 +27,13 @@ def map_nest(convert: Callable[[Any], Any], value: Any) -> Any:
             items.append(map_nest(convert, item) if _is_nest(type(item)) else convert(item))
         if isinstance(value, tuple):
             return getattr(kind, "_make", tuple)(items)
-        return deque(items, value.maxlen) if isinstance(value, deque) else items
-    result = copy.copy(value) if kind is not dict and isinstance(value, dict) else {}
+        if kind is list:
+            return items
+        twin = copy.copy(value)
+        twin.clear()
+        twin.extend(items)
+        return twin
+    result = copy.copy(value) if kind is not dict and isinstance(value, dict | UserDict) else {}
     for key, item in value.items():
         result[key] = map_nest(convert, item)
     return result

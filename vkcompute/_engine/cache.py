@@ -1,7 +1,7 @@
 """The cache of prepared work, for captures, optimizer steps, direct calls and Thinc alike.
 
-There is one rule: an entry serves when its key is equal and its own guards hold. A key has layouts
-and never addresses, so an entry stays good when its tensors move.
+An entry serves when its key is equal, and it passes any test that the caller adds. A key has
+layouts and never addresses, so an entry stays good when its tensors move.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ class Cache(Generic[_Entry]):
         # The latest is first. The list is replaced and never changed, since threads share it.
         self._items: list[tuple[object, _Entry]] = []
 
-    def find(self, key: object, guards: Callable[[_Entry], bool] | None = None) -> _Entry | None:
+    def find(self, key: object, fits: Callable[[_Entry], bool] | None = None) -> _Entry | None:
         items = self._items
         for item in items:
-            if item[0] == key and (guards is None or guards(item[1])):
+            if item[0] == key and (fits is None or fits(item[1])):
                 if item is not items[0]:
                     self._items = [item, *[other for other in items if other is not item]]
                 return item[1]

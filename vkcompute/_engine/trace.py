@@ -19,7 +19,10 @@ Supply = Callable[[Any], Any]
 # and its operands. Each is a slot with a layout, a position in the trace's numbers, or None.
 Call = tuple[type, Op, int, list[Any]]
 
-OTHER_DEVICE = "a captured function cannot use arrays or optimizers of another device"
+OTHER_DEVICE = (
+    "a captured function cannot use arrays or optimizers of another device; make layers, and move "
+    "them with .to(), outside it"
+)
 
 
 class Trace:

@@ -8,13 +8,11 @@ import csv
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from .._base.files import drafting
+from .._base.files import drafting, locked
 from ._errors import InputError
 from ._files import read_json, write_json
 
@@ -71,11 +69,11 @@ class RunFolder:
     def opened(self) -> Iterator[None]:
         """For this process alone. It drops what a killed run wrote after its checkpoint."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"another process is training in {self.path}") from None
-        with lock:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path / ".lock"))
+            except TimeoutError:
+                raise InputError(f"another process is training in {self.path}") from None
             if self._read() != self.record:
                 raise InputError(f"another process has just trained in {self.path}")
             self.update()
