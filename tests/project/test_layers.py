@@ -46,7 +46,7 @@ LIBRARIES = {
     "ml_dtypes": {"_base", "torch", "_cli", "lm"},
     "tqdm": {"_cli", "lm"},
     "psutil": {"_cli"},
-    "filelock": {"_base", "lm"},
+    "filelock": {"_base"},
     **{x: {"lm"} for x in ("huggingface_hub", "jinja2", "matplotlib", "transformers")},
 }
 # An import by a computed name would get past this test.
@@ -88,7 +88,7 @@ def imported(path, source):
 def may_import(own, name):
     top, layer, *_ = *name.split("."), None
     if top == "vkcompute" and own == "lm" and layer != own and "._" in name:
-        return name == "vkcompute._base.files.drafting"  # Users could have written the rest.
+        return name.startswith("vkcompute._base.files.")  # Users could have written the rest.
     if top == "vkcompute":
         return layer in (own, *LAYERS[own])
     if top in LIBRARIES:
