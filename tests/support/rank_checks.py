@@ -107,13 +107,13 @@ def captured_steps_equal_torch_on_the_whole_batch():
     opt = optim.AdamW(model.parameters(), lr=0.05, max_grad_norm=0.5)
     reference = torch.optim.AdamW(theirs.parameters(), lr=0.05)
 
-    @gpu.capture
+    @gpu.capture(static=True)
     def forward_and_backward(tokens, labels):
         traces.append("backward")
         opt.zero_grad()
         nn.cross_entropy(model(tokens, rare=RANK == 1), labels).backward()
 
-    @gpu.capture
+    @gpu.capture(static=True)
     def step():
         traces.append("step")
         opt.step()
@@ -134,7 +134,7 @@ def captured_steps_equal_torch_on_the_whole_batch():
     for name, values in model.state_dict().items():
         assert_close(values, theirs.state_dict()[name], 1e-4)
     assert from_both(bits(model)) == [bits(model)] * 2
-    assert traces == ["backward", "step"]
+    assert traces == ["backward", "step"] * 2
 
 
 @check
