@@ -1,10 +1,9 @@
 """A Vulkan compute runtime with fused optimizers."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from . import learning, ops, optim
+from . import _stored, learning, ops, optim
 from ._array.array import Array, Parameter
 from ._array.compute import Compute
 from ._array.kernel import Kernel
@@ -31,9 +30,7 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-# Pickles of release 0.1.0 name the modules that these classes had then.
-for _old, _class in dict(_backend=Stats, _errors=Error, _parameter=Parameter).items():
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[_class.__module__]
+_stored.keep_old_modules()
 
 __version__ = "0.2.0.dev0"
 

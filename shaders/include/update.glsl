@@ -126,6 +126,8 @@ mat3x4 update_vec4(uint i, ivec3 old_scales, uvec4 streams) {
 shared ivec4 own_tops[LARGEST_WORKGROUP], tops_of_eight[LARGEST_WORKGROUP / 8];
 
 const uint TURNS = (BLOCK_VEC4S + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;  // of each member
+// Metal cannot size an array by a specialization constant. The smallest workgroup has 8 invocations.
+const uint MOST_TURNS = BLOCK_VEC4S / 8;
 
 // Unrolling keeps the levels in registers, but takes a software driver a while to compile.
 #ifdef WIDE
@@ -157,7 +159,7 @@ void update_block(uint block, uint team) {
     uvec4 streams = streams_of(block);
     ivec3 old_scales = start < end ? load_scales(block) : ivec3(0);
 
-    ivec4 top = ivec4(0), waiting_levels[TURNS * STATES + 1];  // They wait for the scale.
+    ivec4 top = ivec4(0), waiting_levels[MOST_TURNS * STATES + 1];  // They wait for the scale.
     UNROLLED_IF_WIDE for (uint turn = 0; turn < TURNS; turn++) {
         uint i = start + member + turn * team_size();
         if (i >= end) continue;

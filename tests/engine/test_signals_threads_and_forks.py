@@ -143,8 +143,8 @@ def test_ctrl_c_ends_a_long_wait_and_the_work_goes_on(gpu, vk, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_programs_own_handler_runs_after_the_step_and_may_save(compute, number, tmp_path):
     optimizer, seen = optim.Adam([parameter(normal(3), normal(3))], device=compute), []
-    record = optimizer._timeline.record
-    optimizer._timeline.record = lambda *given: (signal.raise_signal(number), record(*given))
+    record = optimizer._core.timeline.record
+    optimizer._core.timeline.record = lambda *given: (signal.raise_signal(number), record(*given))
 
     def handler(*_):
         optimizer.save(tmp_path / "state")
@@ -171,12 +171,12 @@ def test_faulthandler_stays_registered_and_chains(gpu):
         import faulthandler
         for number in (signal.SIGUSR1, signal.SIGINT):
             faulthandler.register(number, chain=True)
-        record = optimizer._timeline.record
+        record = optimizer._core.timeline.record
         def record_with_a_signal(*given):
             signal.raise_signal(signal.SIGUSR1)
             print("held")
             record(*given)
-        optimizer._timeline.record = record_with_a_signal
+        optimizer._core.timeline.record = record_with_a_signal
         optimizer.step(gradients=[[1]])
         signal.raise_signal(signal.SIGUSR1)
         try:

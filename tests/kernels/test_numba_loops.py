@@ -10,8 +10,8 @@ from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
 from vkcompute import Compute, Parameter, optim
+from vkcompute._base.threads import _pool, shares
 from vkcompute._kernels.update.numpy_loops import Blockwise
-from vkcompute._kernels.update.threads import _pool, shares
 
 
 def train(name, sizes, **options):
@@ -38,7 +38,9 @@ def test_the_number_of_threads_is_obeyed_and_changes_no_bit(monkeypatch):
         results.append(train("Adam", [300_001, 0, 5, 200_000], **EVERYTHING))
         optimizer = optim.SGD([parameter(normal(10**6), normal(10**6))], device="cpu")
         optimizer.step()
-        shares.append(optimizer._steppers._latest.latest.step._ops[1]._compiled._batches[0][0].size)
+        shares.append(
+            optimizer._core.prepared[0]._items[0][1].update._ops[1]._compiled._batches[0][0].size
+        )
     assert (results[0] == results[1], shares) == (True, [1, 3])
     monkeypatch.setenv("VKCOMPUTE_THREADS", "many")
     with pytest.raises(ValueError, match="VKCOMPUTE_THREADS"):
@@ -96,7 +98,7 @@ def test_it_works_beside_torch_after_fork_and_at_exit():
 def test_loops_are_cached_on_disk_and_a_damaged_cache_is_survived(tmp_path):
     code = f"""{STEP}
     step()
-    print(len(optimizer._steppers._latest.latest.step._ops[1]._compiled._batches[0][0].loop.stats.cache_hits))
+    print(len(optimizer._core.prepared[0]._items[0][1].update._ops[1]._compiled._batches[0][0].loop.stats.cache_hits))
     """
     for hits in "01":
         assert run_python(code, NUMBA_CACHE_DIR=tmp_path).stdout.split() == ["-1.0", hits]
@@ -139,7 +141,7 @@ class NumpyOfWindows:
 
 
 def test_every_weight_is_stepped_once_where_integers_have_32_bits(monkeypatch):
-    monkeypatch.setattr("vkcompute._kernels.update.threads.np", NumpyOfWindows())
+    monkeypatch.setattr("vkcompute._base.threads.np", NumpyOfWindows())
     monkeypatch.setenv("VKCOMPUTE_THREADS", "128")  # times the elements is above 2³¹
     weights, gradient = np.zeros((18, 10**6), np.float32), np.ones(10**6, np.float32)
     optim.SGD(list(weights), lr=1, device="cpu").step(gradients=[gradient] * 18)

@@ -9,14 +9,14 @@ from references import NAMES, SPECIAL
 
 import vkcompute as vkc
 from vkcompute import Parameter, nn, optim
-from vkcompute.optim import _minimize
+from vkcompute.optim import _step
 
 OPTIONS = dict(max_tensor_grad_norm=0.1, max_grad_value=0.01, grad_scale=2, ema_decay=0.5)
 
 
 @pytest.fixture
 def one_at_a_time(monkeypatch):
-    monkeypatch.setattr(_minimize, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(_step, "_LEAST_ELEMENTS", 1)
 
 
 class Tied(nn.Module):

@@ -19,19 +19,18 @@ CORE = ["_base", "_vulkan", "_kernels", "_engine", "_array"]
 LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "ops": CORE,
     "nn": CORE,
-    "learning": [*CORE, "ops"],
-    "optim": [*CORE, "learning"],
-    "torch": [*CORE, "ops", "learning", "nn", "optim"],
-    "thinc": [*CORE, "learning"],
-    "__init__": [*CORE, "ops", "nn", "learning", "optim"],
+    "_stored": [],
+    "_update": CORE,
+    "learning": [*CORE, "_update"],
+    "optim": [*CORE, "_stored", "_update", "learning"],
+    "torch": [*CORE, "_stored", "ops", "_update", "nn", "optim"],
+    "thinc": [*CORE, "_update", "learning"],
+    "__init__": [*CORE, "_stored", "ops", "nn", "learning", "optim"],
     "lm": [*vkcompute.__all__, "torch"],
     "_cli": [*CORE, "ops", "nn", "optim", "lm", "__version__"],
     "__main__": ["_cli"],
 }
-THE_ONE_WAY_UP = (
-    "vkcompute._array.compute",
-    "vkcompute.learning._learning_namespace",
-)  # Compute.learning
+THE_ONE_WAY_UP = "vkcompute._array.compute", "vkcompute.learning"  # Compute.learning
 # What may be imported beside the standard library, and where. None is anywhere.
 LIBRARIES = {
     "numpy": None,

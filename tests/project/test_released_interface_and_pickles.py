@@ -23,7 +23,8 @@ def test_every_released_name_takes_its_released_arguments(path):
         if not signature or name == "vkcompute.Array":  # No docs have shown its constructor.
             continue
         positional, keywords = signature
-        assert own_positional[: len(positional)] == positional, name
+        for old, new in zip(positional, own_positional[: len(positional)], strict=True):
+            assert old in (new, new.partition("=")[0]), name  # It may have gained a default.
         assert set(keywords) <= {*own_keywords, *own_positional}, name
         added = {*own_positional, *own_keywords} - {*positional, *keywords}
         assert all("=" in argument or "*" in argument for argument in added), name

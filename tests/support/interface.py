@@ -4,7 +4,7 @@ import inspect
 import json
 from importlib import import_module
 
-from vkcompute.optim._options import Options
+from vkcompute.optim._settings import Options
 
 MODULES = ["", ".optim", ".optim.schedules", ".learning", ".ops", ".nn", ".lm", ".torch", ".thinc"]
 

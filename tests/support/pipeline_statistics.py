@@ -143,7 +143,7 @@ def plain_updates(compute):
 def low_precision_updates(compute):
     """With every state and option as well, these need the most registers."""
     for cls, state_dtype in product(RULES, ("float32", "bfloat16", "int8")):
-        switches = {s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None}
+        switches = {s: 0.5 if s == "momentum" else True for _, s, _ in cls.states if s is not None}
         step(compute, cls, np.float16, bfloat16, state_dtype=state_dtype, **EVERYTHING | switches)
 
 

@@ -59,7 +59,7 @@ class Timeline:
         return self._real_wait(device, count, fences, every, 2**63)
 
     def _status(self, device, fence):
-        result = self._wait(device, 1, [fence], True, 0)
+        result = self._wait(device, 1, [fence], True, 10_000)  # Polling takes time too.
         return self._vk.VK_NOT_READY if result == self._vk.VK_TIMEOUT else result
 
     def of(self, gpu, action):

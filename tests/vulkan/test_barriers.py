@@ -74,9 +74,9 @@ def test_a_step_is_fenced_off_from_its_scalars_and_from_what_follows(
     gpu = narrowed(**discrete(description))
     optimizer = optim.SGD([parameter(gpu.zeros(3), gpu.zeros(3))])
     gpu.synchronize()
-    # The step's own commands come first. What precedes them in a submit writes its scalars, and the
-    # first time its table.
-    assert recorded(gpu, lambda: [optimizer.step() for _ in range(2)]) == "D|" + "PP|S" + "P|S"
+    # First come the copies of the scalars, for each turn of the inbox, and then the step's own
+    # commands. The first submit also writes the table.
+    assert recorded(gpu, lambda: [optimizer.step() for _ in range(2)]) == "C|" * 8 + "D|P|S" + "S"
 
 
 def test_the_last_barrier_reaches_later_submits_and_the_host(gpu, vk, spy):

@@ -138,7 +138,7 @@ def member_names(code, struct_name):
 
 RULES = {
     r.shader: r
-    for r in (MUON_MOMENTUM, LAMB_RULE, ADAFACTOR_RULE, *(c._rule for c in classes().values()))
+    for r in (MUON_MOMENTUM, LAMB_RULE, ADAFACTOR_RULE, *(c.rule for c in classes().values()))
     if isinstance(r, Rule)
 }
 

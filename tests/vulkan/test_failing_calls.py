@@ -83,8 +83,9 @@ def saboteur(vk, monkeypatch):
 
 
 @pytest.fixture
-def open_card(narrowed, description):
+def open_card(narrowed, description, monkeypatch):
     """A device that needs staging, flushes and invalidation: the most calls there are."""
+    monkeypatch.setattr("vkcompute._vulkan.queue._POLL_SECONDS", 0)  # so that their number is fixed
     types = (LOCAL, 0), (VISIBLE | CACHED, 1)
     return lambda: narrowed(**memory(description, "discrete", [64 * MIB] * 2, *types))
 

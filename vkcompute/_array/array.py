@@ -43,6 +43,7 @@ class Operators:
     @grad.setter
     def grad(self, value: Any) -> None:
         versions.gradients += 1
+        versions.operands += 1
         if mode.capture is not None:
             mode.capture.note_gradient(self, is_read=False)
         object.__setattr__(self, "_grad", value)
@@ -119,10 +120,15 @@ class Array(Operators):
     def nbytes(self) -> int:
         return self._tensor.nbytes
 
-    def numpy(self) -> HostArray:
-        """Wait for the work queued on this array, and return a copy of it."""
+    def numpy(self, out: HostArray | None = None) -> HostArray:
+        """Wait for the work queued on this array, and return a copy of it.
+
+        With `out`, the copy goes into that NumPy array, which is quicker than into a new one.
+        """
         refuse_reading("an array")
-        return backend_of(self).download(self._tensor)
+        if out is not None:
+            _check_out(out, self)
+        return backend_of(self).download(self._tensor, out)
 
     def item(self) -> int | float:
         """The one number in the array."""
@@ -237,6 +243,7 @@ class Parameter(Operators):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("grad", "_grad") and getattr(self, name, self) is not value:
             note_assignment(self, name)
+            versions.operands += 1
         object.__setattr__(self, name, value)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -266,10 +273,16 @@ class Parameter(Operators):
     def nbytes(self) -> int:
         return int(self.data.nbytes)
 
-    def numpy(self) -> HostArray:
-        """A copy of the weights."""
+    def numpy(self, out: HostArray | None = None) -> HostArray:
+        """A copy of the weights, in `out` if that is given."""
         data = self.data
-        return data.numpy() if isinstance(data, Array) else np.array(data)
+        if isinstance(data, Array):
+            return data.numpy(out)
+        if out is None:
+            return np.array(data)
+        _check_out(out, data := np.asarray(data))
+        out[...] = data
+        return out
 
     def item(self) -> Any:
         """Its one weight."""
@@ -286,6 +299,17 @@ class Parameter(Operators):
         return f"Parameter({self.data!r})"
 
 
+def _check_out(out: Any, source: Any) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+    if out.shape != source.shape:
+        raise ValueError(f"out has shape {out.shape}, and the array has {source.shape}")
+    if out.dtype != source.dtype:
+        raise TypeError(f"out is {out.dtype}, and the array is {source.dtype}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+
+
 def wrap(tensor: Tensor) -> Array:
     """An array with no history."""
     array = object.__new__(Array)
@@ -296,6 +320,8 @@ def wrap(tensor: Tensor) -> Array:
 
 tensor_of: Callable[[Array], Tensor] = attrgetter("_tensor")
 backend_of: Callable[[Array], Backend] = attrgetter("_tensor.storage.backend")
+
+gradient_of: Callable[[Operators], Any] = attrgetter("_grad")  # unseen by static functions
 
 
 def describe(array: Array) -> str:
@@ -346,7 +372,8 @@ def read_parts(array: Array) -> Iterator[tuple[int, HostArray]]:
     refuse_reading("an array")
     size = array._tensor.storage.nbytes // array.dtype.itemsize
     for start in range(0, size, PART_ELEMENTS):
-        yield start, backend_of(array).read(array._tensor, start, min(start + PART_ELEMENTS, size))
+        part = np.empty(min(PART_ELEMENTS, size - start), array.dtype)
+        yield start, backend_of(array).read(array._tensor, part, start)
 
 
 def write_parts(array: Array, parts: Iterable[HostArray]) -> None:
@@ -360,6 +387,7 @@ def write_parts(array: Array, parts: Iterable[HostArray]) -> None:
 
 def switch_storages(arrays: Sequence[Array], new: Mapping[Storage, Storage]) -> None:
     versions.assignments += 1
+    versions.operands += 1
     for array in (*arrays, *[x._base for x in arrays if x._base is not None]):
         old = array._tensor
         array._tensor = Tensor(new.get(old.storage, old.storage), old.layout, old.whole)

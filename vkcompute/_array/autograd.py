@@ -11,7 +11,7 @@ from .._base.tensor import Layout, Shape, Storage, Tensor, empty, strided
 from .._engine.backend import Backend
 from .._kernels.elementwise import COPY, Elementwise
 from .array import Array, Parameter, backend_of, tensor_of, wrap
-from .modes import mode, tracks_gradients
+from .modes import mode, tracks_gradients, versions
 
 _serial_numbers = itertools.count()
 CHANGED = (
@@ -28,6 +28,7 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, storage = tensor, tensor.storage
         self.version, others = storage.version, storage.saved or []
+        versions.operands += 1
         if len(others) % 16 == 15:
             others = [reference for reference in others if reference() is not None]
         others.append(weakref.ref(self))

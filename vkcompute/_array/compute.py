@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 import numpy as np
@@ -25,7 +25,7 @@ from .operands import filled, type_of
 
 if TYPE_CHECKING:
     from .._engine.vulkan import VulkanBackend
-    from ..learning._learning_namespace import Learning
+    from ..learning import Learning
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NARROW: dict[type, Any] = {float: np.float32, int: np.int32}
@@ -61,9 +61,7 @@ class Compute:
     @property
     def learning(self) -> Learning:
         """The update rules, as direct calls on this device."""
-        from ..learning._learning_namespace import Learning  # That layer is built on this one.
-
-        return Learning(self)
+        return _learning_class()(self)
 
     def array(
         self, values: ArrayLike, dtype: DTypeLike | None = None, *, requires_grad: bool = False
@@ -219,6 +217,13 @@ class Compute:
         if self._closed:
             raise Error("this Compute is closed; make a new one")
         return self._backend
+
+
+@cache
+def _learning_class() -> type[Learning]:
+    from ..learning import Learning  # That layer is built on this one.
+
+    return Learning
 
 
 backend_behind: Callable[[Compute], Backend] = Compute._open_backend

@@ -75,10 +75,13 @@ class Capture:
 
 
 class _Versions:
-    """Counters that tell a static function, at no cost, that nothing has changed."""
+    """Counters that tell static functions and optimizers at no cost that nothing has changed."""
 
     assignments = 0  # to any module or parameter
     gradients = 0  # Each use of any `grad` counts, since whoever reads one may hold on to it.
+    # It rises when a parameter gets other weights or another gradient, and when a storage's version
+    # is noted. Until that happens, a repeated step need not raise those versions again.
+    operands = 0
     unseen: ClassVar[set[int]] = set()  # the ids of modules made since the last static trace
 
 

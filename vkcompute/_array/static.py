@@ -198,8 +198,7 @@ class _FrozenCall:
 
         values, results = values + values_of(self._feeds), [*map(made.__getitem__, self._copied)]
         if not (
-            gradients.are_untouched()
-            and recording.replay_over_kept(addresses, values, results, self._hold)
+            gradients.are_untouched() and recording.repeat(addresses, values, results, self._hold)
         ):
             gradients.drop()
             kept = {slot: Storage(backend, self._sizes[slot]) for slot in self._kept}

@@ -54,6 +54,8 @@ def limit(name: str, value: Any) -> float:
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
+    if type(value) is int and least <= value < 2**53:
+        return value
     real = number(name, value)
     if not (least <= real < inf and real.is_integer()):
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value}")

@@ -40,7 +40,7 @@ def _train(cls: Any, recipe: bool, compute: Compute) -> list[HostArray]:
         for n in _SHAPES
     ]
     switches: dict[str, Any] = {
-        s: 0.5 if s == "momentum" else True for _, s in cls._states if s is not None
+        s: 0.5 if s == "momentum" else True for _, s, _ in cls.states if s is not None
     }
     if "eps" in signature(cls).parameters and cls is not Adafactor:
         # Where weight decay all but cancels a gradient, a smaller one would magnify the last bit,

@@ -105,8 +105,8 @@ class Backend(ABC):
         """To its storage, in row-major order, from element `start` on."""
 
     @abstractmethod
-    def read(self, tensor: Tensor, start: int, stop: int) -> HostArray:
-        """A flat copy of these elements of its storage."""
+    def read(self, tensor: Tensor, target: HostArray, start: int = 0) -> HostArray:
+        """Fills a contiguous target from its storage, from element `start` on, and returns it."""
 
     @abstractmethod
     def share(self, tensor: Tensor) -> HostArray | None:
@@ -124,12 +124,14 @@ class Backend(ABC):
     @abstractmethod
     def reset_peak(self) -> None: ...
 
-    def download(self, tensor: Tensor) -> HostArray:
+    def download(self, tensor: Tensor, out: HostArray | None = None) -> HostArray:
         layout = tensor.layout
+        out = np.empty(layout.shape, layout.type.dtype) if out is None else out
         if not layout.size:
-            return np.empty(layout.shape, layout.type.dtype)
-        if tensor.whole:
-            return self.read(tensor, 0, layout.size).reshape(layout.shape)
+            return out
+        if tensor.whole and out.flags.c_contiguous:
+            return self.read(tensor, out)
         start = layout.offset // WRITE_ALIGNMENT * WRITE_ALIGNMENT
-        values = self.read(tensor, start, layout.end)
-        return strided_view(values, layout._replace(offset=layout.offset - start)).copy()
+        values = self.read(tensor, np.empty(layout.end - start, out.dtype), start)
+        out[...] = strided_view(values, layout._replace(offset=layout.offset - start))
+        return out

@@ -77,9 +77,10 @@ class CpuBackend(Backend):
             flat = tensor.storage.memory.reshape(-1)
             flat[start : start + values.size].reshape(values.shape)[...] = values
 
-    def read(self, tensor: Tensor, start: int, stop: int) -> HostArray:
-        values: HostArray = tensor.storage.memory.reshape(-1)[start:stop].copy()
-        return values
+    def read(self, tensor: Tensor, target: HostArray, start: int = 0) -> HostArray:
+        flat = tensor.storage.memory.reshape(-1)
+        target[...] = flat[start : start + target.size].reshape(target.shape)
+        return target
 
     def share(self, tensor: Tensor) -> HostArray:
         return host_array(tensor)

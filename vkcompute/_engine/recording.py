@@ -6,7 +6,6 @@ addresses. The latest few are kept, so a loop whose gradients alternate between 
 bindings, and only submits.
 """
 
-import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, cast
@@ -66,13 +65,18 @@ class Recording:
         self._arguments = [slot for slot in trace.externals if slot not in constants]
         self._constants = {slot: trace.externals[slot].memory for slot in constants}
         self._results, self._kept, self._fed = results, kept, [*trace.feeds]
-        self._fed_numbers: list[
-            tuple[int, bool]
-        ] = []  # each position, and whether it is an integer
+        # For each, its position, and whether it is an integer.
+        self._fed_numbers: list[tuple[int, bool]] = []
         self._bindings = Bindings(workspace)
         self._keys: deque[bytes] = deque(maxlen=2 * _MOST_BINDINGS)  # of the latest that were made
         self._placement: Placement | None = None  # the latest
         self._plan(trace, varying)
+        # The feeds that anything reads, by their position. Scalars pass through the inbox.
+        self._scalars, self._arrays = list[int](), list[int]()
+        for i, slot in enumerate(self._fed):
+            if slot in self._ranges:
+                is_scalars = slot not in trace.feeds or callable(trace.feeds[slot])
+                (self._scalars if is_scalars else self._arrays).append(i)
 
     @exclusive
     def _plan(self, trace: Trace, varying: Collection[int]) -> None:
@@ -148,6 +152,7 @@ class Recording:
             addresses = [x.memory.addresses for x in storages if x.nbytes]
         recent: list[_Binding] = self._bindings.recent
         if recent and recent[0].addresses == addresses and recent[0].placement.is_free():
+            recent[0].addresses = addresses  # `repeat` then knows this list without comparing it.
             return recent[0]
         flat = np.frombuffer(b"".join(addresses), "<i8")
         key = (flat & self._address_masks).tobytes()
@@ -176,11 +181,14 @@ class Recording:
         if self._placement is None or not self._placement.is_free():
             self._placement = self._workspace.place(self._lifetimes)
         placement = self._placement
-        own: dict[int, Any] = {
+        temporaries: dict[int, Any] = {
             slot: Allocation(placement.spans[ranges]) for slot, ranges in self._ranges.items()
         }
-        own |= self._numbers | self._constants
-        binding = _Binding(key, placement, [*map(own.get, range(self._slot_count))])
+        if self._scalars and placement.inbox is None:
+            targets = [temporaries[self._fed[i]] for i in self._scalars]
+            placement.inbox = self._backend.transfers.new_inbox(targets)
+        known = temporaries | self._numbers | self._constants
+        binding = _Binding(key, placement, [*map(known.get, range(self._slot_count))])
         memories, commands = binding.memories.copy(), list[Command]()
         for slot, storage in zip(self._arguments, storages, strict=True):
             memories[slot] = storage.memory
@@ -218,16 +226,18 @@ class Recording:
     replay = exclusive(submit)
 
     @exclusive
-    def replay_over_kept(
+    def repeat(
         self,
         addresses: list[bytes],
         values: Sequence[Any],
         results: Sequence[Storage],
         hold: object,
     ) -> bool:
-        """Overwrites what the last replay has kept. If that lies elsewhere by now, it declines."""
+        """Replays over what the last replay kept, or declines if that had other addresses."""
         recent = self._bindings.recent
-        if not recent or recent[0].addresses != addresses or recent[0].placement.is_released():
+        if not recent or recent[0].placement.is_released():
+            return False
+        if recent[0].addresses is not addresses and recent[0].addresses != addresses:
             return False
         self._send(recent[0], values, results, hold)
         return True
@@ -235,16 +245,19 @@ class Recording:
     def _send(
         self, binding: _Binding, values: Sequence[Any], results: Sequence[Storage], hold: object
     ) -> None:
-        pools, memories, sequel = self._backend.pools, [], list[Command]()
+        pools, memories = self._backend.pools, []
+        sequel: list[Command] = []
         try:
             self._workspace.in_use = True
             for slot, result in zip(self._results, results, strict=True):
                 memories.append(pools.allocate_array(result.nbytes))
                 sequel += map(CopyBuffer, binding.memories[slot].spans, memories[-1].spans)
-            for slot, value in zip(self._fed, values, strict=True):
-                if slot in self._ranges:  # Otherwise nothing reads it.
-                    self._fill(binding.memories[slot], value)
-            self._backend.queue.replay(binding.replay, hold, sequel)
+            for i in self._arrays:
+                self._fill(binding.memories[self._fed[i]], values[i])
+            inbox = binding.placement.inbox
+            scalars = map(values.__getitem__, self._scalars)
+            prelude = None if inbox is None else self._backend.transfers.post(inbox, scalars)
+            self._backend.queue.replay(binding.replay, (hold, inbox), prelude, sequel)
         finally:
             self._workspace.in_use = False
         for result, memory in zip(results, memories, strict=True):
@@ -252,9 +265,7 @@ class Recording:
 
     def _fill(self, memory: Allocation, value: Any) -> None:
         backend = self._backend
-        if type(value) is list:
-            backend.transfers.put(memory, array.array("f", value).tobytes())
-        elif type(value) is not Tensor:
+        if type(value) is not Tensor:
             backend.transfers.write(memory, as_bytes(np.ascontiguousarray(value)))
             backend.transfers.bytes_uploaded += value.nbytes
         else:

@@ -19,6 +19,7 @@ import numpy as np
 from .._base.dtypes import HostArray, element_type, shader_type
 from .._base.slices import WRITE_ALIGNMENT
 from .._base.tensor import Layout, Storage, Tensor, dense, empty
+from .._base.threads import copy_into
 from .._kernels.update.rule import Columns
 from .._vulkan.blocks import ALIGNMENT, Block, Span
 from .._vulkan.features import HOST_IMPORT
@@ -102,18 +103,18 @@ class _Mirror:
     def load(self, columns: Columns) -> None:
         array = columns[self.column][self._tensor]
         if self._shape is not None:
-            self._values[...] = array
+            copy_into(self._values, array)
         else:
             for part, own in self._pairs(array):
-                own[...] = part
+                copy_into(own, part)
 
     def store(self, columns: Columns) -> None:
         array = columns[self.column][self._tensor]
         if self._shape is not None:
-            array[...] = self._values
+            copy_into(array, self._values)
         else:
             for part, own in self._pairs(array):
-                part[...] = own
+                copy_into(part, own)
 
     def _pairs(self, array: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         done = 0

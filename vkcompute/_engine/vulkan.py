@@ -141,11 +141,11 @@ class VulkanBackend(TunedGpu, Backend):
             self.queue.submit_if_full()
 
     @exclusive
-    def read(self, tensor: Tensor, start: int, stop: int) -> HostArray:
-        values, memory = np.empty(stop - start, tensor.layout.type.dtype), tensor.storage.memory
-        self.transfers.read(memory, as_bytes(values), start * values.itemsize)
-        self.transfers.bytes_downloaded += 0 if memory.is_staging else values.nbytes
-        return values
+    def read(self, tensor: Tensor, target: HostArray, start: int = 0) -> HostArray:
+        memory = tensor.storage.memory
+        self.transfers.read(memory, as_bytes(target), start * target.itemsize)
+        self.transfers.bytes_downloaded += 0 if memory.is_staging else target.nbytes
+        return target
 
     @exclusive
     def share(self, tensor: Tensor) -> HostArray | None:

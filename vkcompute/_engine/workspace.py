@@ -15,6 +15,7 @@ from .._vulkan.blocks import Span
 from .._vulkan.gpu import Gpu
 from .._vulkan.intervals import FreeList, Intervals
 from .._vulkan.pools import Allocation, Pool
+from .._vulkan.transfers import Inbox
 
 _SLAB = 40  # A position is the index of a slab, shifted by this, plus an offset.
 # After growing this often, a workspace is mostly things that the program holds on to.
@@ -89,6 +90,7 @@ class Placement:
 
     def __init__(self, parts: list[tuple[_Slab, int, int]]) -> None:
         self._parts = parts
+        self.inbox: Inbox | None = None  # for the scalars that are fed to these ranges
         self.spans = [slab.span.part(start, end - start) for slab, start, end in parts]
         used: dict[_Slab, Intervals] = defaultdict(Intervals)
         for slab, start, end in parts:

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._base.dtypes import HostArray
 from .._base.errors import DeviceLostError, Error, OutOfMemoryError
+from .._base.threads import copy_into
 from .api import VERSION_1_2, WHOLE_SIZE
 from .description import MemoryFlags, MemoryType, types_for_host
 from .features import DEVICE_ADDRESS, MEMORY_BUDGET
@@ -64,8 +65,10 @@ class Block:
     def write(self, offset: int, data: Any) -> None:
         """Of bytes, or an array of them. The block must be mapped, and the device done with it."""
         assert self.mapped is not None
-        target = self.mapped.data if type(data) is bytes else self.mapped
-        target[offset : offset + len(data)] = data
+        if type(data) is bytes:
+            self.mapped.data[offset : offset + len(data)] = data
+        else:
+            copy_into(self.mapped[offset : offset + len(data)], data)
         if not self._coherent:
             self.flush(offset, len(data) + -len(data) % ALIGNMENT)
 
@@ -73,7 +76,7 @@ class Block:
         assert self.mapped is not None
         if not self._coherent:
             self.invalidate(offset, len(data) + -len(data) % ALIGNMENT)
-        data[:] = self.mapped[offset : offset + len(data)]
+        copy_into(data, self.mapped[offset : offset + len(data)])
 
     def flush(self, offset: int, size: int) -> None:
         """Call after the host writes."""

@@ -162,6 +162,7 @@ class Part:
     def __init__(self, recorder: Recorder, commands: Sequence[Command], speeds: Speeds) -> None:
         self.work = _work_of(commands)
         self.seconds = sum(speeds.estimate(command.cost) for command in commands)
+        self.last_use = 0  # the number of a submission
         self.buffer = CommandBuffer(recorder)
         recorder.device.finalizers.add(self, CommandBuffer.destroy, self.buffer)
         self.buffer.record(commands, reusable=True)
@@ -179,20 +180,21 @@ class Replay:
         self.commands = commands
         self.blocks = {span.block for c in commands for span in (*c.reads, *c.writes)}
         self._work = _work_of(commands)
-        self._parts: list[Part] = []
+        self.parts: list[Part] = []
         self._estimate = -1.0
-        self.parts()
+        self.cut()
 
-    def parts(self) -> list[Part]:
+    def cut(self) -> None:
+        """Brings the parts up to date with what is known of the device's speed."""
         speeds = self._speeds
         if (estimate := speeds.estimate_sum(self._work)) != self._estimate:
             runs = list(_short_runs(self.commands, speeds))
-            if len(runs) == len(self._parts) == 1:
-                self._parts[0].seconds = sum(speeds.estimate(c.cost) for c in runs[0])
+            if len(runs) == len(self.parts) == 1:
+                self.parts[0].seconds = sum(speeds.estimate(c.cost) for c in runs[0])
             else:
-                self._parts = [Part(self._recorder, run, speeds) for run in runs]
+                self.parts = [Part(self._recorder, run, speeds) for run in runs]
             self._estimate = estimate
-        return self._parts
+        self.speeds_version = speeds.version
 
 
 def _work_of(commands: Sequence[Command]) -> Work:

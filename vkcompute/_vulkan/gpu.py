@@ -54,7 +54,7 @@ class Gpu:
 
     @exclusive
     def synchronize(self) -> None:
-        self.queue.finish()
+        self.queue.wait(self.queue.submitted + 1)
 
     def release_spare_memory(self) -> None:
         if self.device.can_be_entered():

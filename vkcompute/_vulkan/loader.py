@@ -43,6 +43,8 @@ def load() -> Api:
     if sys.platform == "darwin":
         # MoltenVK reads this as it loads. Its fast maths would reorder sums and assume away NaNs.
         os.environ["MVK_CONFIG_FAST_MATH_ENABLED"] = "0"
+        # Without it, macOS 26 ends sustained work on the GPU while the display is on.
+        os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     try:
         import vulkan
     except OSError as error:

@@ -13,6 +13,10 @@ from .api import Api, Handle
 from .description import PORTABILITY_SUBSET, Description
 
 _LOCK_SECONDS = 0.05
+_WATCHDOG_OF_MACOS = (
+    ' The likely cause is the watchdog of macOS, which ends work for "Impacting Interactivity". '
+    "Start Python with AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1, or let the display sleep."
+)
 
 _IRREGULAR = {
     "Memory": ("vkAllocateMemory", "vkFreeMemory"),
@@ -84,11 +88,13 @@ class Device:
         raise self.refusal[0](self.refusal[1])
 
     def note_loss(self, error: Error) -> Error:
-        self.refusal = (
-            DeviceLostError,
+        message = (
             f"{self.description.info.name} was lost ({error}). Its arrays are gone; restart the "
-            "program to use it again.",
+            "program to use it again."
         )
+        if self.description.is_moltenvk:
+            message += _WATCHDOG_OF_MACOS
+        self.refusal = DeviceLostError, message
         self.on_loss()
         return DeviceLostError(self.refusal[1])
 

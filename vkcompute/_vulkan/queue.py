@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 
 from .._base.errors import DeviceLostError, Error, OutOfMemoryError
 from .._base.interrupts import deliver, held_firmly
+from .api import Handle
 from .blocks import Block
 from .command_buffers import CommandBuffer, Part, Recorder, Replay
 from .commands import Command, Dispatch
@@ -25,8 +27,11 @@ _FULL_COMMANDS = 4096
 _FULL_BYTES, _FULL_SECONDS = 16 * 2**20, 2e-3
 # Python answers Ctrl-C only between two waits.
 _WAIT_NANOSECONDS = 50_000_000
+# A thread that sleeps on a fence takes tens of microseconds to wake, so a wait first polls.
+_POLL_SECONDS = 2e-3
 # Waiting commands share a submit with a replay if they add at most this share to its limit.
 _SHARE_BEFORE_A_REPLAY = 0.2
+_HANDLE = attrgetter("buffer.handle")
 
 
 def retry(action: Callable[[], object]) -> None:
@@ -51,7 +56,8 @@ class _Slot:
         self.fence = device.create("Fence", vk.struct("VkFenceCreateInfo"))
         self.fences = vk.ffi.new("VkFence[]", [self.fence])
         self.sequel: CommandBuffer | None = None  # for commands that follow a replay
-        self.info = vk.struct("VkSubmitInfo", pCommandBuffers=[vk.NULL] * 3)
+        self.info = vk.struct("VkSubmitInfo", pCommandBuffers=[vk.NULL] * 4)
+        self.handles: list[Handle] = []  # that `info` lists
         self.held: list[object] = []
         self.work: Work = {}
         self.seconds = 0.0  # estimated
@@ -65,6 +71,8 @@ class Queue:
         self._handle = device.vk.get(
             "vkGetDeviceQueue", device.handle, device.description.queue_family, 0
         )
+        # A software driver needs the processor for the work itself.
+        self._poll_seconds = 0.0 if device.description.info.kind == "software" else _POLL_SECONDS
         self.recorder = Recorder(device)
         self._slots = [_Slot(self.recorder) for _ in range(_SUBMISSIONS_IN_FLIGHT)]
         self._waiting: list[Command] = []
@@ -115,32 +123,34 @@ class Queue:
     def submit(self) -> None:
         """Send the waiting commands. After a failure they still wait."""
         if self._waiting:
-            self._submit(None, (), None, ())
+            self._submit((), (), None, ())
 
     def record(self, commands: Sequence[Command]) -> Replay:
         return Replay(self.recorder, commands, self.speeds)
 
-    def replay(self, replay: Replay, hold: object, sequel: Sequence[Command] = ()) -> None:
-        """Send the waiting commands, the replay and its sequel; or else none of the last two."""
+    def replay(
+        self, replay: Replay, hold: object, prelude: Part | None, sequel: Sequence[Command]
+    ) -> None:
+        """Send the waiting commands, and then all or none of a replay with its surroundings."""
         if self._waiting_seconds > _SHARE_BEFORE_A_REPLAY * self.speeds.submit_seconds:
             self.submit()
-        parts = replay.parts()
-        for part in parts:
-            last = sequel if part is parts[-1] else ()
-            if part is parts[0]:
-                self._submit(part, replay.blocks, hold, last)
-            else:
-                retry(partial(self._submit, part, replay.blocks, hold, last))
+        if replay.speeds_version != self.speeds.version:
+            replay.cut()
+        first, *rest = replay.parts
+        parts = (first,) if prelude is None else (prelude, first)
+        self._submit(parts, replay.blocks, hold, () if rest else sequel)
+        for part in rest:
+            last = sequel if part is rest[-1] else ()
+            retry(partial(self._submit, (part,), replay.blocks, hold, last))
 
     def _submit(
         self,
-        part: Part | None,
+        parts: Sequence[Part],
         blocks: Iterable[Block],
         hold: object,
         sequel: Sequence[Command],
     ) -> None:
         vk, number = self._device.vk, self.submitted + 1
-        reused = None if part is None else part.buffer
         if self.completed < self.submitted:
             self.poll()
             self.wait(number - _SUBMISSIONS_IN_FLIGHT)
@@ -149,13 +159,14 @@ class Queue:
         while self._sets_in_flight > _DESCRIPTOR_SETS_IN_FLIGHT:
             self.wait(self.completed + 1)
         slot = self._slots[number % _SUBMISSIONS_IN_FLIGHT]
-        commands, handles = self._waiting, []
+        commands = self._waiting
+        handles: list[Handle] = []
         if self.profiler is not None:
             self.profiler.collect(self.completed)
-            replayed = () if reused is None else reused.commands
+            replayed = [command for part in parts for command in part.buffer.commands]
             commands = self.profiler.stamped([*commands, *replayed, *sequel], number)
-        elif reused is not None:
-            handles.append(reused.handle)
+        else:
+            handles += map(_HANDLE, parts)
             if sequel:
                 slot.sequel = slot.sequel or CommandBuffer(self.recorder)
                 slot.sequel.record(sequel)
@@ -163,8 +174,9 @@ class Queue:
         if commands or not handles:
             slot.buffer.record(commands)
             handles.insert(0, slot.buffer.handle)
-        slot.info.commandBufferCount = len(handles)
-        slot.info.pCommandBuffers[0 : len(handles)] = handles
+        if handles != slot.handles:
+            slot.info.commandBufferCount, slot.handles = len(handles), handles
+            slot.info.pCommandBuffers[0 : len(handles)] = handles
         if result := vk.vkResetFences(self._device.handle, 1, slot.fences):
             vk.check(result, "vkResetFences")
         slot.sent_at = perf_counter()
@@ -175,9 +187,11 @@ class Queue:
         for command in sequel:
             for span in (*command.reads, *command.writes):
                 span.block.last_use = number
-        slot.held = [self._held, part, hold]
+        slot.held = [self._held, parts, hold]
         slot.work, slot.seconds = self._waiting_work, self._waiting_seconds
-        if part is not None:
+        for part in parts:
+            part.last_use = number
+            self.dispatches += part.buffer.dispatch_count
             slot.seconds += part.seconds
             for kind, seconds in part.work.items():
                 slot.work[kind] = slot.work.get(kind, 0.0) + seconds
@@ -186,7 +200,6 @@ class Queue:
         self._waiting, self._waiting_bytes, self._waiting_seconds, self._held = [], 0, 0.0, []
         self._waiting_work = {}
         self.submitted = number
-        self.dispatches += 0 if reused is None else reused.dispatch_count
 
     def is_finished(self) -> bool:
         return self.completed == self.submitted and not self._waiting
@@ -206,15 +219,17 @@ class Queue:
 
     def wait(self, number: int) -> None:
         """Wait for a submission, which may be the one that has yet to be sent."""
-        if number > self.submitted:
+        if number > self.submitted and self._waiting:
             self.submit()
         vk, device = self._device.vk, self._device.handle
+        polls_until = perf_counter() + self._poll_seconds
         while self.completed < min(number, self.submitted):
-            slot, asked_at = (
-                self._slots[(self.completed + 1) % _SUBMISSIONS_IN_FLIGHT],
-                perf_counter(),
-            )
-            result = vk.vkWaitForFences(device, 1, slot.fences, True, _WAIT_NANOSECONDS)
+            slot = self._slots[(self.completed + 1) % _SUBMISSIONS_IN_FLIGHT]
+            result, asked_at = vk.VK_NOT_READY, perf_counter()
+            while result == vk.VK_NOT_READY and asked_at < polls_until:
+                result, asked_at = vk.vkGetFenceStatus(device, slot.fence), perf_counter()
+            if result == vk.VK_NOT_READY:
+                result = vk.vkWaitForFences(device, 1, slot.fences, True, _WAIT_NANOSECONDS)
             if result == vk.VK_SUCCESS:
                 self._retire()
             else:
@@ -222,7 +237,8 @@ class Queue:
                 # Not the time now: the process may have been stopped since the wait ran out.
                 running_at = asked_at + _WAIT_NANOSECONDS / 1e9
                 self._oldest_has_run = running_at - max(slot.sent_at, self._last_finished_at)
-            deliver()
+            if self.completed < min(number, self.submitted):
+                deliver()
 
     def finish(self) -> None:
         self.wait(self.submitted + 1)
@@ -235,5 +251,6 @@ class Queue:
         self._oldest_has_run = 0.0
         self._seconds_in_flight -= slot.seconds
         self._sets_in_flight -= slot.buffer.dispatch_count
-        slot.buffer.release()
+        if slot.buffer.commands:
+            slot.buffer.release()
         slot.held = []

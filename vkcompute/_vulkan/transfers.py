@@ -1,10 +1,16 @@
 """Moves bytes between the host and tensors: directly where it can, else through staging."""
 
+from array import array
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import numpy as np
 
 from .._base.dtypes import HostArray
 from .allocator import Pools
 from .blocks import Span
+from .command_buffers import Part
 from .commands import Command, CopyBuffer, UpdateBuffer
 from .description import MemoryFlags
 from .logical_device import Device
@@ -15,6 +21,7 @@ _STAGING_PIECE = 8 * 2**20
 _STAGING_IN_FLIGHT = 32 * 2**20
 # Up to this size, bytes travel more cheaply inside the command buffer than through staging.
 _INLINE_BYTES = 4096
+_INBOX_TURNS = 8  # The host can be this many replays ahead of the device.
 
 
 def as_bytes(values: HostArray) -> HostArray:
@@ -28,6 +35,12 @@ class _SharedBytes:
     def __init__(self, memory: Allocation, size: int) -> None:
         self._memory = memory
         self.__array_interface__ = memory.spans[0].bytes()[:size].__array_interface__
+
+
+# An inbox takes a replay's scalars to their places with no command to record: the host writes them
+# to mapped memory, and prebuilt commands copy them on. It has several of both, which take turns,
+# since the device may still be reading the last.
+Inbox = deque[tuple[list[Allocation], Part]]
 
 
 class Transfers:
@@ -54,7 +67,7 @@ class Transfers:
                     self._write_staged(target, piece[first : first + target.size])
 
     def put(self, memory: Allocation, data: bytes) -> None:
-        """As `write`, for scalars and tables. It needs no staging memory."""
+        """As `write`, for tables. It needs no staging memory."""
         block, offset, size = memory.spans[0]
         if (
             block.mapped is not None
@@ -69,15 +82,58 @@ class Transfers:
                 [UpdateBuffer(own, piece[first : first + own.size]) for first, own in parts]
             )
 
-    def read(self, memory: Allocation, data: HostArray, start: int = 0) -> None:
-        """Fills these bytes."""
-        for part, span in memory.pieces(start, len(data)):
-            piece = data[part]
-            if span.block.fast_to_read or memory.is_staging:
-                self._read_mapped(span, piece)
+    def new_inbox(self, targets: Sequence[Allocation]) -> Inbox:
+        sizes, inbox = [sum(span.size for span in target.spans) for target in targets], Inbox()
+        for _ in range(_INBOX_TURNS):
+            sources = self._pools.allocate(self._pools.staging, sizes)
+            copies = [
+                CopyBuffer(*spans)
+                for source, target in zip(sources, targets, strict=True)
+                for spans in zip(source.spans, target.spans, strict=True)
+            ]
+            inbox.append((sources, Part(self._queue.recorder, copies, self._queue.speeds)))
+        return inbox
+
+    def post(self, inbox: Inbox, values: Iterable[Any]) -> Part:
+        """Each value is a list of floats, or an array. Submit the result before the replay."""
+        sources, copies = inbox[0]
+        if copies.last_use > self._queue.completed:
+            self._queue.wait(copies.last_use)
+        for source, value in zip(sources, values, strict=True):
+            if type(value) is list:
+                data = array("f", value).tobytes()
             else:
-                for first, source in span.parts(_STAGING_PIECE):
-                    self._read_staged(source, piece[first : first + source.size])
+                data = value.tobytes()
+                self.bytes_uploaded += len(data)
+            for block, offset, size in source.spans:
+                block.write(offset, data[:size])
+                data = data[size:]
+        inbox.rotate()
+        return copies
+
+    def read(self, memory: Allocation, data: HostArray, start: int = 0) -> None:
+        """Fills these bytes. The device copies later pieces while the host takes earlier ones."""
+        under_way: deque[tuple[int, Allocation, HostArray]] = deque()
+
+        def take_oldest() -> None:
+            submission, staging, piece = under_way.popleft()
+            self._queue.wait(submission)
+            staging.spans[0].block.read(staging.spans[0].offset, piece)
+
+        for part, span in memory.pieces(start, len(data)):
+            if span.block.fast_to_read or memory.is_staging:
+                self._queue.wait(span.block.last_use)
+                span.block.read(span.offset, data[part])
+                continue
+            for first, source in span.parts(_STAGING_PIECE):
+                if len(under_way) == _STAGING_IN_FLIGHT // _STAGING_PIECE - 1:
+                    take_oldest()
+                staging = self._stage(source.size)
+                self._send(CopyBuffer(source, staging.spans[0]), staging)
+                piece = data[part][first : first + source.size]
+                under_way.append((staging.spans[0].block.last_use, staging, piece))
+        while under_way:
+            take_oldest()
 
     def shared_bytes(self, memory: Allocation, size: int) -> HostArray | None:
         """The bytes where they lie, once the work on them is done, if the host can use them so."""
@@ -90,19 +146,10 @@ class Transfers:
         self._queue.wait(span.block.last_use)
         return np.asarray(_SharedBytes(memory, size))
 
-    def _read_mapped(self, span: Span, data: HostArray) -> None:
-        self._queue.wait(span.block.last_use)
-        span.block.read(span.offset, data)
-
     def _write_staged(self, target: Span, data: HostArray) -> None:
         staging = self._stage(target.size)
         staging.spans[0].block.write(staging.spans[0].offset, data)
         self._send(CopyBuffer(staging.spans[0], target), staging)
-
-    def _read_staged(self, source: Span, data: HostArray) -> None:
-        staging = self._stage(source.size)
-        self._send(CopyBuffer(source, staging.spans[0]), staging)
-        self._read_mapped(staging.spans[0], data)
 
     def _send(self, copy: Command, staging: Allocation) -> None:
         self._queue.add([copy], hold=staging)

@@ -13,6 +13,7 @@ from .description import Description, MemoryType
 from .shaders.reflection import Shader
 
 _SUBMIT_SECONDS = 0.5
+_SUBMIT_SECONDS_ON_MACOS = 0.1  # It ends work that keeps the display waiting.
 _VIDEO_MEMORY_RATE = 16e9
 _SHARED_MEMORY_RATE = 8e9
 _BUS_RATE = 3e9  # PCIe 3.0 with four lanes
@@ -81,11 +82,15 @@ class Speeds:
     """What one device has shown. A kind of work that it has not yet done gets the full cost."""
 
     def __init__(self, description: Description) -> None:
-        # A software driver has no watchdog.
-        self.submit_seconds = inf if description.info.kind == "software" else _SUBMIT_SECONDS
+        self.submit_seconds = (
+            _SUBMIT_SECONDS_ON_MACOS if description.is_moltenvk else _SUBMIT_SECONDS
+        )
+        if description.info.kind == "software":  # It has no watchdog.
+            self.submit_seconds = inf
         self._entry = description.cache_entry("speeds", _COSTS_VERSION)
         self._saved: Work = json.loads(self._entry.load() or "{}")
         self._speedups = dict(self._saved)
+        self.version = 0  # It changes whenever an estimate may have.
 
     def estimate(self, cost: Cost) -> float:
         return max(cost.seconds / self._speedups.get(cost.kind, 1.0), cost.least_seconds)
@@ -109,11 +114,14 @@ class Speeds:
                 # Built-in work that seems slower than this has been waiting for another program.
                 least = _LEAST_SPEEDUP if isinstance(kind, str) else 0.0
                 speedups[kind] = max(least, speedups.get(kind, 1.0) * share)
+            self.version += 1
         for kind, seconds in work.items():
             if seconds > _FASTER * speedups.get(kind, 1.0) * at_most > 0:
                 speedups[kind] = seconds / at_most
+                self.version += 1
         if len(speedups) > _MOST_KINDS:
             self._speedups = self._built_in()
+            self.version += 1
 
     def _built_in(self) -> Work:
         return {kind: value for kind, value in self._speedups.items() if isinstance(kind, str)}

@@ -20,10 +20,10 @@ from .._base.dtypes import FLOAT32
 from .._base.tensor import Shape, Tensor, empty
 from .._engine.cpu import CPU
 from .._kernels.update.factors import AdafactorScalars, UpdateFactors, fits_the_kernel
-from .._kernels.update.rule import STATES, WEIGHTS, Columns, Rule, one_tensor
-from ._composite import Composite, Stages, picked
-from ._direct_calls import AnyArray, DirectCalls, Updated, checked_rate, update_one, with_decay
-from ._sgd_rule import SGD, Results, Values, plain_sgd, toward_gradient
+from .._kernels.update.rule import STATES, WEIGHTS, Columns, Results, Rule, Values, one_tensor
+from .._update.composite import Composite, Stages, picked
+from .._update.direct import AnyArray, DirectCalls, checked_rate, with_decay
+from ._sgd import SGD, plain_sgd, toward_gradient
 
 _FLOAT32_EPSILON = 2.0**-23
 _ROWS, _COLUMNS = STATES, STATES + 1
@@ -109,7 +109,9 @@ def _whole_variance(stages: Stages, index: int, columns: Columns) -> Tensor:
     )
 
 
-ADAFACTOR = Composite(AdafactorScalars, _launch, ADAFACTOR_RULE.states, _adafactor_shapes)
+ADAFACTOR = Composite(
+    AdafactorScalars, _launch, ADAFACTOR_RULE.states, _adafactor_shapes, decouples_decay=True
+)
 
 
 def adafactor_update(
@@ -127,7 +129,7 @@ def adafactor_update(
     variance: AnyArray | None = None,
     weight_decay: float = 0.0,
     clear_grad: bool = False,
-) -> Updated:
+) -> Any:
     """Step number `step` of Adafactor, counted from 1. Returns the weights and the states.
 
     Weights of shape (..., m, n) take a `row_var` of (..., m, 1) and a `col_var` of (..., 1, n).
@@ -143,4 +145,4 @@ def adafactor_update(
     )
     states = {"row_var": row_var, "col_var": col_var, "variance": variance}
     row = with_decay(weight_decay, lr, True), scalars
-    return update_one(self.compute, ADAFACTOR, weights, gradients, states, row, clear_grad)
+    return self._update(ADAFACTOR, weights, gradients, states, row, clear_grad, optional=states)

@@ -1,22 +1,18 @@
 """Adam, AMSGrad and AffectAdam."""
 
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.checks import count, up_to_one
-from .._kernels.update.rule import Rule
-from ._direct_calls import (
+from .._kernels.update.rule import Results, Rule, Values
+from .._update.direct import (
     AnyArray,
     DirectCalls,
-    Updated,
     adam_settings,
-    required,
-    update_one,
     with_decay,
 )
-from ._sgd_rule import Results, Values
 
 
 class AdamScalars(NamedTuple):
@@ -50,14 +46,7 @@ def adam(s: AdamScalars, w: Values, g: Values, m: Values, v: Values, v_max: Valu
 
 
 ADAM = Rule("adam-update", AdamScalars, adam, ("signed", "positive", "positive"))
-
-
 AFFECT_ADAM = ADAM._replace(shader="affect-adam")
-
-
-def beta_powers(beta1: float, beta2: float, step: int) -> tuple[float, float]:
-    """Step 0 has powers of 1, which mean no bias correction."""
-    return beta1**step % 1, beta2**step % 1
 
 
 def adam_update(
@@ -78,7 +67,7 @@ def adam_update(
     weight_decay: float = 0.0,
     decoupled_weight_decay: bool = False,
     max_moment2: AnyArray | None = None,
-) -> Updated:
+) -> Any:
     """One step of Adam, or AMSGrad with `max_moment2`. Returns the weights and the moments.
 
     `beta1_t` and `beta2_t` are the powers βᵗ, where 0 or 1 means no bias correction.
@@ -89,11 +78,12 @@ def adam_update(
     if step is not None:
         if any(powers):
             raise ValueError("give either step or beta1_t and beta2_t, not both")
-        powers = beta_powers(beta1, beta2, count("step", step))
+        t = count("step", step)
+        powers = beta1**t % 1, beta2**t % 1  # Those of step 0 are 1.
     scalars = adam_scalars(lr, beta1, beta2, epsilon, *powers)
-    states = required(moment1=moment1, moment2=moment2) | {"max_moment2": max_moment2}
+    states = dict(moment1=moment1, moment2=moment2, max_moment2=max_moment2)
     row = with_decay(weight_decay, lr, decoupled_weight_decay), scalars
-    return update_one(self.compute, ADAM, weights, gradients, states, row, clear_grad)
+    return self._update(ADAM, weights, gradients, states, row, clear_grad, ["max_moment2"])
 
 
 def affect_adam_update(
@@ -109,11 +99,11 @@ def affect_adam_update(
     weight_decay: float = 0.0,
     timestep: int = 1,
     clear_grad: bool = False,
-) -> Updated:
+) -> Any:
     """Step number `timestep` of AffectAdam. Returns the weights and both moments."""
     lr, beta1, beta2, epsilon = adam_settings(learning_rate, beta1, beta2, epsilon)
-    powers = beta_powers(beta1, beta2, count("timestep", timestep))
-    scalars = adam_scalars(lr, beta1, beta2, epsilon, *powers)
-    states = required(moment1=moment1, moment2=moment2) | {"max_moment2": None}
+    t = count("timestep", timestep)
+    scalars = adam_scalars(lr, beta1, beta2, epsilon, beta1**t % 1, beta2**t % 1)
+    states = dict(moment1=moment1, moment2=moment2, max_moment2=None)
     row = with_decay(weight_decay), scalars
-    return update_one(self.compute, AFFECT_ADAM, weights, gradients, states, row, clear_grad)
+    return self._update(AFFECT_ADAM, weights, gradients, states, row, clear_grad, ["max_moment2"])

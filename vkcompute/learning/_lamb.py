@@ -1,15 +1,18 @@
 """LAMB."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.checks import count, non_negative
-from .._kernels.update.rule import CommonScalars, Rule
+from .._kernels.update.rule import CommonScalars, Results, Rule, Values
+from .._update.composite import Composite
+from .._update.direct import (
+    AnyArray,
+    DirectCalls,
+    adam_settings,
+)
 from ._adam import adam_scalars
-from ._composite import Composite
-from ._direct_calls import AnyArray, DirectCalls, Updated, adam_settings, required, update_one
-from ._sgd_rule import Results, Values
 
 
 class LambScalars(NamedTuple):
@@ -64,10 +67,10 @@ def lamb_update(
     step: int,
     weight_decay: float = 0.0,
     clear_grad: bool = False,
-) -> Updated:
+) -> Any:
     """Step number `step` of LAMB, counted from 1. Returns the weights and both moments."""
     settings, t = adam_settings(learning_rate, beta1, beta2, epsilon), count("step", step, 1)
     decay = non_negative("weight_decay", weight_decay)
     row = CommonScalars(), lamb_scalars(*settings, decay, t)
-    states = required(moment1=moment1, moment2=moment2)
-    return update_one(self.compute, LAMB, weights, gradients, states, row, clear_grad)
+    states = dict(moment1=moment1, moment2=moment2)
+    return self._update(LAMB, weights, gradients, states, row, clear_grad)

@@ -1,20 +1,16 @@
 """Lion."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.update.rule import Rule
-from ._direct_calls import (
+from .._kernels.update.rule import Results, Rule, Values
+from .._update.direct import (
     AnyArray,
     DirectCalls,
-    Updated,
     adam_settings,
-    required,
-    update_one,
     with_decay,
 )
-from ._sgd_rule import Results, Values
 
 
 class LionScalars(NamedTuple):
@@ -36,7 +32,7 @@ def lion(s: LionScalars, w: Values, g: Values, m: Values) -> Results:
     return w, m
 
 
-LION = Rule("lion", LionScalars, lion, ("signed",))
+LION = Rule("lion", LionScalars, lion, ("signed",), decouples_decay=True)
 
 
 def lion_update(
@@ -50,9 +46,9 @@ def lion_update(
     clear_grad: bool = False,
     *,
     weight_decay: float = 0.0,
-) -> Updated:
+) -> Any:
     """One step of Lion, whose weight decay is decoupled. Returns the weights and the moment."""
     lr, beta1, beta2, _ = adam_settings(learning_rate, beta1, beta2, 0.0)
     row = with_decay(weight_decay, lr, True), lion_scalars(lr, beta1, beta2)
-    states = required(moment1=moment1)
-    return update_one(self.compute, LION, weights, gradients, states, row, clear_grad)
+    states = dict(moment1=moment1)
+    return self._update(LION, weights, gradients, states, row, clear_grad)

@@ -22,19 +22,14 @@ from .._kernels.update.rule import (
     Columns,
     CommonScalars,
     Hyperparameters,
+    Results,
     Rule,
+    Values,
 )
-from ._composite import Composite, Stages, as_operand, picked
-from ._direct_calls import (
-    AnyArray,
-    DirectCalls,
-    Updated,
-    checked_rate,
-    required,
-    update_one,
-    with_decay,
-)
-from ._sgd_rule import SGD, Results, Values, plain_sgd
+from .._update.composite import Composite, Stages, picked
+from .._update.direct import AnyArray, DirectCalls, checked_rate, with_decay
+from .._update.operands import as_operand
+from ._sgd import SGD, plain_sgd
 
 _MOST_IN_A_STACK = 2**24  # elements. The scratch memory is that of a few stacks.
 _MOST_STEPS_ON_A_GRAM = 3  # Each multiplies its rounding errors by about 12.
@@ -204,7 +199,14 @@ def _launch(stages: Stages, columns: Columns) -> None:
         update(tensors)
 
 
-MUON = Composite(MuonScalars, _launch, ("signed",), only_matrices=True)
+MUON = Composite(
+    MuonScalars,
+    _launch,
+    ("signed",),
+    only_matrices=True,
+    decouples_decay=True,
+    structure=("ns_steps", "adjust_lr_fn"),
+)
 
 
 def muon_update(
@@ -222,7 +224,7 @@ def muon_update(
     adjust_lr_fn: str | None = None,
     weight_decay: float = 0.1,
     clear_grad: bool = False,
-) -> Updated:
+) -> Any:
     """One step of Muon, for a matrix. Returns the weights and the buffer."""
     scalars = muon_scalars(
         checked_rate(learning_rate),
@@ -235,6 +237,6 @@ def muon_update(
         iterations("ns_steps", ns_steps),
         rate_adjustment("adjust_lr_fn", adjust_lr_fn),
     )
-    states = required(momentum_buffer=momentum_buffer)
+    states = dict(momentum_buffer=momentum_buffer)
     row = with_decay(weight_decay, scalars.lr, True), scalars
-    return update_one(self.compute, MUON, weights, gradients, states, row, clear_grad, structure)
+    return self._update(MUON, weights, gradients, states, row, clear_grad, structure=structure)

@@ -1,22 +1,18 @@
 """RMSprop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.checks import non_negative, up_to_one
-from .._kernels.update.rule import Rule
-from ._direct_calls import (
+from .._kernels.update.rule import Results, Rule, Values
+from .._update.direct import (
     AnyArray,
     DirectCalls,
-    Updated,
     checked_momentum,
     checked_rate,
-    required,
-    update_one,
     with_decay,
 )
-from ._sgd_rule import Results, Values
 
 
 class RmspropScalars(NamedTuple):
@@ -75,7 +71,7 @@ def rmsprop_update(
     momentum: float = 0.0,
     momentum_buffer: AnyArray | None = None,
     grad_avg: AnyArray | None = None,
-) -> Updated:
+) -> Any:
     """One step of RMSprop, centered if `grad_avg` is given.
 
     Returns the weights and `square_avg`, then `momentum_buffer` and `grad_avg` if given.
@@ -86,7 +82,7 @@ def rmsprop_update(
         non_negative("epsilon", epsilon),
         checked_momentum(momentum, momentum_buffer),
     )
-    states = required(square_avg=square_avg)
-    states |= {"momentum_buffer": momentum_buffer, "grad_avg": grad_avg}
+    optional = dict(momentum_buffer=momentum_buffer, grad_avg=grad_avg)
+    states = dict(square_avg=square_avg) | optional
     row = with_decay(weight_decay), scalars
-    return update_one(self.compute, RMSPROP, weights, gradients, states, row, clear_grad)
+    return self._update(RMSPROP, weights, gradients, states, row, clear_grad, optional)

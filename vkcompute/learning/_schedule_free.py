@@ -1,14 +1,17 @@
 """Schedule-free AdamW."""
 
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.checks import count, non_negative, positive, up_to_one
-from .._kernels.update.rule import CommonScalars, Rule
-from ._direct_calls import AnyArray, DirectCalls, Updated, adam_settings, required, update_one
-from ._sgd_rule import Results, Values
+from .._kernels.update.rule import CommonScalars, Results, Rule, Values
+from .._update.direct import (
+    AnyArray,
+    DirectCalls,
+    adam_settings,
+)
 
 
 class ScheduleFreeScalars(NamedTuple):
@@ -76,7 +79,7 @@ def schedule_free_adamw_update(
     share: float | None = None,
     weight_decay: float = 0.0,
     clear_grad: bool = False,
-) -> Updated:
+) -> Any:
     """Step number `step` of schedule-free AdamW. Returns the weights, `z` and `moment2`.
 
     Step 1 starts `z` from the weights. `share` is this step's weight in the average, by default
@@ -87,5 +90,5 @@ def schedule_free_adamw_update(
     share = 1 / t if share is None else up_to_one("share", share)
     decay = non_negative("weight_decay", weight_decay)
     row = CommonScalars(), schedule_free_scalars(*settings, decay, t, share, t == 1)
-    states = required(z=z, moment2=moment2)
-    return update_one(self.compute, SCHEDULE_FREE, weights, gradients, states, row, clear_grad)
+    states = dict(z=z, moment2=moment2)
+    return self._update(SCHEDULE_FREE, weights, gradients, states, row, clear_grad)

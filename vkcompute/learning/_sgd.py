@@ -1,16 +1,45 @@
-"""Gradient descent, with momentum."""
+"""Gradient descent, with momentum. Other updates are built from its rule."""
+
+from typing import Any, NamedTuple
 
 from .._base.checks import count, flag, up_to_one
-from ._direct_calls import (
+from .._kernels.update.rule import CommonScalars, Hyperparameters, Results, Rule, Values
+from .._update.direct import (
     AnyArray,
     DirectCalls,
-    Updated,
     checked_momentum,
     checked_rate,
-    update_one,
     with_decay,
 )
-from ._sgd_rule import SGD, SgdScalars
+
+
+class SgdScalars(NamedTuple):
+    lr: float
+    momentum: float
+    one_minus_dampening: float
+    nesterov: float
+
+
+def plain_sgd(lr: float) -> SgdScalars:
+    """With no velocity, w ← w − lr·g. Other updates are built from this."""
+    return SgdScalars(lr, 0.0, 0.0, 0.0)
+
+
+def toward_gradient(share: float) -> Hyperparameters:
+    """SGD's row for w ← w + share·(g − w)."""
+    return CommonScalars(shrink=1 - share), plain_sgd(-share)
+
+
+def sgd(s: SgdScalars, w: Values, g: Values, velocity: Values) -> Results:
+    if velocity is not None:
+        velocity *= s.momentum
+        velocity += s.one_minus_dampening * g
+        g = g + s.momentum * velocity if s.nesterov else velocity
+    w -= s.lr * g
+    return w, velocity
+
+
+SGD = Rule("sgd", SgdScalars, sgd, ("signed",))
 
 
 def check_nesterov(nesterov: bool, momentum: float, dampening: float) -> None:
@@ -40,7 +69,7 @@ def sgd_update(
     *,
     step: int | None = None,
     weight_decay: float = 0.0,
-) -> Updated:
+) -> Any:
     """One step of SGD. Returns the weights, or with a momentum buffer, both.
 
     The buffer starts from zeros. `step=1` leaves the first gradient undampened, as torch does.
@@ -53,4 +82,4 @@ def sgd_update(
     scalars = sgd_scalars(checked_rate(learning_rate), momentum, dampening, nesterov, first_step)
     states = {"momentum_buffer": momentum_buffer}
     row = with_decay(weight_decay), scalars
-    return update_one(self.compute, SGD, weights, gradients, states, row, clear_grad)
+    return self._update(SGD, weights, gradients, states, row, clear_grad, optional=states)

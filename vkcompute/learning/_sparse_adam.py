@@ -1,4 +1,4 @@
-"""The rule of SparseAdam."""
+"""SparseAdam."""
 
 from math import sqrt
 from typing import NamedTuple
@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.update.formats import select
-from .._kernels.update.rule import Rule
-from ._sgd_rule import Results, Values
+from .._kernels.update.rule import Results, Rule, Values
 
 
 class SparseAdamScalars(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._array.array import Array, tensor_of
 from .._array.autograd import CHANGED, Saved, preserve_saved, rewrite_history, save
-from .._array.modes import NoGrad, in_mode, mode, tracks_gradients
+from .._array.modes import NoGrad, in_mode, mode, tracks_gradients, versions
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._base.nests import leaves_of, map_nest
@@ -86,6 +86,7 @@ class _FirstRun:
     def note_read(self, storage: Storage) -> None:
         if self._is_from_elsewhere(storage):
             self.read.setdefault(storage.serial_number, (weakref.ref(storage), storage.version))
+            versions.operands += 1
         if self._outer is not None:
             self._outer.note_read(storage)
 

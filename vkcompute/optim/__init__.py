@@ -1,18 +1,11 @@
 """Optimizers with the names, defaults and numbers of torch.optim."""
 
 from . import schedules
-from ._adagrad import Adadelta, Adagrad
-from ._adam import Adam, AdamW, AffectAdam
-from ._adam_variants import Adamax, NAdam, RAdam, SparseAdam
-from ._define import define
+from ._adam import Adam, Adamax, AdamW, AffectAdam, NAdam, RAdam, ScheduleFreeAdamW, SparseAdam
+from ._elementwise import ASGD, SGD, Adadelta, Adagrad, Lion, Momentum, RMSprop, Rprop
 from ._lbfgs import LBFGS
-from ._lion import Lion
 from ._optimizer import Optimizer
-from ._registry import from_config, get
-from ._rmsprop import RMSprop
-from ._rprop import Rprop
-from ._schedule_free import ScheduleFreeAdamW
-from ._sgd import ASGD, SGD, Momentum
+from ._registry import define, from_config, get
 from ._whole_tensor import LAMB, Adafactor, Muon
 
 __all__ = [

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from math import isfinite
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from .._array.compute import backend_behind
+from .._array.arithmetic import MULTIPLY, MULTIPLY_ADD, where
+from .._array.array import Array, tensor_of, wrap
 from .._array.modes import no_grad, refuse_reading
+from .._array.operands import apply, store
 from .._base.checks import choice, count, finite
+from .._base.dtypes import FLOAT32, DType, maths_dtype
 from .._base.errors import Error
 from .._base.interrupts import held_firmly
-from ..learning._operands import (
+from .._base.tensor import Tensor, dense, empty
+from .._engine.backend import Backend
+from .._engine.cpu import CPU
+from .._update.operands import (
     check_gradient,
     check_weights,
     clear,
@@ -22,18 +29,15 @@ from ..learning._operands import (
     note_changes,
     operand_of,
 )
-from ..learning._sgd_rule import SGD
-from ..learning._sparse import as_sparse, drop_sparse
-from ._flat import Flat, Vector, dot, largest, plus, vector_dtype
+from .._update.sparse import as_sparse, drop_sparse
+from ..learning._sgd import SGD
+from ._core import Core
 from ._line_search import Trial, strong_wolfe
 from ._optimizer import Optimizer
-from ._options import Options
-from ._outside_steps import weights_of
-from ._parameters import Gradients, Params
-from ._prepared import average_rate, config_of
-from ._settings import CHECKS, Checks, Plain, Real, Settings
-from ._state import AVERAGE, Clock, Entry, Progress
-from ._state_arrays import Form, new_states
+from ._parameters import Gradients, Params, weights_of
+from ._settings import Options, Plain, Real, Settings
+from ._state import AVERAGE, Clock, Entry, Form, Progress
+from ._step import average_rate
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,6 +47,7 @@ _LEAST_CURVATURE = 1e-10
 _LISTS = "old_dirs", "old_stps"
 _VECTORS = "d", "prev_flat_grad"
 _CLIPS = "max_grad_norm", "max_tensor_grad_norm", "max_grad_value"
+Vector = Any  # all the parameters as one: a device array, or on the CPU a NumPy array
 _START = dict(func_evals=0, n_iter=0, t=0.0, H_diag=1.0, prev_loss=0.0)
 
 
@@ -54,13 +59,10 @@ class LBFGS(Optimizer):
     the parameters together, and is kept on the device, in the state of the first parameter.
     """
 
-    _rule = SGD  # only to check the parameters
-    _states = ()
-    _numbers = tuple(_START)
-    _plain_in_torch = _numbers
-    _further_states = (*_LISTS, *_VECTORS, "ro", "al")
-    _checks: ClassVar[Checks] = {
-        **CHECKS,
+    rule = SGD  # only to check the parameters
+    states = ()
+    numbers = tuple(_START)
+    checks = {
         "max_iter": Plain(count),
         "max_eval": Plain(count),
         "tolerance_grad": Plain(finite),
@@ -81,7 +83,9 @@ class LBFGS(Optimizer):
         line_search_fn: str | None = None,
         **options: Unpack[Options],
     ) -> None:
-        settings = dict(
+        super().__init__(
+            params,
+            options,
             lr=lr,
             max_iter=max_iter,
             max_eval=count("max_iter", max_iter) * 5 // 4 if max_eval is None else max_eval,
@@ -90,11 +94,10 @@ class LBFGS(Optimizer):
             history_size=history_size,
             line_search_fn=line_search_fn,
         )
-        super().__init__(params, settings, options)
         _refuse_groups(len(self.param_groups))
 
     @staticmethod
-    def _check_together(group: Settings) -> None:
+    def check_together(group: Settings) -> None:
         if clips := [name for name in _CLIPS if group[name] is not None]:
             raise ValueError(f"LBFGS cannot take {clips[0]}, since it needs the true gradients")
         if group["state_dtype"] != "float32":
@@ -116,12 +119,13 @@ class LBFGS(Optimizer):
         if not callable(closure):
             raise TypeError("LBFGS needs a closure, which computes the loss and its gradients")
         refuse_reading("the loss, which LBFGS needs,")
-        self._refuse_while_averaged("step()")
-        self._refresh()
+        self._core.refuse_while_averaged("step()")
+        self._core.refresh()
         _refuse_groups(len(self.param_groups))
-        return _Step(self, closure, gradients).run()
+        return _Step(self._core, closure, gradients).run()
 
-    def _shown(self, state: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def shown(state: dict[str, Any]) -> dict[str, Any]:
         if "n_iter" not in state:
             return state
         shown = {name: value for name, value in state.items() if "." not in name}
@@ -131,7 +135,8 @@ class LBFGS(Optimizer):
             shown |= {x: [state[f"{x}.{i}"] for i in range(len(shown["ro"]))] for x in _LISTS}
         return shown
 
-    def _stored(self, state: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def stored(state: dict[str, Any]) -> dict[str, Any]:
         if "n_iter" not in state:
             return state
         stored: dict[str, Any] = _START | {
@@ -141,14 +146,15 @@ class LBFGS(Optimizer):
             stored |= {f"{name}.{i}": vector for i, vector in enumerate(stored.pop(name, ()))}
         return stored | ({"ro": [*map(float, stored["ro"])]} if "ro" in stored else {})
 
-    def _further_forms(
-        self, entry: Entry, progress: Progress, names: Collection[str]
+    @staticmethod
+    def further_forms(
+        entries: Sequence[Entry], entry: Entry, progress: Progress, names: Collection[str]
     ) -> dict[str, Form]:
         if not dict(progress.numbers).get("n_iter"):
             return {}
-        if entry is not self._parameters.entries[0]:
+        if entry is not entries[0]:
             raise ValueError(f"LBFGS keeps its history with the first parameter, not {entry.label}")
-        weights = weights_of(self._parameters.entries)
+        weights = weights_of(entries)
         length, dtype = sum(name.startswith(_LISTS[0]) for name in names), vector_dtype(weights)
         vectors = [*_VECTORS, *(f"{name}.{i}" for name in _LISTS for i in range(length))]
         forms = dict.fromkeys(vectors, ((sum(x.size for x in weights),), dtype))
@@ -163,16 +169,14 @@ def _refuse_groups(group_count: int) -> None:
 class _Step:
     """It works on its own copy of the state, which the optimizer gets only at the end."""
 
-    def __init__(
-        self, optimizer: LBFGS, closure: Callable[[], Any], gradients: Gradients | None
-    ) -> None:
-        self._optimizer, self._closure, self._given = optimizer, closure, gradients
-        (self._group,), self._entries = optimizer._current_settings(), optimizer._parameters.entries
-        self._backend, weights = backend_behind(optimizer.compute), weights_of(self._entries)
+    def __init__(self, core: Core, closure: Callable[[], Any], gradients: Gradients | None) -> None:
+        self._core, self._closure, self._given = core, closure, gradients
+        (self._group,), self._entries = core.current_settings(), core.parameters.entries
+        self._backend, weights = core.backend, weights_of(self._entries)
         for entry, memory in zip(self._entries, weights, strict=True):
             check_weights(self._backend, memory, entry.label)
         self._flat = flat = Flat(self._backend, weights)
-        masks = [None if entry.mask is None else operand_of(entry.mask) for entry in self._entries]
+        masks = [operand_of(entry.mask) for entry in self._entries]
         self._mask = None if all(x is None for x in masks) else flat.joined(masks, 1.0)
         self._sign = -1 if self._group["maximize"] else 1
 
@@ -202,7 +206,7 @@ class _Step:
         if result is None:
             raise TypeError("the closure of LBFGS must return the loss")
         loss = self._sign * float(result.item() if hasattr(result, "item") else result)
-        entries, given = self._optimizer._parameters.with_gradients(self._given)
+        entries, given = self._core.parameters.with_gradients(self._given)
         if not entries:
             raise Error("the closure of LBFGS has left no gradient; call backward() in it")
         dense = [x if (own := as_sparse(x)) is None else own.numpy() for x in given]
@@ -225,7 +229,7 @@ class _Step:
 
     def run(self) -> Any:
         loss, gradient, result = self._evaluate()
-        start, timeline = self._position(), self._optimizer._timeline
+        start, timeline = self._position(), self._core.timeline
         try:
             end_loss = self._iterate(loss, gradient)
             end = self._position()
@@ -304,13 +308,11 @@ class _Step:
         """Their arrays, and the values that those are to get."""
         if self._group["ema_decay"] is None:
             return None
-        optimizer, entries, flat = self._optimizer, self._entries, self._flat
+        core, entries, flat = self._core, self._entries, self._flat
         arrays = [entry.arrays.get(AVERAGE) for entry in entries]
         if any(x is None for x in arrays):
             bare = [Entry(entry.parameter) for entry in entries]
-            made = new_states(
-                optimizer, [config_of(optimizer, self._group)], bare, weights_of(entries)
-            )
+            made = core.new_states(core.configs_of([self._group]), bare, weights_of(entries))
             arrays, mean = [own[AVERAGE] for own in made], start
         else:
             mean = flat.joined([operand_of(x) for x in arrays])  # type: ignore[arg-type]
@@ -333,3 +335,68 @@ class _Step:
             flat.write(averages[1], [*map(operand_of, averages[0])])
             for entry, array in zip(self._entries, averages[0], strict=True):
                 entry.arrays[AVERAGE] = array
+
+
+def dot(a: Vector, b: Vector) -> Any:
+    """It stays on the device."""
+    return apply(MULTIPLY, a, b, over=[0]) if isinstance(a, Array) else np.vdot(a, b)
+
+
+def plus(a: Vector, factor: Any, b: Vector) -> Vector:
+    with np.errstate(all="ignore"):
+        return apply(MULTIPLY_ADD, b, factor, a) if isinstance(a, Array) else a + factor * b
+
+
+def largest(a: Vector) -> float:
+    """Of the magnitudes."""
+    return float(abs(a).max()) if a.size else 0.0
+
+
+def vector_dtype(weights: Sequence[Any]) -> DType:
+    return max((maths_dtype(x.dtype) for x in weights), key=lambda dtype: dtype.itemsize)
+
+
+class Flat:
+    """Its tensors are operands of an update: `Tensor`s on Vulkan, or NumPy arrays."""
+
+    def __init__(self, backend: Backend, weights: Sequence[Any]) -> None:
+        self._backend, self.dtype = backend, vector_dtype(weights)
+        ends = [*accumulate((x.size for x in weights), initial=0)]
+        self.size, self._places = ends[-1], [slice(*pair) for pair in pairwise(ends)]
+
+    def joined(self, tensors: Sequence[Any], absent: float = 0.0) -> Vector:
+        """`absent` fills the place of a tensor that is None."""
+        backend, pairs = self._backend, zip(tensors, self._places, strict=True)
+        if Tensor not in map(type, tensors):
+            values = np.empty(self.size, self.dtype)
+            for x, place in pairs:
+                values[place].reshape(-1 if x is None else x.shape)[...] = (
+                    absent if x is None else x
+                )
+            return values if backend is CPU else wrap(backend.upload(values))
+        vector = empty(backend, (self.size,))
+        for x, place in pairs:
+            x = backend.upload(x, FLOAT32) if isinstance(x, np.ndarray) else x
+            shape = (place.stop - place.start,) if x is None else x.shape
+            store(vector.at(dense(shape, FLOAT32, place.start)), absent if x is None else wrap(x))
+        return wrap(vector)
+
+    def write(self, vector: Vector, tensors: Sequence[Any]) -> None:
+        values = np.asarray(vector) if np.ndarray in map(type, tensors) else None
+        for x, place in zip(tensors, self._places, strict=True):
+            if type(x) is Tensor:
+                store(x, wrap(tensor_of(vector).at(dense(x.shape, FLOAT32, place.start))))
+            elif values is not None:
+                x[...] = values[place].reshape(x.shape)
+
+    def where(self, mask: Vector, a: Vector, b: Any) -> Vector:
+        return (np.where if self._backend is CPU else where)(mask, a, b)
+
+    def stored(self, vector: Vector) -> Array:
+        """As a state, with no copy."""
+        if self._backend is CPU:
+            return wrap(CPU.wrap(vector))
+        return vector if isinstance(vector, Array) else wrap(self._backend.upload(vector))
+
+    def loaded(self, state: Any) -> Vector:
+        return operand_of(state) if self._backend is CPU else state

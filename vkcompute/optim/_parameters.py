@@ -1,20 +1,25 @@
 """The parameters of an optimizer, in every form that they and their gradients may be given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from itertools import chain, compress
-from operator import itemgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import numpy as np
 
-from .._array.array import Array
-from ..learning._overlaps import Extents
-from ._outside_steps import weights_of
+from .._array.array import Array, Parameter, gradient_of
+from .._array.modes import mode
+from .._base.identities import identities
+from .._update.operands import Extents, weight_operands
 from ._settings import Settings
 from ._state import Entry
 
 Params = Iterable[Any] | Mapping[str, Any]
 Gradients = Iterable[Any] | Mapping[Any, Any]
+
+
+def weights_of(entries: Sequence[Entry]) -> list[Any]:
+    return weight_operands([e.data for e in entries], [e.label for e in entries])
 
 
 def is_parameter(value: Any) -> bool:
@@ -73,13 +78,14 @@ class Parameters:
         self._by_name: dict[str, Entry] = {}
         self._extents = Extents()  # of the first entries; it catches up when it is needed
         self.version = 0  # Changes whenever a prepared step would be out of date.
-        self._ids: list[int] = []
-        self._lengths: list[int] = []
+        self._lists: list[bytes] = []  # the identities of each group's parameters
+        self.are_all_ours = True  # Their weights and gradients then cannot be replaced unseen.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy's parameters have other ids."""
         vars(self).update(state)
         self._index(self.entries)
+        self._lists = []
 
     def find(self, key: Any) -> Entry | None:
         if isinstance(key, str):
@@ -87,8 +93,10 @@ class Parameters:
         return self.by_id.get(key if isinstance(key, int) else id(key))
 
     def were_edited(self) -> bool:
-        lists = [*map(itemgetter("params"), self.groups)]
-        return self._ids != [*map(id, chain(*lists))] or self._lengths != [*map(len, lists)]
+        lists = []
+        for group in self.groups:
+            lists.append(identities(group["params"]))
+        return lists != self._lists
 
     def adopt(self, groups: Sequence[Settings], check: Callable[[list[Entry]], None]) -> None:
         """Take these groups' parameters, or raise and change nothing."""
@@ -99,14 +107,14 @@ class Parameters:
                 known.group, known.label = entry.group, entry.label
                 entries[index] = known
         self._index(entries)
-        self._lengths = [len(group["params"]) for group in groups]
+        self._lists = [identities(group["params"]) for group in groups]
         self.version += 1
         for group in groups:
             self._update_names(group)
 
     def append(self, group: Settings, check: Callable[[list[Entry]], None]) -> None:
         """Add a group, or raise and change nothing. The cost follows that group's size alone."""
-        all_new = len(self._lengths) == len(self.groups) and not self._has_any_of(group)
+        all_new = len(self._lists) == len(self.groups) and not self._has_any_of(group)
         entries = self._describe([group], len(self.groups), len(self.entries)) if all_new else []
         neighbours = self._neighbours(entries)
         # A clash with a known parameter is none if the caller has since taken that off its list.
@@ -115,7 +123,7 @@ class Parameters:
         else:
             check(neighbours + entries)
             self._extend(entries)
-            self._lengths.append(len(entries))
+            self._lists.append(identities(group["params"]))
             self.version += 1
             self._update_names(group)
         self.groups.append(group)
@@ -137,7 +145,7 @@ class Parameters:
             group["param_names"] = [self.by_id[id(p)].name for p in group["params"]]
 
     def _index(self, entries: list[Entry]) -> None:
-        self.entries, self.by_id, self._by_name, self._ids = [], {}, {}, []
+        self.entries, self.by_id, self._by_name, self.are_all_ours = [], {}, {}, True
         self._extents = Extents()
         self._extend(entries)
 
@@ -145,7 +153,7 @@ class Parameters:
         self.entries += entries
         self.by_id |= {id(entry.parameter): entry for entry in entries}
         self._by_name |= {entry.name: entry for entry in entries if entry.name is not None}
-        self._ids += [id(entry.parameter) for entry in entries]
+        self.are_all_ours &= {type(entry.parameter) for entry in entries} <= {Array, Parameter}
 
     def _describe(
         self, groups: Sequence[Settings], first_group: int = 0, first_entry: int = 0
@@ -183,12 +191,14 @@ class Parameters:
     def with_gradients(self, given: Gradients | None) -> tuple[list[Entry], list[Any]]:
         """The entries that have a gradient, and those gradients."""
         gradients = self._gradients(given)
-        present = [gradient is not None for gradient in gradients]
+        present = [*map(is_not, gradients, repeat(None))]
         if False not in present:
             return self.entries[:], gradients  # A prepared step keeps it, and this list may grow.
         return list(compress(self.entries, present)), list(compress(gradients, present))
 
     def _gradients(self, given: Gradients | None) -> list[Any]:
+        if given is None and self.are_all_ours and mode.capture is None:
+            return [*map(gradient_of, map(attrgetter("parameter"), self.entries))]
         if given is None:
             return [getattr(entry.parameter, "grad", None) for entry in self.entries]
         if isinstance(given, Mapping):
@@ -205,7 +215,7 @@ class Parameters:
         return gradients
 
     def _by_key(self, given: Mapping[Any, Any]) -> list[Any]:
-        positions: dict[Any, int] = dict(zip(self._ids, range(len(self._ids)), strict=True))
+        positions: dict[Any, int] = {id(e.parameter): i for i, e in enumerate(self.entries)}
         positions |= {e.name: i for i, e in enumerate(self.entries) if e.name is not None}
         gradients: list[Any] = [None] * len(self.entries)
         for key, gradient in given.items():

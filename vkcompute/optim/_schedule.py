@@ -1,12 +1,23 @@
-"""What makes a plain function of the step into a schedule that can be checked and saved."""
+"""What makes a function of the step into a schedule that can be checked and saved.
+
+The two schedules that follow the run, rather than the step, are here too.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from itertools import accumulate
+from math import inf
 from typing import Annotated, Any, Concatenate, ParamSpec, SupportsFloat, get_args, get_origin
 
-from .._base.checks import count, finite, positive, up_to_one
+from .._array.array import wrap
+from .._array.modes import mode, refuse_in_static
+from .._array.operands import backend_for
+from .._base.checks import below_one, choice, count, finite, non_negative, positive, up_to_one
+from .._base.dtypes import FLOAT32
+
+# A loss scale and its inverse both stay normal in float32.
+_LEAST, _MOST = 2.0**-100, 2.0**100
 
 
 class Schedule:
@@ -114,3 +125,160 @@ class Stateful(Schedule):
 
     def _asked_by(self, timeline: Any) -> None:
         pass
+
+
+class ReduceOnPlateau(Stateful):
+    """Multiplies its value by `factor` when a metric stops improving. Feed it with `observe`.
+
+    That happens after more than `patience` observations in a row fail to beat the best by the
+    share `threshold` of it. The next `cooldown` observations then do not count. The value never
+    falls below `floor`.
+    """
+
+    _value: float
+    _best: float | None
+    _misses: int
+    _cooling: int
+
+    def __init__(
+        self,
+        start: float,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        cooldown: int = 0,
+        floor: float = 0.0,
+    ) -> None:
+        arguments: dict[str, Any] = dict(
+            start=finite("start", start),
+            mode=choice("mode", mode, ("min", "max")),
+            factor=below_one("factor", factor),
+            patience=count("patience", patience),
+            threshold=non_negative("threshold", threshold),
+            cooldown=count("cooldown", cooldown),
+            floor=finite("floor", floor),
+        )
+        super().__init__("reduce_on_plateau", arguments)
+        self._resume(arguments["start"], None, 0, 0)
+
+    def __call__(self, t: int) -> float:
+        return self._value
+
+    def observe(self, metric: SupportsFloat) -> None:
+        refuse_in_static("observe a metric")
+        settings = self._arguments
+        loss = float(metric) if settings["mode"] == "min" else -float(metric)
+        best = self._best
+        if -inf < loss < (inf if best is None else best - abs(best) * settings["threshold"]):
+            self._best, self._misses = loss, 0
+        else:
+            self._misses += 1
+        if self._cooling:
+            self._cooling, self._misses = self._cooling - 1, 0
+        if self._misses > settings["patience"]:
+            self._value = min(self._value, max(self._value * settings["factor"], settings["floor"]))
+            self._cooling, self._misses = settings["cooldown"], 0
+
+    def _position(self) -> dict[str, Any]:
+        return dict(value=self._value, best=self._best, misses=self._misses, cooling=self._cooling)
+
+    def _resume(self, value: float, best: float | None, misses: int, cooling: int) -> None:
+        self._value = finite("value", value)
+        self._best = None if best is None else finite("best", best)
+        self._misses = count("misses", misses)
+        self._cooling = count("cooling", cooling)
+
+
+class LossScale(Stateful):
+    """A `grad_scale` that keeps float16 gradients in range. Multiply the loss by it with `scale`.
+
+    A skipped step multiplies it by `backoff`, and `interval` good ones in a row by `growth`.
+    Optimizers that share a loss can share one.
+    """
+
+    _value: float
+    _good_steps: int
+
+    def __init__(
+        self,
+        start: float = 65536.0,
+        growth: float = 2.0,
+        backoff: float = 0.5,
+        interval: int = 2000,
+    ) -> None:
+        arguments: dict[str, Any] = dict(
+            start=positive("start", start),
+            growth=positive("growth", growth),
+            backoff=below_one("backoff", positive("backoff", backoff)),
+            interval=count("interval", interval, least=1),
+        )
+        if arguments["growth"] < 1:
+            raise ValueError(f"growth must be at least 1, not {growth}")
+        super().__init__("loss_scale", arguments)
+        self._seen: dict[Any, tuple[int, int]] = {}  # each timeline's counts after a round
+        self._resume(start, 0)
+
+    def __call__(self, t: int) -> float:
+        return self._value
+
+    @property
+    def value(self) -> float:
+        """The scale for the next step."""
+        refuse_in_static("read the loss scale")
+        return self._caught_up()
+
+    def scale(self, loss: Any) -> Any:
+        """The loss times the scale. It works in a captured function too."""
+        scale = self._caught_up(new_round=True)
+        if mode.capture is None or not mode.capture.is_static:
+            return loss * scale
+
+        def begin_round() -> bool:
+            nonlocal scale
+            scale = self._caught_up(new_round=True)
+            return True
+
+        # As a condition, it comes before the optimizer reads its settings.
+        mode.capture.conditions.append(begin_round)
+        return loss * wrap(backend_for([loss]).fed((), FLOAT32, lambda _: [scale]))
+
+    def _join(self, timeline: Any) -> None:
+        self._seen[timeline] = _counts(timeline)
+
+    def _asked_by(self, timeline: Any) -> None:
+        self._seen.setdefault(timeline, _counts(timeline))
+        self._caught_up()
+
+    def _caught_up(self, new_round: bool = False) -> float:
+        """It changes only between rounds, so that all optimizers unscale by what the loss had."""
+        changes = {}
+        for timeline, (good, skipped) in self._seen.items():
+            timeline.settle()
+            changes[timeline] = timeline.steps_taken - good, timeline.skipped_steps - skipped
+        steps = [sum(change) for change in changes.values()]
+        if not any(steps) or not (new_round or all(steps) or max(steps) > 1):
+            return self._value
+        self._seen = {t: _counts(t) for t, change in changes.items() if any(change)}
+        good, skipped = map(max, zip(*changes.values(), strict=True))
+        settings = self._arguments
+        self._good_steps = 0 if skipped else self._good_steps + good
+        if skipped:
+            self._value = max(self._value * settings["backoff"], _LEAST)
+        elif self._good_steps >= settings["interval"]:
+            self._value, self._good_steps = min(self._value * settings["growth"], _MOST), 0
+        return self._value
+
+    def _position(self) -> dict[str, Any]:
+        return dict(value=self._caught_up(), good_steps=self._good_steps)
+
+    def _resume(self, value: float, good_steps: int) -> None:
+        self._value = positive("value", value)
+        self._good_steps = count("good_steps", good_steps)
+
+
+def _counts(timeline: Any) -> tuple[int, int]:
+    return timeline.steps_taken, timeline.skipped_steps
+
+
+FACTORIES.update(reduce_on_plateau=ReduceOnPlateau, loss_scale=LossScale)

@@ -7,10 +7,10 @@ from math import isfinite
 from typing import Any
 
 from .._base.interrupts import held
-from ..learning._step import NormReader
 from ._schedule import Stateful
 from ._state import Clock, Progress
 
+NormReader = Callable[[], float]
 Advances = Sequence[tuple[Clock, Progress]]
 
 
@@ -53,8 +53,10 @@ class Timeline:
         self.read_norm = read_norm
         if may_skip:
             self._undecided = advances
-        else:
-            self._advance(advances)
+            return
+        for clock, progress in advances:
+            clock.progress = progress
+        self.steps_taken += 1
 
     def bookmark(self) -> Callable[[], None]:
         """Calling the result goes back to here. The caller sets back the clocks."""
@@ -64,15 +66,10 @@ class Timeline:
         if self._undecided is not None and self.read_norm is not None:
             with held:
                 if isfinite(self.read_norm()):
-                    self._advance(self._undecided)
+                    self.record(self._undecided, self.read_norm, may_skip=False)
                 else:
                     self.skipped_steps += 1
                 self._undecided = None
-
-    def _advance(self, advances: Advances) -> None:
-        for clock, progress in advances:
-            clock.progress = progress
-        self.steps_taken += 1
 
     def drawn(self, iterator: Iterator[Any]) -> Drawn:
         if id(iterator) not in self._drawn:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from .._base.checks import (
     at_least_one,
@@ -15,11 +15,10 @@ from .._base.checks import (
 from ..learning import _lamb
 from ..learning._adafactor import ADAFACTOR, adafactor_scalars
 from ..learning._muon import MUON, iterations, muon_scalars, rate_adjustment
+from ._core import Now, State
 from ._optimizer import Optimizer
-from ._options import Options
 from ._parameters import Params
-from ._settings import CHECKS, Betas, Checks, Plain, Real, Settings, constants
-from ._state import Progress
+from ._settings import Betas, Options, Plain, Real, Settings, constants
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,9 +31,8 @@ class LAMB(Optimizer):
     w ← w − lr · u · ‖w‖ / ‖u‖,  where the ratio is 1 if either norm is 0
     """
 
-    _rule = _lamb.LAMB
-    _decay_kind = "own"
-    _states = (("exp_avg", None), ("exp_avg_sq", None))
+    rule = _lamb.LAMB
+    states = (State("exp_avg"), State("exp_avg_sq"))
 
     def __init__(
         self,
@@ -45,10 +43,10 @@ class LAMB(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, settings, options)
+        super().__init__(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+    @staticmethod
+    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         return _lamb.lamb_scalars(group["lr"], beta1, beta2, group["eps"], decay, now.step)
 
@@ -61,11 +59,9 @@ class Adafactor(Optimizer):
     w ← (1 − lr·λ)w − min(lr, 1/√t) · max(RMS(w), ε₂) · u / max(1, RMS(u) / d)
     """
 
-    _rule = ADAFACTOR
-    _decay_kind = "decoupled"
-    _states = (("row_var", None), ("col_var", None), ("variance", None))
-    _checks: ClassVar[Checks] = {
-        **CHECKS,
+    rule = ADAFACTOR
+    states = (State("row_var"), State("col_var"), State("variance"))
+    checks = {
         "beta2_decay": not_positive,
         "eps": constants(optional_non_negative, non_negative),
         "d": at_least_one,
@@ -81,10 +77,12 @@ class Adafactor(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        settings = dict(lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, weight_decay=weight_decay)
-        super().__init__(params, settings, options)
+        super().__init__(
+            params, options, lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, weight_decay=weight_decay
+        )
 
-    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+    @staticmethod
+    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
         return adafactor_scalars(
             group["lr"], group["beta2_decay"], group["eps"], group["d"], now.step
         )
@@ -98,12 +96,9 @@ class Muon(Optimizer):
     w ← (1 − lr·λ)w − lr · √max(1, rows / columns) · X
     """
 
-    _rule = MUON
-    _decay_kind = "decoupled"
-    _states = (("momentum_buffer", None),)
-    _structure = ("ns_steps", "adjust_lr_fn")
-    _checks: ClassVar[Checks] = {
-        **CHECKS,
+    rule = MUON
+    states = (State("momentum_buffer"),)
+    checks = {
         "momentum": up_to_one,
         "ns_coefficients": constants(finite, finite, finite),
         "ns_steps": Plain(iterations),
@@ -123,7 +118,9 @@ class Muon(Optimizer):
         adjust_lr_fn: str | None = None,
         **options: Unpack[Options],
     ) -> None:
-        settings = dict(
+        super().__init__(
+            params,
+            options,
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -133,8 +130,8 @@ class Muon(Optimizer):
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
         )
-        super().__init__(params, settings, options)
 
-    def _scalars(self, group: Settings, now: Progress) -> tuple[float, ...]:
+    @staticmethod
+    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
         names = "lr", "momentum", "nesterov", "ns_coefficients", "eps"
         return muon_scalars(*(group[name] for name in names))

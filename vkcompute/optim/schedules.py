@@ -7,9 +7,18 @@ holds its last value afterwards.
 from collections.abc import Sequence
 from math import cos, pi, pow, sqrt
 
-from ._loss_scale import LossScale
-from ._plateau import ReduceOnPlateau
-from ._schedule import Count, Fraction, Period, Positive, Schedule, Stage, ready_made, stage_at
+from ._schedule import (
+    Count,
+    Fraction,
+    LossScale,
+    Period,
+    Positive,
+    ReduceOnPlateau,
+    Schedule,
+    Stage,
+    ready_made,
+    stage_at,
+)
 
 __all__ = [
     "LossScale",

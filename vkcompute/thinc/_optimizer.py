@@ -16,21 +16,20 @@ from .._kernels.update.rule import (
     CommonScalars,
     Hyperparameters,
     Rule,
-    TensorFlags,
     one_tensor,
 )
-from ..learning._adam import ADAM, adam_scalars
-from ..learning._adam_variants import RADAM, radam_scalars
-from ..learning._operands import (
+from .._update.direct import cached_update
+from .._update.operands import (
+    Overlaps,
     check_gradient,
     check_weights,
     gradient_operands,
     note_changes,
     weight_operands,
 )
-from ..learning._overlaps import Overlaps
-from ..learning._sgd_rule import SGD, plain_sgd
-from ..learning._update import prepared
+from ..learning._adam import ADAM, adam_scalars
+from ..learning._radam import RADAM, radam_scalars
+from ..learning._sgd import SGD, plain_sgd
 from ._state import StateByKey
 
 _STATES = ("mom1", "mom2", "averages")
@@ -131,6 +130,4 @@ class Optimizer(thinc.optimizers.Optimizer):
     def _run(
         self, rule: Rule, columns: Columns, row: Hyperparameters, clear: bool, clipping: Clipping
     ) -> None:
-        prepared(self._backend(), rule, columns, [TensorFlags(0, clear)], clipping).run(
-            columns, [row]
-        )
+        cached_update(self._backend(), rule, columns, clear, clipping).run(columns, [row])

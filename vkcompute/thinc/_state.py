@@ -10,7 +10,7 @@ from .._array.array import Array
 from .._array.compute import Compute
 from .._base.dtypes import HostArray
 from .._base.tensor import Shape
-from ..learning._operands import operand_of
+from .._update.operands import operand_of
 
 
 class StateByKey(MutableMapping[Any, HostArray]):

@@ -16,6 +16,7 @@ import torch
 
 from .. import optim
 from .._base.errors import CheckpointError
+from ..optim._optimizer import core_of
 from ..optim._saving.snapshot import MASK, class_name
 from ..optim._saving.state_dict import OURS, TORCH_SWITCHES
 from ..optim._settings import COMMON, Settings
@@ -24,7 +25,7 @@ _MARK = f"{OURS}:"
 _UNCOUNTED = ("SGD", "Muon")  # torch keeps no step for these
 
 
-def for_the_caller(snapshot: Settings, core: optim.Optimizer) -> Settings:
+def for_the_caller(snapshot: Settings, inner: optim.Optimizer) -> Settings:
     """The state dict, packed if that tool is asking. It does not say so, so this looks."""
     asking = flattening = False
     frame = inspect.currentframe()
@@ -35,8 +36,8 @@ def for_the_caller(snapshot: Settings, core: optim.Optimizer) -> Settings:
             flattening |= getattr(options, "flatten_optimizer_state_dict", False)
         frame = frame.f_back
     if asking:
-        for group, live in zip(snapshot["param_groups"], core.param_groups, strict=True):
-            _pack(group, live["params"], snapshot["state"], class_name(core), flattening)
+        for group, live in zip(snapshot["param_groups"], inner.param_groups, strict=True):
+            _pack(group, live["params"], snapshot["state"], class_name(core_of(inner)), flattening)
     return snapshot
 
 
@@ -73,7 +74,7 @@ def _carrier(group: Mapping[str, Any]) -> str | None:
     return next((k for k, v in group.items() if isinstance(v, str) and v.startswith(_MARK)), None)
 
 
-def unpacked(state_dict: Settings, core: optim.Optimizer) -> Settings:
+def unpacked(state_dict: Settings, inner: optim.Optimizer) -> Settings:
     """The state dict in our own layout, if it is packed."""
     saved = state_dict.get("param_groups")
     if not isinstance(saved, list) or not any(
@@ -82,7 +83,7 @@ def unpacked(state_dict: Settings, core: optim.Optimizer) -> Settings:
         return state_dict
     states = {key: _flat(state) for key, state in state_dict.get("state", {}).items()}
     groups = [dict(group) for group in saved]
-    for group, live in zip(groups, core.param_groups, strict=False):
+    for group, live in zip(groups, inner.param_groups, strict=False):
         if carrier := _carrier(group):
             packed = json.loads(group.pop(carrier).removeprefix(_MARK))
             own = [states.setdefault(key, {}) for key in group["params"]]

@@ -9,13 +9,16 @@ from typing import Any, ClassVar
 import torch
 
 from .. import optim
+from .._base.checks import flag
 from .._base.errors import Error
-from ..optim._options import NOT_FOR_GROUPS
+from .._stored import iterators_of_0_1_0
+from ..optim._optimizer import core_of
+from ..optim._settings import NOT_FOR_GROUPS, is_schedule
+from ..optim._timeline import Drawn
 from . import _distributed_checkpoint
 from ._compiling import untraced
-from ._copies import continue_iterators
 from ._shards import enclosing_shards
-from ._state import State
+from ._state import State, plain_numbers
 from ._tensors import as_tensors
 
 # A step is always fused, so these change nothing.
@@ -34,44 +37,48 @@ _FORWARDED = {
 class Optimizer(torch.optim.Optimizer):
     """The base of the classes in `vkcompute.torch`."""
 
-    _core_class: ClassVar[Any]
+    _inner_class: ClassVar[Any]
 
     @untraced
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         if options.pop("differentiable", False):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
         options = {name: value for name, value in options.items() if name not in _IGNORED}
+        applies = options.pop("apply_lr_scale", None)
+        self._apply_lr_scale = None if applies is None else flag("apply_lr_scale", applies)
         if isinstance(options.get("device"), torch.device):
             options["device"] = str(options["device"])
         super().__init__(params, {})  # It checks the parameters, and puts them in groups.
         self._drop_device_keys()
-        self._core: optim.Optimizer = self._core_class(self.param_groups, *args, **options)
-        self._shards = self._core._other_shards = enclosing_shards()
+        self._inner: optim.Optimizer = self._inner_class(self.param_groups, *args, **options)
+        self._shards = core_of(self._inner).other_shards = enclosing_shards()
+        core_of(self._inner).applies_lr_scale = self._apply_lr_scale is not False
+        self._given_rates: dict[int, Any] = {}  # by the group's position
         if isinstance(lr := args[0] if args else options.get("lr"), torch.Tensor):
-            self._core.defaults["lr"] = lr
+            self._inner.defaults["lr"] = lr
         for index, group in enumerate(self.param_groups):
             self._keep_callers_objects(index, group)
-        self.defaults, self.param_groups = self._core.defaults, self._core.param_groups
-        self.state = self._state = State(self._core)  # type: ignore[assignment]
+        self.defaults, self.param_groups = self._inner.defaults, self._inner.param_groups
+        self.state = self._state = State(self._inner)  # type: ignore[assignment]
 
     @untraced
     def __getattr__(self, name: str) -> Any:
         if name not in _FORWARDED:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = getattr(self._core, name)
+        value = getattr(self._inner, name)
         return untraced(value) if callable(value) else value
 
     @untraced
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if "_core" not in vars(self):
+        if "_inner" not in vars(self):
             return self.param_groups.append(self._checked_by_torch(param_group))
         self._share_groups()
         group = self._checked_by_torch(param_group)
-        self._core.add_param_group({k: v for k, v in group.items() if k not in NOT_FOR_GROUPS})
+        self._inner.add_param_group({k: v for k, v in group.items() if k not in NOT_FOR_GROUPS})
         self._keep_callers_objects(-1, group)
 
     def _checked_by_torch(self, group: dict[str, Any]) -> dict[str, Any]:
-        """torch would go through all the parameters for repeats, which the core finds sooner."""
+        """torch would go through all the parameters for repeats, which ours finds sooner."""
         groups = self.param_groups
         self.param_groups = [{**first, "params": []} for first in groups[:1]]
         try:
@@ -82,11 +89,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def _keep_callers_objects(self, index: int, group: dict[str, Any]) -> None:
         """As in torch, the caller may go on editing their own dict, or a rate that is a tensor."""
-        lr = group.get("lr", self._core.defaults["lr"])
-        checked = self._core.param_groups[index]
+        lr = group.get("lr", self._inner.defaults["lr"])
+        checked = self._inner.param_groups[index]
         group |= checked
         group["lr"] = lr if isinstance(lr, torch.Tensor) else group["lr"]
-        self._core.param_groups[index] = group
+        self._inner.param_groups[index] = group
+        self._given_rates[index % len(self._inner.param_groups)] = group["lr"]
+
+    def _refuse_unclear_rates(self) -> None:
+        """timm's loops multiply `lr` by a group's `lr_scale`, which we would do again."""
+        for index, group in enumerate(self.param_groups if self._apply_lr_scale is None else ()):
+            lr, scale = group.get("lr"), group.get("lr_scale", 1)
+            is_edited = lr is not self._given_rates.get(index, lr) and not is_schedule(lr)
+            if is_edited and not is_schedule(scale) and scale != 1:
+                raise ValueError(
+                    f"group {index} has lr_scale={scale}, and its lr has been set to {lr}. Make "
+                    "the optimizer with apply_lr_scale=False if that rate is scaled already, as in "
+                    "timm's loops, or with apply_lr_scale=True if the optimizer is to scale it"
+                )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -97,13 +117,14 @@ class Optimizer(torch.optim.Optimizer):
     @untraced
     def _update(self) -> None:
         self._catch_up()
+        self._refuse_unclear_rates()
         changed = []
         for group in self.param_groups:
             own = [p for p in group["params"] if p.grad is not None]
             changed += own + [p.grad for p in own] if group.get("clear_grad") else own
-        self._core.step()
+        self._inner.step()
         if self._shards is not None:
-            self._shards.note_counts(self._core)
+            self._shards.note_counts(self._inner)
         torch.autograd.graph.increment_version(changed)
 
     @contextmanager
@@ -120,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
         self._catch_up()
         with ExitStack() as stack:
             stack.enter_context(self._changing_weights())
-            stack.enter_context(self._core.averaged())
+            stack.enter_context(self._inner.averaged())
             return stack.pop_all()
 
     @untraced
@@ -128,8 +149,8 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         self._catch_up()
-        snapshot = self._core.state_dict()
-        plain = self._core._plain_in_torch
+        snapshot = self._inner.state_dict()
+        plain = plain_numbers(self._inner)
         snapshot["state"] = {key: as_tensors(x, plain) for key, x in snapshot["state"].items()}
         for group in snapshot["param_groups"]:
             group["vkcompute"]["masks"] = as_tensors(group["vkcompute"]["masks"])
@@ -137,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             snapshot = post_hook(self, snapshot) or snapshot
         if self._shards is not None:  # The wrapper asks, and makes a state dict of its own.
             return snapshot
-        return _distributed_checkpoint.for_the_caller(snapshot, self._core)
+        return _distributed_checkpoint.for_the_caller(snapshot, self._inner)
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -145,7 +166,8 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         self._catch_up()
-        self._core.load_state_dict(_distributed_checkpoint.unpacked(state_dict, self._core))
+        self._inner.load_state_dict(_distributed_checkpoint.unpacked(state_dict, self._inner))
+        self._given_rates = {index: group["lr"] for index, group in enumerate(self.param_groups)}
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -153,22 +175,33 @@ class Optimizer(torch.optim.Optimizer):
         """Device memory cannot be pickled, so the state goes as a state dict."""
         self._catch_up()
         own: dict[str, Any] = {"groups": self.param_groups, "defaults": self.defaults}
-        own |= {"saved": self._core.state_dict(), "device": self._core.compute.device}
-        return own | {"drawn": self._core._timeline.all_drawn()}
+        own |= {"saved": self._inner.state_dict(), "device": self._inner.compute.device}
+        own["apply_lr_scale"] = self._apply_lr_scale
+        return own | {"drawn": core_of(self._inner).timeline.all_drawn()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" not in state:  # The idiom for replacing the state or the groups.
             return vars(self).update(state)
-        fixed = self._core_class._fixed
+        fixed = self._inner_class.fixed
         defaults = {name: value for name, value in state["defaults"].items() if name not in fixed}
-        Optimizer.__init__(self, state["groups"], device=state["device"], **defaults)
+        defaults |= {"device": state["device"], "apply_lr_scale": state.get("apply_lr_scale")}
+        Optimizer.__init__(self, state["groups"], **defaults)
         self.load_state_dict(state["saved"])
-        continue_iterators(self._core, state)
+        core_of(self._inner).timeline.continue_from(
+            state["drawn"] if "drawn" in state else self._drawn_in_0_1_0(state["saved"])
+        )
+
+    def _drawn_in_0_1_0(self, saved: dict[str, Any]) -> Iterator[Drawn]:
+        groups = self.param_groups, saved["param_groups"]
+        for iterator, number in iterators_of_0_1_0(*groups, self.defaults):
+            drawn = Drawn(iterator, [number])
+            drawn.start = self._inner.steps_taken
+            yield drawn
 
     def _share_groups(self) -> None:
-        if self.param_groups is not self._core.param_groups:
-            self._core.param_groups[:] = self.param_groups
-            self.param_groups = self._core.param_groups
+        if self.param_groups is not self._inner.param_groups:
+            self._inner.param_groups[:] = self.param_groups
+            self.param_groups = self._inner.param_groups
 
     def _catch_up(self) -> None:
         """With what torch's tools may have done to the attributes."""
@@ -179,7 +212,7 @@ class Optimizer(torch.optim.Optimizer):
             self._state.update(self.state)
             self.state = self._state  # type: ignore[assignment]
         if self._shards is not None:
-            self._shards.take_over_loaded_groups(self._core)
+            self._shards.take_over_loaded_groups(self._inner)
         self._state.take_back()
 
     def _drop_device_keys(self) -> None:
@@ -201,7 +234,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class _WithModes(Optimizer):
-    _core: optim.ScheduleFreeAdamW
+    _inner: optim.ScheduleFreeAdamW
 
     def train(self) -> None:
         """Put the point at which gradients are taken back in the parameters."""
@@ -217,7 +250,7 @@ class _WithModes(Optimizer):
         if any(group["train_mode"] != training for group in self.param_groups):
             self._catch_up()
             with self._changing_weights():
-                self._core.train() if training else self._core.eval()
+                self._inner.train() if training else self._inner.eval()
 
 
 class _Evaluating(Optimizer):
@@ -231,7 +264,7 @@ class _Evaluating(Optimizer):
 
         self._catch_up()
         with self._changing_weights():
-            return self._core.step(evaluate if callable(closure) else closure)
+            return self._inner.step(evaluate if callable(closure) else closure)
 
 
 # Adapted classes inherit as ours do, so that AdamW is an Adam.
@@ -253,7 +286,7 @@ def adapt(cls: type[optim.Optimizer]) -> type[Optimizer]:
         Optimizer.__init__(self, *args, **options)
 
     members = {
-        "_core_class": cls,
+        "_inner_class": cls,
         "__doc__": cls.__doc__,
         "__module__": sys._getframe(1).f_globals.get("__name__", "__main__"),  # for pickle
         "__init__": initialize,

@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 from .._base.dtypes import maths_dtype
 from .._kernels.update.norms import combined, tensor_norm
-from ..learning._operands import gradient_operands
+from .._update.operands import gradient_operands
 from ..optim import Optimizer
-from ..optim._prepared import clipping_of
+from ..optim._core import clipping_of
+from ..optim._optimizer import core_of
 from ..optim._saving.state_dict import COUNTS, OURS
 from ..optim._settings import Settings
 from ..optim._state import Entry
@@ -45,28 +46,28 @@ class OtherShards:
         self._stand_in = Entry(np.zeros((1, 1), np.float32))
         self._stand_in.label = "the other shards"
 
-    def take_over_loaded_groups(self, core: Optimizer) -> None:
+    def take_over_loaded_groups(self, inner: Optimizer) -> None:
         """The wrapper loads a checkpoint by copying its groups over ours, and then at each step."""
-        groups, timeline = core.param_groups, core._timeline
+        groups, timeline = inner.param_groups, core_of(inner).timeline
         if any(OURS in group for group in groups):
             # One process saved it, with settings as numbers.
             saved = [{**group, OURS: group.pop(OURS) | {"masks": {}}} for group in groups]
-            snapshot = core.state_dict()
+            snapshot = inner.state_dict()
             for own, loaded in zip(snapshot["param_groups"], saved, strict=True):
                 own |= {
                     k: v for k, v in loaded.items() if k not in ("params", "param_names", COUNTS)
                 }
-            core.load_state_dict(snapshot)
-            self.note_counts(core)
+            inner.load_state_dict(snapshot)
+            self.note_counts(inner)
             for outer, group in zip(self._wrapper.param_groups, groups, strict=True):
                 outer.pop(OURS, None)
                 outer |= {k: v for k, v in group.items() if k not in ("params", "param_names")}
         elif COUNTS in groups[0]:
             vars(timeline).update(groups[0][COUNTS])
 
-    def note_counts(self, core: Optimizer) -> None:
-        counts = {"steps_taken": core.steps_taken, "skipped_steps": core.skipped_steps}
-        for group in core.param_groups:
+    def note_counts(self, inner: Optimizer) -> None:
+        counts = {"steps_taken": inner.steps_taken, "skipped_steps": inner.skipped_steps}
+        for group in inner.param_groups:
             group[COUNTS] = counts
 
     def joined(

@@ -12,6 +12,13 @@ from ._compiling import untraced
 from ._tensors import as_tensors
 
 
+def plain_numbers(inner: optim.Optimizer) -> tuple[str, ...]:
+    """The state that torch's class does not keep as tensors."""
+    if isinstance(inner, optim.SparseAdam):
+        return ("step",)
+    return inner.numbers if isinstance(inner, optim.LBFGS) else ()
+
+
 def _same(lent: dict[str, Any], current: dict[str, Any]) -> bool:
     if lent.keys() != current.keys():
         return False
@@ -23,15 +30,16 @@ def _same(lent: dict[str, Any], current: dict[str, Any]) -> bool:
 class State(MutableMapping[torch.Tensor, Any]):
     """The real state is on the device. This lends out copies, and takes edited ones back."""
 
-    def __init__(self, core: optim.Optimizer) -> None:
-        self._core = core
+    def __init__(self, inner: optim.Optimizer) -> None:
+        self._inner = inner
         self._lent: dict[torch.Tensor, dict[str, Any]] = {}
         self._foreign: dict[torch.Tensor, dict[str, Any]] = {}  # what wrappers keep here
-        self._known = {"step", AVERAGE, *core._numbers, *(name for name, _ in core._states)}
-        self._known |= {*core._further_states}
+        self._known = {"step", AVERAGE, *inner.numbers, *(state.name for state in inner.states)}
+        if isinstance(inner, optim.LBFGS):
+            self._known |= {"old_dirs", "old_stps", "d", "prev_flat_grad", "ro", "al"}
 
     def _copies(self, parameter: torch.Tensor) -> dict[str, Any]:
-        return as_tensors(dict(self._core.state[parameter]), self._core._plain_in_torch)
+        return as_tensors(dict(self._inner.state[parameter]), plain_numbers(self._inner))
 
     @untraced
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
@@ -41,22 +49,22 @@ class State(MutableMapping[torch.Tensor, Any]):
 
     @untraced
     def __setitem__(self, parameter: torch.Tensor, state: dict[str, Any]) -> None:
-        self._core.state[parameter]  # It raises for a stranger.
+        self._inner.state[parameter]  # It raises for a stranger.
         self._lent[parameter] = state
 
     @untraced
     def __delitem__(self, parameter: torch.Tensor) -> None:
         self._lent.pop(parameter, None)
         self._foreign.pop(parameter, None)
-        del self._core.state[parameter]
+        del self._inner.state[parameter]
 
     @untraced
     def __contains__(self, parameter: Any) -> bool:
         held = self._lent.get(parameter) or self._foreign.get(parameter)
-        return parameter in self._core.state or bool(held)
+        return parameter in self._inner.state or bool(held)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter([p for group in self._core.param_groups for p in group["params"] if p in self])
+        return iter([p for group in self._inner.param_groups for p in group["params"] if p in self])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -68,7 +76,7 @@ class State(MutableMapping[torch.Tensor, Any]):
     def clear(self) -> None:
         self._lent.clear()
         self._foreign.clear()
-        self._core.state.clear()
+        self._inner.state.clear()
 
     def take_back(self) -> None:
         edited = {}
@@ -78,8 +86,8 @@ class State(MutableMapping[torch.Tensor, Any]):
             if not _same(ours, self._copies(parameter)):
                 edited[parameter] = ours
         if edited:
-            snapshot = self._core.state_dict()
-            params = (p for group in self._core.param_groups for p in group["params"])
+            snapshot = self._inner.state_dict()
+            params = (p for group in self._inner.param_groups for p in group["params"])
             snapshot["state"] |= {i: edited[p] for i, p in enumerate(params) if p in edited}
-            self._core.load_state_dict(snapshot)
+            self._inner.load_state_dict(snapshot)
         self._lent.clear()

@@ -11,8 +11,8 @@ import torch
 from .._array.sparse import SparseGradient
 from .._base.dtypes import HostArray
 from .._base.nests import map_nest
-from ..learning._operands import VIEWERS
-from ..learning._sparse import SPARSE_VIEWERS
+from .._update.operands import VIEWERS
+from .._update.sparse import SPARSE_VIEWERS
 
 
 def as_numpy(tensor: torch.Tensor) -> HostArray:

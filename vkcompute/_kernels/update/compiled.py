@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..._base.dtypes import DType, HostArray, element_type
+from ..._base.threads import Team
 from .rule import GRADIENTS, MASKS, STATES, WEIGHTS, Columns, Rule, TensorFlags
-from .threads import Team
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.

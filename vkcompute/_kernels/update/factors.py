@@ -11,11 +11,11 @@ import numpy as np
 from ..._base.dtypes import FLOAT32, HostArray
 from ..._base.slices import blocks
 from ..._base.tensor import Shape, Tensor
+from ..._base.threads import run_shares, shares
 from ..op import Operand, SingleUse
 from .numpy_loops import treated
 from .ops import in_columns, is_skipped, roots_of_clips
 from .rule import COMMON_SCALARS, Clipping, Columns, CommonScalars, TensorFlags, as_matrices
-from .threads import run_shares, shares
 
 if TYPE_CHECKING:
     from ..plan import Plan

@@ -19,10 +19,12 @@ from numba import config, njit, types
 from numba.core.errors import NumbaError
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
+from ..._base import threads
+from ..._base.threads import DONE, GONE, HELPING, LINGERING, STARTING, TAKEN
 from .. import random
 from ..random import block_noise, rounding_key
 from . import formats as number_formats
-from . import numba_formats, numba_pointers, threads
+from . import numba_formats, numba_pointers
 from . import rule as rule_module
 from .formats import finite_size
 from .numba_formats import ACCESS, noise_at, pack, spread_factors
@@ -50,7 +52,6 @@ from .rule import (
     CommonScalars,
     Rule,
 )
-from .threads import DONE, GONE, HELPING, LINGERING, STARTING, TAKEN
 
 Loop = Callable[..., bool]
 

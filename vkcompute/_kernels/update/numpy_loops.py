@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._base.dtypes import HostArray, maths_dtype
 from ..._base.slices import BLOCK_ELEMENTS, blocks
+from ..._base.threads import run_shares, shares
 from ..random import rounding_key
 from .numpy_formats import noise_for, pack, rounded_at_random, unpacked
 from .rule import (
@@ -25,7 +26,6 @@ from .rule import (
     TensorFlags,
     has_factors,
 )
-from .threads import run_shares, shares
 
 _MOST_THREADS = 4
 

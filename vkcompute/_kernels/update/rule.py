@@ -7,6 +7,10 @@ from typing import Any, Literal, NamedTuple
 SCALED_BLOCK = 256  # This many elements of an 8-bit state share a scale.
 # What a rule's state may be stored as: any number, one that is never negative, or only float32.
 StateKind = Literal["signed", "positive", "exact"]
+# A rule is written with augmented assignments, so that it works in place on a block of an array
+# and just as well on a single number. Its scalars are derived in float64.
+Values = Any  # a block, a number, or None for a state that is switched off
+Results = tuple[Values, ...]
 
 
 class Rule(NamedTuple):
@@ -29,6 +33,7 @@ class Rule(NamedTuple):
     source: str | None = None
     step_size: Callable[[Any, float, float], float] | None = None
     factored: bool = False
+    decouples_decay: bool = False  # Weight decay always shrinks the weights, as in AdamW.
 
 
 class CommonScalars(NamedTuple):

@@ -15,18 +15,17 @@ from ..._base import safetensors
 from ..._base.dtypes import HostArray
 from ..._base.files import replacing
 from ..._base.slices import PART_ELEMENTS, blocks
-from .._core import OptimizerCore
-from .restoration import Restoration, as_checkpoint_error
-from .snapshot import Document, json_only, take
-from .sources import Source
+from ..._stored import migrate_checkpoint_from_1
+from .._core import Core
+from .snapshot import Document, Restoration, Source, as_checkpoint_error, json_only, take
 
 FORMAT = "vkcompute.optimizer"
 VERSION = 2
 _CHECKSUM = "checksum"
 
 
-def save(optimizer: OptimizerCore, path: str | os.PathLike[str]) -> None:
-    document, tensors = take(optimizer)
+def save(core: Core, path: str | os.PathLike[str]) -> None:
+    document, tensors = take(core)
     for group in document["groups"]:
         group["extras"] = json_only(group["extras"])
     tensors |= _lists_as_tensors(document)
@@ -74,10 +73,10 @@ def _write(file: BinaryIO, tensors: Mapping[str, Array], text: str) -> None:
     file.write(checksum.to_bytes(4, "little"))
 
 
-def load(optimizer: OptimizerCore, path: str | os.PathLike[str]) -> None:
+def load(core: Core, path: str | os.PathLike[str]) -> None:
     with safetensors.opened(path) as file:
         with as_checkpoint_error(os.fspath(path)):
-            restoration = Restoration(optimizer, *_read(file))
+            restoration = Restoration(core, *_read(file))
         restoration.apply()
 
 
@@ -111,11 +110,5 @@ def _read(file: Any) -> tuple[Any, dict[str, Source]]:
     document = json.loads(metadata["state"])
     _tensors_as_lists(document, file)
     if version == "1":
-        _migrate_from_1(document)
+        migrate_checkpoint_from_1(document)
     return document, sources
-
-
-def _migrate_from_1(document: Document) -> None:
-    for saved in (saved for group in document["groups"] for saved in group["parameters"]):
-        product = saved.pop("mu_product")
-        saved["numbers"] = {} if product is None else {"mu_product": product}

@@ -1,28 +1,39 @@
-"""An optimizer's class and settings, without its state."""
+"""An optimizer's class and settings, without its state. People also type such configs."""
 
 import copy
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from .._core import OptimizerCore
+from ..._base.checks import count
+from .._core import Core
 from .._parameters import Params, as_groups, normalized
 from .._settings import Settings
-from .config_input import ConfigGroup, read_config
 from .encoding import Decoder, Encoder
 from .snapshot import class_name, extras, json_only
 
 _log = logging.getLogger("vkcompute")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_GROUP_KEYS = ("size", "names", "settings", "extras")
 
 
-def export(optimizer: OptimizerCore) -> dict[str, Any]:
+class ConfigGroup(NamedTuple):
+    key: str  # where it stands in the config, for messages
+    size: int | None
+    names: list[str | None]
+    settings: Settings
+    extras: Settings
+
+
+def export(core: Core) -> dict[str, Any]:
     """A group lists only what it does not share with the defaults."""
-    optimizer._refresh()
+    core.refresh()
     encoder = Encoder(None)
-    defaults = encoder.settings(optimizer._new_reader().checked(optimizer.defaults))
+    defaults = encoder.settings(core.new_reader().checked(core.defaults))
     groups = []
-    for reader, group in optimizer._group_readers():
-        settings = encoder.settings(reader.checked(group))
+    for group in core.parameters.groups:
+        settings = encoder.settings(core.new_reader().checked(group))
         groups.append(
             {
                 "size": len(group["params"]),
@@ -31,7 +42,7 @@ def export(optimizer: OptimizerCore) -> dict[str, Any]:
                 "extras": copy.deepcopy(json_only(extras(group, settings))),
             }
         )
-    return {"optimizer": class_name(optimizer), "settings": defaults, "groups": groups}
+    return {"optimizer": class_name(core), "settings": defaults, "groups": groups}
 
 
 def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings], Settings]:
@@ -56,16 +67,16 @@ def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings]
     ], settings
 
 
-def report_unused_settings(config: Mapping[str, Any], optimizer: OptimizerCore) -> None:
+def report_unused_settings(config: Mapping[str, Any], core: Core) -> None:
     """A group may have keys of the caller's own, but under `settings` one is likely a mistake."""
     for group in read_config(config)[1]:
-        if unused := sorted(map(str, group.settings.keys() - optimizer.defaults.keys())):
+        if unused := sorted(map(str, group.settings.keys() - core.defaults.keys())):
             _log.warning(
                 "The config's %s.settings has %s, which %s does not use. Keys of your own belong "
                 "under 'extras'.",
                 group.key,
                 unused,
-                class_name(optimizer),
+                class_name(core),
             )
 
 
@@ -161,3 +172,69 @@ def _regrouped(whole: Settings, saved: list[ConfigGroup]) -> list[Settings]:
         members = [by_name.get(name) or next(rest) for name in data.names or [None] * size]
         groups.append(shared | {"params": [p if n is None else (n, p) for n, p in members]})
     return groups
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[Settings, list[ConfigGroup]]:
+    """Its settings and its groups. A section that is left empty counts as absent."""
+    groups = _plain(config.get("groups")) or []
+    if not _is_list(groups):
+        raise TypeError(f"the config's groups must be a list, not {groups!r}")
+    settings = _settings(config.get("settings"), "settings")
+    return settings, [_group(group, f"groups[{i}]") for i, group in enumerate(groups)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _section(value: Any, key: str) -> Settings:
+    if _plain(value) in (None, "", []):
+        return {}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"the config's {key} must map names to values, and is {value!r}")
+    return dict(value)
+
+
+def _settings(value: Any, key: str) -> Settings:
+    # A device's name may be a number in a string.
+    return {k: v if k == "device" else _typed(v) for k, v in _section(value, key).items()}
+
+
+def _group(value: Any, key: str) -> ConfigGroup:
+    data = _section(value, key)
+    if unknown := sorted(map(str, data.keys() - _GROUP_KEYS)):
+        raise ValueError(
+            f"the config's {key} has {unknown}; put them under 'settings'. A group has only "
+            f"{list(_GROUP_KEYS)}"
+        )
+    size, given = _plain(data.get("size")), data.get("names")
+    names: Any = given if _is_list(given) else [] if given in (None, "") else [given]
+    if not all(isinstance(name, str | int | None) for name in names):
+        raise TypeError(f"the config's {key}.names must be a list of names, not {names!r}")
+    return ConfigGroup(
+        key,
+        None if size in (None, "") else count(f"the config's {key}.size", size),
+        [None if name is None else str(name) for name in names],
+        _settings(data.get("settings"), f"{key}.settings"),
+        _section(data.get("extras"), f"{key}.extras"),
+    )
+
+
+def _plain(value: Any) -> Any:
+    """The number or constant that a string spells. YAML 1.1 leaves 1e-3 and None as strings."""
+    if isinstance(value, str):
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(value)
+        return _WORDS.get(value.strip().lower(), value)
+    return value
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("()", "[]"):
+        return [_plain(item) for item in value.strip()[1:-1].split(",")]  # such as (0.9, 0.999)
+    if _is_list(value) and not isinstance(value, range):
+        return [_typed(item) for item in value]
+    return _plain(value)

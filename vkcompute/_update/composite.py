@@ -1,11 +1,11 @@
 """Rules whose step depends on whole tensors, and so takes several stages over all of them."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .._base.tensor import Shape, Tensor, empty
 from .._engine.backend import Backend
-from .._engine.cpu import CPU, host_array
 from .._kernels.update.ops import NORM_WIDTH, ApplyRule, MeasureRule
 from .._kernels.update.rule import (
     COMMON_SCALARS,
@@ -29,20 +29,17 @@ class Composite(NamedTuple):
     # For weights of a shape, that of each state, or None for one that they do not have.
     state_shapes: Callable[[Shape], tuple[Shape | None, ...]] | None = None
     only_matrices: bool = False
+    decouples_decay: bool = False
+    structure: tuple[str, ...] = ()  # the settings that decide its work, rather than its numbers
 
 
 def hyperparameter_table(backend: Backend, scalars: Any, row_count: int, rows_of: RowsOf) -> Tensor:
     def supply(argument: object) -> list[float]:
-        return [value for common, own in rows_of(argument) for value in common + own]
+        return [*chain.from_iterable(chain.from_iterable(rows_of(argument)))]
 
     return backend.fed(
         (row_count, COMMON_SCALARS + len(scalars._fields)), backend.scalar_type, supply
     )
-
-
-def as_operand(tensor: Tensor) -> Any:
-    """An update takes a tensor on the CPU as its NumPy array."""
-    return host_array(tensor) if tensor.storage.backend is CPU else tensor
 
 
 def picked(columns: Columns, tensors: Sequence[int]) -> list[list[Any]]:

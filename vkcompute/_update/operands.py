@@ -3,7 +3,9 @@
 A label says what a value is in an error, such as "parameter 3".
 """
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -12,22 +14,20 @@ import numpy as np
 
 from .._array.array import Array, backend_of, describe, tensor_of, whole_tensor
 from .._array.compute import Compute, backend_behind, compute_of, named_compute
-from .._base.dtypes import DType, HostArray, is_real, is_trainable
+from .._base.dtypes import HostArray, is_real, is_trainable
 from .._base.errors import Error, warn_once
-from .._base.tensor import Shape, Tensor
+from .._base.tensor import Tensor
 from .._engine.backend import Backend
-from .._engine.cpu import CPU
+from .._engine.cpu import CPU, host_array
 from .._engine.devices import device_name
-from ._composite import as_operand
 
 # How to see a framework's tensors as NumPy arrays. Its adapter says.
 VIEWERS: dict[type, Callable[[Any], HostArray]] = {}
 
-_ARRAY = attrgetter("array")
-
-
-def _address(array: HostArray) -> int:
-    return int(array.__array_interface__["data"][0])
+_ARRAY, _STORAGE, _BACKEND = attrgetter("array"), attrgetter("storage"), attrgetter("backend")
+_LAYOUT, _IS_WHOLE = attrgetter("layout"), attrgetter("whole")
+_ADDRESSES = attrgetter("memory.addresses")
+_FOREIGN = 0  # The owner of memory that NumPy did not allocate, which could be anyone's.
 
 
 def _view(value: Any) -> HostArray | None:
@@ -40,7 +40,7 @@ def _view(value: Any) -> HostArray | None:
     if isinstance(value, list | tuple | int | float | np.generic):
         return None
     first, second = np.asarray(value), np.asarray(value)
-    return first if _address(first) == _address(second) else None
+    return first if first.ctypes.data == second.ctypes.data else None
 
 
 def _as_weights(value: Any, label: str) -> HostArray:
@@ -67,9 +67,13 @@ def _as_gradient(value: Any, label: str) -> HostArray:
     return array
 
 
-def operand_of(array: Array) -> Any:
-    """An update takes a Vulkan array as its tensor, and one on the CPU as its NumPy array."""
-    return as_operand(whole_tensor(array))
+def as_operand(tensor: Tensor) -> Any:
+    """An update takes a tensor on Vulkan as it is, and one on the CPU as its NumPy array."""
+    return host_array(tensor) if tensor.storage.backend is CPU else tensor
+
+
+def operand_of(array: Array | None) -> Any:
+    return None if array is None else as_operand(whole_tensor(array))
 
 
 def _operands(
@@ -93,15 +97,23 @@ def gradient_operands(values: Sequence[Any], labels: Sequence[str]) -> list[Any]
     return _operands(values, labels, _as_gradient)
 
 
-def resident(values: Sequence[Any]) -> tuple[list[Tensor], list[object], list[bytes]] | None:
-    """Their tensors, layouts and addresses, if all are whole arrays on Vulkan. It is quick."""
+def resident(
+    backend: Backend, values: Sequence[Any]
+) -> tuple[list[Tensor], list[object], list[bytes]] | None:
+    """Their tensors, layouts and addresses, if all are whole, distinct arrays on a Vulkan device.
+
+    Its loops run in C, since a training loop asks at every step.
+    """
     try:
         tensors = [*map(tensor_of, values)]
-        addresses = [x.storage.memory.addresses for x in tensors]
+        storages = [*map(_STORAGE, tensors)]
+        addresses = [*map(_ADDRESSES, storages)]
     except (AttributeError, Error):
         return None
-    whole: list[object] = [x.layout for x in tensors if x.whole]
-    return (tensors, whole, addresses) if len(whole) == len(tensors) else None
+    are_apart = len({*storages}) == len(storages) and {*map(_BACKEND, storages)} == {backend}
+    if not (are_apart and all(map(_IS_WHOLE, tensors))):
+        return None
+    return tensors, [*map(_LAYOUT, tensors)], addresses
 
 
 def layouts(backend: Backend, operands: Sequence[Any]) -> list[object]:
@@ -115,7 +127,7 @@ def layouts(backend: Backend, operands: Sequence[Any]) -> list[object]:
     ]
 
 
-def _check_device(backend: Backend, operand: Any, label: str) -> None:
+def check_device(backend: Backend, operand: Any, label: str) -> None:
     if not (isinstance(operand, np.ndarray) or operand.storage.backend is backend):
         device = "the CPU" if backend.info is None else backend.info.name
         raise ValueError(f"{label} is on another device; this update runs on {device}")
@@ -144,7 +156,7 @@ def check_type(backend: Backend, weights: Any, label: str) -> None:
 
 def check_weights(backend: Backend, weights: Any, label: str) -> None:
     check_type(backend, weights, label)
-    _check_device(backend, weights, label)
+    check_device(backend, weights, label)
     check_writable(weights, label)
 
 
@@ -159,7 +171,7 @@ def check_gradient(
     label = f"the gradient of {label}"
     if not is_real(gradient.dtype):
         raise TypeError(f"{label} must be a dense array of real numbers, not of {gradient.dtype}")
-    _check_device(backend, gradient, label)
+    check_device(backend, gradient, label)
     check_shape(gradient, weights, label)
     if not isinstance(gradient, np.ndarray) and not gradient.layout.type.is_shader_float:
         raise TypeError(
@@ -167,15 +179,6 @@ def check_gradient(
         )
     if cleared:
         check_writable(gradient, f"clear_grad is on, but {label}")
-
-
-def check_state(backend: Backend, state: Any, shape: Shape, dtype: DType, label: str) -> None:
-    _check_device(backend, state, label)
-    if state.shape != shape:
-        raise ValueError(f"{label} has shape {state.shape}; for these weights it must be {shape}")
-    if state.dtype != dtype:
-        raise TypeError(f"{label} is {state.dtype}; for these weights it must be {dtype}")
-    check_writable(state, label)
 
 
 def check_capturable(operands: Sequence[Any]) -> None:
@@ -186,7 +189,7 @@ def check_capturable(operands: Sequence[Any]) -> None:
         )
 
 
-def note_changes(values: Sequence[Any]) -> None:
+def note_changes(values: Iterable[Any]) -> None:
     """Of arrays or tensors. Floats have no bounds to forget."""
     for value in values:
         if type(value) is Tensor:
@@ -233,3 +236,118 @@ def _unless_elsewhere(array: Array, device: Any) -> Compute:
             )
         return wanted
     return compute_of(array)
+
+
+def _owner(array: HostArray) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array) if array.base is None else _FOREIGN
+
+
+def plainly_apart(operands: Sequence[Any]) -> bool:
+    owners = {
+        id(x.storage) if type(x) is Tensor else id(x) if x.base is None else _owner(x)
+        for x in operands
+    }
+    return len(owners) == len(operands) and _FOREIGN not in owners
+
+
+def _place(memory: Any) -> tuple[Any, ...]:
+    """A device tensor is whole here, so it overlaps only another of the same storage."""
+    if not isinstance(memory, np.ndarray):
+        return (id(memory.storage),)
+    return memory.__array_interface__["data"][0], memory.shape, memory.strides, memory.itemsize
+
+
+def _bounds(place: tuple[Any, ...]) -> tuple[int, int]:
+    address, shape, strides, itemsize = place
+    extents = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low = address + sum(extent for extent in extents if extent < 0)
+    return low, low + sum(map(abs, extents)) + itemsize
+
+
+def _overlaps(memories: Sequence[Any], places: Sequence[tuple[Any, ...]]) -> Iterator[list[int]]:
+    """Sets of indices, in ascending order, whose memory overlaps."""
+    alike = defaultdict(list)
+    for index, place in enumerate(places):
+        if memories[index].size:
+            alike[place].append(index)
+    yield from (indices for indices in alike.values() if len(indices) > 1)
+    extents = sorted((*_bounds(place), alike[place]) for place in alike if len(place) > 1)
+    reaching: list[tuple[int, list[int]]] = []
+    for low, high, indices in extents:
+        reaching = [(end, others) for end, others in reaching if end > low]
+        for _, others in reaching:
+            if np.shares_memory(memories[indices[0]], memories[others[0]]):
+                yield sorted(indices + others)
+        reaching.append((high, indices))
+
+
+class Overlaps:
+    """Remembers its last answer, since a training loop asks the same thing at every step."""
+
+    def __init__(self) -> None:
+        self._question: object = None
+        self._answer: list[int] = []
+
+    def aliased_gradients(
+        self,
+        targets: Sequence[Any],
+        labels: Sequence[str],
+        gradients: Sequence[Any] = (),
+        cleared: Sequence[bool] = (),
+    ) -> list[int]:
+        """The gradients that the update would overwrite while it still needs them.
+
+        `targets` are the arrays that it updates; any overlap among them is an error.
+        """
+        memories = [*targets, *gradients]
+        if plainly_apart(memories):
+            return []
+        places = [_place(memory) for memory in memories]
+        if self._question != (places, cleared):
+            aliased: set[int] = set()
+            for indices in _overlaps(memories, places):
+                shared = [labels[i] for i in indices if i < len(targets)]
+                readers = [i - len(targets) for i in indices[len(shared) :]]
+                clearing = any(cleared[i] for i in readers)
+                if len(shared) > 1:
+                    raise ValueError(f"{shared[0]} and {shared[1]} share memory")
+                if shared and clearing:
+                    raise ValueError(f"clear_grad is on, but a gradient is part of {shared[0]}")
+                if shared or clearing:
+                    aliased.update(readers)
+            self._question, self._answer = (places, cleared), sorted(aliased)
+        return self._answer
+
+
+def _extent(memory: Any) -> tuple[int, int]:
+    place = _place(memory)
+    return _bounds(place) if len(place) > 1 else (place[0], place[0] + 1)
+
+
+class Extents:
+    """Where a growing list of tensors lies, to find the few that a new one may overlap."""
+
+    def __init__(self) -> None:
+        # Ranges that are apart and in order, each with the indices of the tensors in it.
+        self._lows: list[int] = []
+        self._highs: list[int] = []
+        self._members: list[list[int]] = []
+        self.count = 0
+
+    def _touched(self, low: int, high: int) -> slice:
+        return slice(bisect_right(self._highs, low), bisect_left(self._lows, high))
+
+    def near(self, memory: Any) -> list[int]:
+        touched = self._members[self._touched(*_extent(memory))] if memory.size else []
+        return [index for members in touched for index in members]
+
+    def append(self, memory: Any) -> None:
+        if memory.size:
+            low, high = _extent(memory)
+            touched = self._touched(low, high)
+            self._members[touched] = [[*self.near(memory), self.count]]
+            self._lows[touched] = [min([low, *self._lows[touched]])]
+            self._highs[touched] = [max([high, *self._highs[touched]])]
+        self.count += 1

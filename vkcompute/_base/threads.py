@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..._base.dtypes import HostArray
+from .dtypes import HostArray
 
 # A smaller share is done sooner than a thread wakes up.
 _SHARE_ELEMENTS = 2**17
@@ -21,6 +21,8 @@ _MOST_THREADS = 256
 _MOST_TO_LINGER_FOR = 2**21  # elements. Beside more, a thread's time to wake counts for little.
 TAKEN, DONE, GONE = range(3)  # a team's counts of chunks, and of helpers that have left
 _ALL_TAKEN = 2**62
+_COPY_SHARE_BYTES = 2**20
+_MOST_COPYING_THREADS = 8  # More than these gain nothing from the memory.
 STARTING, WAITING, HELPING, LINGERING = range(4)  # what a thread calls a team's loop for
 
 
@@ -120,3 +122,17 @@ def run_shares(work: Callable[[int, int], None], shares: list[tuple[int, int]]) 
         work(*share)
     for future in futures:
         future.result()
+
+
+def copy_into(target: HostArray, source: HostArray) -> None:
+    """`target[...] = source`, for one shape. One thread alone cannot keep up with a card's bus."""
+    if target.nbytes < 2 * _COPY_SHARE_BYTES:
+        target[...] = source
+        return
+    count = min(thread_count(), _MOST_COPYING_THREADS, target.nbytes // _COPY_SHARE_BYTES)
+
+    def copy(start: int, stop: int) -> None:
+        with np.errstate(all="ignore"):
+            target[start:stop] = source[start:stop]
+
+    run_shares(copy, [*pairwise(len(target) * i // count for i in range(count + 1))])

@@ -19,7 +19,7 @@ from .._engine.backend import Backend
 from .._engine.cpu import CPU
 from .._kernels.index import FirstEqual, Gather, Scatter
 from .._kernels.update.rule import GRADIENTS, STATES, WEIGHTS, Columns
-from ._operands import check_shape
+from .operands import check_shape
 
 _MARKS = STATES + 2  # the column in which SparseAdam's rule takes the touched rows
 # How to see a framework's sparse tensors. Each gives None for a dense one.
@@ -167,6 +167,8 @@ def on_touched_rows(
     sparse: dict[int, TouchedRows], columns: Columns, update: Callable[[Columns], None]
 ) -> None:
     """Calls `update` with columns in which these tensors have only their touched rows."""
+    if not sparse:
+        return update(columns)
     own = [*map(list, columns)]
     for i, rows in sparse.items():
         if rows.touched is not None:
