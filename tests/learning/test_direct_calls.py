@@ -52,6 +52,16 @@ CALLS = {
         lambda c, t, *a: c.lion_update(*a, learning_rate=0.01, beta1=0.8, weight_decay=0.1),
         *(1, "Lion", dict(lr=0.01, betas=(0.8, 0.99), weight_decay=0.1)),
     ),
+    "asgd": (
+        lambda c, t, *a: c.asgd_update(*a, lambd=0.1, t0=20, step=t, weight_decay=0.1),
+        *(1, "ASGD", dict(lambd=0.1, t0=20, weight_decay=0.1)),
+    ),
+    "rprop": (
+        lambda c, t, *a: c.rprop_update(*a, etas=(0.4, 1.1)),
+        2,
+        "Rprop",
+        dict(etas=(0.4, 1.1)),
+    ),
     "adadelta": (lambda c, t, *a: c.adadelta_update(*a), 2, "Adadelta", {}),
     "rmsprop": (lambda c, t, *a: c.rmsprop_update(*a), 1, "RMSprop", {}),
     "centered rmsprop": (

@@ -147,3 +147,10 @@ def test_a_released_distributed_checkpoint_resumes_as_the_manual_says(tmp_path):
     model.weight.grad = torch.tensor([[4.0, 0]])
     optimizer.step()
     assert model.weight.tolist() == [[-0.5 * (0.5 * 1 + 1), -0.5 * (0.5 * -0.5)]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("_sgd", "SGD"), ("_adam_variants", "NAdam"), ("_lion", "Lion")]
+)
+def test_a_pickled_class_opens_under_the_module_that_it_had(module, name):
+    assert pickle.loads(f"cvkcompute.optim.{module}\n{name}\n.".encode()) is getattr(optim, name)

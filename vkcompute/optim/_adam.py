@@ -25,7 +25,7 @@ from ..learning._sparse_adam import SPARSE_ADAM, sparse_adam_scalars
 from ._core import Now, State
 from ._optimizer import Optimizer
 from ._parameters import Params, weights_of
-from ._settings import FLAG, Betas, Options, Plain, Real, Settings
+from ._settings import FLAG, Betas, Options, Plain, Real, Settings, settings_in
 from ._state import codes_and_scales
 
 if TYPE_CHECKING:
@@ -59,16 +59,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -129,16 +120,7 @@ class NAdam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum_decay=momentum_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -169,15 +151,7 @@ class RAdam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -204,7 +178,7 @@ class Adamax(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -231,7 +205,8 @@ class SparseAdam(Optimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, dict(options, maximize=maximize), lr=lr, betas=betas, eps=eps)
+        settings = dict(lr=lr, betas=betas, eps=eps)
+        super().__init__(params, settings, dict(options, maximize=maximize))
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -274,18 +249,7 @@ class ScheduleFreeAdamW(Optimizer):
         train_mode: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            r=r,
-            weight_lr_power=weight_lr_power,
-            train_mode=train_mode,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     def train(self) -> Self:
         """Put the point at which gradients are taken back in the parameters."""

@@ -16,22 +16,11 @@ from .._engine.cache import Cache
 from .._kernels.update.rule import Clipping, Rule
 from .._update.operands import Overlaps, check_shape, check_type, check_weights
 from .._update.update import AnyRule, check_fit, state_layout
+from . import _state
 from ._parameters import Parameters, weights_of
 from ._schedule import LossScale
 from ._settings import CHECKS, Checks, GroupReader, Settings
-from ._state import (
-    AVERAGE,
-    Entry,
-    Form,
-    Progress,
-    StateArray,
-    codes_and_scales,
-    form_of,
-    state_parts,
-    storage_dtype,
-    write_state_parts,
-    zeroed_states,
-)
+from ._state import AVERAGE, Entry, Form, Progress, StateArray
 from ._timeline import Timeline
 
 _ALL = slice(None)
@@ -243,7 +232,7 @@ class Core:
         forms: dict[str, Form] = {AVERAGE: (weights.shape, maths_dtype(weights.dtype))}
         for state, kind, shape in zip(self.algorithm.states, rule.states, shapes, strict=False):
             if shape is not None:
-                forms[state.name] = shape, storage_dtype(kind, state_dtype, shape, full)
+                forms[state.name] = shape, _state.storage_dtype(kind, state_dtype, shape, full)
         return forms
 
     def new_states(
@@ -259,20 +248,24 @@ class Core:
                     raise ValueError(
                         f"{label} has shape {state.shape}, and the weights have {memory.shape}"
                     )
-                if backend_of(codes_and_scales(state)[0]) is not backend:
+                if backend_of(_state.codes_and_scales(state)[0]) is not backend:
                     raise ValueError(f"{label} is on another device")
             for name, form in forms.items():
                 old = entry.arrays.get(name)
-                if name in configs[entry.group].arrays and (old is None or form_of(old) != form):
+                if name in configs[entry.group].arrays and (
+                    old is None or _state.form_of(old) != form
+                ):
                     missing[index, name] = form
 
         created: list[dict[str, StateArray]] = [{} for _ in entries]
-        by_value, zeros = defaultdict(list), zeroed_states(backend, [*missing.values()])
+        by_value, zeros = defaultdict(list), _state.zeroed_states(backend, [*missing.values()])
         for (index, name), state in zip(missing, zeros, strict=True):
             created[index][name], entry = state, entries[index]
             value = configs[entry.group].initial_value
             if name in entry.arrays:
-                write_state_parts(state, (part for _, part in state_parts(entry.arrays[name])))
+                _state.write_state_parts(
+                    state, (part for _, part in _state.state_parts(entry.arrays[name]))
+                )
             elif value and isinstance(state, Array):
                 by_value[value].append(tensor_of(state))
             elif value:

@@ -20,7 +20,7 @@ from ..learning._sgd import check_nesterov, sgd_scalars
 from ._core import Now, State
 from ._optimizer import Optimizer
 from ._parameters import Params
-from ._settings import FLAG, Betas, Options, Real, Settings, constants
+from ._settings import FLAG, Betas, Options, Real, Settings, constants, settings_in
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,15 +50,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def check_together(group: Settings) -> None:
@@ -91,7 +83,7 @@ class Momentum(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, beta=beta, weight_decay=weight_decay)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -123,9 +115,7 @@ class ASGD(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params, options, lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -158,15 +148,7 @@ class Adagrad(Optimizer):
         eps: Real = 1e-10,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -195,7 +177,7 @@ class Adadelta(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -231,16 +213,7 @@ class RMSprop(Optimizer):
         centered: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -271,7 +244,7 @@ class Rprop(Optimizer):
         step_sizes: tuple[float, float] = (1e-6, 50),
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, etas=etas, step_sizes=step_sizes)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def check_together(group: Settings) -> None:
@@ -302,7 +275,7 @@ class Lion(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:

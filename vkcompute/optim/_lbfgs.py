@@ -35,7 +35,7 @@ from ._core import Core
 from ._line_search import Trial, strong_wolfe
 from ._optimizer import Optimizer
 from ._parameters import Gradients, Params, weights_of
-from ._settings import Options, Plain, Real, Settings
+from ._settings import Options, Plain, Real, Settings, settings_in
 from ._state import AVERAGE, Clock, Entry, Form, Progress
 from ._step import average_rate
 
@@ -83,17 +83,8 @@ class LBFGS(Optimizer):
         line_search_fn: str | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            max_iter=max_iter,
-            max_eval=count("max_iter", max_iter) * 5 // 4 if max_eval is None else max_eval,
-            tolerance_grad=tolerance_grad,
-            tolerance_change=tolerance_change,
-            history_size=history_size,
-            line_search_fn=line_search_fn,
-        )
+        max_eval = count("max_iter", max_iter) * 5 // 4 if max_eval is None else max_eval
+        super().__init__(params, settings_in(locals()), options)
         _refuse_groups(len(self.param_groups))
 
     @staticmethod

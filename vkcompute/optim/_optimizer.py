@@ -47,7 +47,7 @@ class Optimizer(Algorithm):
     Its array is updated in place, and the optimizer's state stays on the device.
     """
 
-    def __init__(self, params: Params, options: Mapping[str, Any], /, **settings: Any) -> None:
+    def __init__(self, params: Params, settings: Settings, options: Mapping[str, Any]) -> None:
         given: Settings = dict(options)
         refuse_unknown_options(type(self).__name__, given, (*settings, *Options.__annotations__))
         use_gpu = flag("use_gpu", given.pop("use_gpu", True))

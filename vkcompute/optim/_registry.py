@@ -177,7 +177,7 @@ def define(
         if len(args) > len(own) or given.keys() & options.keys():
             raise TypeError(f"{name} takes params and then {', '.join(own)}, each once")
         given |= {key: options.pop(key) for key in defaults if key in options}
-        Optimizer.__init__(self, params, options, **defaults | given)
+        Optimizer.__init__(self, params, defaults | given, options)
 
     if _plain(name) in map(_plain, classes()):
         raise ValueError(f"{name} is the name of a built-in optimizer")

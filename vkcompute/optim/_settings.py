@@ -64,6 +64,13 @@ class Constants(tuple[Any, ...]):
     """A setting's several numbers, as opposed to a list that is a schedule."""
 
 
+def settings_in(arguments: Settings) -> Settings:
+    """A constructor's own settings, from its `locals()`."""
+    return {
+        k: v for k, v in arguments.items() if k not in ("self", "params", "options", "__class__")
+    }
+
+
 def plain(settings: Settings) -> Settings:
     """For callers, who may pickle them: with ordinary tuples."""
     return {k: tuple(v) if isinstance(v, Constants) else v for k, v in settings.items()}

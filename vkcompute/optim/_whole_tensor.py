@@ -18,7 +18,7 @@ from ..learning._muon import MUON, iterations, muon_scalars, rate_adjustment
 from ._core import Now, State
 from ._optimizer import Optimizer
 from ._parameters import Params
-from ._settings import Betas, Options, Plain, Real, Settings, constants
+from ._settings import Betas, Options, Plain, Real, Settings, constants, settings_in
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,7 +43,7 @@ class LAMB(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -77,9 +77,7 @@ class Adafactor(Optimizer):
         weight_decay: Real = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params, options, lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, weight_decay=weight_decay
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
@@ -118,18 +116,7 @@ class Muon(Optimizer):
         adjust_lr_fn: str | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-        )
+        super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
     def scalars(group: Settings, now: Now) -> tuple[float, ...]:
