@@ -4,22 +4,22 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-# A pickle names the module that its class had then. Each of these now has it, or had it too.
+# Each current module, and the old names under which pickles refer to it.
 _OLD_MODULES = {
-    "_base.device_info": "_backend",
-    "_base.errors": "_errors",
-    "_array.array": "_parameter",
-    "learning": "learning._learning_namespace",
-    "optim._schedule": "optim._loss_scale optim._plateau",
-    "optim": """optim._adagrad optim._adam_variants optim._lion optim._rmsprop optim._rprop
-        optim._schedule_free optim._sgd""",
+    "_base.device_info": ["_backend"],
+    "_base.errors": ["_errors"],
+    "_array.array": ["_parameter"],
+    "learning": ["learning._learning_namespace"],
+    "optim._schedule": ["optim._loss_scale", "optim._plateau"],
+    "optim._adam": ["optim._adam_variants", "optim._schedule_free"],
+    "optim._elementwise": [f"optim._{x}" for x in ("adagrad", "lion", "rmsprop", "rprop", "sgd")],
 }
 
 
 def keep_old_modules() -> None:
     """Call once the package is imported."""
     for new, olds in _OLD_MODULES.items():
-        for old in olds.split():
+        for old in olds:
             sys.modules[f"{__package__}.{old}"] = sys.modules[f"{__package__}.{new}"]
 
 

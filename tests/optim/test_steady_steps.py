@@ -1,6 +1,7 @@
 """A step on the same device arrays as the last one skips its checks, and still sees every edit."""
 
 import copy
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,6 +109,39 @@ def test_backward_notices_a_repeated_step(gpu):
     optimizer.step(), optimizer.step()
     with pytest.raises(vkc.Error, match="changed in place"):
         loss.backward()
+
+
+def test_a_gradient_that_a_signals_handler_drops_during_a_step_stays_dropped(gpu, vk, monkeypatch):
+    p, submit = parameter(gpu.zeros(1), gpu.ones(1)), vk.vkQueueSubmit
+    optimizer = optim.SGD([p], lr=1)
+    before = signal.signal(signal.SIGTERM, lambda *_: optimizer.zero_grad())
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            vk, "vkQueueSubmit", lambda *x: signal.raise_signal(signal.SIGTERM) or submit(*x)
+        )
+        optimizer.step()
+    signal.signal(signal.SIGTERM, before)
+    optimizer.step()
+    assert (p.grad, p.item()) == (None, -1)
+
+
+def test_an_iterator_in_the_place_of_a_groups_list_is_refused(gpu):
+    p = parameter(gpu.zeros(1), gpu.ones(1))
+    optimizer = optim.SGD([p], lr=1)
+    optimizer.step()
+    optimizer.param_groups[0]["params"] = iter([p])
+    with pytest.raises(TypeError, match="must be a list"):
+        optimizer.step()
+
+
+def test_a_subclass_may_give_its_own_attributes_any_names(gpu):
+    class Mine(optim.AdamW):
+        rule, fixed, scalars = "cosine", ("embedding",), None
+
+    optimizer = Mine([p := parameter(gpu.zeros(1), gpu.ones(1))], lr=1)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_close(p.data, [-1])
 
 
 def test_a_copy_steps_its_own_parameters(gpu):

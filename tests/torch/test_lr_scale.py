@@ -39,6 +39,26 @@ def test_an_edited_one_is_refused_until_the_caller_says_who_scales_it():
         assert step_size(copy.deepcopy(optimizer), as_in_timm=True) == expected
 
 
+def test_every_way_to_an_unclear_rate_is_refused():
+    def with_a_tensor(optimizer, group):
+        optimizer.add_param_group(group | dict(lr=torch.tensor(1.0)))
+        optimizer.param_groups[-1]["lr"].fill_(0.1)
+        optimizer.step()
+
+    def appended(optimizer, group):
+        optimizer.param_groups.append(group | dict(lr=0.1))
+        optimizer.step()
+
+    def copied(optimizer, group):
+        optimizer.param_groups[0]["lr"] = 0.1
+        copy.deepcopy(optimizer)
+
+    for action in (with_a_tensor, appended, copied):
+        group = {"params": [torch.zeros(1, requires_grad=True)], "lr_scale": 0.1}
+        with pytest.raises(ValueError, match="apply_lr_scale"):
+            action(optimizer_of(ours.AdamW, device="cpu"), group)
+
+
 @pytest.mark.parametrize("loader_applies", [None, True, False])
 @pytest.mark.parametrize("saver", ["torch", "scaling", "not scaling"])
 def test_saved_state_goes_on_with_the_same_step(saver, loader_applies):

@@ -21,7 +21,7 @@ from vkcompute._vulkan.shaders.spirv_codes import Op
 SHADERS = sorted(path.stem for path in SHIPPED_DIRECTORY.glob("*.spv"))
 SHADERS = [name for name in SHADERS if not re.search("cooperative|addresses", name)]  # not Apple's
 ARGUMENT_BUFFERS = ["--msl-argument-buffers", "--msl-decoration-binding"]
-PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)|optnone")
+PRECISE_CALL = re.compile(r"spvF(Add|Sub|Mul)")
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def test_out_may_have_any_strides_and_so_may_the_array(compute):
     x.numpy(out=wide[:, ::2])
     assert (wide[:, ::2] == values).all() and not wide[:, 1::2].any()
     assert (x.T[1:].numpy(out=np.empty((5, 4), np.float32)) == values.T[1:]).all()
+    assert (x.numpy(out=np.ma.zeros((4, 6), np.float32)) == values).all()
     for data in (x, values):
         assert (vkc.Parameter(data).numpy(out=np.empty_like(values)) == values).all()
 

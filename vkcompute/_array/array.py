@@ -126,9 +126,11 @@ class Array(Operators):
         With `out`, the copy goes into that NumPy array, which is quicker than into a new one.
         """
         refuse_reading("an array")
-        if out is not None:
-            _check_out(out, self)
-        return backend_of(self).download(self._tensor, out)
+        if out is None:
+            return backend_of(self).download(self._tensor)
+        _check_out(out, self)
+        backend_of(self).download(self._tensor, np.asarray(out))  # It may be a subclass.
+        return out
 
     def item(self) -> int | float:
         """The one number in the array."""

@@ -28,7 +28,7 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, storage = tensor, tensor.storage
         self.version, others = storage.version, storage.saved or []
-        versions.operands += 1
+        versions.operands += 1  # The next step must raise the version that is noted here.
         if len(others) % 16 == 15:
             others = [reference for reference in others if reference() is not None]
         others.append(weakref.ref(self))

@@ -79,8 +79,8 @@ class _Versions:
 
     assignments = 0  # to any module or parameter
     gradients = 0  # Each use of any `grad` counts, since whoever reads one may hold on to it.
-    # It rises when a parameter gets other weights or another gradient, and when a storage's version
-    # is noted. Until that happens, a repeated step need not raise those versions again.
+    # Raise this when a grad or data is replaced, or a storage's version is remembered. An optimizer
+    # repeats its step, and leaves those versions alone, only while this stays the same.
     operands = 0
     unseen: ClassVar[set[int]] = set()  # the ids of modules made since the last static trace
 

@@ -129,6 +129,8 @@ def copy_into(target: HostArray, source: HostArray) -> None:
     if target.nbytes < 2 * _COPY_SHARE_BYTES:
         target[...] = source
         return
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        target, source = target.reshape(-1), source.reshape(-1)
     count = min(thread_count(), _MOST_COPYING_THREADS, target.nbytes // _COPY_SHARE_BYTES)
 
     def copy(start: int, stop: int) -> None:

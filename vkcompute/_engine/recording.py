@@ -233,7 +233,10 @@ class Recording:
         results: Sequence[Storage],
         hold: object,
     ) -> bool:
-        """Replays over what the last replay kept, or declines if that had other addresses."""
+        """Submits the latest binding again if its addresses are these. Otherwise it declines.
+
+        It overwrites whatever that binding has kept, so nothing may refer to that any more.
+        """
         recent = self._bindings.recent
         if not recent or recent[0].placement.is_released():
             return False

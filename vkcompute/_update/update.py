@@ -64,7 +64,7 @@ def _read_norm(backend: Backend, norm: Tensor) -> float:
 
 
 class Update:
-    """It serves any operands with the layouts of those that it first runs on, under one autocast.
+    """A rule, prepared for the layouts of the operands that it first runs on, under one autocast.
 
     `structures` has each tensor's settings of a composite rule. An update keeps no operand alive
     or, with `keeps_state`, all but the gradients and weights.
@@ -153,7 +153,7 @@ class Update:
     def _finish_norms(
         self, counts: Sequence[int], partials: Tensor, norms: Tensor | None = None
     ) -> Tensor:
-        """It leaves a copy of the first where `read_norm` needs no further submit."""
+        """A copy of the total norm goes where `read_norm` needs no further submit."""
         backend, finish = self._backend, FinishNorms(counts, self.clipping)
         norms = norms or empty(backend, finish.shape, backend.scalar_type)
         backend.launch(finish, [norms], [partials])

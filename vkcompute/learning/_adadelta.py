@@ -6,12 +6,7 @@ import numpy as np
 
 from .._base.checks import non_negative, up_to_one
 from .._kernels.update.rule import Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    checked_rate,
-    with_decay,
-)
+from .._update.direct import AnyArray, DirectCalls, checked_rate, with_decay
 
 
 class AdadeltaScalars(NamedTuple):

@@ -7,12 +7,7 @@ import numpy as np
 
 from .._base.checks import count, up_to_one
 from .._kernels.update.rule import Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    adam_settings,
-    with_decay,
-)
+from .._update.direct import AnyArray, DirectCalls, adam_settings, with_decay
 
 
 class AdamScalars(NamedTuple):

@@ -4,12 +4,7 @@ from typing import Any, NamedTuple
 
 from .._base.checks import count, non_negative
 from .._kernels.update.rule import Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    checked_rate,
-    with_decay,
-)
+from .._update.direct import AnyArray, DirectCalls, checked_rate, with_decay
 
 
 class AsgdScalars(NamedTuple):

@@ -7,11 +7,7 @@ import numpy as np
 from .._base.checks import count, non_negative
 from .._kernels.update.rule import CommonScalars, Results, Rule, Values
 from .._update.composite import Composite
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    adam_settings,
-)
+from .._update.direct import AnyArray, DirectCalls, adam_settings
 from ._adam import adam_scalars
 
 

@@ -5,12 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels.update.rule import Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    adam_settings,
-    with_decay,
-)
+from .._update.direct import AnyArray, DirectCalls, adam_settings, with_decay
 
 
 class LionScalars(NamedTuple):

@@ -7,11 +7,7 @@ import numpy as np
 from .._base.checks import non_negative, positive, several
 from .._kernels.update.formats import select
 from .._kernels.update.rule import CommonScalars, Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    checked_rate,
-)
+from .._update.direct import AnyArray, DirectCalls, checked_rate
 
 
 class RpropScalars(NamedTuple):

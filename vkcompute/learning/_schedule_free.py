@@ -7,11 +7,7 @@ import numpy as np
 
 from .._base.checks import count, non_negative, positive, up_to_one
 from .._kernels.update.rule import CommonScalars, Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    adam_settings,
-)
+from .._update.direct import AnyArray, DirectCalls, adam_settings
 
 
 class ScheduleFreeScalars(NamedTuple):

@@ -4,13 +4,7 @@ from typing import Any, NamedTuple
 
 from .._base.checks import count, flag, up_to_one
 from .._kernels.update.rule import CommonScalars, Hyperparameters, Results, Rule, Values
-from .._update.direct import (
-    AnyArray,
-    DirectCalls,
-    checked_momentum,
-    checked_rate,
-    with_decay,
-)
+from .._update.direct import AnyArray, DirectCalls, checked_momentum, checked_rate, with_decay
 
 
 class SgdScalars(NamedTuple):

@@ -6,13 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array.arithmetic import (
-    ADD,
-    DIFFERENCE_TIMES,
-    MULTIPLY,
-    MULTIPLY_ADD,
-    SQUARED_DIFFERENCE,
-)
+from .._array.arithmetic import ADD, DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARED_DIFFERENCE
 from .._array.array import Array, Parameter, backend_of, tensor_of, wrap
 from .._array.autograd import record, record_jointly, unchanged
 from .._array.in_place import assign

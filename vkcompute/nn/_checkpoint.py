@@ -86,7 +86,7 @@ class _FirstRun:
     def note_read(self, storage: Storage) -> None:
         if self._is_from_elsewhere(storage):
             self.read.setdefault(storage.serial_number, (weakref.ref(storage), storage.version))
-            versions.operands += 1
+            versions.operands += 1  # The next step must raise the version that is noted here.
         if self._outer is not None:
             self._outer.note_read(storage)
 

@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._array.modes import refuse_reading
-from .._base.checks import (
-    count,
-    finite,
-    non_negative,
-)
+from .._base.checks import count, finite, non_negative
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._kernels.update.rule import TensorFlags
@@ -22,7 +18,7 @@ from ..learning._radam import RADAM, radam_scalars
 from ..learning._schedule_free import SCHEDULE_FREE, schedule_free_scalars
 from ..learning._sgd import SGD, toward_gradient
 from ..learning._sparse_adam import SPARSE_ADAM, sparse_adam_scalars
-from ._core import Now, State
+from ._core import State, StepState
 from ._optimizer import Optimizer
 from ._parameters import Params, weights_of
 from ._settings import FLAG, Betas, Options, Plain, Real, Settings, settings_in
@@ -62,7 +58,7 @@ class Adam(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         (beta1, beta2), t = group["betas"], now.step
         return adam_scalars(group["lr"], beta1, beta2, group["eps"], beta1**t, beta2**t)
 
@@ -123,7 +119,7 @@ class NAdam(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         (beta1, beta2), decay, t = group["betas"], group["momentum_decay"], now.step
         product = now.numbers.get("mu_product", 1.0) * nadam_momentum(beta1, decay, t)
         now.numbers["mu_product"] = product
@@ -154,7 +150,7 @@ class RAdam(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
         return radam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
 
@@ -181,7 +177,7 @@ class Adamax(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
         return adamax_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
 
@@ -209,7 +205,7 @@ class SparseAdam(Optimizer):
         super().__init__(params, settings, dict(options, maximize=maximize))
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
         return sparse_adam_scalars(group["lr"], beta1, beta2, group["eps"], now.step)
 
@@ -262,7 +258,7 @@ class ScheduleFreeAdamW(Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         for part in (config, *config["groups"]):
-            part["settings"].popState("train_mode")  # It is state, which a config does not hold.
+            part["settings"].pop("train_mode", None)  # It is state, which a config does not hold.
         return config
 
     @staticmethod
@@ -271,7 +267,7 @@ class ScheduleFreeAdamW(Optimizer):
             raise ValueError("betas[0] must be above 0, or the weights hold nothing of x")
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         if not group["train_mode"]:
             raise Error("the optimizer is in eval mode; call its train() before a step")
         (beta1, beta2), t = group["betas"], now.step

@@ -31,10 +31,10 @@ class State(NamedTuple):
 
     name: str
     if_set: str | None = None  # the setting that switches it on
-    starts_as_weights: bool = False  # The rule sees to that.
+    starts_as_weights: bool = False  # The rule copies them into it in the first step.
 
 
-class Now(Protocol):
+class StepState(Protocol):
     """Where some parameters stand, in the step that is being taken."""
 
     step: int  # counted from 1
@@ -53,7 +53,7 @@ class Algorithm:
     sparse_gradients: ClassVar[Literal["refused", "taken", "needed"]] = "refused"
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         """The numbers that the rule gets in this step."""
         raise NotImplementedError
 
@@ -64,11 +64,11 @@ class Algorithm:
     # The rest is for LBFGS, whose state has lists.
 
     @staticmethod
-    def shown(state: dict[str, Any]) -> dict[str, Any]:
+    def to_torch_state(state: dict[str, Any]) -> dict[str, Any]:
         """A parameter's state as torch has it, from its numbers and arrays by name."""
         return state
 
-    stored = shown  # the reverse
+    from_torch_state = to_torch_state  # the reverse
 
     @staticmethod
     def further_forms(
@@ -76,6 +76,11 @@ class Algorithm:
     ) -> dict[str, Form]:
         """The shape and type of each further state that a saved one with these names must have."""
         return {}
+
+
+def algorithm_of(cls: type) -> type[Algorithm]:
+    """The class of ours that a user's subclass extends, whose own attributes may have any names."""
+    return next(base for base in cls.__mro__ if base.__module__.startswith("vkcompute."))
 
 
 class GroupConfig(NamedTuple):
@@ -101,6 +106,8 @@ def clipping_of(group: Settings) -> Clipping:
 
 
 class Core:
+    """The state of one optimizer, which its public methods, its steps and its checkpoints share."""
+
     compute: Compute
 
     def __init__(self, algorithm: type[Algorithm], defaults: Settings) -> None:

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .._base.checks import (
-    below_one,
-    non_negative,
-    positive,
-    up_to_one,
-)
+from .._base.checks import below_one, non_negative, positive, up_to_one
 from ..learning import _asgd, _sgd
 from ..learning._adadelta import ADADELTA, adadelta_scalars
 from ..learning._adagrad import ADAGRAD, adagrad_scalars
@@ -17,7 +12,7 @@ from ..learning._lion import LION, lion_scalars
 from ..learning._rmsprop import RMSPROP, rmsprop_scalars
 from ..learning._rprop import RPROP, RpropScalars, check_etas_and_sizes
 from ..learning._sgd import check_nesterov, sgd_scalars
-from ._core import Now, State
+from ._core import State, StepState
 from ._optimizer import Optimizer
 from ._parameters import Params
 from ._settings import FLAG, Betas, Options, Real, Settings, constants, settings_in
@@ -57,7 +52,7 @@ class SGD(Optimizer):
         check_nesterov(group["nesterov"], group["momentum"], group["dampening"])
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         first_step = "momentum_buffer" in now.untouched
         return sgd_scalars(
             group["lr"], group["momentum"], group["dampening"], group["nesterov"], first_step
@@ -86,7 +81,7 @@ class Momentum(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         beta = group["beta"]
         return sgd_scalars(group["lr"], beta, beta, nesterov=False, first_step=False)
 
@@ -118,7 +113,7 @@ class ASGD(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         lr, lambd, numbers = group["lr"], group["lambd"], now.numbers
         eta, mu = numbers.get("eta", float(lr)), numbers.get("mu", 1.0)
         rates = _asgd.asgd_rates(lr, lambd, group["alpha"], group["t0"], now.step)
@@ -151,7 +146,7 @@ class Adagrad(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         return adagrad_scalars(group["lr"], group["lr_decay"], group["eps"], now.step)
 
 
@@ -180,7 +175,7 @@ class Adadelta(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         return adadelta_scalars(group["lr"], group["rho"], group["eps"])
 
 
@@ -216,7 +211,7 @@ class RMSprop(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         names = "lr", "alpha", "eps", "momentum", "state_dtype"
         return rmsprop_scalars(*(group[name] for name in names))
 
@@ -251,7 +246,7 @@ class Rprop(Optimizer):
         check_etas_and_sizes(group["etas"], group["step_sizes"])
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         # A size is 0 before its first step, which a mask may put off, or if it may shrink to 0.
         starts = "step_size" in now.untouched or group["step_sizes"][0] > 0
         return RpropScalars(group["lr"] * starts, *group["etas"], *group["step_sizes"])
@@ -278,5 +273,5 @@ class Lion(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         return lion_scalars(group["lr"], *group["betas"])

@@ -116,7 +116,7 @@ class LBFGS(Optimizer):
         return _Step(self._core, closure, gradients).run()
 
     @staticmethod
-    def shown(state: dict[str, Any]) -> dict[str, Any]:
+    def to_torch_state(state: dict[str, Any]) -> dict[str, Any]:
         if "n_iter" not in state:
             return state
         shown = {name: value for name, value in state.items() if "." not in name}
@@ -127,7 +127,7 @@ class LBFGS(Optimizer):
         return shown
 
     @staticmethod
-    def stored(state: dict[str, Any]) -> dict[str, Any]:
+    def from_torch_state(state: dict[str, Any]) -> dict[str, Any]:
         if "n_iter" not in state:
             return state
         stored: dict[str, Any] = _START | {

@@ -20,7 +20,7 @@ from .._base.interrupts import held, held_firmly
 from .._engine.devices import device_name
 from .._update import operands
 from .._update.sparse import drop_sparse, sparse_among
-from ._core import Algorithm, Core
+from ._core import Algorithm, Core, algorithm_of
 from ._parameters import Gradients, Params, as_groups, normalized, weights_of
 from ._saving import config, state_dict
 from ._settings import (
@@ -52,7 +52,7 @@ class Optimizer(Algorithm):
         refuse_unknown_options(type(self).__name__, given, (*settings, *Options.__annotations__))
         use_gpu = flag("use_gpu", given.pop("use_gpu", True))
         device = _requested_device(given.pop("device", None), use_gpu)
-        core = self._core = Core(type(self), settings | COMMON | given)
+        core = self._core = Core(algorithm_of(type(self)), settings | COMMON | given)
         self.defaults = core.defaults = plain(core.new_reader().checked(core.defaults))
 
         def choose_device_and_accept(entries: Sequence[Entry]) -> None:
@@ -323,7 +323,7 @@ class ParameterState(Mapping[str, Any]):
 
     def _items(self) -> dict[str, Any]:
         self._core.timeline.settle()
-        return self._core.algorithm.shown(self._entry.visible_state())
+        return self._core.algorithm.to_torch_state(self._entry.visible_state())
 
     def __getitem__(self, key: str) -> Any:
         items = self._items()

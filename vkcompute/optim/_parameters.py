@@ -1,6 +1,6 @@
 """The parameters of an optimizer, in every form that they and their gradients may be given."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -79,7 +79,7 @@ class Parameters:
         self._extents = Extents()  # of the first entries; it catches up when it is needed
         self.version = 0  # Changes whenever a prepared step would be out of date.
         self._lists: list[bytes] = []  # the identities of each group's parameters
-        self.are_all_ours = True  # Their weights and gradients then cannot be replaced unseen.
+        self.assignments_are_counted = True  # as for Array and Parameter, in versions.operands
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy's parameters have other ids."""
@@ -95,7 +95,9 @@ class Parameters:
     def were_edited(self) -> bool:
         lists = []
         for group in self.groups:
-            lists.append(identities(group["params"]))
+            if type(params := group["params"]) is not list and isinstance(params, Iterator):
+                raise TypeError("a group's params must be a list, since an iterator gets used up")
+            lists.append(identities(params))
         return lists != self._lists
 
     def adopt(self, groups: Sequence[Settings], check: Callable[[list[Entry]], None]) -> None:
@@ -145,7 +147,7 @@ class Parameters:
             group["param_names"] = [self.by_id[id(p)].name for p in group["params"]]
 
     def _index(self, entries: list[Entry]) -> None:
-        self.entries, self.by_id, self._by_name, self.are_all_ours = [], {}, {}, True
+        self.entries, self.by_id, self._by_name, self.assignments_are_counted = [], {}, {}, True
         self._extents = Extents()
         self._extend(entries)
 
@@ -153,7 +155,10 @@ class Parameters:
         self.entries += entries
         self.by_id |= {id(entry.parameter): entry for entry in entries}
         self._by_name |= {entry.name: entry for entry in entries if entry.name is not None}
-        self.are_all_ours &= {type(entry.parameter) for entry in entries} <= {Array, Parameter}
+        self.assignments_are_counted &= {type(entry.parameter) for entry in entries} <= {
+            Array,
+            Parameter,
+        }
 
     def _describe(
         self, groups: Sequence[Settings], first_group: int = 0, first_entry: int = 0
@@ -197,7 +202,7 @@ class Parameters:
         return list(compress(self.entries, present)), list(compress(gradients, present))
 
     def _gradients(self, given: Gradients | None) -> list[Any]:
-        if given is None and self.are_all_ours and mode.capture is None:
+        if given is None and self.assignments_are_counted and mode.capture is None:
             return [*map(gradient_of, map(attrgetter("parameter"), self.entries))]
         if given is None:
             return [getattr(entry.parameter, "grad", None) for entry in self.entries]

@@ -186,14 +186,14 @@ def _clock_for(cohort: Sequence[Entry], progress: Progress, is_new: bool) -> Clo
 
 
 class _LastStep(NamedTuple):
-    """A step on device arrays, with what tells that the next has the same ones."""
+    """What is needed to repeat a step on device arrays without looking at its tensors."""
 
     prepared: Callable[[], PreparedStep | None]
     addresses: list[bytes]
     versions: tuple[object, ...]
     gradient_ids: bytes | None  # of those that were passed to `step`
     freed: list[object]  # It gets an item when one of those goes, and its id means nothing.
-    watchers: list[object]
+    watchers: list[object]  # the weak references that see to that
 
 
 class Step:
@@ -211,6 +211,8 @@ class Step:
         self._core, self._may_clear = core, may_clear
         self._capture = capture if capture is not None and capture.trace is not None else None
         self.groups = core.current_settings(may_clear)
+        # Read before the gradients are, since a signal's handler or a thread may replace those.
+        self._versions = versions.operands, core.parameters.version, mode.autocast, capture
         self._parts: list[PreparedStep] = []
         self._rows: list[list[Hyperparameters]] = []  # of each part
         self._advances: list[tuple[Clock, Progress]] = []
@@ -218,8 +220,7 @@ class Step:
     def repeat_last(self, gradients: Any) -> bool:
         """Takes the whole step if counters show that it has the last one's arrays. Else False."""
         core, last = self._core, self._core.last_step
-        now = versions.operands, core.parameters.version, mode.autocast, mode.capture
-        if last is None or last.versions != now or (prepared := last.prepared()) is None:
+        if last is None or last.versions != self._versions or (prepared := last.prepared()) is None:
             return False
         if gradients is not None and type(gradients) not in (list, tuple):
             return False
@@ -240,22 +241,21 @@ class Step:
     def take(self, entries: list[Entry], given: list[Any], passed: Any) -> None:
         """The whole step. `passed` is what the caller gave as `gradients`."""
         core = self._core
-        run, addresses = self._prepare_part(0, entries, given)
-        with held:
-            run()
-            self.finish()
-        is_watched = type(passed) in (list, tuple) or passed is None
-        if addresses and is_watched and core.parameters.are_all_ours:
-            now = versions.operands, core.parameters.version, mode.autocast, None
-            ids, freed = None if passed is None else identities(passed), list[object]()
+        # A list's own items are compared next time, and they are these only if none was None.
+        ids = None if passed is None else identities(given)
+        addresses = self._take_part(0, entries, given)
+        if (
+            addresses
+            and (ids is None or len(given) == len(core.parameters.entries))
+            and core.parameters.assignments_are_counted
+        ):
+            freed: list[object] = []
             watchers: Any = ids and [*map(weakref.ref, given, repeat(freed.append))]
             prepared = weakref.ref(self._parts[0])
-            core.last_step = _LastStep(prepared, addresses, now, ids, freed, watchers)
+            core.last_step = _LastStep(prepared, addresses, self._versions, ids, freed, watchers)
 
-    def _prepare_part(
-        self, number: int, entries: list[Entry], given: list[Any]
-    ) -> tuple[Callable[[], None], list[bytes] | None]:
-        """Returns what runs it, and its addresses if all its operands are on the device."""
+    def _take_part(self, number: int, entries: list[Entry], given: list[Any]) -> list[bytes] | None:
+        """Part 0 is a whole step. Returns the operands' addresses, if all are on the device."""
         core, backend, cache = self._core, self._core.backend, self._cache(number)
         configs, core.last_step = core.configs_of(self.groups), None
         values = [e.parameter if e.is_array else e.parameter.data for e in entries]
@@ -277,19 +277,18 @@ class Step:
             # New state is zeroed once, not by every replay.
             prepared = cache.add(key, partial(outside_capture, make))
             cache.discard(lambda other: not other.is_current())
-
-        def run() -> None:
-            columns = prepared.columns(weights, gradients)
-            with held_firmly if sparse else held:
-                on_touched_rows(sparse, columns, partial(self._add, prepared, addresses))
+        columns = prepared.columns(weights, gradients)
+        with held_firmly if sparse else held:
+            on_touched_rows(sparse, columns, partial(self._add, prepared, addresses))
+            if number == 0:
+                self.finish()
             operands.note_changes(values + given if prepared.clears_gradients else values)
             with held_firmly:
                 for gradient in to_clear:
                     operands.clear(gradient)
-                for entry in [entries[i] for i in sparse if configs[entries[i].group].clear_grad]:
-                    drop_sparse(entry.parameter)
-
-        return run, addresses
+            for entry in [entries[i] for i in sparse if configs[entries[i].group].clear_grad]:
+                drop_sparse(entry.parameter)
+        return addresses
 
     def _cache(self, number: int) -> Cache[PreparedStep]:
         """All the caches of an optimizer share one workspace."""
@@ -379,8 +378,7 @@ class Step:
         entries, waiting = self._checked_entries(backward), dict[Entry, Any]()
 
         def apply_waiting() -> None:
-            run, _ = self._prepare_part(1 + len(self._parts), [*waiting], [*waiting.values()])
-            run()
+            self._take_part(1 + len(self._parts), [*waiting], [*waiting.values()])
             for entry in waiting:
                 entry.parameter.grad = None
             waiting.clear()

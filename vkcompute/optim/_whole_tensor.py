@@ -15,7 +15,7 @@ from .._base.checks import (
 from ..learning import _lamb
 from ..learning._adafactor import ADAFACTOR, adafactor_scalars
 from ..learning._muon import MUON, iterations, muon_scalars, rate_adjustment
-from ._core import Now, State
+from ._core import State, StepState
 from ._optimizer import Optimizer
 from ._parameters import Params
 from ._settings import Betas, Options, Plain, Real, Settings, constants, settings_in
@@ -46,7 +46,7 @@ class LAMB(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         return _lamb.lamb_scalars(group["lr"], beta1, beta2, group["eps"], decay, now.step)
 
@@ -80,7 +80,7 @@ class Adafactor(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         return adafactor_scalars(
             group["lr"], group["beta2_decay"], group["eps"], group["d"], now.step
         )
@@ -119,6 +119,6 @@ class Muon(Optimizer):
         super().__init__(params, settings_in(locals()), options)
 
     @staticmethod
-    def scalars(group: Settings, now: Now) -> tuple[float, ...]:
+    def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         names = "lr", "momentum", "nesterov", "ns_coefficients", "eps"
         return muon_scalars(*(group[name] for name in names))

@@ -17,7 +17,7 @@ import torch
 from .. import optim
 from .._base.errors import CheckpointError
 from ..optim._optimizer import core_of
-from ..optim._saving.snapshot import MASK, class_name
+from ..optim._saving.snapshot import MASK
 from ..optim._saving.state_dict import OURS, TORCH_SWITCHES
 from ..optim._settings import COMMON, Settings
 
@@ -37,7 +37,13 @@ def for_the_caller(snapshot: Settings, inner: optim.Optimizer) -> Settings:
         frame = frame.f_back
     if asking:
         for group, live in zip(snapshot["param_groups"], inner.param_groups, strict=True):
-            _pack(group, live["params"], snapshot["state"], class_name(core_of(inner)), flattening)
+            _pack(
+                group,
+                live["params"],
+                snapshot["state"],
+                core_of(inner).algorithm.__name__,
+                flattening,
+            )
     return snapshot
 
 

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import torch
 
 from .. import optim
-from .._base.checks import flag
+from .._base.checks import flag, number
 from .._base.errors import Error
 from .._stored import iterators_of_0_1_0
+from ..optim._core import algorithm_of
 from ..optim._optimizer import core_of
 from ..optim._settings import NOT_FOR_GROUPS, is_schedule
 from ..optim._timeline import Drawn
@@ -34,6 +35,12 @@ _FORWARDED = {
 }
 
 
+def _rate_of(group: dict[str, Any]) -> float | None:
+    """None for a schedule, or if the group has the default."""
+    lr = group.get("lr")
+    return None if lr is None or is_schedule(lr) else number("lr", lr)
+
+
 class Optimizer(torch.optim.Optimizer):
     """The base of the classes in `vkcompute.torch`."""
 
@@ -53,7 +60,7 @@ class Optimizer(torch.optim.Optimizer):
         self._inner: optim.Optimizer = self._inner_class(self.param_groups, *args, **options)
         self._shards = core_of(self._inner).other_shards = enclosing_shards()
         core_of(self._inner).applies_lr_scale = self._apply_lr_scale is not False
-        self._given_rates: dict[int, Any] = {}  # by the group's position
+        self._given_rates: dict[int, object] = {}  # by the group's id
         if isinstance(lr := args[0] if args else options.get("lr"), torch.Tensor):
             self._inner.defaults["lr"] = lr
         for index, group in enumerate(self.param_groups):
@@ -94,14 +101,15 @@ class Optimizer(torch.optim.Optimizer):
         group |= checked
         group["lr"] = lr if isinstance(lr, torch.Tensor) else group["lr"]
         self._inner.param_groups[index] = group
-        self._given_rates[index % len(self._inner.param_groups)] = group["lr"]
+        self._given_rates[id(group)] = _rate_of(group)
 
     def _refuse_unclear_rates(self) -> None:
         """timm's loops multiply `lr` by a group's `lr_scale`, which we would do again."""
         for index, group in enumerate(self.param_groups if self._apply_lr_scale is None else ()):
-            lr, scale = group.get("lr"), group.get("lr_scale", 1)
-            is_edited = lr is not self._given_rates.get(index, lr) and not is_schedule(lr)
-            if is_edited and not is_schedule(scale) and scale != 1:
+            scale = group.get("lr_scale", 1)
+            if is_schedule(scale) or scale == 1:
+                continue
+            if (lr := _rate_of(group)) not in (None, self._given_rates.get(id(group))):
                 raise ValueError(
                     f"group {index} has lr_scale={scale}, and its lr has been set to {lr}. Make "
                     "the optimizer with apply_lr_scale=False if that rate is scaled already, as in "
@@ -149,6 +157,7 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         self._catch_up()
+        self._refuse_unclear_rates()
         snapshot = self._inner.state_dict()
         plain = plain_numbers(self._inner)
         snapshot["state"] = {key: as_tensors(x, plain) for key, x in snapshot["state"].items()}
@@ -167,13 +176,14 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         self._catch_up()
         self._inner.load_state_dict(_distributed_checkpoint.unpacked(state_dict, self._inner))
-        self._given_rates = {index: group["lr"] for index, group in enumerate(self.param_groups)}
+        self._given_rates = {id(group): _rate_of(group) for group in self.param_groups}
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Device memory cannot be pickled, so the state goes as a state dict."""
         self._catch_up()
+        self._refuse_unclear_rates()
         own: dict[str, Any] = {"groups": self.param_groups, "defaults": self.defaults}
         own |= {"saved": self._inner.state_dict(), "device": self._inner.compute.device}
         own["apply_lr_scale"] = self._apply_lr_scale
@@ -182,9 +192,9 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" not in state:  # The idiom for replacing the state or the groups.
             return vars(self).update(state)
-        fixed = self._inner_class.fixed
+        fixed = algorithm_of(self._inner_class).fixed
         defaults = {name: value for name, value in state["defaults"].items() if name not in fixed}
-        defaults |= {"device": state["device"], "apply_lr_scale": state.get("apply_lr_scale")}
+        defaults |= {"device": state["device"], "apply_lr_scale": state.get("apply_lr_scale", True)}
         Optimizer.__init__(self, state["groups"], **defaults)
         self.load_state_dict(state["saved"])
         core_of(self._inner).timeline.continue_from(
@@ -193,8 +203,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _drawn_in_0_1_0(self, saved: dict[str, Any]) -> Iterator[Drawn]:
         groups = self.param_groups, saved["param_groups"]
-        for iterator, number in iterators_of_0_1_0(*groups, self.defaults):
-            drawn = Drawn(iterator, [number])
+        for iterator, value in iterators_of_0_1_0(*groups, self.defaults):
+            drawn = Drawn(iterator, [value])
             drawn.start = self._inner.steps_taken
             yield drawn
 
@@ -263,6 +273,7 @@ class _Evaluating(Optimizer):
                 return closure and closure()
 
         self._catch_up()
+        self._refuse_unclear_rates()
         with self._changing_weights():
             return self._inner.step(evaluate if callable(closure) else closure)
 

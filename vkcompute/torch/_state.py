@@ -7,6 +7,7 @@ import torch
 
 from .. import optim
 from .._base.nests import leaves_of
+from ..optim._optimizer import core_of
 from ..optim._state import AVERAGE
 from ._compiling import untraced
 from ._tensors import as_tensors
@@ -16,7 +17,7 @@ def plain_numbers(inner: optim.Optimizer) -> tuple[str, ...]:
     """The state that torch's class does not keep as tensors."""
     if isinstance(inner, optim.SparseAdam):
         return ("step",)
-    return inner.numbers if isinstance(inner, optim.LBFGS) else ()
+    return optim.LBFGS.numbers if isinstance(inner, optim.LBFGS) else ()
 
 
 def _same(lent: dict[str, Any], current: dict[str, Any]) -> bool:
@@ -34,7 +35,8 @@ class State(MutableMapping[torch.Tensor, Any]):
         self._inner = inner
         self._lent: dict[torch.Tensor, dict[str, Any]] = {}
         self._foreign: dict[torch.Tensor, dict[str, Any]] = {}  # what wrappers keep here
-        self._known = {"step", AVERAGE, *inner.numbers, *(state.name for state in inner.states)}
+        algorithm = core_of(inner).algorithm
+        self._known = {"step", AVERAGE, *algorithm.numbers, *(x.name for x in algorithm.states)}
         if isinstance(inner, optim.LBFGS):
             self._known |= {"old_dirs", "old_stps", "d", "prev_flat_grad", "ro", "al"}
 

@@ -11,7 +11,7 @@ from .._core import Core
 from .._parameters import Params, as_groups, normalized
 from .._settings import Settings
 from .encoding import Decoder, Encoder
-from .snapshot import class_name, extras, json_only
+from .snapshot import extras, json_only
 
 _log = logging.getLogger("vkcompute")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -42,7 +42,7 @@ def export(core: Core) -> dict[str, Any]:
                 "extras": copy.deepcopy(json_only(extras(group, settings))),
             }
         )
-    return {"optimizer": class_name(core), "settings": defaults, "groups": groups}
+    return {"optimizer": core.algorithm.__name__, "settings": defaults, "groups": groups}
 
 
 def arguments(config: Mapping[str, Any], params: Params) -> tuple[list[Settings], Settings]:
@@ -76,7 +76,7 @@ def report_unused_settings(config: Mapping[str, Any], core: Core) -> None:
                 "under 'extras'.",
                 group.key,
                 unused,
-                class_name(core),
+                core.algorithm.__name__,
             )
 
 

@@ -34,14 +34,6 @@ MASK = "mask"
 _LARGEST_COUNT = 2**53
 
 
-def class_name(core: Core) -> str:
-    """A user's subclass is saved as the class that it extends."""
-    for cls in core.algorithm.__mro__:
-        if cls.__module__.startswith("vkcompute.") or "rule" in vars(cls):
-            break
-    return cls.__name__
-
-
 def extras(group: Settings, settings: Settings) -> Settings:
     return {k: v for k, v in group.items() if k not in (*settings, "params", "param_names")}
 
@@ -84,7 +76,7 @@ def take(core: Core) -> tuple[Document, dict[str, Array]]:
         "defaults": encoder.settings(core.new_reader().checked(core.defaults)),
         "groups": groups,
     }
-    return {"optimizer": class_name(core), **counts, **settings}, tensors
+    return {"optimizer": core.algorithm.__name__, **counts, **settings}, tensors
 
 
 class Source(NamedTuple):
@@ -155,8 +147,8 @@ class Restoration:
         self._core = core
         self._entries = core.entries()
         self._ours = document["optimizer"] is not None
-        if self._ours and document["optimizer"] != class_name(core):
-            raise ValueError(f"it is {document['optimizer']}'s, not {class_name(core)}'s")
+        if self._ours and document["optimizer"] != core.algorithm.__name__:
+            raise ValueError(f"it is {document['optimizer']}'s, not {core.algorithm.__name__}'s")
         self._counts = [_count(key, document[key]) for key in ("steps_taken", "skipped_steps")]
         self._saved = self._matched(list(_saved_parameters(document, sources)))
         self._decoder = Decoder(core.timeline)
@@ -218,7 +210,7 @@ class Restoration:
         required = core.defaults.keys() - {*COMMON, "decoupled_weight_decay"}
         foreign = saved["settings"].keys() - core.defaults.keys()
         if odd := sorted(foreign | (required - saved["settings"].keys())):
-            raise ValueError(f"it is not {class_name(core)}'s; the settings differ in {odd}")
+            raise ValueError(f"it is not {core.algorithm.__name__}'s; the settings differ in {odd}")
         current = current | core.new_reader().checked(current)
         group = current | extras(saved["extras"], core.defaults)
         settings = self._decoder.settings(saved["settings"], current)
@@ -229,7 +221,7 @@ class Restoration:
         return group | core.new_reader().checked(group)
 
     def _check_state(self, entry: Entry, saved: _Saved, forms: dict[str, Form]) -> None:
-        owner = class_name(self._core)
+        owner = self._core.algorithm.__name__
         states = {state.name: state.if_set for state in self._core.algorithm.states}
         numbers = [name for name, _ in saved.progress.numbers]
         wanted = list(self._core.algorithm.numbers)

@@ -13,7 +13,7 @@ from ..._base.slices import PART_ELEMENTS, blocks
 from .._core import Core
 from .._settings import Settings, plain, why_refused
 from .._state import AVERAGE
-from .snapshot import MASK, Document, Restoration, Source, as_checkpoint_error, class_name, take
+from .snapshot import MASK, Document, Restoration, Source, as_checkpoint_error, take
 
 OURS = "vkcompute"
 # Under ZeroRedundancyOptimizer the groups are saved as they stand, so they carry the counts.
@@ -56,7 +56,7 @@ def export(core: Core) -> dict[str, Any]:
                 ours["masks"][index] = arrays.pop(MASK)
             if parameter["step"] or arrays:
                 own = {"step": parameter["step"], **parameter["numbers"], **arrays}
-                state[index] = core.algorithm.shown(own)
+                state[index] = core.algorithm.to_torch_state(own)
             index += 1
         members: dict[str, Any] = {"params": list(range(first, index))}
         if any(names := [parameter["name"] for parameter in saved["parameters"]]):
@@ -120,7 +120,9 @@ def _as_snapshot(state_dict: Mapping[str, Any], core: Core) -> tuple[Document, d
         masks = {int(key): mask for key, mask in ours.get("masks", {}).items()}
         for key, name in zip(group["params"], names, strict=True):
             state = {MASK: masks.get(key if isinstance(key, int) else index), **states.pop(key, {})}
-            state = core.algorithm.stored({field: x for field, x in state.items() if x is not None})
+            state = core.algorithm.from_torch_state(
+                {field: x for field, x in state.items() if x is not None}
+            )
             step = count("step", state.pop("step", 0))  # torch's SGD does not count.
             numbers = {
                 field: state.pop(field) for field in core.algorithm.numbers if field in state
@@ -181,7 +183,7 @@ def _translated(state_dict: Mapping[str, Any], core: Core) -> tuple[Settings, se
         group |= {key: _number(group[key]) for key in group.keys() & core.defaults.keys()}
         # torch's Adam is the only one of its kin to have `fused`, or else is older than `foreach`.
         if "amsgrad" not in core.defaults or "fused" in group or "foreach" not in group:
-            group = _IF_UNSAVED.get(class_name(core), {}) | group
+            group = _IF_UNSAVED.get(core.algorithm.__name__, {}) | group
         shared = _take_shared_numbers(group, core)
         for key in group["params"]:
             state = dict(states.get(key, {}))
