@@ -71,6 +71,7 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(compute, place, steps_be
     while True:
         line += (1 if place == compute.array else 3) * (1 if steps_before else 11)
         optimizer = make(steps_before)
+        compute.synchronize()  # Otherwise clean-ups would add lines to some steps.
         if not interrupted_at_line(line, optimizer.step):
             break
         taken = optimizer.steps_taken

@@ -18,6 +18,8 @@ class Recorder:
         vk = device.vk
         self.device = device
         self.command_buffers = 0
+        # They are used again, since validation layer 1.3.239 leaks for those that are freed.
+        self.spare_handles: list[Handle] = []
         self.pool = device.create(
             "CommandPool",
             vk.struct(
@@ -66,9 +68,11 @@ class CommandBuffer:
         self._descriptor_pool: Handle | None = None
         self._descriptor_capacity = 0
         self._left_open = False
-        self.handle = device.vk.get(
-            "vkAllocateCommandBuffers", device.handle, recorder.allocate_info
-        )
+        if recorder.spare_handles:
+            self.handle = recorder.spare_handles.pop()
+        else:
+            info = recorder.allocate_info
+            self.handle = device.vk.get("vkAllocateCommandBuffers", device.handle, info)
         recorder.command_buffers += 1
         self.commands: Sequence[Command] = ()  # They keep their pipelines alive.
         self.dispatch_count = 0
@@ -105,8 +109,9 @@ class CommandBuffer:
         self.commands, self.dispatch_count = (), 0
 
     def destroy(self) -> None:
-        device = self._device
-        device.vk.vkFreeCommandBuffers(device.handle, self._recorder.pool, 1, [self.handle])
+        vk = self._device.vk
+        vk.vkResetCommandBuffer(self.handle, vk.VK_COMMAND_BUFFER_RESET_RELEASE_RESOURCES_BIT)
+        self._recorder.spare_handles.append(self.handle)
         self._recorder.command_buffers -= 1
         self._destroy_descriptor_pool()
 
