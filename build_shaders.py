@@ -17,7 +17,7 @@ from pathlib import Path
 
 from scripts.folders import UnavailableError, conda_create, filled
 from vkcompute import ShaderError
-from vkcompute._vulkan.shaders import WIDE_SHADERS
+from vkcompute._vulkan.shaders import COOPERATIVE_SHADERS, COOPERATIVE_VARIANTS, WIDE_SHADERS
 from vkcompute._vulkan.shaders.compiler import TARGET, Source, compile_glsl, compiler_version
 
 ROOT = Path(__file__).resolve().parent
@@ -27,8 +27,14 @@ MANIFEST = OUTPUT / "manifest.json"
 
 
 def sources() -> dict[str, Source]:
-    plain = {path.stem: Source.from_file(path) for path in sorted(SOURCES.glob("*.comp"))}
-    return plain | {f"{x}-wide": replace(plain[x], defines=("WIDE=1",)) for x in WIDE_SHADERS}
+    found = {path.stem: Source.from_file(path) for path in sorted(SOURCES.glob("*.comp"))}
+    for name in WIDE_SHADERS:
+        found[f"{name}-wide"] = replace(found[name], defines=("WIDE=1",))
+    for name in COOPERATIVE_SHADERS:
+        source = found.pop(name)
+        for variant, defines in COOPERATIVE_VARIANTS.items():
+            found[f"{name}-{variant}"] = replace(source, defines=defines)
+    return found
 
 
 def hashes(source: Source, code: bytes) -> dict[str, str]:
@@ -65,9 +71,9 @@ def validate(name: str, code: bytes) -> None:
 
 
 def compiled(name: str, source: Source) -> bytes:
-    """Cooperative matrices need glslang 13, so for those it sets up conda-forge's if it has to."""
+    """Cooperative matrices need glslang 16, so for those it sets up conda-forge's if it has to."""
     path = os.environ["PATH"]
-    if b"GL_KHR_cooperative_matrix" in source.text and glslang_release() < 13:
+    if name.startswith(COOPERATIVE_SHADERS) and glslang_release() < 16:
         tools = filled("glslang", conda_create, ["glslang", "spirv-tools"]) / "bin"  # type: ignore[no-untyped-call]
         os.environ["PATH"] = f"{tools}{os.pathsep}{path}"
     try:

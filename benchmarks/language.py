@@ -6,6 +6,7 @@ float32 where that is its faster form, and else both use float16.
 
 import argparse
 import gc
+import json
 import tempfile
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from training import known, race, show
 import vkcompute as vkc
 from vkcompute import lm, optim
 from vkcompute._cli.language import describe_machine
+from vkcompute._cli.main import main as command
+from vkcompute.lm._llama import Llama
 from vkcompute.lm._loading import fill, outline
 from vkcompute.lm._memory import Memory
 from vkcompute.lm._settings import Plan, Settings
@@ -133,7 +136,7 @@ def show_memory(gpu, source, quantize, length=1024):
     model.gradient_checkpointing = True
     loss = stepping(lm.add_lora(model), tokens)()()
     settings = Settings(batch_size=1, quantize=quantize)
-    machine = describe_machine(gpu, None, False)
+    machine = describe_machine(gpu, None, "float32")
     estimate = Memory(outline(source), settings, machine, [length]).estimate(Plan(length, True))
     print(
         f"{quantize or 'As stored'}, 1 x {length:,} with checkpointing: a peak of "
@@ -158,6 +161,51 @@ def show_agreement(gpu, source, length=64):
     )
 
 
+def show_precisions(gpu, source):
+    """Fifty steps of the command in each precision, on the manual that comes with Python."""
+    losses = {}
+    with tempfile.TemporaryDirectory() as folder:
+        training, held_out = Path(folder, "training.txt"), Path(folder, "held-out.txt")
+        training.write_text(topics["compound"], "utf-8")
+        held_out.write_text(topics["assignment"][:4000], "utf-8")
+        for precision in ("float32", "float16"):
+            out = Path(folder, precision)
+            files = [source, training, "--held-out", held_out, "--out", out]
+            flags = f"--steps 50 --batch-size 2 --max-length 64 --precision {precision}"
+            command(["finetune", *map(str, files), *flags.split(), "--device", gpu.device])
+            losses[precision] = json.loads((out / "run.json").read_text())["held_out_loss_after"]
+    change = losses["float16"] / losses["float32"] - 1
+    print(f"The held-out loss in float16 differs from float32's by {change:+.3%}.")
+
+
+def show_autocast(gpu):
+    """Of a small Llama with LoRA, in a captured step."""
+    model = Llama(transformers.LlamaConfig(**SMALL | dict(num_hidden_layers=6)))
+    model.compute, found = gpu, []
+    for parameter in model.parameters():
+        parameter.data = gpu.zeros(parameter.shape, np.float16)
+    for parameter in lm.add_lora(model).parameters():
+        parameter.grad = gpu.zeros(parameter.shape) if parameter.requires_grad else None
+
+    def add_gradients(float16, tokens):
+        with vkc.autocast(enabled=float16):
+            model.loss(tokens, tokens).backward()
+
+    for float16 in (False, True):
+        step, before = gpu.capture(partial(add_gradients, float16)), gpu.stats()
+        step(np.arange(256).reshape(2, -1))
+        after = gpu.stats()
+        found.append(
+            (after.dispatches - before.dispatches, after.bytes_allocated - before.bytes_allocated)
+        )
+        del step
+        gc.collect()
+    dispatches, activations = np.divide(found[1], found[0])
+    print(
+        f"Autocast takes {dispatches:.2f} of the dispatches, {activations:.2f} of the activations."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -166,11 +214,17 @@ def main():
     parser.add_argument("--length", type=int, default=256, help="of the timed step")
     parser.add_argument("--memory", action="store_true", help="instead of the time")
     parser.add_argument("--agreement", action="store_true", help="with transformers and peft")
+    parser.add_argument("--precisions", action="store_true", help="float16 beside float32")
     arguments = parser.parse_args()
     gpu, source = vkc.Compute(arguments.device), arguments.model
     print(gpu.name)
     if arguments.agreement:
         show_agreement(gpu, source)
+        return
+    if arguments.precisions:
+        if gpu.backend == "vulkan":
+            show_autocast(gpu)
+        show_precisions(gpu, source)
         return
     if arguments.memory:
         for quantize in (None, "nf4"):

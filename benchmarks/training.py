@@ -5,6 +5,7 @@ includes sending its batch and reading its loss.
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,8 @@ from torch_devices import graphed, has_graphs, is_software, same_card, waiter
 
 import vkcompute as vkc
 from vkcompute import nn, optim
+from vkcompute._array.compute import backend_behind
+from vkcompute._kernels.matrix_units import units_for
 
 MLPS = {
     "64-128-10, batch 64": ([64, 128, 10], 64),
@@ -54,6 +57,32 @@ def plain_product(device, a, b):
     return finishing(
         lambda: kernel(*arrays, groups=(n // 16, n // 16), n=n) or arrays[2], gpu.synchronize
     )
+
+
+def peak_products(gpu):
+    """It does a product's FLOPs and moves nothing, so its ratio is our share of the peak.
+
+    There is none without matrix units, or with a glslang that is too old for them.
+    """
+    units = units_for(backend_behind(gpu).description, "float16")
+    if units is None or units.variant != "float16":
+        return {}
+    macros = dict(M=units.m, N=units.n, K=units.k, LANES=units.lanes)
+    try:
+        kernel = gpu.kernel(Path(__file__).with_name("peak_matmul.comp"), defines=macros)
+    except vkc.ShaderError as error:
+        print(f"The matrix units' peak is not measured: {error}", file=sys.stderr)
+        return {}
+
+    def make(a, _):
+        groups = min(8192, a.size // (8 * units.m * units.n))
+        turns = len(a) ** 3 // (8 * groups * units.m * units.n * units.k)
+        arrays = gpu.array(a[:16, :16]), gpu.zeros((groups, units.m, units.n))
+        return finishing(
+            lambda: kernel(*arrays, groups=groups, turns=turns) or arrays[1], gpu.synchronize
+        )
+
+    return {"~the matrix units alone": make}
 
 
 def torch_product(device, a, b):

@@ -65,6 +65,7 @@ def workloads(gpu, peer):
     )
     if not software:  # torch rounds its result to float16, so that is not compared.
         halves = {"vkcompute": products["vkcompute"], f"~torch {peer}": products[f"torch {peer}"]}
+        halves |= training.peak_products(gpu)
         yield (
             f"Matrix product in float16, {n}^3",
             lambda: training.race(halves, training.matrices(n, np.float16), ROUNDS, SECONDS_A_RACE),

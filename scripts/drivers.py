@@ -21,7 +21,7 @@ MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py
     array/test_user_kernels.py
     cli/test_selftest.py::test_it_passes_and_runs_every_shipped_shader
     kernels/test_matmul.py kernels/test_tuning.py::test_every_candidate_for_products
-    learning/test_direct_calls.py nn/test_nf4.py
+    kernels/test_matrix_units.py learning/test_direct_calls.py nn/test_nf4.py
     ops/test_values_and_gradients.py::test_special_values
     optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
     vulkan/test_barriers.py vulkan/test_features.py vulkan/test_pipeline_cache.py

@@ -1,147 +1,144 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_control_flow_attributes : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
 
-// The product of float16 matrices on a device's matrix units, with float32 sums. Strips of both
-// operands go through shared memory with their inner axis contiguous, which is the layout that all
-// those units load fastest. Here ROW_BLOCKS and COLUMN_BLOCKS count a subgroup's matrices.
+// The product of 16-bit matrices on a device's matrix units. Strips of both factors go through
+// shared memory, and are rounded or decoded on their way. Here ROW_BLOCKS and COLUMN_BLOCKS count a
+// subgroup's matrices.
+//
+// A narrow product has too few tiles to fill a device. So there the tile is small and the strip
+// deep, and the subgroups lie in layers that each take a part of its depth.
 
 #include "include/matmul.glsl"
+#include "include/cooperative.glsl"
+#include "include/nf4-table.glsl"
 
-layout(constant_id = 9) const uint N = 16;  // The device multiplies matrices of N × N.
-layout(constant_id = 10) const uint SUBGROUPS_DOWN = 2;
-layout(constant_id = 11) const uint SUBGROUPS_ACROSS = 4;
+layout(constant_id = 9) const uint SUBGROUPS_DOWN = 2;
+layout(constant_id = 10) const uint SUBGROUPS_ACROSS = 4;
+layout(constant_id = 15) const uint DEPTH = 32;  // of a strip
 
-const uint HEIGHT = N * ROW_BLOCKS * SUBGROUPS_DOWN, WIDTH = N * COLUMN_BLOCKS * SUBGROUPS_ACROSS;
-const uint LANES = gl_WorkGroupSize.x / (SUBGROUPS_DOWN * SUBGROUPS_ACROSS);
-const uint DEPTH = 32;
-const uint PITCH = DEPTH / 4 + 2;  // of a line, in uvec2s. The padding spreads lines over the banks.
-const uint MOST_MATRICES = 16;
+const uint HEIGHT = M * ROW_BLOCKS * SUBGROUPS_DOWN, WIDTH = N * COLUMN_BLOCKS * SUBGROUPS_ACROSS;
+const uint IN_A_LAYER = SUBGROUPS_DOWN * SUBGROUPS_ACROSS, LAYERS = gl_WorkGroupSize.x / LANES / IN_A_LAYER;
+const uint PITCH = DEPTH / 4 + 2;  // of a line. The padding spreads lines over the banks.
+const uint MOST_MATRICES = 16, MOST_ACROSS = 4;
 
-shared uvec2 strips[256 * PITCH];  // A's lines, then B's
-shared vec4 results[8 * 16 * 16 / 4];  // one matrix for each subgroup
+Sums sums[MOST_MATRICES];
+uint top, left, layer;  // of this subgroup, within the tile
 
-#define MATRIX(type, use) coopmat<type, gl_ScopeSubgroup, N, N, use>
-
-// Four float16 values for each of four lines.
-struct Block {
-    uvec2 lines[4];
+// An invocation takes at most one block of each factor's strip.
+struct Share {
+    bool exists;
+    uvec2 place;
+    uvec4 lines;
+    uvec4 fetched[4];
 };
 
-uvec2 four_halves(uint operand, uvec4 at, bool is_vec4) {
-    if (operand == B && nibble(TYPES, B) == NF4) {
-        vec4 values = is_vec4 ? load_vec4(B, at.x) : words(B, at);
-        return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
-    }
-    if (is_vec4) return operand == A ? a_pairs[at.x / 4] : b_pairs[at.x / 4];
-    uvec4 bits = four_words(operand, at / 2) >> at % 2 * 16 & 0xffffu;
-    return bits.xz | bits.yw << 16;
+Share share_of(uint factor, Tile tile) {
+    uint size = gl_WorkGroupSize.x, lines = is_left(factor) ? HEIGHT : WIDTH, blocks = lines * DEPTH / 16;
+    uint index = is_left(factor) || blocks == size ? gl_LocalInvocationID.x : (gl_LocalInvocationID.x + size / 2) % size;
+    Share share;
+    share.exists = blocks == size || index < blocks;
+    share.place = block_place(index % blocks, lines, DEPTH, vec4_axis(factor) == ALONG_OUTER);
+    share.lines = line_starts(factor, tile, (is_left(factor) ? tile.row : tile.column) + share.place.x);
+    // Without a ragged end, all invocations then step by the same amount, which scalar units work out.
+    if (!is_ragged(factor)) share.lines += share.place.y * inner_stride(factor);
+    return share;
 }
 
-// The place of a strip's block, as its first line and its depth. Neighbours take neighbouring memory.
-uvec2 block_place(uint operand, uint index) {
-    uint blocks = (operand == A ? HEIGHT : WIDTH) / 4;
-    if ((operand == A ? A_VEC4_AXIS : B_VEC4_AXIS) == ALONG_OUTER) {
-        return 4 * uvec2(index % blocks, index / blocks);
-    }
-    return 4 * uvec2(index / (DEPTH / 4), index % (DEPTH / 4));
+void fetch_share(uint factor, inout Share share, uint k) {
+    if (!share.exists) return;
+    if (is_ragged(factor)) k += share.place.y;
+    [[unroll]] for (uint i = 0; i < 4; i++) share.fetched[i] = fetch_part(factor, share.lines, k, i);
 }
 
-// As load_block, but the values stay float16.
-Block fetch(uint operand, uint start, uint outer, uint k) {
-    uint axis = operand == A ? A_VEC4_AXIS : B_VEC4_AXIS, length = operand == A ? rows : columns;
-    uint outer_stride = operand == A ? row_strides[A] : column_strides[B];
-    uvec4 ks = k + uvec4(0, 1, 2, 3), outers = outer + uvec4(0, 1, 2, 3);
-    uvec4 along_inner = (RAGGED ? min(ks, inner - 1) : ks) * inner_strides[operand];
-    uvec4 along_outer = start + min(outers, length - 1) * outer_stride;
+void stage_share(uint factor, Share share, uint k) {
+    if (!share.exists) return;
+    uint type = fetched_type(factor);
     Block block;
+    mat4 values;
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uvec4 at = axis == ALONG_OUTER ? along_outer + along_inner[i] : along_outer[i] + along_inner;
-        block.lines[i] = four_halves(operand, at, axis != NOWHERE);
+        uvec4 bits = share.fetched[i];
+        block.lines[i] = bits.xy;
+        if (is_nf4(type)) values[i] = looked_up(fetched_codes(bits)) * nf4_scales(type, bits.yyyy, bits.zzzz);
+        else values[i] = uintBitsToFloat(type == FLOAT32 ? bits : widen(bits.xy, type));
     }
-    if (axis == ALONG_OUTER) {
-        Block given = block;
-        [[unroll]] for (uint i = 0; i < 4; i++) {
-            uvec4 bits = uvec4(
-                given.lines[0][i / 2], given.lines[1][i / 2], given.lines[2][i / 2], given.lines[3][i / 2]);
-            bits = bits >> i % 2 * 16 & 0xffffu;
-            block.lines[i] = bits.xz | bits.yw << 16;
+    bool turns = vec4_axis(factor) == ALONG_OUTER;
+    if (type != FACTOR_TYPE) block = block_of(turns ? transpose(values) : values);
+    else if (turns) block = transposed(block);
+    if (is_ragged(factor)) {
+        uvec4 kept = uvec4(lessThan(k + share.place.y + FOUR, uvec4(inner_length(factor)))) * 0xffffu;
+        [[unroll]] for (uint i = 0; i < 4; i++) block.lines[i] &= kept.xz | kept.yw << 16;
+    }
+    stage(block, ((is_left(factor) ? 0 : HEIGHT) + share.place.x) * PITCH + share.place.y / 4, PITCH);
+}
+
+void multiply_strips(uint steps) {
+    for (uint step = 0; step < steps; step++) {
+        uint quad = (step * LAYERS + layer) * K_STEP / 4;
+        Right b[MOST_ACROSS];
+        [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) load_right(b[j], (HEIGHT + left + j * N) * PITCH + quad, PITCH);
+        Left a;
+        [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
+            if (i % COLUMN_BLOCKS == 0) load_left(a, (top + i / COLUMN_BLOCKS * M) * PITCH + quad, PITCH);
+            sums[i] = multiply_add(a, b[i % COLUMN_BLOCKS], sums[i]);
         }
     }
-    uvec4 kept = uvec4(lessThan(ks, uvec4(inner))) * 0xffffu;
-    [[unroll]] for (uint i = 0; RAGGED && i < 4; i++) block.lines[i] &= kept.xz | kept.yw << 16;
-    return block;
 }
 
-// An invocation loads up to two blocks of each operand. The number is that of a load.
-#define FOR_LOADS(action) \
-    [[unroll]] for (uint i = 0; i < 4; i++) { \
-        uint operand = A + i / 2, index = gl_LocalInvocationID.x + i % 2 * gl_WorkGroupSize.x; \
-        uint blocks = (operand == A ? HEIGHT : WIDTH) * DEPTH / 16; \
-        if (i % 2 * gl_WorkGroupSize.x < blocks && index < blocks) { \
-            uvec2 place = block_place(operand, index); \
-            action; \
-        } \
+// The next strips are on their way from memory while these are multiplied.
+void add_pair(Tile tile, uint left_factor, uint right_factor, uint length, uint depth) {
+    Share a = share_of(left_factor, tile), b = share_of(right_factor, tile);
+    fetch_share(left_factor, a, 0);
+    fetch_share(right_factor, b, 0);
+    stage_share(left_factor, a, 0);
+    stage_share(right_factor, b, 0);
+    for (uint k = 0; k < length; k += DEPTH) {
+        // After the last strip it fetches that again, since a branch would make the loads wait.
+        uint next = k + DEPTH < length ? k + DEPTH : k;
+        fetch_share(left_factor, a, next);
+        fetch_share(right_factor, b, next);
+        barrier();
+        multiply_strips((depth + K_STEP * LAYERS - 1) / (K_STEP * LAYERS));
+        barrier();
+        stage_share(left_factor, a, next);
+        stage_share(right_factor, b, next);
     }
+    barrier();
+}
 
-void put(uint line, uint depth, Block block) {
-    [[unroll]] for (uint i = 0; i < 4; i++) strips[(line + i) * PITCH + depth / 4] = block.lines[i];
+void store_matrix(Tile tile, uint row, uint column) {
+    const uint SIZE = M * N / 2;
+    [[unroll]] for (uint turn = 0; turn < (M * N / 4 + LANES - 1) / LANES; turn++) {
+        uint at = own_lane() + turn * LANES;
+        if (layer == 0 && at < M * N / 4) {
+            vec4 total = four_sums(own_subgroup() * SIZE + 2 * at);
+            for (uint i = 1; i < LAYERS; i++) total += four_sums((own_subgroup() + i * IN_A_LAYER) * SIZE + 2 * at);
+            store_row(tile, row + at / (N / 4), column + at % (N / 4) * 4, total, false);
+        }
+    }
+}
+
+// Without layers, a subgroup reads only what it has written itself.
+void wait_for_layers() {
+    if (LAYERS > 1) barrier();
+    else barrier_for_lanes();
 }
 
 void main() {
     Tile tile = find_tile(HEIGHT, WIDTH);
-    uvec2 corner = uvec2(tile.row, tile.column);
-    uint top = gl_SubgroupID / SUBGROUPS_ACROSS * N * ROW_BLOCKS;
-    uint left = gl_SubgroupID % SUBGROUPS_ACROSS * N * COLUMN_BLOCKS;
+    top = own_subgroup() % IN_A_LAYER / SUBGROUPS_ACROSS * M * ROW_BLOCKS;
+    left = own_subgroup() % SUBGROUPS_ACROSS * N * COLUMN_BLOCKS;
+    layer = LAYERS > 1 ? own_subgroup() / IN_A_LAYER : 0;
+    if (is_nf4(fetched_type(B))) fill_nf4_table();
 
-    MATRIX(float, gl_MatrixUseAccumulator) sums[MOST_MATRICES];
+    [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) sums[i] = zero_sums();
+    if (RANK > 0) add_pair(tile, LOW_A, LOW_B, RANK, min(RANK, DEPTH));
+    add_pair(tile, A, B, tile.inner, DEPTH);
+
     [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
-        sums[i] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
-    }
-
-    // The next strips are on their way from memory while these are multiplied.
-    Block next[4];
-    FOR_LOADS(next[i] = fetch(operand, tile.starts[operand], corner[i / 2] + place.x, place.y))
-    for (uint k = 0; k < inner; k += DEPTH) {
-        FOR_LOADS(put(i / 2 * HEIGHT + place.x, place.y, next[i]))
-        barrier();
-        if (k + DEPTH < inner) {
-            FOR_LOADS(next[i] = fetch(
-                operand, tile.starts[operand], corner[i / 2] + place.x, k + DEPTH + place.y))
-        }
-        for (uint depth = 0; depth < DEPTH; depth += N) {
-            MATRIX(float16_t, gl_MatrixUseB) b[4];
-            [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
-                uint at = (HEIGHT + left + j * N) * PITCH + depth / 4;
-                coopMatLoad(b[j], strips, at, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-            }
-            [[unroll]] for (uint i = 0; i < ROW_BLOCKS; i++) {
-                MATRIX(float16_t, gl_MatrixUseA) a;
-                uint at = (top + i * N) * PITCH + depth / 4;
-                coopMatLoad(a, strips, at, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-                [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
-                    sums[i * COLUMN_BLOCKS + j] = coopMatMulAdd(a, b[j], sums[i * COLUMN_BLOCKS + j]);
-                }
-            }
-        }
-        barrier();
-    }
-
-    // Which lane has which element is the driver's secret, so the results pass through memory.
-    uint own = gl_SubgroupID * N * N / 4;
-    [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) {
-        coopMatStore(sums[i], results, own, N / 4, gl_CooperativeMatrixLayoutRowMajor);
-        barrier();
-        [[unroll]] for (uint turn = 0; turn < (N * N / 4 + LANES - 1) / LANES; turn++) {
-            uint at = gl_SubgroupInvocationID + turn * LANES;
-            uint row = tile.row + top + i / COLUMN_BLOCKS * N + at / (N / 4);
-            uint column = tile.column + left + i % COLUMN_BLOCKS * N + at % (N / 4) * 4;
-            if (at < N * N / 4) store_row(tile.starts, row, column, results[own + at], resumes != 0);
-        }
-        barrier();
+        store_sums(sums[i], own_subgroup() * M * N / 2, N / 2);
+        wait_for_layers();
+        store_matrix(tile, tile.row + top + i / COLUMN_BLOCKS * M, tile.column + left + i % COLUMN_BLOCKS * N);
+        wait_for_layers();
     }
 }

@@ -20,44 +20,60 @@ layout(constant_id = 9) const uint ROWS_OF_A_BLOCK = 4;  // or fewer, for a prod
 // So B's part is still in the cache for all but the first of them.
 layout(constant_id = 10) const uint TILES = 1;
 const uint PART = 256;
+// Only a float32 target can hold the sums from one part to the next.
+#define IN_PARTS (TILES > 1 && vec4_axis(B) != ALONG_INNER && type_of(TARGET) == FLOAT32)
 
 const uint MOST_BLOCKS = 32;
+mat4 sums[MOST_BLOCKS];
 
-void multiply(Tile tile, uint first, uint end) {
-    uint stride = 4 * gl_WorkGroupSize.x;
+void add_pair(Tile tile, uint left, uint right, uint first, uint end) {
     uint column = tile.column + 4 * gl_LocalInvocationID.x;
-
-    mat4 sums[MOST_BLOCKS];
-    [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) sums[i] = mat4(0);
-    for (uint turn = first; turn < end; turn += 4) {
+    [[dont_unroll]] for (uint turn = first; turn < end; turn += 4) {
         // A driver may load once more as the loop ends, and nothing checks these addresses.
-        uint k = min(turn, (inner - 1) & ~3u);
+        uint k = min(turn, (inner_length(left) - 1) & ~3u);
         [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
-            mat4 b = load_block(B, tile.starts[B], column + j * stride, k);
+            mat4 b = load_block(right, tile, column + j * 4 * gl_WorkGroupSize.x, k);
             [[unroll]] for (uint i = 0; i < ROW_BLOCKS; i++) {
-                mat4 a = load_block(A, tile.starts[A], tile.row + 4 * i, k);
+                mat4 a = load_block(left, tile, tile.row + 4 * i, k);
                 [[unroll]] for (uint step = 0; step < 4; step++) {
                     add_products(sums[j * ROW_BLOCKS + i], a[step], b[step]);
                 }
             }
         }
     }
-    [[unroll]] for (uint j = 0; j < COLUMN_BLOCKS; j++) {
-        [[unroll]] for (uint i = 0; i < ROWS_OF_A_BLOCK * ROW_BLOCKS; i++) {
-            vec4 row = sums[j * ROW_BLOCKS + i / 4][i % 4];
-            store_row(tile.starts, tile.row + i, column + j * stride, row, resumes != 0 || first > 0);
-        }
+}
+
+// Row i of this invocation's, counted down each column of blocks in turn.
+void store_own_row(Tile tile, uint i, vec4 row, bool resumes) {
+    uint height = ROWS_OF_A_BLOCK * ROW_BLOCKS, quad = gl_LocalInvocationID.x + i / height * gl_WorkGroupSize.x;
+    store_row(tile, tile.row + i % height, tile.column + 4 * quad, row, resumes);
+}
+
+void multiply(Tile tile, uint first, uint end) {
+    [[unroll]] for (uint i = 0; i < ROW_BLOCKS * COLUMN_BLOCKS; i++) sums[i] = mat4(0);
+    if (RANK > 0) add_pair(tile, LOW_A, LOW_B, 0, first == 0 ? RANK : 0);
+    add_pair(tile, A, B, first, end);
+
+    // Only the plainest store is unrolled, since the others would take seconds to compile.
+    const uint ROWS = ROWS_OF_A_BLOCK * ROW_BLOCKS * COLUMN_BLOCKS;
+    bool is_plain = type_of(TARGET) == FLOAT32 && !RAGGED_COLUMNS, resumes = IN_PARTS && first > 0;
+    vec4 rows_in_memory[4 * MOST_BLOCKS];
+    [[unroll]] for (uint i = 0; i < ROWS; i++) {
+        vec4 row = sums[i / ROWS_OF_A_BLOCK][i % ROWS_OF_A_BLOCK];
+        if (is_plain) store_own_row(tile, i, row, resumes);
+        else rows_in_memory[i] = row;
     }
+    [[dont_unroll]] for (uint i = 0; !is_plain && i < ROWS; i++) store_own_row(tile, i, rows_in_memory[i], resumes);
 }
 
 void main() {
     uint height = ROWS_OF_A_BLOCK * ROW_BLOCKS;
     Tile top = find_tile(TILES * height, 4 * gl_WorkGroupSize.x * COLUMN_BLOCKS);
-    uint part = TILES > 1 && B_VEC4_AXIS != ALONG_INNER ? PART : inner;
+    uint part = IN_PARTS ? PART : inner, parts = max(1, (top.inner + part - 1) / part);
     uint tiles = min(TILES, (rows - top.row + height - 1) / height);
-    for (uint turn = 0; turn < (inner + part - 1) / part * tiles; turn++) {
+    for (uint turn = 0; turn < parts * tiles; turn++) {
         uint first = turn / tiles * part;
-        Tile tile = Tile(top.starts, top.row + turn % tiles * height, top.column);
-        multiply(tile, first, min(first + part, inner));
+        Tile tile = Tile(top.starts, top.row + turn % tiles * height, top.column, top.inner);
+        multiply(tile, first, min(first + part, top.inner));
     }
 }

@@ -28,7 +28,8 @@ void main() {
             vec4 turned = values[1 - i][X] * values[GRADIENT ? 1 - i : i][SIN];
             vec4 result = values[i][X] * values[i][COS] + ((i == 0) == GRADIENT ? turned : -turned);
             uvec4 at = (i == 0 ? first : second).starts[0] + own * column_strides[0];
-            if (first.exists) store(FLOAT32, nibble(ACCESSES, 0), at, half_width - column, floatBitsToUint(result));
+            uvec4 bits = floatBitsToUint(result);
+            if (first.exists) store(nibble(TYPES, 0), nibble(ACCESSES, 0), at, half_width - column, bits);
         }
     }
 }

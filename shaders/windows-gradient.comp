@@ -62,6 +62,6 @@ void main() {
             sum += four(TOTAL, plane(TOTAL, own.image, channel) + pixel, bvec4(true));
         }
         uvec4 at = plane(TARGET, own.image, channel) + pixel;
-        store(FLOAT32, SCATTERED, at, own.count, floatBitsToUint(sum));
+        store_places(at, own.count, sum);
     }
 }

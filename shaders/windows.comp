@@ -48,6 +48,6 @@ void main() {
         } else if (nibble(TYPES, BIAS) != NUMBER) {
             result += weight(BIAS, channel, 0);
         }
-        store(FLOAT32, SCATTERED, at, own.count, floatBitsToUint(result));
+        store_places(at, own.count, result);
     }
 }

@@ -27,3 +27,15 @@ vec4 logarithm(vec4 x) {
     vec4 result = mix(log(x), x, greaterThanEqual(floatBitsToUint(x) & MAGNITUDE, uvec4(INFINITE)));
     return mix(mix(result, -INFINITY, equal(x, vec4(0))), NAN, lessThan(x, vec4(0)));
 }
+
+vec4 sigmoid(vec4 x) {
+    vec4 small = exponential(-abs(x));
+    return mix(vec4(1), small, lessThan(x, vec4(0))) / (1.0 + small);
+}
+
+// Some drivers' tanh() overflows for large arguments, and most lose digits near 0.
+vec4 hyperbolic_tangent(vec4 x) {
+    vec4 small = exponential(-2.0 * abs(x)), square = x * x;
+    vec4 series = x * (1.0 - square * (1.0 / 3 - square * (2.0 / 15 - square * (17.0 / 315))));
+    return mix(sign(x) * (1.0 - small) / (1.0 + small), series, lessThan(square, vec4(0.03)));
+}

@@ -41,6 +41,20 @@ uvec4 bits_to_bfloat16(uvec4 bits, bool stochastic, uvec4 noise) {
     return mix(halves, uvec4(0x7fc0u), greaterThan(bits & MAGNITUDE, uvec4(INFINITE)));
 }
 
+// To the nearest values that the format has, in fewer instructions than there and back would take.
+vec4 rounded(vec4 values, uint format) {
+    uvec4 bits = floatBitsToUint(values), magnitude = bits & MAGNITUDE, nearest = magnitude;
+    if (format == BFLOAT16) nearest = round_off(magnitude, 16, false, uvec4(0)) << 16;
+    if (format == FLOAT16) {
+        vec4 subnormal = roundEven(abs(values) * FLOAT16_STEPS) * (1.0 / FLOAT16_STEPS);
+        nearest = round_off(magnitude, 13, false, uvec4(0)) << 13;
+        nearest = mix(nearest, floatBitsToUint(subnormal), lessThan(magnitude, uvec4(FLOAT16_BIAS + (1u << 23))));
+        nearest = mix(nearest, uvec4(INFINITE), greaterThanEqual(nearest, uvec4(FLOAT16_BIAS + (31u << 23))));
+    }
+    nearest = mix(nearest, magnitude, greaterThan(magnitude, uvec4(INFINITE)));
+    return format == FLOAT32 ? values : uintBitsToFloat(nearest | bits & ~MAGNITUDE);
+}
+
 // Four 16-bit floats as the bits of four float32 values.
 uvec4 widen(uvec2 pairs, uint format) {
     uvec4 halves = pairs.xxyy >> uvec4(0, 16, 0, 16) & 0xffffu;

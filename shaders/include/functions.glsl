@@ -21,11 +21,6 @@ vec4 power(vec4 base, vec4 exponent) {
     return mix(result, vec4(1), equal(base, vec4(1)));
 }
 
-vec4 sigmoid(vec4 x) {
-    vec4 small = exponential(-abs(x));
-    return mix(vec4(1), small, lessThan(x, vec4(0))) / (1.0 + small);
-}
-
 // log(1 + eˣ). Vulkan's log() is exact near 1 only to an absolute error, so there it is a series.
 vec4 softplus(vec4 x) {
     vec4 small = exponential(-abs(x)), t = small / (2.0 + small), s = t * t;
@@ -35,13 +30,6 @@ vec4 softplus(vec4 x) {
 
 vec4 binary_cross_entropy(vec4 logit, vec4 target, vec4 positive_weight) {
     return (1.0 - target) * softplus(logit) + positive_weight * target * softplus(-logit);
-}
-
-// Some drivers' tanh() overflows for large arguments, and most lose digits near 0.
-vec4 hyperbolic_tangent(vec4 x) {
-    vec4 small = exponential(-2.0 * abs(x)), square = x * x;
-    vec4 series = x * (1.0 - square * (1.0 / 3 - square * (2.0 / 15 - square * (17.0 / 315))));
-    return mix(sign(x) * (1.0 - small) / (1.0 + small), series, lessThan(square, vec4(0.03)));
 }
 
 // The normal distribution's integral, from formula 7.1.26 of Abramowitz and Stegun.

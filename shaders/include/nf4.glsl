@@ -14,6 +14,21 @@ vec4 nf4_values(uvec4 codes) {
     return BY_BIT(8u, OF_8(0), OF_8(8));
 }
 
-// The words that hold an element's code and its scale.
-#define NF4_CODE_WORD(at) ((at) / 64 * 9 + (at) % 64 / 8)
-#define NF4_SCALE_WORD(at) ((at) / 64 * 9 + 8)
+bool is_nf4(uint type) {
+    return type == NF4 || type == PACKED_NF4;
+}
+
+// The word that holds an element's code.
+uvec4 nf4_code_words(uint type, uvec4 at) {
+    return at / 8 + at / (type == NF4 ? 64 : 256);
+}
+
+// The word that holds an element's scale.
+uvec4 nf4_scale_words(uint type, uvec4 at) {
+    return type == NF4 ? at / 64 * 9 + 8 : at / 256 * 33 + 32;
+}
+
+vec4 nf4_scales(uint type, uvec4 words, uvec4 at) {
+    if (type == NF4) return uintBitsToFloat(words);
+    return vec4(words >> at / 64 % 4 * 6 & 63u) * uintBitsToFloat(words >> 24 << 23);
+}

@@ -1,12 +1,7 @@
 // Loads and stores of four strided operands, in any element type. Operand 0 is the target.
 
-#include "formats.glsl"
+#include "target.glsl"
 
-// How four neighbours along the last axis lie in memory.
-const uint SCATTERED = 0, ONE_VEC4 = 1, REPEATED = 2;
-
-layout(binding = 0, std430) buffer Target { uint target_words[]; };
-layout(binding = 0, std430) buffer TargetVec4s { uvec4 target_vec4s[]; };
 layout(binding = 1, std430) readonly buffer A { uint a_words[]; };
 layout(binding = 1, std430) readonly buffer AVec4s { uvec4 a_vec4s[]; };
 layout(binding = 2, std430) readonly buffer B { uint b_words[]; };
@@ -35,11 +30,6 @@ uvec4 words(uint operand, uint access, uvec4 at) {
     return found;
 }
 
-uint bits_in(uint type) {
-    return type == UINT8 || type == BOOL ? 8
-        : type == FLOAT16 || type == BFLOAT16 || type == INT16 ? 16 : type == INT64 ? 64 : 32;
-}
-
 // The bits of four int32 values if `integers`, else of four float32 values.
 uvec4 load(uint operand, uint type, uint access, uvec4 at, bool integers) {
     uint size = bits_in(type), in_a_word = max(32 / size, 1);
@@ -62,38 +52,4 @@ uvec4 load(uint operand, uint type, uint access, uvec4 at, bool integers) {
         bits = floatBitsToUint(vec4(ivec4(bits)));
     }
     return bits;
-}
-
-// Other invocations may own the rest of a word, so part of one is written with atomics.
-void store_element(uint type, uint at, uint bits) {
-    if (type == INT64) {
-        target_words[2 * at] = bits;
-        target_words[2 * at + 1] = uint(int(bits) >> 31);
-    } else if (bits_in(type) == 32) {
-        target_words[at] = bits;
-    } else {
-        uint in_a_word = 32 / bits_in(type), shift = at % in_a_word * bits_in(type);
-        uint mask = 0xffffffffu >> 32 - bits_in(type) << shift;
-        atomicAnd(target_words[at / in_a_word], ~mask);
-        atomicOr(target_words[at / in_a_word], bits << shift & mask);
-    }
-}
-
-// Of the first `count` values, given as int32 or float32.
-void store(uint type, uint access, uvec4 at, uint count, uvec4 bits) {
-    if (type == FLOAT16) bits = bits_to_float16(bits, false, uvec4(0));
-    if (type == BFLOAT16) bits = bits_to_bfloat16(bits, false, uvec4(0));
-    if (access == ONE_VEC4 && count >= 4) {
-        if (bits_in(type) == 32) {
-            target_vec4s[at.x / 4] = bits;
-        } else {
-            target_words[at.x / 2] = bits.x | bits.y << 16;
-            target_words[at.x / 2 + 1] = bits.z | bits.w << 16;
-        }
-        return;
-    }
-    store_element(type, at.x, bits.x);
-    if (count > 1) store_element(type, at.y, bits.y);
-    if (count > 2) store_element(type, at.z, bits.z);
-    if (count > 3) store_element(type, at.w, bits.w);
 }

@@ -85,5 +85,6 @@ vec4 before(uint end, uint column, vec4 values, vec4 otherwise) {
 
 void store_four(Row row, uint column, vec4 values) {
     if (!row.exists) return;
-    store(FLOAT32, nibble(ACCESSES, 0), places(row, 0, column), width - column, floatBitsToUint(values));
+    uvec4 at = places(row, 0, column);
+    store(nibble(TYPES, 0), nibble(ACCESSES, 0), at, width - column, floatBitsToUint(values));
 }

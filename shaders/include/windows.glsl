@@ -65,6 +65,13 @@ vec4 four(uint operand, uvec4 at, bvec4 inside) {
     return uintBitsToFloat(mix(uvec4(0), bits, inside));
 }
 
+// Half a word takes atomics to write, so 16-bit values go as a whole vec4 where they form one.
+void store_places(uvec4 at, uint count, vec4 values) {
+    uint type = nibble(TYPES, 0);
+    bool is_vec4 = type != FLOAT32 && at == at.x / 4 * 4 + uvec4(0, 1, 2, 3);
+    store(type, is_vec4 ? ONE_VEC4 : SCATTERED, at, count, floatBitsToUint(values));
+}
+
 vec4 weight(uint operand, uint channel, uint tap) {
     uvec4 at = plane(operand, uvec4(0), channel) + tap;
     return uintBitsToFloat(load(operand, nibble(TYPES, operand), REPEATED, at, false));

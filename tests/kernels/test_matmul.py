@@ -13,6 +13,7 @@ from shapes import SHAPES, discrete, software
 import vkcompute as vkc
 from vkcompute import nn, ops
 from vkcompute._array.matmul import multiply_into
+from vkcompute._kernels.matmul import Matmul
 
 
 @pytest.fixture(
@@ -45,6 +46,39 @@ def test_any_size_either_way_round(multiplier, m, k, n, flip_a, flip_b):
 
     a, b = normal((k, m) if flip_a else (m, k)), normal((n, k) if flip_b else (k, n), 1)
     agrees(multiplier, product(ops.matmul), product(lambda a, b, c: a @ b + c), a, b, normal(n, 2))
+
+
+@settings(max_examples=2)
+@given(st.lists(lengths, max_size=2), lengths, lengths, st.integers(1, 20))
+def test_a_low_rank_change_of_any_size(multiplier, rows, k, n, rank):
+    def ours(x, w, bias, residual, down, up):
+        return ops.matmul(x, w.T, bias, residual=residual, low_rank=(down.T, up.T, 0.5))
+
+    def theirs(x, w, bias, residual, down, up):
+        return x @ (w + 0.5 * up @ down).T + bias + residual
+
+    shapes = (*rows, k), (n, k), n, (*rows, n), (rank, k), (n, rank)
+    agrees(multiplier, ours, theirs, *(normal(shape, i) for i, shape in enumerate(shapes)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["real", "discrete", "tiny and discrete"])
+@pytest.mark.parametrize(("rows", "inner"), [(9, 2100), (40, 17_000), (1, 17_000)])
+def test_a_long_sum_is_rounded_to_16_bits_only_once(narrowed, description, shape, rows, inner):
+    """Each part of the inner axis adds less than half of the result's spacing."""
+    gpu = narrowed(**SHAPES[shape](description))
+    a, down = np.full((rows, inner), 2.0**-11, np.float32), np.zeros((inner, 3), np.float32)
+    a[:, 0], down[0] = 2048, 2**-11
+    with vkc.autocast():
+        y = ops.matmul(gpu.array(a), np.ones((inner, 6)), 1, low_rank=(down, np.ones((3, 6)), 1))
+    assert (y.numpy() == np.float16(2048 + (inner - 1) * 2**-11 + 1 + 3)).all()
+
+
+def test_a_wrong_low_rank_change_is_named():
+    x, thin = vkc.Compute("cpu").ones((2, 2)), np.ones((2, 1))
+    for wrong in [(thin, thin, 1), (thin, thin.T), (thin, thin.T, np.nan), (x[None], x, 1)]:
+        with pytest.raises((ValueError, TypeError), match="low_rank"):
+            ops.matmul(x, x, low_rank=wrong)
 
 
 def test_batches_and_vectors(multiplier):
@@ -87,7 +121,7 @@ def test_a_gpu_also_splits_a_product_that_has_terms(narrowed, description):
     work = counted(gpu, lambda: results.append(ops.matmul(*own[:3], residual=own[3])))
     assert_near(results[0], a.astype(float) @ b + bias + residual)
     assert work.dispatches == 5
-    multiply_into(results[0], own[0], own[1], scale=-1, adds=True)
+    multiply_into(Matmul(scale=-1, adds=True), results[0], own[0], own[1])
     assert_near(results[0] + 100, bias + residual + 100)
 
 

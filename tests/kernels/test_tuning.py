@@ -27,7 +27,6 @@ RANGES = {
     matmul.SMALL: ((5, 16), (1, 150)),
     matmul.NARROW: ((33, 200), (1, 32)),
     matmul.FEW: ((1, 1), (1, 300)),
-    matmul.FLOAT16: ((33, 200), (33, 200)),
 }
 
 
@@ -47,7 +46,7 @@ def kernels(monkeypatch):
 def test_every_candidate_for_products(narrowed, description, monkeypatch, kernels, device, choice):
     monkeypatch.setattr(matmul, "_ENOUGH_TILES", 1)
     gpu = narrowed(**DEVICES[device](description))
-    backend, dtype = gpu._backend, np.float16 if choice is matmul.FLOAT16 else np.float32
+    backend = gpu._backend
     assert all(backend.usable(choice).values())
 
     @settings(max_examples=2 if device == "least" else 3)
@@ -55,36 +54,17 @@ def test_every_candidate_for_products(narrowed, description, monkeypatch, kernel
     def check(m, n, k, layout):
         if layout < 4:  # Aligned operands are loaded in another way.
             m, n, k = (x if x < 4 else -(-x // 4) * 4 for x in (m, n, k))
-        a, b, bias = normal((m, k)).astype(dtype), normal((k, n), 1).astype(dtype), normal(n, 2)
+        a, b, bias = normal((m, k)), normal((k, n), 1), normal(n, 2)
         left = gpu.array(a.T).T if layout & 1 else gpu.array(a)
         right = gpu.array(b.T).T if layout & 2 else gpu.array(b)
         for name, candidate in backend.tuning.candidates(choice).items():
             with candidates.using(backend, choice, name):
                 assert_near(ops.matmul(left, right, bias), a.astype(float) @ b + bias)
             (shader, constants), kernel = kernels[-1], candidate.settings
-            if kernel is not matmul_kernels.AS_FLOAT32:
-                assert (shader, constants[1:3], constants[9:]) == (
-                    kernel.shader,
-                    kernel.blocks,
-                    kernel.constants,
-                )
+            assert shader == kernel.shader
+            assert (constants[1:3], constants[9:]) == (kernel.blocks, kernel.constants)
 
     check()
-
-
-def test_matrix_units_are_a_default_only_where_they_are_known_to_be_good(
-    narrowed, description, kernels
-):
-    if not description.info.matrix_shapes:
-        pytest.skip("this device has no cooperative matrices")
-    for shape, dtype, expected in [
-        (with_matrix_units, np.float16, True),
-        (with_matrix_units, np.float32, False),
-        (SHAPES["discrete"], np.float16, False),
-    ]:
-        x = narrowed(**shape(description)).ones((64, 64), dtype)
-        assert ((x @ x).numpy() == 64).all()
-        assert (kernels[-1][0] == "matmul-cooperative") == expected
 
 
 @pytest.mark.parametrize("captured", [False, True])

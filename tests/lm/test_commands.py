@@ -1,6 +1,5 @@
 """The commands finetune, generate and merge."""
 
-import csv
 import json
 import re
 import runpy
@@ -15,61 +14,14 @@ import pytest
 import tiny_models as tiny
 from filelock import FileLock
 from helpers import ROOT, run_python
+from runs import at_step, column
 from shapes import with_matrix_units
 
 import vkcompute as vkc
 from vkcompute._cli import language
 from vkcompute._cli.main import main
-from vkcompute.lm._training import Trainer
 
 pytestmark = pytest.mark.any_driver
-LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, head_dim=128)
-LLAMA_8B |= dict(num_attention_heads=32, num_key_value_heads=8, vocab_size=128256)
-LLAMA_8B |= dict(dtype="bfloat16", tie_word_embeddings=False)
-
-
-@pytest.fixture
-def model(tmp_path_factory):
-    return tiny.shared(tmp_path_factory, "llama")
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    """Runs it in an empty folder but for rows.jsonl, and returns all that it prints."""
-    monkeypatch.chdir(tmp_path)
-    tiny.write_rows(tmp_path / "rows.jsonl")
-
-    def call(*arguments, status=0):
-        capsys.readouterr()
-        found, printed = main([*map(str, arguments)]), "".join(capsys.readouterr())
-        assert found == status, printed
-        return printed
-
-    return call
-
-
-@pytest.fixture
-def finetune(command):
-    def call(model, *flags, out="out", data="rows.jsonl", device="cpu", status=0):
-        own = "--out", out, "--device", device, "--learning-rate", 0.01, "--batch-size", 4
-        return command("finetune", model, data, *own, *flags, status=status)
-
-    return call
-
-
-def column(folder, name="loss"):
-    with (folder / "metrics.csv").open() as file:
-        return [float(row[name]) for row in csv.DictReader(file)]
-
-
-def at_step(monkeypatch, number, action):
-    def step(self, own, examples, real=Trainer.step):
-        if own + 1 == number:
-            monkeypatch.setattr(Trainer, "step", real)
-            action()
-        return real(self, own, examples)
-
-    monkeypatch.setattr(Trainer, "step", step)
 
 
 @pytest.mark.slow
@@ -199,49 +151,6 @@ def test_it_saves_when_ctrl_c_has_also_broken_its_output(finetune, model, monkey
         patch.setattr("tqdm.tqdm.update", broken)
         finetune(model, "--steps", 2, status=1)
     assert "Resuming after step 1" in finetune(model, "--steps", 2)
-
-
-def test_a_dry_run_needs_no_weights_and_says_which_flag_would_help(finetune, model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / "8b", ignore=lambda *_: ["model.safetensors"])
-    tiny.edit_json(folder / "config.json", **LLAMA_8B)
-    (tmp_path / "text.txt").write_text("word " * 2000)
-
-    def dry_run(*flags, status):
-        return finetune(folder, "--dry-run", *flags, data="text.txt", status=status)
-
-    assert "x 512 tokens, with gradient" in dry_run(
-        "--max-memory", 7.9, "--quantize", "nf4", status=0
-    )
-    assert "add --quantize nf4." in dry_run("--max-memory", 8, status=1)
-    assert "leave out --full." in dry_run("--max-memory", 24, "--full", status=1)
-    assert "add --minimize." in dry_run("--max-memory", 55, "--full", status=1)
-    assert "smaller model" in dry_run("--max-memory", 4, status=1)
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
-        ("llama", []),
-        ("qwen3", ["--quantize", "nf4", "--gradient-checkpointing"]),
-        ("gpt2", ["--full"]),
-        ("llama", ["--full", "--minimize"]),
-        ("llama", ["--precision", "float16", "--targets", "q_proj,v_proj"]),
-    ],
-)
-def test_the_estimate_is_within_a_tenth_of_the_peak(finetune, compute, family, flags, tmp_path):
-    wider = (
-        dict(n_layer=6)
-        if family == "gpt2"
-        else dict(num_hidden_layers=6, intermediate_size=96, num_attention_heads=2)
-    )
-    folder, others = tiny.save(tmp_path / "model", family, **wider), compute.stats().bytes_allocated
-    (tmp_path / "text.txt").write_text("word " * 300)
-    flags = "--steps", 2, "--max-length", 64, "--batch-size", 16, *flags
-    printed = finetune(folder, *flags, data="text.txt", device=compute.device)
-    needed = 1e6 * float(re.search(r"needed: (\S+) MB", printed)[1])
-    assert needed == pytest.approx(max(column(tmp_path / "out", "peak_bytes")) - others, rel=0.1)
 
 
 def test_a_card_gets_its_own_defaults(finetune, model, narrowed, description, monkeypatch):

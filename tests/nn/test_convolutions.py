@@ -231,7 +231,9 @@ def test_autocast_rounds_a_convolutions_operands(compute):
         (y := ours(array)).backward(g)
     expected = F.conv2d(tensor.requires_grad_(), weight.requires_grad_(), theirs.bias, 1, 1)
     expected.backward(rounded(g))
-    for pair in [(y, expected), (array.grad, tensor.grad), (ours.weight.grad, weight.grad)]:
+    assert y.dtype == np.float16
+    assert_near(y, expected, 5e-4)
+    for pair in [(array.grad, tensor.grad), (ours.weight.grad, weight.grad)]:
         assert_near(*pair)
 
 

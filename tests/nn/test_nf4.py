@@ -13,6 +13,8 @@ from shapes import SHAPES, with_matrix_units
 
 import vkcompute as vkc
 from vkcompute import nn
+from vkcompute._cli.candidates import using
+from vkcompute._kernels.matmul import FEW_OF_NF4
 
 
 def test_the_weights_are_those_of_bitsandbytes():
@@ -24,19 +26,29 @@ def test_the_weights_are_those_of_bitsandbytes():
     assert layer.blocks.nbytes == 20 * made["weight"].size * 4.5 / 8
 
 
-def layer_agrees(compute, rows, inputs, outputs):
-    layer = nn.LinearNF4(normal((outputs, inputs))).to(compute)
+@pytest.mark.parametrize("size", [1e-30, 0.02, 1e30])
+def test_packed_scales_keep_the_codes_and_stay_near_the_scales(size):
+    weight = size * normal((50, 330)) * np.float32(np.arange(50) > 0)[:, None]
+    plain, packed = (nn.LinearNF4(weight, packed_scales=x) for x in (False, True))
+    assert packed.blocks.nbytes == -(-weight.size // 256) * 256 * 4.125 / 8
+    np.testing.assert_allclose(packed.dequantize()[2:], plain.dequantize()[2:], rtol=0.04)
+    errors = [np.linalg.norm((x.dequantize() - weight) / size) for x in (plain, packed)]
+    assert errors[1] < 1.01 * errors[0]
+
+
+def layer_agrees(compute, rows, inputs, outputs, packs=False):
+    layer = nn.LinearNF4(normal((outputs, inputs)), packed_scales=packs).to(compute)
     weight = torch.tensor(layer.dequantize()).double()
 
-    def ours(x, bias, residual):
+    def ours(x, bias, residual, down, up):
         layer.bias = bias
-        return layer(x, residual) + layer(x)
+        return layer(x, residual) + layer(x, low_rank=(down, up, 0.5))
 
-    def theirs(x, bias, residual):
-        return 2 * (x @ weight.T + bias) + residual
+    def theirs(x, bias, residual, down, up):
+        return 2 * (x @ weight.T + bias) + residual + x @ down @ up / 2
 
-    given = normal((*rows, inputs), 1), normal(outputs, 2), normal((*rows, outputs), 3)
-    agrees(compute, ours, theirs, *given)
+    shapes = (*rows, inputs), outputs, (*rows, outputs), (inputs, 4), (4, outputs)
+    agrees(compute, ours, theirs, *(normal(shape, i) for i, shape in enumerate(shapes, 1)))
 
 
 @pytest.mark.with_card
@@ -44,7 +56,21 @@ def layer_agrees(compute, rows, inputs, outputs):
 @settings(max_examples=3)
 @given(st.lists(st.integers(1, 9), max_size=2), st.integers(1, 150), st.integers(1, 70))
 def test_values_and_gradients_of_any_shape(compute, rows, inputs, outputs):
-    layer_agrees(compute, rows, inputs, outputs)
+    layer_agrees(compute, rows, inputs, outputs, packs=inputs % 2 == 0)
+
+
+@pytest.mark.slow
+@settings(max_examples=3)
+@given(st.integers(1, 4), st.integers(1, 90), st.integers(1, 150), st.booleans())
+def test_every_candidate_for_few_rows(as_a_card, rows, words, outputs, packs):
+    backend, x = as_a_card._backend, normal((rows, 8 * words), 1)
+    layer = nn.LinearNF4(normal((outputs, 8 * words)), packed_scales=packs).to(as_a_card)
+    down, up = normal((8 * words, 5), 2), normal((5, outputs), 3)
+    expected = torch.tensor(x).double() @ torch.tensor(layer.dequantize().T + down @ up).double()
+    for name in backend.tuning.candidates(FEW_OF_NF4):
+        with using(backend, FEW_OF_NF4, name), as_a_card.profile() as times:
+            assert_near(layer(x, low_rank=(down, up, 1)), expected)
+        assert ("matmul-nf4" in times) == name.startswith("nf4")
 
 
 @pytest.mark.slow

@@ -34,3 +34,14 @@ def agrees(compute, ours, theirs, *inputs, tolerance=2e-5):
                 assert array.grad is None
             else:
                 assert_near(array.grad, tensor.grad, tolerance)
+
+
+def attention_in_torch(q, k, v, attn_mask=None, is_causal=False, window=None, softcap=None):
+    """The formula, with the options that torch's own function lacks. The mask is added."""
+    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    scores = scores if attn_mask is None else scores + torch.as_tensor(attn_mask)
+    distances = torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+    is_seen = (distances.abs() < (window or 2**40)) & ((distances >= 0) | (not is_causal))
+    return (scores.masked_fill(~is_seen, -1e300).softmax(-1) * is_seen) @ v

@@ -6,6 +6,7 @@ a list of shaders and specialization constants.
 """
 
 import json
+from contextlib import nullcontext
 from itertools import product
 
 import numpy as np
@@ -79,9 +80,8 @@ class Observer:
         assert count == 1
         info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         shader = self._modules[info.stage.module]
-        listed = (
-            self.work == "plain_updates" or shader == "matmul-cooperative"
-        )  # Listings take long to make.
+        # Listings take long to make.
+        listed = self.work in ("plain_updates", "nf4_layers") or "cooperative" in (shader or "")
         if listed:
             info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
         result = self._create_pipelines(device, vk.NULL, count, info, allocator, pipeline)
@@ -161,21 +161,29 @@ def products(compute):
                 ops.matmul(a, b)
         if not turn_a and not turn_b:
             layer, a.requires_grad = nn.LinearNF4(np.zeros((n, k), "f2")).to(compute), True
-            for enabled in (False, True)[: 1 + (shape == shapes[0])]:
-                with vkc.autocast(enabled=enabled):
-                    layer(a).sum().backward()
+            layer(a).sum().backward()
         compute.synchronize()
 
 
+def nf4_layers(compute):
+    """With LoRA, as in training, and for one token. Their loops' instructions are counted."""
+    x, low_rank = compute.zeros((2048, 1024), np.float16), compute.zeros((16, 1024))
+    x.requires_grad = True
+    for packs in (False, True):
+        layer = nn.LinearNF4(np.zeros((1024, 1024), "f2"), packed_scales=packs).to(compute)
+        with vkc.autocast():
+            nn.relu(layer(nn.relu(x), low_rank=(low_rank.T, low_rank, 1))).sum().backward()
+        layer(compute.zeros((1, 1024)))
+
+
 def attention(compute):
-    """With dropout and a mask, it needs the most registers."""
-    for size, dtype in product((64, 128, 256), (np.float32, np.float16)):
-        x = compute.zeros(
-            (2, 4, 100, size),
-            dtype,
-        )
+    """With all its options, it needs the most registers."""
+    for size, dtype in product((64, 128, 256), ("float32", "float16", "bfloat16")):
+        x = compute.zeros((2, 4, 100, size), dtype)
         x.requires_grad = True
-        nn.scaled_dot_product_attention(x, x, x, compute.zeros(100), 0.1, True).sum().backward()
+        with nullcontext() if dtype == "float32" else vkc.autocast(dtype):
+            y = nn.scaled_dot_product_attention(x, x, x, compute.zeros(100), 0.1, True, softcap=9)
+        y.sum().backward()
 
 
 def candidates(compute):
@@ -191,7 +199,14 @@ def main():
     np.seterr(all="ignore")  # What is read back is whatever the memory held.
     own = {
         work.__name__: work
-        for work in (plain_updates, low_precision_updates, products, attention, candidates)
+        for work in (
+            plain_updates,
+            low_precision_updates,
+            nf4_layers,
+            products,
+            attention,
+            candidates,
+        )
     }
     for observer.work, work in [*own.items(), *all_checks()]:
         work(gpu)

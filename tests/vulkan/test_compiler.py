@@ -154,7 +154,6 @@ def test_python_and_glsl_agree_on_the_scalars(rule):
 def test_shipped_shaders_need_no_feature_and_survive_fast_maths(path):
     code = path.read_bytes()
     op_is_nan, op_is_inf, shader_capability = 156, 157, 1
-    is_optional = path.stem in ("matmul-cooperative", "matmul-software-addresses")
-    is_optional |= path.stem.endswith("-wide")
+    is_optional = bool(re.search("cooperative|addresses|-wide", path.stem))
     assert (reflect(code, path.stem).capabilities == {shader_capability}) != is_optional
     assert not {op for op, _ in _instructions(code)} & {op_is_nan, op_is_inf}

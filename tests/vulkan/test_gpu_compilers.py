@@ -14,11 +14,17 @@ import pytest
 from helpers import ROOT, run
 from pipeline_statistics import SHADERS
 
-from vkcompute._vulkan.shaders import shipped
+from vkcompute._vulkan.shaders import COOPERATIVE_SHADERS, shipped
 
 FOR_GPUS = {name for name in SHADERS.values() if "-software" not in name and "-wide" not in name}
-# The chips that have matrix units, and the instruction.
-MATRIX_INSTRUCTIONS = {"navi31": "v_wmma", "gfx1201": "v_wmma", "162": "hmma", "172": "hmma"}
+# For each chip, the variants of the cooperative shaders that it has, and their instruction.
+COOPERATIVE = {
+    "navi21": {"dot": "v_dot2"},
+    "navi31": {"float16": "v_wmma"},
+    "gfx1201": {"float16": "v_wmma_f32_16x16x16_f16", "bfloat16": "v_wmma_f32_16x16x16_bf16"},
+    "162": {"float16": "hmma"},
+    "172": {"float16": "hmma"},
+}
 
 
 class Driver(NamedTuple):
@@ -40,8 +46,8 @@ TURNIP = Driver("freedreno", "freedreno", "FD_GPU_ID", ("STP Count", "LDP Count"
 
 GPUS = [
     pytest.param(RADV, "polaris10", id="amd-gcn4", marks=pytest.mark.slow),
-    pytest.param(RADV, "navi21", id="amd-rdna2", marks=pytest.mark.slow),
-    pytest.param(RADV, "navi31", id="amd-rdna3", marks=pytest.mark.slow),
+    pytest.param(RADV, "navi21", id="amd-rdna2"),
+    pytest.param(RADV, "navi31", id="amd-rdna3"),
     pytest.param(RADV, "gfx1201", id="amd-rdna4"),
     pytest.param(NVK, "162", id="nvidia-turing", marks=pytest.mark.slow),
     pytest.param(NVK, "172", id="nvidia-ampere"),
@@ -80,6 +86,29 @@ def assert_updates_move_16_bytes_at_a_time(pipelines):
         assert set(widths) in ({"dwordx4"}, {"b128"}), (pipeline["shader"], pipeline["constants"])
 
 
+def vector_instructions(pipeline):
+    """Those of each loop in AMD's assembly, which ends with a branch to an earlier label."""
+    code = pipeline["listings"]["Assembly"]
+    for branch in re.finditer(r"s_c?branch\w* (BB\d+)\b", code):
+        if (start := code.find(f"{branch[1]}:", 0, branch.start())) >= 0:
+            yield re.findall(r"^\s*(v_\w+)", code[start : branch.start()], re.MULTILINE)
+
+
+def assert_nf4_takes_few_instructions(pipelines):
+    for_each_matrix, for_each_weight = [], []
+    for pipeline in pipelines:
+        loops = [*vector_instructions(pipeline)]
+        if pipeline["shader"] == "matmul-nf4":  # A turn takes eight weights of four rows.
+            for_each_weight.append(max(map(len, loops)) / 32)
+        elif pipeline["shader"] == "matmul-cooperative-float16" and pipeline["constants"][1] > 1:
+            (loop,) = [x for x in loops if sum("wmma" in name for name in x) == 32]
+            for_each_matrix.append(len(loop) / 32 - 1)
+    print(f"nf4: {for_each_matrix} beside a matrix instruction, {for_each_weight} for a weight.")
+    assert (len(for_each_matrix), len(for_each_weight)) == (4, 2)
+    assert max(for_each_matrix) <= 4.5
+    assert max(for_each_weight) <= 5
+
+
 @pytest.mark.parametrize(("driver", "chip"), GPUS)
 def test_every_kernel_compiles_without_spills(driver, chip, tmp_path, monkeypatch):
     def spills(pipeline):
@@ -90,14 +119,19 @@ def test_every_kernel_compiles_without_spills(driver, chip, tmp_path, monkeypatc
     *pipelines, control = report["pipelines"]
     assert control["work"] == "control"
     assert spills(control), "the driver's statistics no longer show a spill"
-    unused = set() if chip in MATRIX_INSTRUCTIONS else {"matmul-cooperative"}
-    assert {pipeline["shader"] for pipeline in pipelines} == FOR_GPUS - unused
-    for pipeline in (p for p in pipelines if p["shader"] == "matmul-cooperative"):
-        assert MATRIX_INSTRUCTIONS[chip] in "".join(pipeline["listings"].values()).lower()
+    instructions = COOPERATIVE.get(chip, {})
+    plain = {name for name in FOR_GPUS if "cooperative" not in name}
+    own = {f"{name}-{variant}" for name in COOPERATIVE_SHADERS for variant in instructions}
+    assert {pipeline["shader"] for pipeline in pipelines} == plain | own
+    for pipeline in (p for p in pipelines if p["shader"] in own):
+        code = "".join(pipeline["listings"].values()).lower()
+        assert instructions[pipeline["shader"].rpartition("-")[2]] in code
     spilling = [f"{p['shader']} {p['constants']}: {spills(p)}" for p in pipelines if spills(p)]
     assert not spilling, "\n".join(spilling)
     if driver is RADV:
         assert_updates_move_16_bytes_at_a_time(pipelines)
+    if chip == "navi31":
+        assert_nf4_takes_few_instructions([p for p in pipelines if p["work"] == "nf4_layers"])
 
     largest = max(pipelines, key=lambda pipeline: pipeline["statistics"][driver.registers])
     print(

@@ -3,7 +3,8 @@
 A `Function` has its number in shaders/include/functions.glsl, and its twin in NumPy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,11 +17,13 @@ from .._kernels.elementwise import ADD as ADD
 from .._kernels.elementwise import Elementwise, Function
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import record, unchanged
-from .modes import ValueCheck
+from .modes import ValueCheck, mode
 from .operands import (
+    activation_type,
     apply,
     arrays,
     converted,
+    float_type,
     is_integer,
     is_mask,
     operands,
@@ -73,7 +76,8 @@ def check_no_overflow(result: Array, in_floats: Array) -> None:
 def arithmetic(function: Function, *inputs: Any, over: Sequence[int] = ()) -> Array:
     """In integers, if all the inputs are. Where one is int64, the result must not wrap around."""
     integers = is_integer(inputs[0]) and all(map(is_integer, inputs))
-    result = apply(function, *inputs, over=over, integers=integers)
+    type_ = float_type(*inputs) if mode.autocast and not (integers or over) else None
+    result = apply(function, *inputs, over=over, integers=integers, type_=type_)
     is_wide = integers and INT64 in map(type_of, inputs)
     if is_wide and result.size and not _stays_small(function, inputs, over):
         check_no_overflow(result, apply(function, *inputs, over=over))
@@ -103,8 +107,9 @@ def add_into(total: Array, term: Array) -> Array:
     return total
 
 
-def _times(gradient: Array, factor: Any) -> Array:
-    return apply(MULTIPLY, gradient, factor)
+def times(x: Any) -> Callable[[Array, Any], Array]:
+    """The pull-back to x, which was multiplied by a factor."""
+    return partial(apply, MULTIPLY, type_=activation_type(x))
 
 
 def add(a: Any, b: Any) -> Array:
@@ -121,12 +126,12 @@ def multiply(a: Any, b: Any) -> Array:
     a, b = operands(a, b)
     if is_mask(a) and is_mask(b):
         return bitwise_and(a, b)
-    return record(arithmetic(MULTIPLY, a, b), (a, _times, b), (b, _times, a))
+    return record(arithmetic(MULTIPLY, a, b), (a, times(a), b), (b, times(b), a))
 
 
 def divide(a: Any, b: Any) -> Array:
     a, b = operands(a, b)
-    y = apply(DIVIDE, a, b)
+    y = apply(DIVIDE, a, b, type_=float_type(a, b))
     return record(y, (a, divide, b), (b, lambda g, y, b: -g * y / b, y, b))
 
 

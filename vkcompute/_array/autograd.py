@@ -199,8 +199,8 @@ def laid_out(gradient: Array | None, base: Layout, backend: Backend) -> Callable
         offset = layout.offset - base.offset
         return memory.at(strided(layout.shape, layout.strides, offset, FLOAT32))
 
-    if gradient is not None:
-        backend.copy(tensor_of(gradient), at(base))
+    if gradient is not None and base.size:
+        backend.launch(Elementwise(COPY), [at(base)], [tensor_of(gradient)])
     return at
 
 

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation: one walk over the graph, from the latest node to the earliest."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -19,8 +19,8 @@ from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import CHANGED, Edge, Fused, InPlace, Node, source_of
-from .modes import no_grad, refuse_reading
-from .operands import apply, arrays, converted, filled
+from .modes import in_mode, mode, no_grad, refuse_reading
+from .operands import apply, arrays, converted, filled, type_of
 from .shapes import reshaped
 from .sparse import SparseGradient, add_to_dense, densified, summed
 
@@ -89,6 +89,10 @@ def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
     )
 
 
+def _outside_autocast(pull_back: Callable[..., Any], *values: Any) -> Any:
+    return in_mode(partial(pull_back, *values), autocast=None)
+
+
 def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tuple[Any, Any, int]]:
     """Each comes as soon as it is complete, with the serial number of the node that is under way.
 
@@ -111,7 +115,7 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
         if type(term) is SparseGradient:
             gradients[id(source)] = source, term if total is None else summed(total, term), True
         elif isinstance(term, InPlace):
-            if total is None or not is_own:
+            if total is None or not is_own or type_of(total) is not FLOAT32:
                 total = wrap(backend.zeros(shape)) if total is None else converted(total, FLOAT32)
             term.add_to(total)
             gradients[id(source)] = source, total, True
@@ -121,7 +125,9 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
             gradients[id(source)] = source, summed_to(term, shape), is_new
         else:
             term = summed_to(term, shape)
-            total = add_into(total, term) if is_own else apply(ADD, total, term)
+            type_ = type_of(total) if type_of(total) is type_of(term) else FLOAT32
+            is_own = is_own and type_of(total) is type_
+            total = add_into(total, term) if is_own else apply(ADD, total, term, type_=type_)
             gradients[id(source)] = source, total, True
 
     send(root, first.shape, first, False)
@@ -132,6 +138,8 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
         while edges:
             source, shape, pull_back, saved, _ = edges.pop()
             saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
+            if mode.autocast is not None:  # The types were settled in the forward pass.
+                pull_back = partial(_outside_autocast, pull_back)
             if (term := pull_back(gradient, *saved)) is not None:
                 send(source, shape, term, is_own and _is_rearranged(term, gradient, shape))
             del term, saved
@@ -166,6 +174,8 @@ def _accumulate_sparse(leaf: Any, gradient: Any) -> None:
 
 
 def _accumulate(leaf: Any, gradient: Any, adopted: WeakSet[Storage]) -> None:
+    if type(gradient) is Array and gradient.dtype != FLOAT32.dtype:
+        gradient = converted(gradient, FLOAT32)
     if SparseGradient in (type(old := leaf.grad), type(gradient)):
         return _accumulate_sparse(leaf, gradient)
     tensor = tensor_of(gradient)

@@ -8,15 +8,16 @@ from .._base.dtypes import FLOAT32
 from .array import Array, Parameter, tensor_of, wrap
 from .autograd import record
 from .modes import no_grad
-from .operands import arrays, as_row_major, converted, result_type
+from .operands import activation_type, arrays, as_row_major, converted, is_integer, result_type
 
 
 def _row_major(value: Any) -> Any:
     if not isinstance(value, Array):
         return value
-    return (
-        wrap(tensor_of(value)) if tensor_of(value).whole else converted(value, result_type(value))
-    )
+    # A kernel is written for one type, whatever autocast has made of its input.
+    if tensor_of(value).whole and activation_type(value) is FLOAT32:
+        return wrap(tensor_of(value))
+    return converted(value, result_type(value) if is_integer(value) else FLOAT32)
 
 
 def custom(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[..., Array]:

@@ -8,21 +8,32 @@ import numpy as np
 
 from .._base.checks import choice
 from .._kernels.elementwise import Function
+from .._kernels.rows import SwigluGradient
 from .arithmetic import DIVIDE, LOG, MULTIPLY
-from .array import Array
-from .autograd import record
-from .operands import apply, arrays
+from .array import Array, backend_of
+from .autograd import record, record_jointly, wants_gradient
+from .operands import activation_type, apply, arrays, computed, float_type, with_rows
+from .shapes import reshaped
 
 _DENSITY_AT_0 = 0.39894228  # of the normal distribution
 _GELU_LINEAR, _GELU_CUBIC = 1.59576912, 0.07135482
 
 
 def _unary(
-    function: Function, x: Any, pull_back: Callable[[Array, Array], Array], of_result: bool = False
+    function: Function,
+    x: Any,
+    pull_back: Callable[[Array, Array], Array] | Function,
+    of_result: bool = False,
+    in_float32: bool = False,
 ) -> Array:
-    """`pull_back` takes the result's gradient, and then the input or else the result."""
+    """`pull_back` takes the result's gradient, and then the input or else the result.
+
+    Under autocast, a function is `in_float32` if its results need that type's range.
+    """
     (x,) = arrays(x)
-    y = apply(function, x)
+    y = apply(function, x, type_=None if in_float32 else float_type(x))
+    if isinstance(pull_back, Function):
+        pull_back = partial(apply, pull_back, type_=activation_type(x))
     return record(y, (x, pull_back, y if of_result else x))
 
 
@@ -30,11 +41,11 @@ EXP = Function(18, np.exp)
 
 
 def exp(x: Any) -> Array:
-    return _unary(EXP, x, partial(apply, MULTIPLY), of_result=True)
+    return _unary(EXP, x, MULTIPLY, of_result=True, in_float32=True)
 
 
 def log(x: Any) -> Array:
-    return _unary(LOG, x, partial(apply, DIVIDE))
+    return _unary(LOG, x, DIVIDE, in_float32=True)
 
 
 SQRT = Function(20, np.sqrt)
@@ -49,7 +60,11 @@ RSQRT = Function(39, lambda x: 1 / np.sqrt(x))
 
 def rsqrt(x: Any) -> Array:
     """1 / √x."""
-    return _unary(RSQRT, x, lambda g, y: apply(MULTIPLY, g * y, y * y, scale=-0.5), of_result=True)
+
+    def pull_back(g: Array, y: Array) -> Array:
+        return apply(MULTIPLY, g * y, y * y, scale=-0.5)
+
+    return _unary(RSQRT, x, pull_back, of_result=True, in_float32=True)
 
 
 SIN, COS = Function(21, np.sin), Function(22, np.cos)
@@ -67,7 +82,7 @@ TANH, TANH_GRADIENT = Function(23, np.tanh), Function(28, lambda g, y: g * (1 - 
 
 
 def tanh(x: Any) -> Array:
-    return _unary(TANH, x, partial(apply, TANH_GRADIENT), of_result=True)
+    return _unary(TANH, x, TANH_GRADIENT, of_result=True)
 
 
 SIGMOID = Function(24, lambda x: 1 / (1 + np.exp(-x)))
@@ -75,7 +90,7 @@ SIGMOID_GRADIENT = Function(29, lambda g, y: g * y * (1 - y))
 
 
 def sigmoid(x: Any) -> Array:
-    return _unary(SIGMOID, x, partial(apply, SIGMOID_GRADIENT), of_result=True)
+    return _unary(SIGMOID, x, SIGMOID_GRADIENT, of_result=True)
 
 
 def _silu_slope(x: Any) -> Any:
@@ -89,17 +104,30 @@ SILU_GRADIENT = Function(44, lambda g, x, factor: g * _silu_slope(x) * factor)
 
 def silu(x: Any) -> Array:
     """x · sigmoid(x)."""
-    (x,) = arrays(x)
-    return record(apply(SILU_TIMES, x, 1.0), (x, lambda g, x: apply(SILU_GRADIENT, g, x, 1.0), x))
+    return _gated(arrays(x)[0], 1.0)
 
 
 def swiglu(gate: Any, up: Any) -> Array:
     """silu(gate) · up in one pass, as in the feed-forward block of a Llama."""
-    gate, up = arrays(gate, up)
+    return _gated(*arrays(gate, up))
+
+
+def _gated(gate: Array, up: Any) -> Array:
+    y = apply(SILU_TIMES, gate, up, type_=float_type(gate, up))
+    type_, up_type, width = activation_type(gate), activation_type(up), y.shape[-1] if y.ndim else 0
+
+    def to_both(g: Array, wanted: object, gate: Array, up: Array) -> list[Array]:
+        rows = [with_rows(reshaped(x, (x.size // width, width))) for x in (gate, up, g)]
+        both = computed(SwigluGradient(), (len(rows[0]), 2 * width), *rows, type_=type_)
+        return [both[:, :width].reshape(g.shape), both[:, width:].reshape(g.shape)]
+
+    are_alike = wants_gradient(gate) and wants_gradient(up) and gate.shape == up.shape
+    if are_alike and type_ is up_type and 0 < 2 * width <= backend_of(y).widest_row:
+        return record_jointly(y, (gate, up), to_both, gate, up)
     return record(
-        apply(SILU_TIMES, gate, up),
-        (gate, partial(apply, SILU_GRADIENT), gate, up),
-        (up, lambda g, gate: apply(SILU_TIMES, gate, g), gate),
+        y,
+        (gate, partial(apply, SILU_GRADIENT, type_=type_), gate, up),
+        (up, lambda g, gate: apply(SILU_TIMES, gate, g, type_=up_type), gate),
     )
 
 
@@ -108,7 +136,7 @@ RELU_GRADIENT = Function(30, lambda g, y: np.where(y != 0, g, 0))
 
 
 def relu(x: Any) -> Array:
-    return _unary(RELU, x, partial(apply, RELU_GRADIENT), of_result=True)
+    return _unary(RELU, x, RELU_GRADIENT, of_result=True)
 
 
 def _normal_below(x: Any) -> Any:
@@ -155,5 +183,5 @@ GELU_TANH_GRADIENT = Function(32, lambda g, x: g * _gelu_tanh_slope(x))
 def gelu(x: Any, approximate: str = "none") -> Array:
     """x times the normal distribution's integral up to x, or with "tanh" GPT-2's form of that."""
     if choice("approximate", approximate, ("none", "tanh")) == "tanh":
-        return _unary(GELU_TANH, x, partial(apply, GELU_TANH_GRADIENT))
-    return _unary(GELU, x, partial(apply, GELU_GRADIENT))
+        return _unary(GELU_TANH, x, GELU_TANH_GRADIENT)
+    return _unary(GELU, x, GELU_GRADIENT)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from .._base.checks import real_array
-from .._base.dtypes import FLOAT32, INT32
+from .._base.dtypes import INT32
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, broadcast_shape, strided
@@ -81,7 +81,7 @@ def _write(
     def to_values(g: Array, *indices: Array) -> Array:
         own = tensor_of(g)
         if own.layout[:3] == whole[:3]:
-            own = own.at(strided(region.shape, region.strides, region.offset, FLOAT32))
+            own = own.at(strided(region.shape, region.strides, region.offset, own.layout.type))
         else:
             own = laid_out(g, whole, backend)(region)
         return gathered(wrap(own), indices[0], axis) if indices else wrap(own)

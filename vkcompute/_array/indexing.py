@@ -13,7 +13,7 @@ from .arithmetic import add_into
 from .array import Array, Operators, backend_of, tensor_of, wrap
 from .autograd import InPlace, record, view
 from .modes import mode
-from .operands import arrays, is_mask, result_type
+from .operands import activation_type, arrays, is_integer, is_mask, result_type
 from .ranges import check_fits_int32, check_indices
 from .shapes import axes_of_array, broadcast_to, reshape, transpose
 
@@ -105,7 +105,7 @@ def gathered(table: Array, indices: Array, axis: int) -> Array:
     """Of checked indices that have the table's rank."""
     source, backend = tensor_of(table), backend_of(table)
     shape = tuple(indices.shape[i] if i == axis else n for i, n in enumerate(table.shape))
-    result = empty(backend, shape, result_type(table))
+    result = empty(backend, shape, (result_type if is_integer(table) else activation_type)(table))
     check_fits_int32(source)
     if result.size:
         backend.launch(Gather(axis), [result], [source, tensor_of(indices)])

@@ -1,10 +1,11 @@
 """Matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._base.checks import finite
 from .._base.dtypes import FLOAT32, ElementType
 from .._base.tensor import broadcast_shape, empty, permuted
 from .._kernels.matmul import Matmul
@@ -12,28 +13,54 @@ from .arithmetic import ADD
 from .array import Array, backend_of, tensor_of, wrap
 from .autograd import Fused, record, unchanged
 from .modes import mode
-from .operands import apply, arrays, as_floats, converted, is_integer, store, type_of
-from .shapes import reshape, reshaped
+from .operands import (
+    activation_type,
+    apply,
+    arrays,
+    as_floats,
+    converted,
+    float_type,
+    is_integer,
+    store,
+)
+from .shapes import broadcast_to, reshape, reshaped
 
 
-def product(a: Array, b: Array, *bias: Array, scale: float = 1.0) -> Array:
-    """Of checked stacks of matrices. It records no gradient."""
+class LowRank(NamedTuple):
+    """A change of a product's right factor by scale · down @ up, as in LoRA."""
+
+    down: Array
+    up: Array
+    scale: float
+
+
+def product(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    pair: Sequence[Array] = (),
+    scale: float = 1.0,
+    rounding: ElementType | None = None,
+    type_: ElementType = FLOAT32,
+) -> Array:
+    """Of checked arrays, as `Matmul`. `pair` is the low-rank one. It records no gradient."""
     batch, backend = broadcast_shape(a.shape[:-2], b.shape[:-2]), backend_of(a)
-    result = empty(backend, (*batch, a.shape[-2], b.shape[-1]))
+    result = empty(backend, (*batch, a.shape[-2], b.shape[-1]), type_)
     if not a.shape[-1] or not result.size:
-        store(result, apply(ADD, *bias) if len(bias) > 1 else bias[0] if bias else 0.0)
+        terms = [x for x in (bias, residual) if x is not None]
+        store(result, apply(ADD, *terms) if len(terms) > 1 else terms[0] if terms else 0.0)
     else:
-        backend.launch(Matmul(scale), [result], [tensor_of(as_floats(x)) for x in (a, b, *bias)])
+        given = a, b, bias, *(pair or (None, None)), residual
+        inputs = [None if x is None else tensor_of(as_floats(x)) for x in given]
+        backend.launch(Matmul(scale, rounding=rounding), [result], inputs)
     return wrap(result)
 
 
-def multiply_into(
-    target: Array, a: Array, b: Array, scale: float = 1.0, adds: bool = False
-) -> None:
-    """Of floats, into a view whose rows are contiguous. It records no gradient."""
+def multiply_into(op: Matmul, target: Array, *inputs: Array) -> None:
+    """Into a view whose rows are contiguous. It records no gradient."""
     if target.size:
-        inputs = [tensor_of(a), tensor_of(b)]
-        backend_of(a).launch(Matmul(scale, adds), [tensor_of(target)], inputs)
+        backend_of(target).launch(op, [tensor_of(target)], [*map(tensor_of, inputs)])
 
 
 def _flipped(x: Array) -> Array:
@@ -42,87 +69,120 @@ def _flipped(x: Array) -> Array:
     return wrap(tensor.at(permuted(tensor.layout, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))))
 
 
-def _gradient_of(x: Array) -> Callable[[Array, Array], Any]:
-    """From the factors of x's gradient, what its pull-back returns.
+def _gradient_of(x: Array, type_: ElementType) -> Callable[..., Any]:
+    """From the factors of x's gradient, and perhaps a low-rank pair, what its pull-back returns.
 
     If x is a transposed view, so is its gradient, which then reaches the weights row-major.
     """
     shape, is_flipped = x.shape, tensor_of(x).layout.strides[-1] > 1
+    multiply = partial(product, rounding=mode.autocast, type_=type_)
 
-    def plus(a: Array, b: Array, *total: Array) -> Array:
-        if is_flipped:
-            return _flipped(product(_flipped(b), _flipped(a), *map(_flipped, total)))
-        return product(a, b, *total)
+    def plus(a: Array, b: Array, pair: Sequence[Array], total: Array | None = None) -> Array:
+        if not is_flipped:
+            return multiply(a, b, total, pair=pair)
+        total, pair = None if total is None else _flipped(total), [*map(_flipped, pair[::-1])]
+        return _flipped(multiply(_flipped(b), _flipped(a), total, pair=pair))
 
-    def gradient(a: Array, b: Array) -> Any:
+    def gradient(a: Array, b: Array, *pair: Array) -> Any:
         fits = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]) == shape
-        return Fused(partial(plus, a, b)) if fits else plus(a, b)
+        return Fused(partial(plus, a, b, pair)) if fits else plus(a, b, pair)
 
     return gradient
 
 
-def narrowed(x: Array, type_: ElementType | None) -> Array:
-    """As an operand of a product under this autocast, with no history. It stays transposed."""
-    if type_ is None or type_of(x) is type_:
-        return x
-    if x.ndim > 1 and tensor_of(x).layout.strides[-1] > 1:
-        return _flipped(converted(_flipped(x), type_))
-    return converted(x, type_)
+def _rows(x: Array | None) -> Any:
+    return x if x is None or x.ndim < 3 else reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _rows(x: Array) -> Array:
-    return x if x.ndim < 3 else reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
-
-
-def _matmul(a: Array, b: Array, *bias: Array) -> Array:
-    type_, shape = mode.autocast, a.shape
+def _matmul(
+    a: Array, b: Array, bias: Array | None, residual: Array | None, low_rank: LowRank | None
+) -> Array:
+    shape, whole = a.shape, (*a.shape[:-1], b.shape[-1])
     # One tall product is faster than many short ones, and b's gradient needs no sum.
-    whole = *shape[:-1], b.shape[-1]
-    is_tall = b.ndim == 2 < a.ndim and all(x.ndim < 2 or x.shape == whole for x in bias)
-    matrix = _rows if is_tall else unchanged
-    left, right = matrix(narrowed(a, type_)), narrowed(b, type_)
-    of_a, of_b, narrow = _gradient_of(left), _gradient_of(b), list[Array]()
+    is_tall = b.ndim == 2 < a.ndim and (bias is None or bias.ndim < 2 or bias.shape == whole)
+    matrix: Any = _rows if is_tall else unchanged
+    left, multiply = matrix(a), partial(product, rounding=mode.autocast)
+    of_a, of_b = _gradient_of(left, activation_type(a)), _gradient_of(b, activation_type(b))
+    pair: Sequence[Array] = ()
+    changes: Sequence[Array] = ()
+    edges: list[tuple[Any, ...]] = [(b, lambda g, left: of_b(_flipped(left), matrix(g)), left)]
 
-    def shared(g: Array) -> Array:
-        narrow[:] = narrow or [matrix(narrowed(g, type_))]
-        return narrow[0]
-
-    def to_a(g: Array, right: Array) -> Any:
-        term = of_a(shared(g), _flipped(right))
+    def to_a(g: Array, b: Array, *changes: Array) -> Any:
+        own = (of_low(g, changes[1]), _flipped(changes[0])) if changes else ()
+        term = of_a(matrix(g), _flipped(b), *own)
         if not is_tall:
             return term
         return Fused(lambda *total: reshaped(term.plus(*map(_rows, total)), shape))
 
-    result = product(left, right, *map(matrix, bias))
-    return record(
-        reshaped(result, whole) if is_tall else result,
-        (a, to_a, right),
-        (b, lambda g, left: of_b(_flipped(left), shared(g)), left),
-        *((term, unchanged) for term in bias),
-    )
+    if low_rank is not None:
+        down, up = changes = low_rank[:2]
+        narrowly = partial(multiply, scale=low_rank.scale, type_=float_type(is_product=True))
+        pair, found = (narrowly(left, down), up), list[Array]()
+        of_down, of_up = (_gradient_of(x, activation_type(x)) for x in changes)
+
+        def of_low(g: Array, up: Array) -> Array:
+            found[:] = found or [narrowly(matrix(g), _flipped(up))]
+            return found[0]
+
+        edges.append((down, lambda g, left, up: of_down(_flipped(left), of_low(g, up)), left, up))
+        edges.append((up, lambda g, low: of_up(_flipped(low), matrix(g)), pair[0]))
+
+    type_ = float_type(residual, is_product=True)
+    result = multiply(left, b, matrix(bias), matrix(residual), pair, type_=type_)
+    result = reshaped(result, whole) if is_tall else result
+    return record(result, (a, to_a, b, *changes), *edges, (bias, unchanged), (residual, unchanged))
 
 
-def matmul(a: Any, b: Any, bias: Any = None, *, residual: Any = None) -> Array:
-    """a @ b + bias + residual in one pass, with NumPy's rules for vectors and batches.
+def _checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
+    if not isinstance(given, tuple | list) or len(given) != 3:
+        raise TypeError("low_rank must be a tuple (down, up, scale)")
+    _, down, up = arrays(a, *given[:2])
+    are_matrices = b.ndim == down.ndim == up.ndim == 2
+    if not (are_matrices and (len(down), up.shape[1]) == b.shape and down.shape[1] == len(up) > 0):
+        raise ValueError(
+            f"low_rank has shapes {down.shape} and {up.shape}, whose product must be a matrix of "
+            f"the right factor's shape, {b.shape}"
+        )
+    return LowRank(down, up, finite("the scale of low_rank", given[2]))
 
-    Either operand may be a transposed or sliced view, at no copy.
-    """
-    a, b, *terms = arrays(a, b, *[term for term in (bias, residual) if term is not None])
+
+def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array:
+    """As `matmul`, of arrays on one device. `b` may be quantized."""
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(0, b.ndim - 2)]:
         raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
     if is_integer(a) and is_integer(b):
         raise TypeError("matmul is in float32; convert one of its integer operands with astype")
-    columns = b.shape[-1:] if b.ndim > 1 else ()
-    shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
-    if residual is not None and terms[-1].shape != shape:
-        raise ValueError(f"the residual has shape {terms[-1].shape}, and the product {shape}")
-    if terms and broadcast_shape(terms[0].shape, shape) != shape:
-        raise ValueError(f"a bias of shape {terms[0].shape} does not fit a product of {shape}")
+    low_rank = None if low_rank is None else _checked_low_rank(a, b, low_rank)
+    batch, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), b.shape[-1:] * (b.ndim > 1)
+    shape = (*batch, *a.shape[-2:-1], *columns)
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"the residual has shape {residual.shape}, and the product {shape}")
+    if bias is not None and broadcast_shape(bias.shape, shape) != shape:
+        raise ValueError(f"a bias of shape {bias.shape} does not fit a product of {shape}")
 
     if a.ndim == 1 or b.ndim == 1:
-        left = reshape(a, (1, a.size)) if a.ndim == 1 else a
-        result = reshape(matmul(left, reshape(b, (b.size, 1)) if b.ndim == 1 else b), shape)
-        return sum(terms, result)
-    if len(terms) > 1 and not (tensor_of(terms[1]).whole and type_of(terms[1]) is FLOAT32):
-        return _matmul(a, b, terms[0]) + terms[1]
-    return _matmul(a, b, *terms)
+        a = reshape(a, (1, a.size)) if a.ndim == 1 else a
+        b = reshape(b, (b.size, 1)) if b.ndim == 1 else b
+        whole = *batch, a.shape[-2], b.shape[-1]
+        terms = [
+            x if x is None else reshape(broadcast_to(x, shape), whole) for x in (bias, residual)
+        ]
+        return reshape(linear(a, b, terms[0], terms[1], low_rank), shape)
+    if low_rank is not None and bias is not None and bias.ndim > 1:
+        bias = broadcast_to(bias, shape)  # The pair has no axes for a batch.
+    if residual is not None and not tensor_of(residual).layout.contiguous:
+        residual = record(converted(residual), (residual, unchanged))
+    return _matmul(a, b, bias, residual, low_rank)
+
+
+def matmul(
+    a: Any, b: Any, bias: Any = None, *, residual: Any = None, low_rank: Any = None
+) -> Array:
+    """a @ b + bias + residual in one pass, with NumPy's rules for vectors and batches.
+
+    Either operand may be a transposed or sliced view, at no copy. `low_rank` is (down, up, scale),
+    and adds scale · a @ down @ up, as LoRA does.
+    """
+    given = arrays(a, b, *[term for term in (bias, residual) if term is not None])
+    bias, residual = (None if x is None else given[i] for i, x in ((2, bias), (-1, residual)))
+    return linear(given[0], given[1], bias, residual, low_rank)

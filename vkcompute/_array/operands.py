@@ -19,7 +19,7 @@ from .._engine.trace import OTHER_DEVICE, local
 from .._kernels.elementwise import COPY, SUM, Elementwise, Function
 from .._kernels.op import Number, Op
 from .array import Array, Parameter, backend_of, describe, storable, tensor_of, wrap
-from .autograd import standing_for
+from .autograd import base_of, is_leaf, standing_for, stands_for_weights
 from .modes import mode
 from .numpy_results import NumpyResult, without_path_back
 from .ranges import check_fits_int32, note_copy
@@ -128,9 +128,33 @@ def is_mask(operand: Array | Number) -> bool:
     return type_of(operand) in (MASK, BOOL)
 
 
+def float_type(*inputs: Any, is_product: bool = False) -> ElementType:
+    """The type of a result of floats, which follows torch's autocast on CUDA.
+
+    Under autocast it has 16 bits if all the floats among these inputs have. Numbers do not count,
+    nor do arrays without axes beside larger ones. A product passes only its residual, since it
+    rounds its factors. Sums, statistics and losses are always float32, and so never ask.
+    """
+    if (narrow := mode.autocast) is None:
+        return FLOAT32
+    floats = [x for x in inputs if isinstance(x, Array) and not is_integer(x)]
+    types = {type_of(x) for x in floats if x.ndim} or {*map(type_of, floats)}
+    return narrow if types == {narrow} or (is_product and not types) else FLOAT32
+
+
+def activation_type(x: Any) -> ElementType:
+    """That of x's gradient, and of rows that are taken from it. For weights it is float32."""
+    if mode.autocast is None or not isinstance(x, Array):
+        return FLOAT32
+    is_weights = stands_for_weights(base_of(x)) or is_leaf(base_of(x))
+    return FLOAT32 if is_weights else float_type(x)
+
+
 def result_type(*inputs: Array | Number) -> ElementType:
     """Of an operation that picks from its inputs."""
-    return MASK if all(map(is_mask, inputs)) else INT32 if all(map(is_integer, inputs)) else FLOAT32
+    if all(map(is_integer, inputs)):
+        return MASK if all(map(is_mask, inputs)) else INT32
+    return float_type(*inputs)
 
 
 def run(op: Elementwise, target: Tensor, *inputs: Array | Number) -> None:
@@ -170,11 +194,11 @@ def apply(
     return wrap(target)
 
 
-def computed(op: Op, shape: Shape, *inputs: Array | None) -> Array:
-    """The one float32 result of an operation, whose first input is an array."""
+def computed(op: Op, shape: Shape, *inputs: Array | None, type_: ElementType = FLOAT32) -> Array:
+    """The one result of an operation, whose first input is an array."""
     given = [None if x is None else tensor_of(x) for x in inputs]
     backend = cast(Tensor, given[0]).storage.backend
-    target = empty(backend, shape)
+    target = empty(backend, shape, type_)
     if target.size:
         backend.launch(op, [target], given)
     return wrap(target)
@@ -186,7 +210,9 @@ def as_floats(x: Array) -> Array:
 
 def with_rows(x: Array) -> Array:
     """As floats whose rows each lie in one piece, which the operations on rows need."""
-    return converted(x, FLOAT32) if is_integer(x) or tensor_of(x).layout.strides[-1] > 1 else x
+    if is_integer(x):
+        return converted(x, FLOAT32)
+    return converted(x) if tensor_of(x).layout.strides[-1] > 1 else x
 
 
 def filled(backend: Backend, shape: Shape, value: Number, type_: ElementType = FLOAT32) -> Array:

@@ -39,7 +39,7 @@ def _finished(result: Array, axes: Shape, keepdims: bool) -> Array:
 def sum_of(self: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
     (x,) = arrays(self)
     axes, shape = axes_of_array(x, axis), x.shape
-    result = arithmetic(COPY, x, over=axes)
+    result = arithmetic(COPY, x, over=axes) if axes or is_integer(x) else apply(COPY, x)
     return _finished(record(result, (x, lambda g: broadcast_to(g, shape))), axes, keepdims)
 
 

@@ -44,13 +44,14 @@ def element_type(dtype: DType) -> ElementType:
     return ElementType(dtype, _CODES.get(dtype.name, NO_CODE) if dtype.isnative else NO_CODE)
 
 
-FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, BOOL = (
-    element_type(np.dtype(name)) for name in ("f4", "f8", "i2", "i4", "i8", "u1", "?")
+FLOAT16, FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, BOOL = (
+    element_type(np.dtype(name)) for name in ("f2", "f4", "f8", "i2", "i4", "i8", "u1", "?")
 )
 # The result of a comparison. Users see int32, but `~` negates it and it cannot be an index.
 MASK = ElementType(INT32.dtype, INT32.code)
-# Only the right operand of a product has this type. Its tensor is one of int32 words.
+# Only the right operand of a product has these types. It is a view of an array of int32 words.
 NF4 = ElementType(FLOAT32.dtype, 9, block=(64, 36))
+PACKED_NF4 = ElementType(FLOAT32.dtype, 10, block=(256, 132))
 # Operands with no memory: a Python number, and integers that equal their own positions.
 NUMBER, IOTA = ElementType(INT32.dtype, 13), ElementType(INT32.dtype, 14)
 
@@ -95,6 +96,12 @@ def widened(values: HostArray) -> HostArray:
     bits = values.view(np.uint16).astype(np.uint32)
     bits <<= 16
     return bits.view(np.float32)
+
+
+def rounded(values: HostArray, type_: ElementType | None) -> HostArray:
+    """As float32, after rounding to the type, if there is one."""
+    with np.errstate(over="ignore"):
+        return widened(values if type_ is None else values.astype(type_.dtype, copy=False))
 
 
 def operand_values(values: Any) -> tuple[HostArray, ElementType]:

@@ -1,7 +1,7 @@
 """Work that reaches each choice of kernels: small for the selftest, and large for tuning."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from .. import nn, ops
 from .._array.array import Array
 from .._array.compute import Compute, backend_behind
 from .._array.modes import autocast
-from .._base.dtypes import HostArray
+from .._base.dtypes import HostArray, widened
 from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
 from .._kernels import attention, matmul
@@ -26,7 +26,7 @@ Workload = Callable[[Compute, int], Callable[[], list[Array]]]
 
 
 def _random(compute: Compute, *shape: int, dtype: Any = np.float32) -> Array:
-    """Exact in float16, so that no result depends on how autocast rounds."""
+    """Exact in 16 bits, so that no result depends on how autocast rounds."""
     values = np.random.default_rng(shape).integers(-64, 65, shape, np.int8) / np.float32(64)
     return compute.array(values, dtype)
 
@@ -43,17 +43,24 @@ def _products(shapes: list[tuple[int, int, int]], dtype: Any = np.float32) -> Wo
     return prepare
 
 
-def _attention(has_autocast: bool) -> Workload:
+def _one_token_of_nf4(compute: Compute, size: int) -> Callable[[], list[Array]]:
+    k, n = [(328, 70), (768, 2048), (2048, 8192)][size]
+    weight, x = np.random.default_rng(0).standard_normal((n, k), np.float32), _random(compute, 1, k)
+    layers = [nn.LinearNF4(weight, packed_scales=packs).to(compute) for packs in (False, True)]
+    return lambda: [layer(x) for layer in layers]
+
+
+def _attention(dtype: str) -> Workload:
     def prepare(compute: Compute, size: int) -> Callable[[], list[Array]]:
         batch, heads, length = [(1, 2, 70), (1, 4, 256), (4, 12, 1024)][size]
-        x = _random(compute, 3, batch, heads, length, 64)
+        x = _random(compute, 3, batch, heads, length, 64, dtype=dtype)
 
         def attend() -> list[Array]:
             inputs = [x[i].detach() for i in range(3)]
             for own in inputs:
                 own.requires_grad = True
             q, k, v = inputs
-            with autocast(enabled=has_autocast):
+            with nullcontext() if dtype == "float32" else autocast(dtype):
                 result = nn.scaled_dot_product_attention(q, k, v, is_causal=True)
             result.backward(x[0])
             return [result, *(own.grad for own in inputs)]
@@ -90,14 +97,18 @@ def _loads(compute: Compute, size: int) -> Callable[[], list[Array]]:
     return step
 
 
+_IN_16_BITS = [(132, 72, 140), (256, 256, 256), (4096, 768, 3072)]
+_NARROW = [(133, 70, 18), (512, 768, 16), (4096, 2048, 16)]
 WORKLOADS: dict[Choice[Any], Workload] = {
     matmul.LARGE: _products([(1030, 8, 1028), (256, 512, 768), (4096, 768, 3072)]),
     matmul.SMALL: _products([(13, 70, 66), (12, 512, 768), (256, 384, 512)]),
-    matmul.NARROW: _products([(133, 70, 18), (512, 768, 16), (4096, 2048, 16)]),
+    matmul.NARROW: _products(_NARROW),
     matmul.FEW: _products([(1, 300, 70), (1, 768, 2048), (1, 2048, 8192)]),
-    matmul.FLOAT16: _products([(132, 72, 140), (256, 256, 256), (4096, 768, 3072)], np.float16),
-    attention.ATTENTION: _attention(has_autocast=False),
-    attention.AUTOCAST_ATTENTION: _attention(has_autocast=True),
+    matmul.FEW_OF_NF4: _one_token_of_nf4,
+    **{choice: _products(_IN_16_BITS, dtype) for dtype, choice in matmul.IN_16_BITS.items()},
+    **{choice: _products(_NARROW, dtype) for dtype, choice in matmul.NARROW_IN_16_BITS.items()},
+    attention.ATTENTION: _attention("float32"),
+    **{choice: _attention(dtype) for dtype, choice in attention.IN_16_BITS.items()},
     UPDATE: _update,
     LOADS: _loads,
 }
@@ -115,7 +126,7 @@ def using(backend: VulkanBackend, choice: Choice[Any], name: str) -> Iterator[No
 
 def _check(choice: Choice[Any], name: str, compute: Compute) -> list[HostArray]:
     def results() -> list[HostArray]:
-        return [x.numpy() for x in WORKLOADS[choice](compute, 0)()]
+        return [widened(x.numpy()) for x in WORKLOADS[choice](compute, 0)()]
 
     if not isinstance(backend := backend_behind(compute), VulkanBackend):
         return results()

@@ -10,6 +10,7 @@ import numpy as np
 from .. import nn, ops
 from .._array.array import Parameter
 from .._array.compute import Compute
+from .._array.modes import autocast
 from .._base.dtypes import HostArray, named_type
 from ..optim import LBFGS, SGD, Adafactor, Optimizer, SparseAdam
 from ..optim._registry import classes
@@ -172,6 +173,24 @@ def _transformer(compute: Compute) -> list[HostArray]:
     return [np.asarray(z) for z in (loss, x.grad, layer.weight.grad)]  # type: ignore[union-attr]
 
 
+def _autocast(compute: Compute) -> list[HostArray]:
+    """A gated layer with nf4 weights and LoRA, and a loss that ignores half of its labels."""
+    rng = np.random.default_rng(0)
+    shapes = (140, 64), (64, 8), (8, 128), (50, 64)
+    leaves = [compute.array(rng.standard_normal(s, "f4") / 4, requires_grad=True) for s in shapes]
+    x, down, up, table = leaves
+    layer = nn.LinearNF4(rng.standard_normal((128, 64)) / 8, packed_scales=True).to(compute)
+    norm, labels = nn.RMSNorm(64).to(compute), rng.integers(-50, 50, 140)
+    with autocast("float16"):
+        both = layer(norm(x, for_products=True), low_rank=(down, up, 0.5))
+        y = nn.swiglu(both[:, :64], both[:, 64:])
+        loss = nn.linear_cross_entropy(
+            y, table, np.where(labels < 0, -100, labels), reduction="sum"
+        )
+    loss.backward()
+    return [loss.numpy(), *(leaf.grad.numpy() for leaf in leaves)]
+
+
 def _convolutions(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
     model = nn.Sequential(
@@ -216,6 +235,7 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "matrix products", _products
     yield "4-bit weights", _quantized
     yield "a transformer's operations", _transformer
+    yield "autocast", _autocast
     yield "convolutions and pooling", _convolutions
     yield "a captured network", _network
     yield "sparse gradients", _sparse

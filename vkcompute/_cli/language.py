@@ -7,6 +7,7 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,14 +16,14 @@ from .._array.compute import Compute, backend_behind
 from .._base.errors import Error
 from .._engine.devices import device_name, devices
 from .._engine.vulkan import VulkanBackend
-from .._kernels import attention, matmul, matmul_kernels
+from .._kernels import matmul
 
 if TYPE_CHECKING:
     from ..lm._ranks import Ranks
     from ..lm._settings import Machine
 
 _MODEL = "a folder, or a name on the Hugging Face hub"
-_SHARE_OF_FREE_MEMORY = 0.85  # The estimate may be 10% short, and the driver needs some too.
+_SHARE_OF_FREE_MEMORY = 0.85  # The driver, and gaps between arrays, take some too.
 _ONLY_FOR_LORA = "quantize", "rank", "alpha", "targets", "dropout"
 
 
@@ -47,33 +48,34 @@ def _is_gpu(backend: VulkanBackend) -> bool:
 
 
 def describe_machine(
-    compute: Compute, most_gigabytes: float | None, float16: bool | None
+    compute: Compute, most_gigabytes: float | None, precision: str | None
 ) -> "Machine":
     import psutil
 
+    from .._array.dry_run import DryRun
     from ..lm._settings import Machine
 
     backend, free = backend_behind(compute), psutil.virtual_memory().available
-    is_gpu, largest_head = False, 0
+    is_gpu, description = False, None
     if isinstance(backend, VulkanBackend):
         is_gpu, own = _is_gpu(backend), backend.pools.heaps.free_bytes()
         free = own if backend.info.kind == "discrete" else min(own, free)
-        if float16 is None:  # It pays only with matrix units.
-            float16 = is_gpu and backend.chosen(matmul.FLOAT16) is not matmul_kernels.AS_FLOAT32
-        largest_head = backend.chosen(
-            attention.AUTOCAST_ATTENTION if float16 else attention.ATTENTION
-        )
+        description = backend.description
+        # It pays only with matrix units.
+        if not precision and is_gpu and backend.chosen(matmul.IN_16_BITS["float16"]).is_on_units:
+            precision = "float16"
     memory = most_gigabytes * 1e9 if most_gigabytes else _SHARE_OF_FREE_MEMORY * free
-    return Machine(compute, int(memory), bool(float16), is_gpu, largest_head)
+    dry_run = partial(DryRun, description)
+    return Machine(compute, int(memory), precision or "float32", is_gpu, dry_run)
 
 
 def _machine_among(
-    ranks: "Ranks", compute: Compute, most_gigabytes: float | None, float16: bool | None
+    ranks: "Ranks", compute: Compute, most_gigabytes: float | None, precision: str | None
 ) -> "Machine":
     """All ranks take one precision, and those on one device divide its free memory."""
-    machine = describe_machine(compute, most_gigabytes, float16)
-    if not all(ranks.gather(machine.float16)) and machine.float16:
-        machine = describe_machine(compute, most_gigabytes, False)
+    machine = describe_machine(compute, most_gigabytes, precision)
+    if len(set(ranks.gather(machine.precision))) > 1:
+        machine = machine._replace(precision="float32")
     places = ranks.gather((platform.node(), compute.device))
     sharing = 1 if most_gigabytes else places.count(places[ranks.rank])
     return machine._replace(memory=machine.memory // sharing, ranks=ranks.count)
@@ -99,7 +101,7 @@ def _finetune_among(ranks: "Ranks", arguments: argparse.Namespace) -> int:
     if arguments.minimize and not arguments.full:
         raise Error("--minimize saves memory only with --full")
     if arguments.minimize and arguments.precision == "float16":
-        raise Error("--minimize cannot skip a step that overflows, so it needs --precision float32")
+        raise Error("--minimize cannot repeat a step, so it needs --precision float32 or bfloat16")
     if arguments.minimize and ranks.count > 1:
         raise Error("--minimize applies gradients before ranks could average them; use one process")
     ranks.require_same({"--precision": arguments.precision, "--dry-run": arguments.dry_run})
@@ -109,16 +111,15 @@ def _finetune_among(ranks: "Ranks", arguments: argparse.Namespace) -> int:
     if job.is_finished():
         print(f"This run has already finished. The result is in {out}.")
         return 0
-    float16 = {"float16": True, "float32": False}.get(arguments.precision)
-    float16 = False if arguments.minimize else float16
-    if (earlier := job.earlier_float16()) is not None:
-        if float16 not in (None, earlier):
+    precision = arguments.precision or ("float32" if arguments.minimize else None)
+    if (earlier := job.earlier_precision()) is not None:
+        if arguments.precision not in (None, earlier):
             raise Error(
                 f"the run in {out} has another --precision; to change it, use another --out"
             )
-        float16 = earlier
+        precision = earlier
     print(f"Device{'s' * (ranks.count > 1)}: {', '.join(ranks.gather(compute.name))}")
-    machine = _machine_among(ranks, compute, arguments.max_memory, float16)
+    machine = _machine_among(ranks, compute, arguments.max_memory, precision)
     plan = job.plan(machine, arguments.gradient_checkpointing)
     if arguments.dry_run:
         return 0
@@ -233,7 +234,10 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
     add("--max-memory", type=_POSITIVE, metavar="GB", help="default: 85%% of what is free")
     add("--gradient-checkpointing", action="store_true", help="by default only if memory is short")
-    add("--precision", choices=["float16", "float32"], help="of products (default: the faster)")
+    precisions = "float16", "bfloat16", "float32"
+    add(
+        "--precision", choices=precisions, help="of products and activations (default: the fastest)"
+    )
     add("--checkpoint-minutes", type=_number(float, 0), default=5, metavar="N", help="default: 5")
     parser.set_defaults(run=_reporting(_finetune))
 

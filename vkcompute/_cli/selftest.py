@@ -16,7 +16,6 @@ from .._base.device_info import MatrixShape
 from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
-from .._kernels.attention import AUTOCAST_ATTENTION
 from .._kernels.update.compiled import without_compiling
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags
@@ -24,7 +23,8 @@ from .candidates import candidate_checks
 from .checks import Check, all_checks
 
 _TOLERANCE = 2e-5
-_AUTOCAST_TOLERANCE = 4e-3  # Attention's forms round to float16 at different places.
+# By the start of a check's name. Its forms round to 16 bits at different places.
+_WIDER_TOLERANCES = {"float16 attention": 4e-3, "bfloat16 attention": 3e-2, "autocast": 4e-3}
 _OFFER = ("features", "matrix_shapes")
 
 
@@ -42,7 +42,7 @@ def _run(name: str, check: Check, gpu: Compute) -> dict[str, Any]:
     except Error as error:
         return {"name": name, "passed": False, "difference": None, "error": repr(error)}
     difference = max(_difference(actual, expected) for actual, expected in pairs)
-    tolerance = _AUTOCAST_TOLERANCE if name.startswith(AUTOCAST_ATTENTION.name) else _TOLERANCE
+    tolerance = _WIDER_TOLERANCES.get(name.partition(":")[0], _TOLERANCE)
     return {"name": name, "passed": difference <= tolerance, "difference": difference}
 
 
@@ -90,7 +90,7 @@ def as_text(data: dict[str, Any]) -> str:
     lines += [f"memory: {line}" for line in data["memory"]] + [""]
     for check in data["checks"]:
         detail = check.get("error") or f"largest difference {check['difference']:.1e}"
-        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:42}{detail}")
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':8}{check['name']:56}{detail}")
     passed = sum(check["passed"] for check in data["checks"])
     lines.append(
         f"\n{passed} of {len(data['checks'])} checks passed, with {data['dispatches']} dispatches "

@@ -61,7 +61,7 @@ def run(gpu: Compute, seconds: float) -> None:
     usable = {c: [name for name, ok in backend.usable(c).items() if ok] for c in WORKLOADS}
     races = {choice: names for choice, names in usable.items() if len(names) > 1}
     for choice in [choice for choice in usable if choice not in races]:
-        print(f"{choice.name:22}{usable[choice][0]:24}the only candidate here")
+        print(f"{choice.name:25}{usable[choice][0]:28}the only candidate here")
     turns, winners = _ROUNDS * sum(map(len, races.values())), dict[str, str]()
     budget = seconds / turns
     with tqdm(total=turns, file=sys.stderr, leave=False, unit="turn") as bar:
@@ -71,12 +71,12 @@ def run(gpu: Compute, seconds: float) -> None:
             try:
                 times = _race(gpu, choice, names, budget, bar.update)
             except OutOfMemoryError:
-                bar.write(f"{choice.name:22}keeps its default, since its work does not fit")
+                bar.write(f"{choice.name:25}keeps its default, since its work does not fit")
                 continue
             best = min(names, key=times.__getitem__)
             best = best if times[names[0]] > _WORTH_A_CHANGE * times[best] else names[0]
             gain = f"{times[names[0]] / times[best]:.2f} times as fast as the default"
-            bar.write(f"{choice.name:22}{best:24}{'the default' if best == names[0] else gain}")
+            bar.write(f"{choice.name:25}{best:28}{'the default' if best == names[0] else gain}")
             winners = winners | {choice.name: best}
     backend.retune(winners)
     print(f"Saved in {backend.tuning.save()}. Delete that file to go back to the defaults.")

@@ -9,6 +9,7 @@ from .._base.device_info import Stats
 from .._base.dtypes import FLOAT64, IOTA, ElementType, HostArray, element_type
 from .._base.finalizers import Finalizers
 from .._base.tensor import UNALLOCATED, Shape, Storage, Tensor, dense, empty, strided_view
+from .._kernels.nf4 import Quantized
 from .._kernels.op import Op
 from .backend import Backend
 from .trace import Supply
@@ -21,6 +22,8 @@ def host_array(tensor: Tensor) -> HostArray:
     memory, layout = tensor.storage.memory, tensor.layout
     if layout.type is IOTA:
         return strided_view(np.arange(layout.end, dtype=np.int32), layout)
+    if layout.type.block_elements > 1:
+        return cast(HostArray, Quantized(memory, layout))  # Only products meet these.
     if not layout.size:
         return np.empty(layout.shape, layout.type.dtype)
     if not tensor.whole:
@@ -51,10 +54,13 @@ class CpuBackend(Backend):
         if storage.memory is UNALLOCATED:
             shape = layout.shape if tensor.whole else storage.nbytes // layout.type.itemsize
             storage.memory = np.empty(shape, layout.type.dtype)
-            self._finalizers.run()
-            self._finalizers.add(storage.memory, self._count, -storage.nbytes)
-            self._count(storage.nbytes)
+            self._track(storage.memory, storage.nbytes)
         return host_array(tensor)
+
+    def _track(self, memory: HostArray, size: int) -> None:
+        self._finalizers.run()
+        self._finalizers.add(memory, self._count, -size)
+        self._count(size)
 
     def _count(self, more_bytes: int) -> None:
         self._bytes += more_bytes

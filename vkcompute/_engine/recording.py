@@ -8,25 +8,24 @@ bindings, and only submits.
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, INT32, HostArray
-from .._base.interrupts import deliver
+from .._base.dtypes import HostArray
 from .._base.tensor import Storage, Tensor, dense
 from .._kernels.copies import Copy
-from .._kernels.elementwise import Elementwise
-from .._kernels.op import Number, Operand
-from .._kernels.plan import Plan, Relocatable
+from .._kernels.op import Number
+from .._kernels.plan import Relocatable
 from .._vulkan.command_buffers import Replay
 from .._vulkan.commands import Command, CopyBuffer
 from .._vulkan.logical_device import exclusive
-from .._vulkan.pools import Allocation, split
+from .._vulkan.pools import Allocation
 from .._vulkan.transfers import as_bytes
+from .schedule import Schedule
 from .trace import Trace, traced
 from .vulkan import VulkanBackend
-from .workspace import Bindings, Lifetime, Placement, Workspace
+from .workspace import Bindings, Placement, Workspace
 
 _MOST_BINDINGS = 8
 _BLOCK_ONLY, _WHOLE_ADDRESS = -1 << 32, -1
@@ -64,9 +63,7 @@ class Recording:
         self.device, self._backend, self._workspace = backend.device, backend, workspace
         self._arguments = [slot for slot in trace.externals if slot not in constants]
         self._constants = {slot: trace.externals[slot].memory for slot in constants}
-        self._results, self._kept, self._fed = results, kept, [*trace.feeds]
-        # For each, its position, and whether it is an integer.
-        self._fed_numbers: list[tuple[int, bool]] = []
+        self._results, self._kept = results, kept
         self._bindings = Bindings(workspace)
         self._keys: deque[bytes] = deque(maxlen=2 * _MOST_BINDINGS)  # of the latest that were made
         self._placement: Placement | None = None  # the latest
@@ -80,55 +77,10 @@ class Recording:
 
     @exclusive
     def _plan(self, trace: Trace, varying: Collection[int]) -> None:
-        calls = trace.calls_needed_for([*self._results, *self._kept])
-        sizes, end, absent = [*trace.sizes, 0], len(calls), len(trace.sizes)
-        uses: dict[int, list[int]] = {}  # the first and the last time of each temporary
-        self._calls: list[tuple[Plan, list[int]]] = []
-        self._numbers: dict[int, Number] = {}  # Each takes a slot too.
-        in_commands: set[int] = set()
-
-        def operand(op: Any, x: Any) -> tuple[int, Any]:
-            """Its slot, and what a plan is to know of it."""
-            if x is None or type(x) is tuple:
-                return (absent, None) if x is None else (x[0], Operand(*x))
-            slot = len(sizes)
-            if x not in varying:
-                sizes.append(0)
-                self._numbers[slot] = trace.numbers[x]
-                return slot, trace.numbers[x]
-            is_integer = cast(Elementwise, op).integers
-            sizes.append(4)
-            self._fed.append(slot)
-            self._fed_numbers.append((x, is_integer))
-            return slot, Operand(slot, dense((), INT32 if is_integer else FLOAT32))
-
-        for time, (_, op, output_count, operands) in enumerate(calls):
-            deliver()  # Compiling can take a while.
-            slots, given = map(list, zip(*[operand(op, x) for x in operands], strict=True))
-            plan = self._backend.plan(op, given[:output_count], given[output_count:])
-            slots += range(len(sizes), len(sizes) + len(plan.scratch))
-            sizes += plan.scratch
-            for own, slot in enumerate(slots):
-                if slot not in trace.externals:
-                    uses.setdefault(slot, [time, time])[1] = time
-                elif own in plan.in_commands or own not in plan.in_tables:
-                    in_commands.add(slot)
-            self._calls.append((plan, slots))
-        for slots_, last in ((self._results, end), (self._kept, end + 1)):
-            for slot in slots_:
-                uses.setdefault(slot, [end, end])[1] = last
-        uses = {slot: times for slot, times in uses.items() if sizes[slot]}
-        for slot in uses.keys() & self._fed:
-            uses[slot][0] = -1
-
-        self._lifetimes: list[Lifetime] = []
-        self._ranges: dict[int, slice] = {}  # A large temporary has one for each span.
-        largest = self._backend.largest_binding
-        for slot, (first, last) in uses.items():
-            start = len(self._lifetimes)
-            self._lifetimes += [Lifetime(n, first, last) for n in split(sizes[slot], largest)]
-            self._ranges[slot] = slice(start, len(self._lifetimes))
-        self._slot_count = len(sizes)
+        backend, slots = self._backend, (self._results, self._kept, varying)
+        self._schedule = schedule = Schedule(trace, backend.plan, backend.largest_binding, *slots)
+        self._fed, self._ranges = schedule.fed, schedule.ranges
+        sizes, largest, in_commands = schedule.sizes, backend.largest_binding, schedule.in_commands
         spans = [(slot, i) for slot in self._arguments for i in range(-(-sizes[slot] // largest))]
         self._places = {span: place for place, span in enumerate(spans)}
         # What the commands depend on. A table can be pointed elsewhere within the same blocks.
@@ -139,7 +91,7 @@ class Recording:
         """The values that follow those of the trace's feeds."""
         return [
             np.array(int(numbers[i]) % 2**32, np.uint32) if is_integer else [numbers[i]]
-            for i, is_integer in self._fed_numbers
+            for i, is_integer in self._schedule.fed_numbers
         ]
 
     def bind(self, storages: Iterable[Storage], addresses: list[bytes] | None = None) -> _Binding:
@@ -179,7 +131,7 @@ class Recording:
     def _new_binding(self, key: bytes, storages: Iterable[Storage]) -> _Binding:
         self.device.release_discarded()
         if self._placement is None or not self._placement.is_free():
-            self._placement = self._workspace.place(self._lifetimes)
+            self._placement = self._workspace.place(self._schedule.lifetimes)
         placement = self._placement
         temporaries: dict[int, Any] = {
             slot: Allocation(placement.spans[ranges]) for slot, ranges in self._ranges.items()
@@ -187,12 +139,12 @@ class Recording:
         if self._scalars and placement.inbox is None:
             targets = [temporaries[self._fed[i]] for i in self._scalars]
             placement.inbox = self._backend.transfers.new_inbox(targets)
-        known = temporaries | self._numbers | self._constants
-        binding = _Binding(key, placement, [*map(known.get, range(self._slot_count))])
+        known = temporaries | self._schedule.numbers | self._constants
+        binding = _Binding(key, placement, [*map(known.get, range(len(self._schedule.sizes)))])
         memories, commands = binding.memories.copy(), list[Command]()
         for slot, storage in zip(self._arguments, storages, strict=True):
             memories[slot] = storage.memory
-        for plan, slots in self._calls:
+        for plan, slots in self._schedule.calls:
             operands = [memories[slot] for slot in slots]
             for emit in plan.emitters:
                 made = emit(operands)

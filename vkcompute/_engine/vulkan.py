@@ -1,7 +1,6 @@
 """The backend on one Vulkan device. It plans an operation once, and queues its commands."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ from .._base.device_info import DeviceInfo
 from .._base.dtypes import FLOAT32, ElementType, HostArray, element_type
 from .._base.finalizers import Registry
 from .._base.tensor import UNALLOCATED, Layout, Shape, Tensor, empty, strided, strided_view
-from .._kernels.op import NUMBER_LAYOUT, Op, SingleUse
+from .._kernels.nf4 import Quantized
+from .._kernels.op import Op
 from .._kernels.plan import Plan, TunedGpu
-from .._kernels.rows import WIDEST_ROW
 from .._kernels.tuning import Choice, Trial, Tuning
 from .._vulkan.api import Api
 from .._vulkan.commands import Command
@@ -21,25 +20,20 @@ from .._vulkan.logical_device import exclusive
 from .._vulkan.transfers import as_bytes
 from .backend import Backend
 from .cache import Cache
+from .planner import Planner
 from .workspace import Workspace
 
-_MOST_PLANS = 4096
-_MOST_OPERANDS = 32  # of a cached plan. An operation on a list of tensors would fill the cache.
 
-
-class VulkanBackend(TunedGpu, Backend):
+class VulkanBackend(TunedGpu, Planner, Backend):
     name, scalar_type = "vulkan", FLOAT32
     info: DeviceInfo
 
     def __init__(self, vk: Api, description: Description) -> None:
         super().__init__(vk, description)
         self.info = description.info
-        # Two rows of partial sums have to fit in a binding, wherever they start.
-        self.widest_row = min(WIDEST_ROW, self.largest_binding // 8)
-        self.tuning = Tuning(description, self._try)
+        self._start_planning(Tuning(description, self._try), self.largest_binding)
         self._caches = Registry[Cache[Any]]()
         self.pools.on_shortage = self._shrink_caches
-        self._cached_plan: Any = lru_cache(_MOST_PLANS, typed=True)(self._new_plan)
 
     def new_cache(self, capacity: int, workspace: Any = None) -> Cache[Any]:
         self._caches.add(cache := Cache[Any](capacity, workspace or Workspace(self)))
@@ -66,37 +60,34 @@ class VulkanBackend(TunedGpu, Backend):
     def chosen(self, choice: Choice[Any]) -> Any:
         return self.tuning.choose(choice)
 
-    def _try(self, op: Op, trial: Trial) -> HostArray:
+    def _try(self, trial: Trial) -> list[HostArray]:
         """Runs it in the middle of planning something else, and so under the lock."""
-        forms = [(x.shape, element_type(x.dtype)) for x in trial.inputs] + [(trial.shape, FLOAT32)]
-        *given, target = self._allocate(forms)
-        result, inputs = np.full(trial.shape, np.nan, np.float32), []
-        # The memory may still hold the same result, from another candidate.
-        self.transfers.write(target.storage.memory, as_bytes(result))
-        for tensor, values in zip(given, trial.inputs, strict=True):
-            self.transfers.write(tensor.storage.memory, as_bytes(values.ravel("K")))
-            strides = tuple(stride // values.itemsize for stride in values.strides)
-            inputs.append(tensor.at(strided(values.shape, strides, 0, tensor.layout.type)))
-        plan = self._new_plan(op, 1, *[x.layout for x in (target, *inputs)])
-        self.run_under_lock(op, [target], inputs, plan)
-        self.transfers.read(target.storage.memory, as_bytes(result), 0)
-        return result
+        # The memory may still hold the same results, from another candidate.
+        results = [np.full_like(x, np.nan) for x in trial.expected]
+        outputs, inputs = ([*map(self._for_a_trial, own)] for own in (results, trial.inputs))
+        plan = self.plan(trial.op, outputs, inputs, is_trial=True)
+        self.run_under_lock(trial.op, outputs, inputs, plan)
+        for target, result in zip(outputs, results, strict=True):
+            self.transfers.read(target.storage.memory, as_bytes(result.ravel("K")), 0)
+        return results
 
-    def plan(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> Plan:
-        """Call under the lock. An operand that has memory is anything with a `layout`."""
-        layouts = []
-        for x in (*outputs, *inputs):
-            layouts.append(x if x is None else getattr(x, "layout", NUMBER_LAYOUT))
-        if isinstance(op, SingleUse) or len(layouts) > _MOST_OPERANDS:
-            return self._new_plan(op, len(outputs), *layouts)
-        return self._cached_plan(op, len(outputs), *layouts)  # type: ignore[no-any-return]
+    def _for_a_trial(self, operand: Any) -> Any:
+        values = operand.blocks if type(operand) is Quantized else operand
+        if type(values) is not np.ndarray:
+            return operand
+        (tensor,) = self._allocate([(values.shape, element_type(values.dtype))])
+        self.transfers.write(tensor.storage.memory, as_bytes(values.ravel("K")))
+        if type(operand) is Quantized:
+            return tensor.at(operand.layout)
+        strides = tuple(stride // values.itemsize for stride in values.strides)
+        return tensor.at(strided(values.shape, strides, 0, tensor.layout.type))
 
     def _new_plan(self, op: Op, output_count: int, *layouts: Layout | None) -> Plan:
         outputs, pool = layouts[:output_count], self.pools.arrays
         size = max([x.end * x.type.itemsize for x in outputs if x], default=0)
         if size > pool.capacity:  # Planning takes time in proportion to the size.
             raise pool.out_of_memory(size)
-        return Plan(self, op, outputs, layouts[output_count:])
+        return super()._new_plan(op, output_count, *layouts)
 
     def run_under_lock(
         self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any], plan: Plan | None = None

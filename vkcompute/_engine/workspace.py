@@ -55,6 +55,19 @@ def plan_memory(
     return positions
 
 
+def slab_capacity(lifetimes: Sequence[Lifetime], block_size: int, largest_binding: int) -> int:
+    return min(max([4 * block_size, *(x.size for x in lifetimes)]), largest_binding)
+
+
+def slab_sizes(lifetimes: Sequence[Lifetime], positions: Sequence[int]) -> dict[int, int]:
+    """The bytes that these positions need of each slab, by its index."""
+    sizes: dict[int, int] = defaultdict(int)
+    for position, lifetime in zip(positions, lifetimes, strict=True):
+        index, start = divmod(position, 1 << _SLAB)
+        sizes[index] = max(sizes[index], start + lifetime.size)
+    return sizes
+
+
 class _Slab:
     """One span of a pool. Once it is released, what is kept in it belongs to the pool itself."""
 
@@ -138,14 +151,9 @@ class Workspace:
         holes = [
             (i << _SLAB | a, i << _SLAB | b) for i, s in enumerate(occupied) for a, b in s.holes()
         ]
-        capacity = max([4 * pools.arrays.block_size, *(x.size for x in lifetimes)])
-        positions = plan_memory(
-            lifetimes, holes, len(occupied), min(capacity, self._gpu.largest_binding)
-        )
-        places = [divmod(position, 1 << _SLAB) for position in positions]
-        needs: dict[int, int] = defaultdict(int)
-        for (index, start), lifetime in zip(places, lifetimes, strict=True):
-            needs[index] = max(needs[index], start + lifetime.size)
+        capacity = slab_capacity(lifetimes, pools.arrays.block_size, self._gpu.largest_binding)
+        positions = plan_memory(lifetimes, holes, len(occupied), capacity)
+        needs = slab_sizes(lifetimes, positions)
         small = [i for i in sorted(needs) if i >= len(slabs) or needs[i] > slabs[i].span.size]
         self._growths += bool(small and occupied)
         if outgrown := [slabs[i] for i in small if i < len(slabs)]:
@@ -156,6 +164,7 @@ class Workspace:
             ((span,),) = pools.take(pools.arrays, [needs[i]])
             slabs[i : i + 1] = [_Slab(pools.arrays, span)]
             self._slabs[:] = [slab for slab in slabs if not slab.is_released]
+        places = [divmod(position, 1 << _SLAB) for position in positions]
         pairs = zip(places, lifetimes, strict=True)
         return Placement([(slabs[i], start, start + x.size) for (i, start), x in pairs])
 

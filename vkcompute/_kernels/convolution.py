@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, HostArray, widened
+from .._base.dtypes import FLOAT32, ElementType, HostArray, rounded, widened
 from .._base.slices import PART_ELEMENTS
 from . import depthwise
 from .copies import Copy, Fill
 from .depthwise import is_depthwise
 from .elementwise import ADD, COPY, Elementwise
 from .matmul import Matmul
-from .op import Operand
+from .op import Operand, in_float32
 from .unfolding import Grid, Piece, copy, pieces, unfolded, unfolded_depth
 from .views import grouped, part, permuted, reshaped, view
 from .windows import FOLD, Sweep, Windows
@@ -64,6 +64,7 @@ def _needs_no_unfolding(windows: Windows, x: Operand, y: Operand) -> bool:
 
 def _convolve(
     plan: Plan,
+    product: Matmul,
     windows: Windows,
     y: Operand,
     x: Operand,
@@ -82,13 +83,19 @@ def _convolve(
     filters = reshaped(ordered, (groups, outputs, prod(filter_)))
     for piece, grid, taps in _unfolded_pieces(plan, x, y, windows, groups, flips):
         results = grid.allocate(plan, y.layout.shape[1], FLOAT32, "results")
-        Matmul().plan(plan, [grouped(results, groups, 0)], [filters, taps])
+        product.plan(plan, [grouped(results, groups, 0)], [filters, taps])
         target, *terms = (part(own, piece.results) for own in (y, term) if own)
         Elementwise(ADD if terms else COPY).plan(plan, [target], [grid.as_images(results), *terms])
 
 
 def _fold(
-    plan: Plan, windows: Windows, result: Operand, g: Operand, filters: Operand, total: Any
+    plan: Plan,
+    product: Matmul,
+    windows: Windows,
+    result: Operand,
+    g: Operand,
+    filters: Operand,
+    total: Any,
 ) -> None:
     """The images' gradient by col2im: each tap gets its own, and each pixel adds those up."""
     groups, channels, taps = filters.layout.shape[0], result.layout.shape[1], windows.taps
@@ -101,7 +108,7 @@ def _fold(
         grid = Grid(images, rows, columns, pitch=columns)
         of_taps = grid.allocate(plan, channels * taps, FLOAT32, "taps")
         right = grouped(grid.gathered(plan, own), groups, 0)
-        Matmul().plan(plan, [grouped(of_taps, groups, 0)], [_transposed(filters), right])
+        product.plan(plan, [grouped(of_taps, groups, 0)], [_transposed(filters), right])
         source = grouped(grid.as_images(of_taps), channels, 1)
         so_far = total and part(total, piece.pixels)
         sweep = Sweep(FOLD, piece.windows, tap_stride=grid.length)
@@ -117,7 +124,7 @@ def _host_pieces(
 
 
 def _host_unfolded(x: HostArray, y: HostArray, windows: Windows, groups: int) -> HostArray:
-    source = widened(x).swapaxes(0, 1)
+    source = x.swapaxes(0, 1)
     result = np.zeros((len(source), windows.taps, len(x), *y.shape[2:]), np.float32)
     for tap, pixels, own in windows.overlaps(x.shape, y.shape):
         result[:, tap][own] = source[pixels]
@@ -125,7 +132,7 @@ def _host_unfolded(x: HostArray, y: HostArray, windows: Windows, groups: int) ->
 
 
 def _host_matrices(y: HostArray, groups: int) -> HostArray:
-    return widened(y).swapaxes(0, 1).reshape(groups, -1, y[:, 0].size)
+    return y.swapaxes(0, 1).reshape(groups, -1, y[:, 0].size)
 
 
 class Convolve(NamedTuple):
@@ -133,25 +140,28 @@ class Convolve(NamedTuple):
 
     windows: Windows
     groups: int
+    rounding: ElementType | None = None  # of the factors of its products
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Any]) -> None:
         (y,), (x, weight, bias), groups = outputs, inputs, self.groups
+        product = Matmul(rounding=self.rounding)
         if is_depthwise(weight.layout.shape, groups):
             return depthwise.plan_forward(plan, self.windows, y, x, weight, bias)
         if _needs_no_unfolding(self.windows, x, y):
             filters, *terms = (_matrices(own, groups, 0) for own in (weight, bias) if own)
             target, right = (_matrices(own, groups, 1) for own in (y, x))
-            return Matmul().plan(plan, [target], [filters, right, *terms])
+            return product.plan(plan, [target], [filters, right, *terms])
         term = bias and view(bias, y.layout.shape, (0, 1, 0, 0))
-        return _convolve(plan, self.windows, y, x, grouped(weight, groups, 0), term)
+        return _convolve(plan, product, self.windows, y, x, grouped(weight, groups, 0), term)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (images, weight, bias) = outputs, inputs
-        filters = widened(weight).reshape(self.groups, -1, weight[0].size)
+        filters = rounded(weight, self.rounding).reshape(self.groups, -1, weight[0].size)
         with np.errstate(all="ignore"):
             for x, y, windows in _host_pieces(images, result, self.windows):
                 target = y.swapaxes(0, 1)
-                taps = _host_unfolded(x, y, windows, self.groups)
+                taps = _host_unfolded(rounded(x, self.rounding), y, windows, self.groups)
                 target[...] = (filters @ taps).reshape(target.shape)
             if bias is not None:
                 result += widened(bias)[:, None, None]
@@ -162,30 +172,35 @@ class ImageGradient(NamedTuple):
 
     windows: Windows
     groups: int
+    rounding: ElementType | None = None  # of the factors of its products
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Any]) -> None:
         (result,), (g, weight, total), groups = outputs, inputs, self.groups
+        product = Matmul(rounding=self.rounding)
         if is_depthwise(weight.layout.shape, groups):
             return depthwise.plan_image_gradient(plan, self.windows, result, g, weight, total)
         windows, filters = self.windows, _matrices(weight, groups, 0)
         if _needs_no_unfolding(windows, result, g):
             target, *rest = (_matrices(own, groups, 1) for own in (result, g, total) if own)
-            return Matmul().plan(plan, [target], [_transposed(filters), *rest])
+            return product.plan(plan, [target], [_transposed(filters), *rest])
         if max(windows.stride) > 1 or windows.kernel[1] > _WIDEST_TO_FLIP:
-            return _fold(plan, windows, result, g, filters, total)
+            return _fold(plan, product, windows, result, g, filters, total)
         # It is itself a convolution, whose kernel is flipped and has its channels swapped.
         padding = (n - 1 - own for n, own in zip(windows.extent, windows.padding, strict=True))
         windows = windows._replace(padding=tuple(padding))
         swapped = permuted(grouped(weight, groups, 0), 0, 2, 1, 3, 4)
-        return _convolve(plan, windows, result, g, swapped, total, flips=True)
+        return _convolve(plan, product, windows, result, g, swapped, total, flips=True)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (gradient, weight, total) = outputs, inputs
-        filters = widened(weight).reshape(self.groups, -1, weight[0].size).swapaxes(1, 2)
+        filters = (
+            rounded(weight, self.rounding).reshape(self.groups, -1, weight[0].size).swapaxes(1, 2)
+        )
         result[...] = 0 if total is None else total
         with np.errstate(all="ignore"):
             for x, g, windows in _host_pieces(result, gradient, self.windows):
-                taps = filters @ _host_matrices(g, self.groups)
+                taps = filters @ _host_matrices(rounded(g, self.rounding), self.groups)
                 taps = taps.reshape(-1, windows.taps, len(g), *g.shape[2:])
                 for tap, pixels, own in windows.overlaps(x.shape, g.shape):
                     x.swapaxes(0, 1)[pixels] += taps[:, tap][own]
@@ -196,6 +211,7 @@ class WeightGradient(NamedTuple):
 
     windows: Windows
     groups: int
+    rounding: ElementType | None = None  # of the factors of its products
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         (result,), (g, x), groups = outputs, inputs, self.groups
@@ -206,7 +222,9 @@ class WeightGradient(NamedTuple):
         sums = plan.allocate((groups, prod(filter_), channels), FLOAT32)
         for i, (piece, grid, taps) in enumerate(_unfolded_pieces(plan, x, g, self.windows, groups)):
             right = grouped(grid.gathered(plan, part(g, piece.results)), groups, 0)
-            Matmul(adds=i > 0).plan(plan, [sums], [taps, _transposed(right)])
+            Matmul(adds=i > 0, rounding=self.rounding).plan(
+                plan, [sums], [taps, _transposed(right)]
+            )
         sums = reshaped(sums, (groups, *filter_[::-1], channels))
         return copy(plan, permuted(target, 0, 2, 3, 4, 1), permuted(sums, 0, 3, 2, 1, 4))
 
@@ -215,5 +233,9 @@ class WeightGradient(NamedTuple):
         result[...] = 0
         with np.errstate(all="ignore"):
             for x, g, windows in _host_pieces(images, gradient, self.windows):
-                taps = _host_unfolded(x, g, windows, self.groups).swapaxes(1, 2)
-                result += (_host_matrices(g, self.groups) @ taps).reshape(result.shape)
+                taps = _host_unfolded(rounded(x, self.rounding), g, windows, self.groups).swapaxes(
+                    1, 2
+                )
+                result += (_host_matrices(rounded(g, self.rounding), self.groups) @ taps).reshape(
+                    result.shape
+                )

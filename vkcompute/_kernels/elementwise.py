@@ -50,8 +50,8 @@ def _plan(
 class Elementwise(NamedTuple):
     """target = scale · reduction(function(inputs)), computed in int32 or else in float32.
 
-    It reduces over the axes along which the target has a stride of 0, and then the target is
-    float32 or int32. The scale applies only to a target of floats.
+    It reduces over the axes along which the target has a stride of 0, and then the target is of
+    floats or int32. The scale is for a target of float32.
     """
 
     function: Function

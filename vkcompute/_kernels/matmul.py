@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
+from functools import partial
 from math import inf, prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NF4, ElementType, HostArray, widened
-from .._base.slices import BLOCK_ELEMENTS, PART_ELEMENTS
+from .._base.dtypes import FLOAT32, INT32, NUMBER, ElementType, HostArray, widened
 from .._base.tensor import Shape
 from . import matmul_kernels as kernels
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
-from .loops import at_rank, axes_of, merged, slices
+from .loops import Slice, at_rank, axes_of, merged, slices
+from .matmul_cpu import multiply_on_cpu
+from .matmul_kernels import AS_FLOAT32, Tiling
 from .op import Operand, Strided, absent, float_bits
 from .tuning import Choice
 
@@ -22,202 +23,275 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 
+# As in shaders/include/matmul.glsl.
 _NOWHERE, _ALONG_INNER, _ALONG_OUTER = range(3)
-_ROWS, _COLUMNS, _INNER = 2, 3, 4
+_TARGET, _A, _B, _BIAS, _LOW_A, _LOW_B, _RESIDUAL = range(7)
+# The last loops, which follow those of the batch, and the two that each operand steps along.
+_ROWS, _COLUMNS, _INNER, _RANK = range(-4, 0)
+_AXES = (
+    *((_ROWS, _COLUMNS), (_ROWS, _INNER), (_INNER, _COLUMNS), (_ROWS, _COLUMNS)),
+    *((_ROWS, _RANK), (_RANK, _COLUMNS), (_ROWS, _COLUMNS)),
+)
+_OUTER_AND_INNER = {_A: _AXES[_A], _B: (_COLUMNS, _INNER), _BIAS: _AXES[_BIAS]}
+_OUTER_AND_INNER |= {_LOW_A: _AXES[_LOW_A], _LOW_B: (_COLUMNS, _RANK)}
+
 _FEW_ROWS, _NARROW, _ENOUGH_TILES = 4, 32, 64
 # A product with few results, such as a weight's gradient, is split along its inner axis until it
-# has about this many large tiles. One pass of the elementwise shader can add up to 32 parts.
-_TILES_AFTER_A_SPLIT = 256
-_SHORTEST_PART, _MOST_PARTS = 256, 32
+# has about this many large tiles. Matrix units finish a tile too soon for as many parts to pay.
+_TILES_AFTER_A_SPLIT, _TILES_AFTER_A_SPLIT_ON_UNITS = 256, 128
+_SHORTEST_PART, _MOST_PARTS = 256, 32  # One pass of the elementwise shader adds up that many.
 _PARTS_WORTH_A_COPY = 8  # of a bias, a residual or the sum so far
 
 
-def _has_vec4s(shape: Shape, offset: int, strides: Shape, axis: int) -> bool:
-    others = (stride for i, stride in enumerate(strides) if i != axis)
-    return strides[axis] == 1 and not any(n % 4 for n in (shape[axis], offset, *others))
-
-
-def _vec4_axis(shape: Shape, offset: int, strides: Shape, outer: int) -> int:
-    if _has_vec4s(shape, offset, strides, _INNER):
-        return _ALONG_INNER
-    return _ALONG_OUTER if _has_vec4s(shape, offset, strides, outer) else _NOWHERE
-
-
-def _loops(outputs: Sequence[Operand], inputs: Sequence[Operand]) -> tuple[Shape, list[Strided]]:
-    """The batch's axes, then rows, columns and inner. The target is the first operand."""
-    *batch, rows, columns = outputs[0].layout.shape
-    inner, operands = inputs[0].layout.shape[-1], []
-    # Each operand's matrix, and which of its two strides, or else 0, each of the three loops has.
-    like_target = (rows, columns), (0, 1, 2)
-    forms = (
-        like_target,
-        ((rows, inner), (0, 2, 1)),
-        ((inner, columns), (2, 1, 0)),
-        like_target,
-        like_target,
-    )
-    for operand, (matrix, order) in zip((*outputs, *inputs), forms, strict=False):
-        x = operand.over((*batch, *matrix))
-        own = (*x.strides[-2:], 0)
-        operands.append(x._replace(strides=(*x.strides[:-2], *(own[i] for i in order))))
-    return (*batch, rows, columns, inner), operands
-
-
-def _part_count(shape: Shape) -> int:
-    *_, rows, columns, inner = shape
-    tiles = -(-rows // 128) * -(-columns // 128)
-    return min(_TILES_AFTER_A_SPLIT // tiles, inner // _SHORTEST_PART, _MOST_PARTS)
-
-
-def _plan_split(
-    plan: Plan, shape: Shape, scale: float, given: Sequence[Strided], terms: Sequence[Strided]
-) -> None:
-    """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
-    target, *factors = (x._replace(strides=x.strides[-3:]) for x in given)
-    (rows, columns, inner), parts = shape[-3:], min(_part_count(shape), _MOST_PARTS - len(terms))
-    length = -(-inner // (32 * parts)) * 32  # Whole strips keep the loads aligned.
-    whole, rest = divmod(inner, length)
-    stack = (whole + (rest > 0) + len(terms), rows, columns)
-    partials = plan.allocate(stack, FLOAT32, "partial products").over(stack)
-    operands = [partials._replace(strides=(*partials.strides, 0))]
-    operands += [x._replace(strides=(length * x.strides[-1], *x.strides)) for x in factors]
-    _multiply(plan, (whole, rows, columns, length), scale, operands)
-    if rest:
-        last = [x._replace(offset=x.offset + whole * x.strides[0]) for x in operands]
-        _multiply(plan, (1, rows, columns, rest), scale, last)
-    for index, term in enumerate(terms, whole + (rest > 0)):
-        layer = partials._replace(offset=index * rows * columns, strides=partials.strides[1:])
-        own = term._replace(strides=term.strides[-3:-1])
-        plan_elementwise(Elementwise(COPY), plan, stack[1:], (layer, own))
-    target = target._replace(strides=(0, *target.strides[:2]))
-    plan_elementwise(Elementwise(COPY), plan, stack, (target, partials))
-
-
-def _multiply(
-    plan: Plan,
-    shape: Shape,
-    scale: float,
-    given: Sequence[Strided],
-    adds: bool = False,
-    ignores_batch: bool = False,
-) -> None:
-    operands = (*given, *[absent(len(shape))] * 2)[:5]
-    kernel = _kernel_for(plan, shape[-3:] if ignores_batch else shape, [x.type for x in given[1:3]])
-    all_axes = axes_of(shape, operands)
-    for batch, offsets in at_rank(merged(all_axes[:-3]), [x.offset for x in operands], 2):
-        axes = batch + all_axes[-3:]
-        strides = list(zip(*(axis.strides for axis in axes), strict=True))
-        longest = [inf] * 4 + [kernel.longest_inner]
-        for part in slices(plan, axes, operands, offsets, longest, cuttable=5):
-            constants = (
-                kernel.workgroup_size,
-                *kernel.blocks,
-                _vec4_axis(part.shape, part.offsets[1], strides[1], _ROWS),
-                _vec4_axis(part.shape, part.offsets[2], strides[2], _COLUMNS),
-                _has_vec4s(part.shape, part.offsets[0], strides[0], _COLUMNS),
-                part.shape[_INNER] % kernel.depth != 0,
-                len(given) - 3,
-                nibbles(x.type.code for x in given),
-                *kernel.constants,
-            )
-            words = [*part.shape[1:], float_bits(scale), adds or part.corner[_INNER] > 0]
-            words.append((part.offsets[4] - part.offsets[0]) % 2**32)
-            words += chain(part.offsets[:4], *(axis.strides[:4] for axis in axes))
-            tiles = kernel.tiles(part.shape)
-            results = tiles * kernel.height * kernel.width  # A tile costs as much if it is ragged.
-            flop = 2 * results * part.shape[_INNER]
-            traffic = 4 * (
-                results + tiles * kernel.width * part.shape[_INNER] * (kernel.height < 8)
-            )
-            plan.dispatch(
-                kernel.shader,
-                constants,
-                part.regions,
-                tiles,
-                words,
-                traffic=traffic,
-                flop=flop,
-                by_address=kernel.by_address,
-            )
-
-
 class Matmul(NamedTuple):
-    """output = scale · a @ b + bias + residual. It sums in float32.
+    """output = scale · (a @ b + low_a @ low_b) + bias + residual. It sums in float32.
 
-    The inputs are (a, b), (a, b, bias) or (a, b, bias, residual). The residual is float32, with the
-    output's strides. With `adds`, the output's own values take the place of both. With
-    `ignores_batch`, a matrix's result has the same bits however many others are beside it.
+    The inputs are (a, b, bias, low_a, low_b, residual), of which the last four may be None or left
+    out. The low-rank pair are matrices, and the residual has the output's strides. All four factors
+    are first rounded to `rounding`.
+
+    Integers in the place of the bias are a label for each row. Rows from the first negative one on
+    are not needed, and their product may be left 0.
+
+    With `adds`, the output's own values are the residual. With `ignores_batch`, a matrix's result
+    has the same bits however many others are beside it.
     """
 
     scale: float = 1.0
     adds: bool = False
+    rounding: ElementType | None = None
     ignores_batch: bool = False
 
-    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        shape, operands = _loops(outputs, inputs)
-        terms = operands[:1] if self.adds else operands[3:]
-        may_split = prod(shape[:-3]) == 1 and not plan.software and shape[-3] > _FEW_ROWS
-        may_split &= not self.ignores_batch
-        if may_split and _part_count(shape) >= (_PARTS_WORTH_A_COPY if terms else 2):
-            _plan_split(plan, shape, self.scale, operands[:3], terms)
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Any]) -> None:
+        shape, operands = _loops([*outputs, *inputs, *[None] * 4][:7])
+        kernel = _kernel_for(plan, self, shape, operands)
+        parts = _part_count(plan, self, kernel, shape, operands)
+        # A 16-bit target cannot hold the sums from one dispatch to the next.
+        if parts > 1 or (
+            operands[0].type is not FLOAT32 and _may_be_cut(plan, kernel, shape, operands)
+        ):
+            _plan_in_parts(plan, self, shape, operands, parts)
         else:
-            _multiply(plan, shape, self.scale, operands, self.adds, self.ignores_batch)
+            _multiply(plan, self, shape, operands)
 
-    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
-        (result,), (a, b, *terms) = outputs, inputs
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
+        (target,), (a, b), terms = outputs, inputs[:2], [*inputs[2:], *[None] * 4]
+        bias, low_a, low_b, residual = terms[:4]
+        result = (
+            widened(target) if self.adds or target.itemsize == 4 else np.empty(target.shape, "f4")
+        )
+        needed = result
+        if bias is not None and bias.dtype.kind == "i":
+            count = np.count_nonzero(np.broadcast_to(bias, (len(a), 1)) >= 0)
+            needed, a, bias = result[:count], a[:count], None
+            if not self.adds:
+                result[count:] = 0
         with np.errstate(all="ignore"):
-            if b.itemsize < 4 and b.ndim == 2 and b.strides[0] > b.strides[1] and a.itemsize == 4:
-                # Whole rows of b are the quickest to widen, so this takes the inner axis in parts.
-                for inner in pieces(len(b), b.shape[1], prod(a.shape[:-1])):
-                    own = self._replace(adds=self.adds or inner.start > 0)
-                    own._in_pieces(result, a[..., inner], widened(b[inner]))
-            else:
-                self._in_pieces(result, a, b)
-            for term in terms:
-                result += term
-
-    def _in_pieces(self, result: HostArray, a: HostArray, b: HostArray) -> None:
-        """A 16-bit operand is widened a piece at a time, and a large output is added to so."""
-        (height, width), whole = result.shape[-2:], [slice(None)]
-        across = a if a.itemsize < 4 else result if self.adds else None
-        for rows in whole if across is None else pieces(height, across.size // height):
-            left = widened(a[..., rows, :])
-            for columns in whole if b.itemsize == 4 else pieces(width, b.size // width, height):
-                right = widened(b[..., columns])
-                own = result[..., rows, columns]
-                part = np.matmul(left, right, out=None if self.adds else own)
-                if self.scale != 1:
-                    part *= self.scale
-                if self.adds:
-                    own += part
-
-
-def pieces(count: int, size: int, uses: float = inf) -> list[slice]:
-    """Of `count` lines of this size. If each element has few uses, a piece fits the cache."""
-    step = max(1, (2 * BLOCK_ELEMENTS if uses <= _FEW_ROWS else PART_ELEMENTS) // size)
-    return [slice(start, start + step) for start in range(0, count, step)]
+            if needed.size:
+                multiply_on_cpu(needed, a, b, self.scale, self.adds, self.rounding)
+            if low_a is not None:
+                multiply_on_cpu(result, low_a, low_b, self.scale, True, self.rounding)
+            for term in (bias, residual):
+                if term is not None:
+                    result += term
+            if result is not target:
+                target[...] = result
 
 
 LARGE = Choice("large product", kernels.for_large, Matmul())
 SMALL = Choice("small product", kernels.for_small, Matmul())
 NARROW = Choice("narrow product", kernels.for_narrow, Matmul())
 FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
-FLOAT16 = Choice("float16 product", kernels.for_float16, Matmul())
+FEW_OF_NF4 = Choice("nf4 product of few rows", kernels.for_few_rows_of_nf4)
+# By the name of the factors' type.
+IN_16_BITS, NARROW_IN_16_BITS = (
+    {x: Choice(name.format(x), partial(candidates, x), Matmul()) for x in ("float16", "bfloat16")}
+    for name, candidates in [
+        ("{} product", kernels.for_16_bits),
+        ("narrow {} product", kernels.for_narrow_16_bits),
+    ]
+)
 
 
-def _kernel_for(plan: Plan, shape: Shape, types: Sequence[ElementType]) -> kernels.Tiling:
-    """`shape` ends with the rows, the columns and the inner length."""
-    (rows, columns, _), choose = shape[-3:], plan.gpu.tuning.choose
+def _loops(given: Sequence[Any]) -> tuple[Shape, list[Strided]]:
+    """The batch's axes, then rows, columns, inner and rank, with each operand's strides."""
+    *batch, rows, columns = given[_TARGET].layout.shape
+    rank = given[_LOW_A].layout.shape[-1] if given[_LOW_A] else 1
+    shape, operands = (*batch, rows, columns, given[_A].layout.shape[-1], rank), []
+    for operand, axes in zip(given, _AXES, strict=True):
+        if operand is None:
+            operands.append(absent(len(shape)))
+            continue
+        x = operand.over((*batch, *(shape[axis] for axis in axes)))
+        own = dict(zip(axes, x.strides[-2:], strict=True))
+        last = (own.get(axis, 0) for axis in (_ROWS, _COLUMNS, _INNER, _RANK))
+        operands.append(x._replace(strides=(*x.strides[:-2], *last)))
+    return shape, operands
+
+
+def _units_type(op: Matmul, operands: Sequence[Strided]) -> str | None:
+    """The 16-bit type in which the product is exact, if there is one."""
+    factors = [operands[i].type for i in (_A, _B, _LOW_A, _LOW_B) if operands[i].has_memory]
+    types = {op.rounding} if op.rounding else {x for x in factors if x.block_elements == 1}
+    return types.pop().dtype.name if len(types) == 1 and FLOAT32 not in types else None
+
+
+def _kernel_for(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided]) -> Tiling:
+    rows, columns, choose, b = shape[_ROWS], shape[_COLUMNS], plan.gpu.tuning.choose, operands[_B]
     if rows <= (1 if plan.software else _FEW_ROWS):
+        in_words = b.strides[_INNER] == 1 and not any(n % 8 for n in (shape[_INNER], b.offset))
+        if b.type.block_elements > 1 and in_words:
+            kernel = choose(FEW_OF_NF4)
+            if kernel is not AS_FLOAT32 and not _may_be_cut(plan, kernel, shape, operands):
+                return kernel
         return choose(FEW)
+    if (dtype := _units_type(op, operands)) is not None:
+        choices = IN_16_BITS if min(rows, columns) > _NARROW else NARROW_IN_16_BITS
+        if (kernel := choose(choices[dtype])) is not AS_FLOAT32:
+            return kernel
     if columns <= _NARROW < rows:
         return choose(NARROW)
-    is_float16 = min(rows, columns) > _NARROW and all(
-        x.dtype == np.float16 or x is NF4 for x in types
-    )
-    if is_float16 and (kernel := choose(FLOAT16)) is not kernels.AS_FLOAT32:
-        return kernel
     if plan.software:
         return choose(LARGE if rows > 16 else SMALL)
-    fills_the_device = min(rows, columns) > 64 and choose(LARGE).tiles(shape) >= _ENOUGH_TILES
-    return choose(LARGE if fills_the_device else SMALL)
+    tiles = choose(LARGE).tiles(shape[_ROWS:_RANK] if op.ignores_batch else shape[:_RANK])
+    return choose(LARGE if min(rows, columns) > 64 and tiles >= _ENOUGH_TILES else SMALL)
+
+
+def _may_be_cut(plan: Plan, kernel: Tiling, shape: Shape, operands: Sequence[Strided]) -> bool:
+    """Whether its inner axis may take several dispatches."""
+    is_large = any(plan.capacity(operands[i], shape) < inf for i in (_A, _B))
+    return is_large or shape[_INNER] > kernel.longest_inner
+
+
+def _terms(op: Matmul, operands: Sequence[Strided]) -> list[Strided]:
+    given = operands[_BIAS], operands[_TARGET if op.adds else _RESIDUAL]
+    return [x for x in given if x.type.is_shader_float]
+
+
+def _part_count(
+    plan: Plan, op: Matmul, kernel: Tiling, shape: Shape, operands: Sequence[Strided]
+) -> int:
+    *batch, rows, columns, inner, _ = shape
+    if plan.software or op.ignores_batch or prod(batch) > 1 or rows <= _FEW_ROWS:
+        return 1
+    if kernel.is_on_units:
+        wanted = _TILES_AFTER_A_SPLIT_ON_UNITS // kernel.tiles(shape[:_RANK])
+        wanted = (
+            wanted if kernel.depth <= 32 or wanted > 2 else 1
+        )  # Its layers are a split already.
+    else:
+        wanted = _TILES_AFTER_A_SPLIT // (-(-rows // 128) * -(-columns // 128))
+    parts, terms = min(wanted, inner // _SHORTEST_PART), len(_terms(op, operands))
+    return (
+        min(parts, _MOST_PARTS - 1 - terms) if parts >= (_PARTS_WORTH_A_COPY if terms else 2) else 1
+    )
+
+
+def _plan_in_parts(
+    plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided], parts: int
+) -> None:
+    """Split-K: parts of the inner axis run side by side, and are added in a fixed order."""
+    results, inner, terms = shape[:_INNER], shape[_INNER], _terms(op, operands)
+    length = min(inner, -(-inner // (32 * parts)) * 32)  # Whole strips keep the loads aligned.
+    whole, rest = divmod(inner, length)
+    nothing, has_pair = absent(len(shape)), operands[_LOW_A].has_memory
+    stack = (whole + (rest > 0) + has_pair + len(terms), *results)
+    layers = plan.allocate(stack, FLOAT32, "partial products").over(stack)
+    labels = operands[_BIAS] if operands[_BIAS].type is INT32 else nothing
+
+    def multiply(layer: int, count: int, inner: int, a: Strided, b: Strided, start: int) -> None:
+        """`count` parts of this length, from inner index `start`, into the layers from this one."""
+        target = layers._replace(offset=layer * prod(results), strides=(*layers.strides, 0, 0))
+        given = [target]
+        for x in (a, b, labels, nothing, nothing, nothing):
+            step = x.strides[_INNER]
+            given.append(
+                x._replace(offset=x.offset + start * step, strides=(length * step, *x.strides))
+            )
+        _multiply(plan, op._replace(adds=False), (count, *results, inner, 1), given)
+
+    multiply(0, whole, length, operands[_A], operands[_B], 0)
+    if rest:
+        multiply(whole, 1, rest, operands[_A], operands[_B], whole * length)
+    if has_pair:
+        pair = [
+            x._replace(strides=(*x.strides[:-2], x.strides[_RANK], 0))
+            for x in operands[_LOW_A:_RESIDUAL]
+        ]
+        multiply(whole + (rest > 0), 1, shape[_RANK], pair[0], pair[1], 0)
+    for index, term in enumerate(terms, stack[0] - len(terms)):
+        layer = layers._replace(offset=index * prod(results), strides=layers.strides[1:])
+        own = term._replace(strides=term.strides[:_INNER])
+        plan_elementwise(Elementwise(COPY), plan, results, (layer, own))
+    target = operands[_TARGET]._replace(strides=(0, *operands[_TARGET].strides[:_INNER]))
+    plan_elementwise(Elementwise(COPY), plan, stack, (target, layers))
+
+
+def _has_vec4s(offset: int, strides: Shape, axis: int) -> bool:
+    others = (stride for i, stride in enumerate(strides, -len(strides)) if i != axis)
+    return strides[axis] == 1 and not any(n % 4 for n in (offset, *others))
+
+
+def _vec4_axis(operand: int, offset: int, strides: Shape) -> int:
+    outer, inner = _OUTER_AND_INNER.get(operand, (_COLUMNS, _INNER))
+    if operand in (_BIAS, _RESIDUAL):
+        return _NOWHERE
+    if _has_vec4s(offset, strides, inner):
+        return _ALONG_INNER
+    return _ALONG_OUTER if _has_vec4s(offset, strides, outer) else _NOWHERE
+
+
+def _multiply(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided]) -> None:
+    kernel, all_axes = _kernel_for(plan, op, shape, operands), axes_of(shape, operands)
+    longest = [inf] * 4 + [kernel.longest_inner]
+    for batch, offsets in at_rank(merged(all_axes[:_ROWS]), [x.offset for x in operands], 2):
+        axes = batch + all_axes[_ROWS:]
+        strides = list(zip(*(axis.strides for axis in axes), strict=True))
+        for part in slices(plan, axes, operands, offsets, longest, cuttable=5):
+            _dispatch(plan, op, kernel, part, [x.type for x in operands], strides)
+
+
+def _dispatch(
+    plan: Plan,
+    op: Matmul,
+    kernel: Tiling,
+    part: Slice,
+    types: list[ElementType],
+    strides: list[Shape],
+) -> None:
+    shape, regions, offsets = part.shape, part.regions.copy(), part.offsets.copy()
+    if resumes := part.corner[_INNER] > 0:  # An earlier dispatch has added the other terms.
+        types[_LOW_A] = types[_LOW_B] = NUMBER
+        types[_BIAS] = INT32 if types[_BIAS] is INT32 else NUMBER
+    if resumes or op.adds:
+        for own in (types, regions, offsets):
+            own[_RESIDUAL] = own[_TARGET]  # type: ignore[assignment]
+    rank = 0 if types[_LOW_A] is NUMBER else shape[_RANK]
+    constants = (
+        kernel.workgroup_size,
+        *kernel.blocks,
+        nibbles(x.code for x in types),
+        nibbles(map(_vec4_axis, range(7), offsets, strides)),
+        (op.rounding or FLOAT32).code,
+        shape[_INNER] % kernel.depth != 0,
+        shape[_COLUMNS] % 4 != 0,
+        rank,
+        *kernel.constants,
+    )
+    words = [*shape[1:_RANK], float_bits(op.scale), strides[_TARGET][_ROWS]]
+    words += [(offsets[_RESIDUAL] - offsets[_TARGET]) % 2**32, *offsets[:_LOW_A]]
+    words += [own[axis] for axis in (0, 1) for own in strides[:_LOW_A]]
+    words += offsets[_LOW_A:_RESIDUAL]
+    words += [strides[i][axis] for i, axes in _OUTER_AND_INNER.items() for axis in axes]
+    tiles, depth = kernel.tiles(shape[:_RANK]), shape[_INNER] + rank
+    results = tiles * kernel.height * kernel.width  # A tile costs as much if it is ragged.
+    plan.dispatch(
+        kernel.shader,
+        constants,
+        regions,
+        tiles,
+        words,
+        traffic=4 * (results + tiles * kernel.width * depth * (kernel.height < 32)),
+        flop=2 * results * depth,
+        by_address=kernel.by_address,
+    )

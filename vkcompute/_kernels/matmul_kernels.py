@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.tensor import Shape
+from .._base.dtypes import FLOAT32, NF4, named_type
+from .._base.tensor import Shape, strided
+from .matrix_units import INTEL_DRIVERS, MatrixUnits, in_order, units_for
+from .nf4 import Quantized, quantize
 from .plan import workgroup_size
 from .tuning import Candidate, Trial
 
 if TYPE_CHECKING:
     from .._vulkan.description import Description
 
-# By VkDriverId. AMD's own drivers and Intel's offer cooperative matrices on chips that emulate
-# them, or get them wrong. There they are used only if tuning finds them faster.
-_RADV, _NVIDIA, _NVK = 3, 4, 24
-_GOOD_AT_MATRICES = _RADV, _NVIDIA, _NVK
-# Those of AMD, Intel, Qualcomm and Apple have too few registers for the largest tile to pay.
-_GOOD_AT_LARGE_TILES = _NVIDIA, _NVK
+# By VkDriverId, NVIDIA's and NVK. The chips of AMD, Intel, Qualcomm and Apple have too few
+# registers for the largest tile to pay.
+_GOOD_AT_LARGE_TILES = 4, 24
+# Older lavapipes end an invocation's loops after 65,535 turns. Shorter sums also round less.
+_LONGEST_INNER = 2**14
 
 
 class Tiling(NamedTuple):
@@ -32,8 +34,11 @@ class Tiling(NamedTuple):
     blocks: tuple[int, int]  # down and across, that an invocation or a subgroup sums
     constants: tuple[int, ...]  # the shader's own
     by_address: bool = False
-    # Older lavapipes end an invocation's loops after 65,535 turns. Shorter sums also round less.
-    longest_inner: int = 4096
+    longest_inner: int = _LONGEST_INNER
+
+    @property
+    def is_on_units(self) -> bool:
+        return "cooperative" in self.shader
 
     def tiles(self, shape: Shape) -> int:
         return prod(shape[:-3]) * -(-shape[-3] // self.height) * -(-shape[-2] // self.width)
@@ -41,6 +46,7 @@ class Tiling(NamedTuple):
 
 AS_FLOAT32 = Tiling("", 0, 0, 0, 0, (0, 0), ())  # leaves a product to the other choices
 Candidates = dict[str, Candidate[Tiling]]
+_AS_OTHERS = {"as float32": Candidate(AS_FLOAT32)}
 
 
 def _for_gpus(
@@ -62,38 +68,49 @@ def _lanes(d: Description) -> int:
 
 def _for_software(d: Description, rows: int) -> Candidates:
     kernel = Tiling("matmul-software", _lanes(d), rows, 64 * _lanes(d), 4, (rows // 4, 16), ())
-    return {f"{rows} rows": Candidate(kernel)}
+    return {f"{rows} rows": Candidate(kernel._replace(longest_inner=4096))}
 
 
 def _by_address(d: Description, rows: int, across: int, trials: Any, tiles: int = 1) -> Candidates:
-    if not d.has("bufferDeviceAddress") or d.limits.push_bytes < 168:
+    if not d.has("bufferDeviceAddress") or d.limits.push_bytes < 184:
         return {}
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
     tile = tiles * rows, 4 * size * across, 4
     constants = min(4, rows), tiles
     shader = "matmul-software-addresses" + "-wide" * d.has("shaderInt64")
-    kernel = Tiling(shader, size, *tile, blocks, constants, True, 2**14)
+    kernel = Tiling(shader, size, *tile, blocks, constants, True)
     return {f"{kernel.height}x{kernel.width} by address": Candidate(kernel, trials)}
 
 
 def _in_teams(d: Description, team: int) -> Candidates:
-    kernel = Tiling(
-        "matmul-thin", workgroup_size(d), 4, 4 * workgroup_size(d) // team, 4, (1, 1), (team,)
-    )
+    size = workgroup_size(d)
+    kernel = Tiling("matmul-thin", size, 4, 4 * size // team, 4, (1, 1), (team,))
     return {f"teams of {team}": Candidate(kernel)}
 
 
-def trials_of(rows: int, columns: int, dtype: Any = np.float32) -> Callable[[], Iterator[Trial]]:
-    """A linear layer's three layouts, which compile to different loads, and ragged edges."""
+def trials_of(rows: int, columns: int, dtype: Any = np.float32) -> Callable[[Any], Iterator[Trial]]:
+    """A linear layer's three layouts, which compile to different loads, and ragged edges.
 
-    def trials() -> Iterator[Trial]:
-        rng = np.random.default_rng(0)
-        for orders, ragged in [("CF", 0), ("CC", 0), ("FC", 0), ("CC", 1)]:
+    For 16 bits, the first also has LoRA's pair to round, and one more has nf4 weights.
+    """
+
+    def trials(op: Any) -> Iterator[Trial]:
+        rng, type_ = np.random.default_rng(0), named_type(dtype)
+        op = op._replace(rounding=None if type_ is FLOAT32 else type_)
+
+        def trial(*inputs: Any) -> Trial:
+            op.on_cpu([expected := np.empty((rows, n), np.float32)], inputs)
+            return Trial(op, inputs, [expected])
+
+        for orders, ragged in [("CC", 1), ("CC", 0), ("FC", 0), ("CF", 0)]:
             inner, n = 64 + 7 * ragged, columns - ragged
-            shapes = (rows, inner), (inner, n), n, (rows, n)
-            a, b, *terms = (rng.standard_normal(shape, np.float32) for shape in shapes)
-            factors = [x.astype(dtype, order) for x, order in zip((a, b), orders, strict=True)]  # type: ignore[call-overload]
-            yield Trial((rows, n), factors + terms * (orders == "CF"))
+            shapes = (rows, inner), (inner, n), n, (rows, 8), (8, n), (rows, n)
+            a, b, bias, *low, residual = (rng.standard_normal(x, np.float32) for x in shapes)
+            a, b = a.astype(type_.dtype, orders[0]), b.astype(type_.dtype, orders[1])  # type: ignore[call-overload]
+            terms = bias, *(low if op.rounding else (None, None)), residual
+            yield trial(a, b, *(terms if orders == "CF" else ()))
+        if op.rounding:
+            yield trial(a, Quantized(quantize(b.T), strided(b.shape, (1, inner), 0, NF4)))
 
     return trials
 
@@ -129,30 +146,49 @@ def for_few_rows(d: Description) -> Candidates:
     return _in_teams(d, 32) | _in_teams(d, 64) | _in_teams(d, 16)
 
 
-def _cooperative(d: Description) -> Candidates:
-    """A subgroup sums some matrices of the device's own size."""
-    sizes = [s.m for s in d.info.matrix_shapes if s == (s.m, s.m, s.m, "float16", "float32")]
-    if not sizes or not d.has("shaderFloat16") or d.limits.shared_bytes < 2**15:
-        return {}
-    n, lanes, found = max(sizes), d.info.subgroup_size, Candidates()
-    if d.info.kind == "software" and lanes != n:  # With wider vectors, lavapipe crashes on them.
-        return {}
-    for subgroups, blocks in [((2, 4), (4, 2)), ((2, 2), (4, 4)), ((2, 2), (2, 2))]:
-        size = prod(subgroups) * lanes
-        height, width = (n * count * own for count, own in zip(subgroups, blocks, strict=True))
-        # A lane's sums have to fit in its registers, and its share of a strip in two blocks.
-        if (
-            n <= 16
-            and size <= 256
-            and prod(blocks) * n * n <= 64 * lanes
-            and max(height, width) <= size
-        ):
-            kernel = Tiling("matmul-cooperative", size, height, width, 32, blocks, (n, *subgroups))
-            trials = trials_of(132, 136, np.float16)
-            found[f"cooperative {height}x{width} by {size}"] = Candidate(kernel, trials)
-    return found
+def for_few_rows_of_nf4(d: Description) -> Candidates:
+    size, found = workgroup_size(d), Candidates()
+    for team in [8] if d.info.kind == "software" else [32, 64, 16]:
+        kernel = Tiling("matmul-nf4", size, 1, 4 * size // team, 4, (1, 1), (team,))
+        found[f"nf4 in teams of {team}"] = Candidate(kernel._replace(longest_inner=2**16))
+    # A software driver's table is slower than its selections, which take eight lanes at once.
+    return _AS_OTHERS | found if d.info.kind == "software" else found | _AS_OTHERS
 
 
-def for_float16(d: Description) -> Candidates:
-    cooperative, plain = _cooperative(d), {"as float32": Candidate(AS_FLOAT32)}
-    return cooperative | plain if d.driver_id in _GOOD_AT_MATRICES else plain | cooperative
+def _on_units(units: MatrixUnits, size: int, side: int, in_a_layer: int, trials: Any) -> Candidates:
+    """Square tiles, each of which this many subgroups share. Further subgroups make layers."""
+    down = 2 ** ((in_a_layer.bit_length() - 1) // 2)
+    across = in_a_layer // down
+    blocks = side // down // units.m, side // across // units.n
+    depth = 32 if in_a_layer * units.lanes == size else 16 * size // side
+    # A lane's sums have to fit in its registers, and its share of a strip in one block.
+    fits = (
+        0 < prod(blocks) <= 16 and blocks[1] <= 4 and side * side <= 64 * in_a_layer * units.lanes
+    )
+    layers = size // units.lanes // in_a_layer
+    if not fits or side * depth > 16 * size or depth < units.k * layers:
+        return {}
+    shader = f"matmul-cooperative-{units.variant}"
+    constants = down, across, *units.constants, depth
+    kernel = Tiling(shader, size, side, side, depth, blocks, constants, longest_inner=2**18)
+    return {f"{units.label} {side}x{side} by {size}": Candidate(kernel, trials)}
+
+
+def for_16_bits(dtype: str, d: Description) -> Candidates:
+    found, most = Candidates(), min(d.limits.invocations, d.limits.workgroup_size[0])
+    if units := units_for(d, dtype):
+        trials = trials_of(132, 136, dtype)
+        # Intel's lanes have half the registers of the others'.
+        sizes = (512, 256) if d.driver_id in INTEL_DRIVERS else (256, 512)
+        for size, side in [*((size, 128) for size in sizes), (4 * units.lanes, 64), (256, 64)]:
+            if size <= most:
+                found |= _on_units(units, size, side, size // units.lanes, trials)
+    return in_order(d, found, _AS_OTHERS)
+
+
+def for_narrow_16_bits(dtype: str, d: Description) -> Candidates:
+    found = Candidates()
+    if units := units_for(d, dtype):
+        found = _on_units(units, 256, 16, 1, trials_of(132, 20, dtype))
+        found |= _on_units(units, 256, 32, 2, trials_of(132, 20, dtype))
+    return in_order(d, found, _AS_OTHERS)

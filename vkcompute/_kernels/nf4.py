@@ -1,26 +1,25 @@
-"""Products with weights in 4-bit NormalFloat (Dettmers and others, QLoRA).
+"""Weights in 4-bit NormalFloat (Dettmers and others, QLoRA). Each 64 of them share a scale.
 
-The weights lie in row-major order, in blocks of 64. A block is nine words: eight with the codes,
-the first in the lowest bits, and then the float32 scale, which is its largest magnitude.
+They lie in row-major order, in blocks of words. The codes come first, eight to a word, from its
+lowest bits. The last word of a block has its scales:
+
+- NF4 has 64 weights in a block, and their largest magnitude as a float32.
+- PACKED_NF4 has 256, with the same codes. Its four scales are multiples of a power of two: six bits
+  for each, and then that power's exponent, as a float32 has it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import NF4, HostArray
+from .._base.dtypes import NF4, ElementType, HostArray
 from .._base.slices import BLOCK_ELEMENTS
-from .._base.tensor import strided
-from .matmul import Matmul, pieces
-from .op import Operand
+from .._base.tensor import Layout
 
-if TYPE_CHECKING:
-    from .plan import Plan
-
-_BLOCK, _WORDS = NF4.block_elements, NF4.block_bytes // 4
+_SHARING_A_SCALE = 64
+_SCALE_SHIFTS = 6 * np.arange(4, dtype=np.uint32)
 _VALUES = np.array(
     [
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -33,12 +32,28 @@ _VALUES = np.array(
 _PAIRS = np.stack([np.tile(_VALUES, 16), _VALUES.repeat(16)], 1).view(np.uint64)[:, 0]  # by byte
 
 
-def quantize(weights: HostArray) -> HostArray:
+def _packed(scales: HostArray) -> HostArray:
+    """A word for each row of four."""
+    exponents = np.frexp(scales.max(1, keepdims=True) / 63)[1].clip(-126, None)
+    multiples = np.rint(np.ldexp(scales, -exponents)).astype(np.uint32)
+    fields = (multiples << _SCALE_SHIFTS).sum(1, np.uint32, keepdims=True)
+    return fields | (exponents + 127).astype(np.uint32) << 24  # type: ignore[no-any-return]
+
+
+def _scales(words: HostArray, type_: ElementType) -> HostArray:
+    if type_ is NF4:
+        return words.view(np.float32)
+    units = (words >> 24 << 23).view(np.float32)
+    return (words >> _SCALE_SHIFTS & 63).astype(np.float32) * units
+
+
+def quantize(weights: HostArray, type_: ElementType = NF4) -> HostArray:
     """The blocks, as rows of int32. Each code is that of the nearest value."""
-    flat, blocks = weights.reshape(-1), np.empty((-(-weights.size // _BLOCK), _WORDS), np.int32)
+    flat, size = weights.reshape(-1), type_.block_elements
+    blocks = np.empty((-(-flat.size // size), type_.block_bytes // 4), np.int32)
     for start in range(0, flat.size, BLOCK_ELEMENTS):
         part = flat[start : start + BLOCK_ELEMENTS].astype(np.float32)
-        part = np.pad(part, (0, -part.size % _BLOCK)).reshape(-1, _BLOCK)
+        part = np.pad(part, (0, -part.size % size)).reshape(-1, _SHARING_A_SCALE)
         scales = np.abs(part).max(1, keepdims=True)
         if not np.isfinite(scales).all():
             raise ValueError("weights that are infinite or NaN cannot be quantized")
@@ -46,40 +61,25 @@ def quantize(weights: HostArray) -> HostArray:
         codes = np.zeros(part.shape, np.uint8)
         for bound in (_VALUES[:-1] + _VALUES[1:]) / 2:
             codes += (part > bound).view(np.uint8)
-        own = blocks[start // _BLOCK :][: len(part)]
-        own[:, :-1] = (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32)
-        own[:, -1:] = scales.view(np.int32)
+        own = blocks[start // size :][: part.size // size]
+        own[:, :-1] = (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32).reshape(len(own), -1)
+        own[:, -1:] = (scales if type_ is NF4 else _packed(scales.reshape(-1, 4))).view(np.int32)
     return blocks
 
 
-def dequantize(blocks: HostArray, rows: range, width: int) -> HostArray:
+def dequantize(blocks: HostArray, type_: ElementType, rows: range, width: int) -> HostArray:
     """These rows of the matrix, in float32."""
-    first, skipped = divmod(rows.start * width, _BLOCK)
-    own = blocks[first : -(-rows.stop * width // _BLOCK)]
-    values = _PAIRS.take(own.view(np.uint8)[:, : _BLOCK // 2]).view(np.float32)
-    values *= own.view(np.float32)[:, -1:]
+    size = type_.block_elements
+    first, skipped = divmod(rows.start * width, size)
+    own = blocks.reshape(-1, type_.block_bytes // 4)[first : -(-rows.stop * width // size)]
+    values = _PAIRS.take(own.view(np.uint8)[:, : size // 2]).view(np.float32)
+    values = values.reshape(-1, _SHARING_A_SCALE)
+    values *= _scales(own.view(np.uint32)[:, -1:], type_).reshape(-1, 1)
     return values.reshape(-1)[skipped : skipped + len(rows) * width].reshape(-1, width)
 
 
-class NF4Matmul(NamedTuple):
-    """As `Matmul`, of a matrix and the blocks of a weight, which is `transposed` or not."""
+class Quantized(NamedTuple):
+    """A quantized matrix on the host, or its transpose."""
 
-    transposed: bool
-
-    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        a, blocks, *terms = inputs
-        shape = inner, columns = a.layout.shape[-1], outputs[0].layout.shape[-1]
-        layout = strided(shape, (1, inner) if self.transposed else (columns, 1), 0, NF4)
-        Matmul().plan(plan, outputs, [a, Operand(blocks.slot, layout), *terms])
-
-    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
-        (result,), (a, blocks, *terms) = outputs, inputs
-        height, width = (result.shape[1], a.shape[1])[:: 1 if self.transposed else -1]
-        for rows in pieces(height, width, len(a)):
-            weights = dequantize(blocks, range(height)[rows], width)
-            if self.transposed:
-                Matmul().on_cpu([result[:, rows]], [a, weights.T])
-            else:
-                Matmul(adds=rows.start > 0).on_cpu([result], [a[:, rows], weights])
-        for term in terms:
-            result += term
+    blocks: HostArray
+    layout: Layout

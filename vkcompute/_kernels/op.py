@@ -1,15 +1,19 @@
 """What an operation is, and the operands that its plan sees."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from math import lcm
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from .._base.dtypes import IOTA, NUMBER, ElementType
+import numpy as np
+
+from .._base.dtypes import IOTA, NUMBER, ElementType, HostArray
 from .._base.tensor import Layout, Shape, dense
 from .._vulkan.blocks import ALIGNMENT
 
 Number = int | float
+_OnCpu = TypeVar("_OnCpu", bound=Callable[..., None])
 
 
 class Strided(NamedTuple):
@@ -69,6 +73,21 @@ class SingleUse:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.data == other.data
+
+
+def in_float32(on_cpu: _OnCpu) -> _OnCpu:
+    """For a form on the CPU that works in its outputs: those of 16 bits are rounded at the end."""
+
+    @wraps(on_cpu)
+    def rounding_once(op: Any, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
+        wide = [np.empty(x.shape, np.float32) if x.itemsize == 2 else x for x in outputs]
+        on_cpu(op, wide, inputs)
+        for target, values in zip(outputs, wide, strict=True):
+            if target is not values:
+                with np.errstate(over="ignore"):
+                    target[...] = values
+
+    return cast(_OnCpu, rounding_once)
 
 
 def float_bits(value: float) -> int:

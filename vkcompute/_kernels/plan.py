@@ -4,6 +4,7 @@ A plan names operands by slot: first the outputs, then the inputs, then its own 
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, NamedTuple, cast
@@ -59,7 +60,7 @@ class Plan:
         self, gpu: TunedGpu, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]
     ) -> None:
         """An operand is given by its Layout, or is None."""
-        self.gpu, self.description = gpu, gpu.device.description
+        self.gpu, self.description = gpu, gpu.description
         self.software = self.description.info.kind == "software"
         self.workgroup_size = workgroup_size(self.description)
         self.emitters: list[Emitter] = []
@@ -67,6 +68,7 @@ class Plan:
         # The slots whose offsets are data in a `Relocatable`, and those that a command binds.
         self.in_tables: set[int] = set()
         self.in_commands: set[int] = set()
+        self.flop: dict[str, float] = defaultdict(float)  # by shader, with ragged tiles
         self.operand_count = len(outputs) + len(inputs)
         self._shared_scratch: dict[object, int] = {}
         operands = [x and Operand(slot, x) for slot, x in enumerate((*outputs, *inputs))]
@@ -154,8 +156,9 @@ class Plan:
         With `by_address`, the device addresses of the regions follow the words.
         """
         pipeline = self.gpu.pipelines.shipped(shader, constants)
+        self.flop[shader] += flop
         # A binding needs a buffer, even if it is unused.
-        given = [*regions, *[None] * 8][: len(pipeline.shader.buffers)]
+        given = [*regions, *[None] * 16][: len(pipeline.shader.buffers)]
         bound = [cast(Region, region or regions[0]) for region in given]
         self.in_commands |= {region.slot for region in bound}
         rates = [(seconds_per_byte(self.description, far), far) for far in (False, True)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.dtypes import HostArray, widened
 from .._base.tensor import Shape
-from .op import Operand
+from .op import Operand, in_float32
 from .windows import ADAPTIVE, AVERAGE, MAX, Sweep, Windows
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class MaxPool(NamedTuple):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         Sweep(MAX, self.windows).forward(plan, outputs[0], inputs[0], None, None, outputs[1])
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (y, winners), x = outputs, widened(inputs[0])
         y[...], winners[...] = -np.inf, -1
@@ -41,6 +42,7 @@ class MaxPoolGradient(NamedTuple):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         Sweep(MAX, self.windows).backward(plan, *outputs, *inputs)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), (g, winners) = outputs, inputs
         result[...] = 0
@@ -64,6 +66,7 @@ class AveragePool(NamedTuple):
         sweep = Sweep(AVERAGE, self.windows, 0, self.counts_padding, self.divisor)
         (sweep.backward if self.gradient else sweep.forward)(plan, *outputs, *inputs)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         (result,), given = outputs, widened(inputs[0])
         shapes = (result.shape, given.shape) if self.gradient else (given.shape, result.shape)
@@ -100,6 +103,7 @@ class AdaptiveAveragePool(NamedTuple):
         sweep = Sweep(ADAPTIVE, Windows(tuple(kernel)))
         (sweep.backward if self.gradient else sweep.forward)(plan, *outputs, *inputs)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         values = widened(inputs[0])
         for axis in (2, 3):

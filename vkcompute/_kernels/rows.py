@@ -1,4 +1,4 @@
-"""Operations on whole rows, along the last axis: shaders/softmax.comp, layer-norm.comp, rope.comp.
+"""Operations on whole rows, along the last axis: the shaders that include rows.glsl.
 
 An input is broadcast to the output's shape, and may be None where it says so.
 """
@@ -15,7 +15,7 @@ from .._base.dtypes import FLOAT32, HostArray
 from .._base.tensor import Shape
 from .elementwise import COPY, Elementwise, access, nibbles, plan_elementwise
 from .loops import Axis, Slice, at_rank, axes_of, merged, slices
-from .op import Operand, Strided, absent, float_bits
+from .op import Operand, Strided, absent, float_bits, in_float32
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -108,6 +108,7 @@ class Softmax(NamedTuple):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         _plan_softmax(self, plan, outputs, inputs)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (y,), (x, mask), visible = outputs, _as_floats(inputs[:2]), inputs[2]
         with np.errstate(all="ignore"):
@@ -131,6 +132,7 @@ class SoftmaxGradient(NamedTuple):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         _plan_softmax(self, plan, outputs, inputs)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (y, g) = outputs, _as_floats(inputs)
         with np.errstate(all="ignore"):
@@ -172,6 +174,7 @@ class Normalize(NamedTuple):
         for axes, part in _parts(plan, shape, operands, targets=(0, 4)):
             _dispatch(plan, "layer-norm", axes, part, operands, constants, epsilon=self.epsilon)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (y, statistics), (x, weight, bias) = outputs, _as_floats(inputs)
         mean, factor = statistics[:, :1], statistics[:, 1:]
@@ -210,6 +213,7 @@ class NormalizeGradient(NamedTuple):
         for axes, part in _parts(plan, shape, operands):
             _dispatch(plan, "layer-norm", axes, part, operands, constants)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (x, weight, g, statistics, *total) = outputs, _as_floats(inputs)
         with np.errstate(all="ignore"):
@@ -269,6 +273,7 @@ class Rope(NamedTuple):
             constants = self.gradient, table != shape
             _dispatch(plan, "rope", axes, part, operands, constants, also_aligned=half)
 
+    @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         half = outputs[0].shape[-1] // 2
         y, x, cos, sin = ((z[..., :half], z[..., -half:]) for z in (*outputs, *_as_floats(inputs)))
@@ -276,3 +281,26 @@ class Rope(NamedTuple):
             sin = (-sin[1], -sin[0]) if self.gradient else sin
             np.subtract(x[0] * cos[0], x[1] * sin[0], out=y[0])
             np.add(x[1] * cos[1], x[0] * sin[1], out=y[1])
+
+
+class SwigluGradient(NamedTuple):
+    """From (gate, up, the gradient of silu(gate) · up), which are matrices, both gradients.
+
+    A row of the output has the gate's, and then up's.
+    """
+
+    def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+        shape = inputs[0].layout.shape
+        operands = [outputs[0].over(outputs[0].layout.shape), *(x.over(shape) for x in inputs)]
+        within = Axis(2, (shape[1], 0, 0, 0)), Axis(shape[1], tuple(x.strides[1] for x in operands))
+        for axes, part in _parts(plan, shape, operands, (0,), within):
+            _dispatch(plan, "swiglu-gradient", axes, part, operands, (), also_aligned=shape[1])
+
+    @in_float32
+    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
+        (of_gate, of_up), (gate, up, g) = np.split(outputs[0], 2, 1), _as_floats(inputs)
+        with np.errstate(all="ignore"):
+            opening = 1 / (1 + np.exp(-gate))
+            np.multiply(g, opening, out=of_up)
+            np.multiply(of_up * up, 1 + gate * (1 - opening), out=of_gate)
+            of_up *= gate

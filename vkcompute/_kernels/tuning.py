@@ -13,30 +13,29 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._base.dtypes import HostArray
+from .._base.dtypes import HostArray, widened
 from .._base.errors import ShaderError, warn_once
-from .._base.tensor import Shape
-from .op import Op
 
 if TYPE_CHECKING:
     from .._vulkan.description import Description
 
 _Settings = TypeVar("_Settings")
-_TOLERANCE = 1e-4  # of the largest result
 
 
 class Trial(NamedTuple):
-    """The shape of an operation's one output, and its inputs, which may be transposed."""
+    """An operation, its inputs and the outputs that it must give. Arrays may be transposed."""
 
-    shape: Shape
-    inputs: Sequence[HostArray]
+    op: Any  # It needs no form for the CPU.
+    inputs: Sequence[Any]
+    expected: Sequence[HostArray]
+    tolerance: float = 1e-4  # of an output's largest value
 
 
 class Candidate(Generic[_Settings]):
     def __init__(
-        self, settings: _Settings, trials: Callable[[], Iterable[Trial]] | None = None
+        self, settings: _Settings, trials: Callable[[Any], Iterable[Trial]] | None = None
     ) -> None:
-        """One that needs an optional feature has `trials`, for which it would be chosen."""
+        """One that needs an optional feature has `trials`, made from its choice's `op`."""
         self.settings, self.trials = settings, trials
 
 
@@ -49,7 +48,7 @@ class Choice(Generic[_Settings]):
     ) -> None:
         """`candidates` gives those that a device can run, by name, the default first.
 
-        At least one needs no optional feature. `op` is what the trials of the others run.
+        At least one needs no optional feature. `op` is what the trials of the others vary.
         """
         self.name, self.candidates, self.op = name, candidates, op
 
@@ -64,7 +63,7 @@ def _shaders_version() -> bytes:
 
 
 class Tuning:
-    def __init__(self, description: Description, run: Callable[[Op, Trial], HostArray]) -> None:
+    def __init__(self, description: Description, run: Callable[[Trial], list[HostArray]]) -> None:
         self._description, self._run = description, run
         self._candidates: dict[str, dict[str, Candidate[Any]]] = {}
         self._on_trial: list[Candidate[Any]] = []
@@ -118,7 +117,7 @@ class Tuning:
         if key not in self._verdicts:
             self._on_trial.append(candidate)
             try:
-                self._verdicts[key] = all(self._passes(choice.op, x) for x in candidate.trials())
+                self._verdicts[key] = all(map(self._passes, candidate.trials(choice.op)))
             except ShaderError as error:
                 warn_once(str(error))
                 self._verdicts[key] = False
@@ -136,9 +135,10 @@ class Tuning:
             )
         return self._verdicts[key]
 
-    def _passes(self, op: Op, trial: Trial) -> bool:
-        expected = np.empty(trial.shape, np.float32)
-        op.on_cpu([expected], trial.inputs)
-        return bool(
-            np.abs(self._run(op, trial) - expected).max() <= _TOLERANCE * np.abs(expected).max()
+    def _passes(self, trial: Trial) -> bool:
+        pairs = zip(self._run(trial), trial.expected, strict=True)
+        return all(
+            np.abs(widened(actual) - widened(wanted)).max()
+            <= trial.tolerance * np.abs(widened(wanted)).max()
+            for actual, wanted in pairs
         )

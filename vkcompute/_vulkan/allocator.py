@@ -9,7 +9,7 @@ from .logical_device import Device
 from .pools import Allocation, Pool
 from .queue import Queue
 
-_ARRAY_BLOCK = 256 * 2**20
+ARRAY_BLOCK = 256 * 2**20
 _HOST_BLOCK = 32 * 2**20
 
 
@@ -25,7 +25,7 @@ class Pools:
         def pool(types: list[MemoryType], home: set[int], block_size: int) -> Pool:
             return Pool(device, self.heaps, types, home, block_size, queue.wait)
 
-        self.arrays = pool(types_for_arrays(description), description.own_heaps, _ARRAY_BLOCK)
+        self.arrays = pool(types_for_arrays(description), description.own_heaps, ARRAY_BLOCK)
         # The host writes to these two, so their tensors are held until the device is done.
         host_types = types_for_host(description)
         self.mirrors, self.staging = (

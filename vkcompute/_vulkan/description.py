@@ -8,7 +8,7 @@ from .._base.device_info import DeviceInfo, DeviceKind, MatrixShape
 from .._base.disk_cache import Entry
 from .._base.errors import Error, NoDeviceError
 from . import features
-from .api import VERSION_1_1, VERSION_1_2, Api, Handle, make_version
+from .api import VERSION_1_1, VERSION_1_2, VERSION_1_3, Api, Handle, make_version
 from .instance import Instance
 
 _KINDS: dict[int, DeviceKind] = {1: "integrated", 2: "discrete", 4: "software"}
@@ -18,12 +18,17 @@ _COMPONENT_TYPES = dict(
         [f"float{bits}" for bits in (16, 32, 64)]
         + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
     )
-)
+) | {1000141000: "bfloat16"}
+_AMD_OWN_DRIVERS, _INTEL = (1, 2), 0x8086  # by VkDriverId, and by vendor
 
 _UPDATE_BUFFERS = 14  # in shaders/include/update.glsl, for a whole-tensor rule
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
-# An older validation layer reports this extension's structs as errors.
-_COOPERATIVE_MATRIX, _FIRST_LAYER_FOR_IT = "VK_KHR_cooperative_matrix", make_version(1, 3, 255)
+# An older validation layer reports these extensions' structs or shaders as errors.
+_FIRST_LAYERS = {
+    "VK_KHR_cooperative_matrix": make_version(1, 3, 255),
+    "VK_KHR_shader_bfloat16": make_version(1, 4, 313),
+    "VK_VALVE_shader_mixed_float_dot_product": make_version(1, 4, 350),
+}
 # Without resizable BAR the host sees 256 MiB of a card. An APU's carve-out is about as small.
 _LARGEST_WINDOW = 2**29
 
@@ -74,6 +79,8 @@ class Description:
     tick: float  # of a timestamp, in seconds
     driver_id: int  # which driver it is, whatever its version
     driver_build: bytes  # changes with every version
+    # Whether its driver offers cooperative matrices that this chip runs no faster than plain code.
+    has_slow_matrices: bool = False
 
     def check_fit_for_updates(self) -> None:
         if self.limits.storage_buffers < _UPDATE_BUFFERS:
@@ -187,8 +194,8 @@ def _describe(
     vk, version = instance.vk, min(instance.version, properties.apiVersion)
     offered = vk.enumerate("vkEnumerateDeviceExtensionProperties", handle, vk.NULL)
     extensions = {vk.text(item.extensionName) for item in offered}
-    if instance.layer_version is not None and instance.layer_version < _FIRST_LAYER_FOR_IT:
-        extensions.discard(_COOPERATIVE_MATRIX)
+    if (layer := instance.layer_version) is not None:
+        extensions -= {name for name, first in _FIRST_LAYERS.items() if layer < first}
 
     def query(name: str, available: bool = True) -> Any:
         struct = vk.struct(name)
@@ -203,7 +210,9 @@ def _describe(
     ids = query("VkPhysicalDeviceIDProperties")
     found: tuple[str, ...] = ()
     if not instance.bare:
-        found = features.detect(vk, handle, version, extensions, subgroups.supportedOperations)
+        floats = query("VkPhysicalDeviceFloatControlsProperties", version >= VERSION_1_2)
+        offers = subgroups.supportedOperations, floats.shaderRoundingModeRTEFloat16
+        found = features.detect(vk, handle, version, extensions, *offers)
     host = query("VkPhysicalDeviceExternalMemoryHostPropertiesEXT", features.HOST_IMPORT in found)
     allocation_size = query("VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
     families = vk.enumerate("vkGetPhysicalDeviceQueueFamilyProperties", handle)
@@ -244,9 +253,21 @@ def _describe(
         driver_id=driver.driverID,
         driver_build=bytes(properties.pipelineCacheUUID)
         + f"{properties.vendorID} {properties.deviceID} {properties.driverVersion}".encode(),
+        has_slow_matrices=features.COOPERATIVE_MATRIX in found
+        and features.BFLOAT16_MATRIX not in found
+        and _has_slow_matrices(properties.vendorID, driver.driverID, query, version),
     )
     own_bytes = sum(description.heap_sizes[heap] for heap in description.own_heaps)
     return replace(description, info=replace(description.info, memory=own_bytes))
+
+
+def _has_slow_matrices(vendor: int, driver_id: int, query: Any, version: int) -> bool:
+    """No property names an architecture, but these two came with the matrix units that pay."""
+    if driver_id in _AMD_OWN_DRIVERS:  # RDNA3 and later
+        dots = query("VkPhysicalDeviceShaderIntegerDotProductProperties", version >= VERSION_1_3)
+        return not dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+    sizes = query("VkPhysicalDeviceSubgroupSizeControlProperties", version >= VERSION_1_3)
+    return vendor == _INTEL and sizes.minSubgroupSize < 16  # Xe2 and later
 
 
 def _limits(limits: Any, allocation_size: int) -> Limits:
@@ -266,7 +287,7 @@ def _limits(limits: Any, allocation_size: int) -> Limits:
 
 
 def _matrix_shapes(instance: Instance, handle: Handle) -> tuple[MatrixShape, ...]:
-    """Those that one subgroup multiplies, in types that Vulkan 1.3 knows."""
+    """Those that one subgroup multiplies, in types that NumPy has, or bfloat16."""
     vk, name = instance.vk, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query, count = instance.procedure(name), vk.ffi.new("uint32_t *")
     vk.check(query(handle, count, vk.NULL), name)

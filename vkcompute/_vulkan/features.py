@@ -10,6 +10,22 @@ HOST_IMPORT = "externalMemoryHost"
 MEMORY_BUDGET = "memoryBudget"
 DEVICE_ADDRESS = "bufferDeviceAddress"
 COOPERATIVE_MATRIX = "cooperativeMatrix"
+BFLOAT16_MATRIX = "shaderBFloat16CooperativeMatrix"
+FLOAT16_DOT_PRODUCT = "shaderMixedFloatDotProductFloat16AccFloat32"
+FLOAT16_ROUNDING = "shaderRoundingModeRTEFloat16"
+
+# The `vulkan` package does not declare these structs, so one with four flags stands in for them.
+# These are their sTypes, and the stand-in's members that lie where their features do.
+_STAND_IN = "VkPhysicalDevice16BitStorageFeatures"
+_UNDECLARED = {
+    "VkPhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
+    "VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE": 1000673000,
+}
+_MEMBERS = {
+    "shaderBFloat16Type": "storageBuffer16BitAccess",
+    BFLOAT16_MATRIX: "storagePushConstant16",
+    FLOAT16_DOT_PRODUCT: "storageBuffer16BitAccess",
+}
 
 
 class _Group(NamedTuple):
@@ -105,6 +121,32 @@ _GROUPS = [
         "SPV_KHR_cooperative_matrix",
         requires=("vulkanMemoryModel", "computeFullSubgroups"),
     ),
+    _Group(
+        "VkPhysicalDeviceShaderBfloat16FeaturesKHR",
+        {
+            "shaderBFloat16Type": Capability.BFLOAT16_TYPE,
+            BFLOAT16_MATRIX: Capability.BFLOAT16_COOPERATIVE_MATRIX,
+        },
+        None,
+        "VK_KHR_shader_bfloat16",
+        "SPV_KHR_bfloat16",
+        requires=(COOPERATIVE_MATRIX,),
+    ),
+    _Group(
+        "VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE",
+        {FLOAT16_DOT_PRODUCT: Capability.DOT_PRODUCT_FLOAT16_ACC_FLOAT32},
+        None,
+        "VK_VALVE_shader_mixed_float_dot_product",
+        "SPV_VALVE_mixed_float_dot_product",
+        requires=("shaderFloat16",),
+    ),
+    # Vulkan reports this one as a property, and needs no request for it.
+    _Group(
+        None,
+        {FLOAT16_ROUNDING: Capability.ROUNDING_MODE_RTE},
+        VERSION_1_2,
+        spirv_extension="SPV_KHR_float_controls",
+    ),
     _Group(None, {MEMORY_BUDGET: None}, None, "VK_EXT_memory_budget"),
     _Group(None, {HOST_IMPORT: None}, None, "VK_EXT_external_memory_host"),
 ]
@@ -149,15 +191,23 @@ def _chained(vk: Api, groups: Iterable[_Group], on: Collection[str] = ()) -> dic
     for group in groups:
         if group.struct is None:
             continue
-        if group.struct != _CORE:
+        if group.struct in _UNDECLARED:
+            struct = vk.struct(_STAND_IN, sType=_UNDECLARED[group.struct], pNext=head.pNext)
+            structs[group.struct] = head.pNext = struct
+        elif group.struct != _CORE:
             structs[group.struct] = head.pNext = vk.struct(group.struct, pNext=head.pNext)
         for name in group.features:
-            setattr(structs[group.struct], name, name in on)
+            setattr(structs[group.struct], _MEMBERS.get(name, name), name in on)
     return structs
 
 
 def detect(
-    vk: Api, handle: Handle, version: int, extensions: Collection[str], subgroup_operations: int
+    vk: Api,
+    handle: Handle,
+    version: int,
+    extensions: Collection[str],
+    subgroup_operations: int,
+    rounds_float16: bool,
 ) -> tuple[str, ...]:
     """The names of the features that a device has."""
     groups = [g for g in _GROUPS if _is_core(g, version) or g.extension in extensions]
@@ -167,10 +217,10 @@ def detect(
         name for bit, name in enumerate(_SUBGROUP_OPERATIONS, 1) if subgroup_operations >> bit & 1
     }
     for struct, features, *_, requires in groups:
-        own = {name for name in features if struct is None or getattr(structs[struct], name)}
+        own = {x for x in features if not struct or getattr(structs[struct], _MEMBERS.get(x, x))}
         if set(requires) <= found | own:
             found |= own
-    return tuple(sorted(found))
+    return tuple(sorted(found if rounds_float16 else found - {FLOAT16_ROUNDING}))
 
 
 def request(vk: Api, features: Collection[str], version: int) -> tuple[Any, list[str]]:

@@ -20,6 +20,7 @@ from .transfers import Transfers
 
 class Gpu:
     def __init__(self, vk: Api, description: Description) -> None:
+        self.description = description
         self.largest_binding = largest_block(description.limits)
         self.device = Device(vk, description)
         try:

@@ -9,9 +9,8 @@ from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from .._base.device_info import DeviceInfo
+from .._base.dtypes import named_type
 from .._base.errors import Error, ShaderError
 from . import features
 from .api import VERSION_1_2, VERSION_1_3, Api, Handle, version_name
@@ -68,7 +67,7 @@ def _check_matrices(shader: Shader, info: DeviceInfo) -> None:
         for use, matrix in enumerate([(m, k, operands), (k, n, operands), (m, n, sums)])
     }
     for matrix in shader.matrices:
-        name = np.dtype(matrix.scalar).name
+        name = named_type(matrix.scalar).dtype.name
         if (matrix.use, matrix.rows, matrix.columns, name) not in offered:
             raise ShaderError(
                 f"{shader.name} has a cooperative matrix of {matrix.rows}x{matrix.columns} {name}; "

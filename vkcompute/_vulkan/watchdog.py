@@ -28,7 +28,7 @@ _FASTER, _SLOWER = 1.25, 1.5
 _LEAST_SPEEDUP = 1 / 64
 _MOST_KINDS = 4096
 # Raise this when a kernel or its cost changes, to discard what was learnt about the old one.
-_COSTS_VERSION = b"2"
+_COSTS_VERSION = b"3"
 
 
 class Cost(NamedTuple):

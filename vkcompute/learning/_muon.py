@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, cast
 from .._array.arithmetic import DIVIDE, MULTIPLY, MULTIPLY_ADD, maximum
 from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.functions import sqrt as square_root
-from .._array.matmul import narrowed
 from .._array.modes import mode
 from .._array.operands import apply, run, store
 from .._base.checks import choice, count, finite, flag, non_negative, several, up_to_one
@@ -104,13 +103,13 @@ def _product(a: Array, b: Array, into: Array | None = None, scale: float = 1) ->
     """It ignores the batch, so that `minimize`, whose stacks are smaller, gets the same bits."""
     backend = backend_of(a)
     result = empty(backend, (*a.shape[:2], b.shape[2])) if into is None else tensor_of(into)
-    backend.launch(Matmul(scale, ignores_batch=True), [result], [tensor_of(a), tensor_of(b)])
+    op = Matmul(scale, rounding=mode.autocast, ignores_batch=True)
+    backend.launch(op, [result], [tensor_of(a), tensor_of(b)])
     return wrap(result)
 
 
 def _square(x: Array) -> Array:
     """XXᵀ, which on the CPU takes half the time of another product."""
-    x = narrowed(x, mode.autocast)
     return _product(x, x.swapaxes(1, 2))
 
 
@@ -124,7 +123,7 @@ def _factor(gram: Array, s: Any, diagonal: Array, steps: int) -> Array:
     for _ in range(1, steps):
         gram = _product(_square(latest), gram)
         total = _product(latest := polynomial(), total)
-    return narrowed(total, mode.autocast)
+    return total
 
 
 def _is_in(x: Array, stack: Array) -> bool:
@@ -149,7 +148,6 @@ def _orthogonalize(stack: Array, scalars: MuonScalars, steps: int, scale: float)
     is_oblong = max(rows, columns) >= 2 * min(rows, columns)
     at_once = _MOST_STEPS_ON_A_GRAM if is_oblong and mode.autocast is None else 1
     for left in range(steps, 0, -at_once):
-        x = narrowed(x, mode.autocast)
         factor = _factor(
             _square(x.swapaxes(1, 2) if is_tall else x), s, diagonal, min(left, at_once)
         )

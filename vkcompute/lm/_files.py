@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # This teaches bfloat16 to NumPy.
+import numpy as np
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -59,6 +60,13 @@ def opened_tensors(path: Path) -> Iterator[Any]:
             yield file
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, or is no safetensors file ({error})") from error
+
+
+def row_reader(path: Path, name: str) -> Callable[[Iterable[int]], Any]:
+    """Reads rows of one tensor. The file stays mapped, so only those that are read take memory."""
+    file: Any = safe_open(path, framework="numpy")
+    table = file.get_slice(name)
+    return lambda rows: np.concatenate([table[row : row + 1] for row in map(int, rows)])
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:

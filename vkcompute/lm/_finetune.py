@@ -11,7 +11,6 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from .. import nn
@@ -28,7 +27,7 @@ from ._ranks import Ranks
 from ._rows import PLAIN_SUFFIXES
 from ._run_folder import RunFolder, UnwrittenFolder
 from ._settings import Machine, Plan, Settings
-from ._training import Trainer
+from ._training import Trainer, frozen_dtype
 
 _MAX_LENGTH, _PASSAGE_LENGTH = 2048, 512
 _LORA_RATE, _FULL_RATE = 2e-4, 2e-5
@@ -113,9 +112,12 @@ class Finetuning:
         )
         return now
 
-    def earlier_float16(self) -> bool | None:
-        """Whether the run that it resumes was under autocast."""
-        return self._folder.record.get("float16")
+    def earlier_precision(self) -> str | None:
+        """That with which the run that it resumes has started."""
+        record = self._folder.record
+        if "float16" in record:  # Earlier releases wrote this in the place of the name.
+            return "float16" if record["float16"] else "float32"
+        return record.get("precision")
 
     def plan(self, machine: Machine, must_checkpoint: bool) -> Plan:
         """Prints it, with its memory, and raises if that is too much."""
@@ -125,6 +127,8 @@ class Finetuning:
         plan = memory.plan(must_checkpoint, earlier and Plan(**earlier))
         longest, size = max(self._lengths), memory.estimate(plan)
         rows = micro_batch_rows(settings.share_size(ranks), longest, plan.micro_batch_tokens)
+        precision = "" if machine.precision == "float32" else f", in {machine.precision}"
+        savings = f"To fit, it {_listed(plan.savings())}.\n" if plan.savings() else ""
         kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
         print(
             f"{kind}{' on 4-bit weights' * bool(settings.quantize)}: {self._steps:,} steps of "
@@ -132,7 +136,7 @@ class Finetuning:
             f"{len(self._held_out):,} held out.\n"
             f"The longest micro-batch is {rows} x {longest:,} tokens"
             f"{', with gradient checkpointing' * plan.gradient_checkpointing}"
-            f"{', in float16' * machine.float16}.\n"
+            f"{precision}.\n{savings}"
             f"Memory needed: {readable(size.total)} of {readable(machine.memory)} (weights "
             f"{readable(size.weights)}, gradients and optimizer "
             f"{readable(size.gradients_and_state)}, activations {readable(size.activations)}).",
@@ -148,15 +152,17 @@ class Finetuning:
             trainer = self._trainer(machine, plan)
             if start := folder.record["step"]:
                 trainer.load(folder.checkpoint)
+                trainer.precision = folder.record.get("precision_now", machine.precision)
                 print(f"Resuming after step {start:,}.")
             else:
                 folder.update(held_out_loss_before=self._held_out_loss(trainer, "before"))
             how = dict(ranks=machine.ranks, plan=plan._asdict(), device=machine.compute.name)
             before = {"ranks": 1} | folder.record
+            before["plan"] = Plan._field_defaults | folder.record.get("plan", {})
             if start and (changed := [name for name in how if before[name] != how[name]]):
                 what = changed[0].replace("ranks", "number of ranks")
                 print(f"The {what} has changed, so the last bits will differ too.")
-            folder.update(**how, float16=machine.float16)
+            folder.update(**how, precision=machine.precision)
             with _noting_signals() as signals:
                 stopped_by = self._train(trainer, checkpoint_seconds, signals)
             losses = {0: folder.record["held_out_loss_before"]}
@@ -170,8 +176,6 @@ class Finetuning:
                 f"Stopped and saved after step {folder.record['step']:,}. The same command resumes."
             )
             return stopped_by
-        if trainer.skipped_steps:
-            print(f"Steps that were skipped, since float16 overflowed: {trainer.skipped_steps:,}.")
         peak = readable(model.compute.stats().peak_bytes)
         print(f"Peak memory: {peak}. The result is in {folder.path}.")
         return 0
@@ -187,14 +191,14 @@ class Finetuning:
         weights = self._check_weights()
         self._ranks.require_same({"the weights' digest": weights})
         folder.update(weights=weights)
-        # Autocast would round frozen weights to this anyway, at each use.
-        dtype = np.float16 if machine.float16 and not settings.full else None
         machine.compute.reset_peak()
-        fill(model, machine.compute, settings.quantize, dtype)
+        dtype = frozen_dtype(settings, machine.precision)
+        rows = plan.micro_batch_tokens if plan.embedding_on_host else None
+        fill(model, machine.compute, settings.quantize, dtype, plan.packed_scales, rows)
         nn.manual_seed(settings.seed << 32)
         if not settings.full:
             add_lora(model, settings.rank, settings.alpha, settings.target_names, settings.dropout)
-        return Trainer(model, settings, plan, machine.float16, self._ranks)
+        return Trainer(model, settings, plan, machine.precision, self._ranks)
 
     def _held_out_loss(self, trainer: Trainer, when: str) -> float | None:
         if not self._held_out:
@@ -227,11 +231,15 @@ class Finetuning:
                 finally:  # A Ctrl-C also ends a `tee` that the bar goes to, and then that raises.
                     is_due = time.monotonic() - saved_at >= checkpoint_seconds
                     if any(gather(bool(signals) or is_due or step == self._steps)):
-                        folder.save_checkpoint(step, trainer.save)
+                        folder.save_checkpoint(step, trainer.save, precision_now=trainer.precision)
                         saved_at = time.monotonic()
                 if folder.record["step"] == step and (noted := [*chain(*gather(signals))]):
                     return noted[0]
         return next(chain(*gather(signals)), 0)
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def _fingerprint(paths: Sequence[Path]) -> str:

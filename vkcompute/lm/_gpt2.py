@@ -45,8 +45,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.resid_pdrop)
 
     def forward(self, x: Array, context: Context) -> Any:
-        x = self._added(x, partial(self.attn, self.ln_1(x), context))
-        return self._added(x, partial(self.mlp, self.ln_2(x)))
+        x = self._added(x, partial(self.attn, self.ln_1(x, for_products=True), context))
+        return self._added(x, partial(self.mlp, self.ln_2(x, for_products=True)))
 
     def _added(self, x: Array, branch: Any) -> Any:
         """Without dropout, the branch's last product adds x in its own pass."""

@@ -1,5 +1,6 @@
 """Layers that start with the shapes of their weights alone. Loading gives them the values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,24 @@ def _placeholder(*shape: int) -> Parameter:
 class Embedding(nn.Module):
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         self.weight = _placeholder(num_embeddings, embedding_dim)
+        self.read_rows: Callable[[Any], Any] | None = None  # of a table that stays on the host
 
     def forward(self, indices: Any) -> Array:
         return ops.take(self.weight, indices)
+
+    def keep_rows(self, count: int) -> None:
+        """From now on the weight has room for only so many rows, which `page_in` fills."""
+        self.weight = _placeholder(count, self.weight.shape[1])
+
+    def page_in(self, tokens: Any) -> Any:
+        """Brings these tokens' rows to the device if they are not there. Returns their indices."""
+        if self.read_rows is None:
+            return tokens
+        needed, indices = np.unique(tokens, return_inverse=True)
+        rows = np.zeros(self.weight.shape, self.weight.dtype)
+        rows[: len(needed)] = self.read_rows(needed)
+        self.weight.data.write(rows)
+        return indices.reshape(tokens.shape).astype(tokens.dtype)
 
 
 class Linear(nn.Module):
@@ -31,9 +47,9 @@ class Linear(nn.Module):
         self.weight = _placeholder(*shape)
         self.bias = _placeholder(out_features) if bias else None
 
-    def forward(self, x: Array, residual: Array | None = None) -> Array:
+    def forward(self, x: Array, residual: Array | None = None, *, low_rank: Any = None) -> Array:
         weight = self.weight if self.fan_in_fan_out else self.weight.T
-        return ops.matmul(x, weight, self.bias, residual=residual)
+        return ops.matmul(x, weight, self.bias, residual=residual, low_rank=low_rank)
 
 
 def replace(model: nn.Module, name: str, layer: nn.Module) -> None:

@@ -22,8 +22,10 @@ class Attention(nn.Module):
             Linear(size.width, n, has_bias or family == "qwen2") for n in (queries, keys, keys)
         )
         self.o_proj = Linear(queries, size.width, has_bias)
-        norm = nn.RMSNorm if family == "qwen3" else nn.Identity
-        self.q_norm, self.k_norm = (norm(size.head_size, config.rms_norm_eps) for _ in range(2))
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(size.head_size, config.rms_norm_eps) if family == "qwen3" else None
+            for _ in range(2)
+        )
         self.head_size, self.dropout_p = size.head_size, config.attention_dropout
 
     def forward(self, x: Array, context: Context, residual: Array) -> Any:
@@ -32,7 +34,9 @@ class Attention(nn.Module):
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         cos, sin = context.position_table[:, :1], context.position_table[:, 1:]
-        q, k = nn.rope(self.q_norm(q), cos, sin), nn.rope(self.k_norm(k), cos, sin)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, for_products=True), self.k_norm(k, for_products=True)
+        q, k = nn.rope(q, cos, sin), nn.rope(k, cos, sin)
         q, k, v = (z.swapaxes(1, 2) for z in (q, k, v))
         heads = context.attend(q, k, v, self.dropout_p * self.training, self.head_size**-0.5)
         return self.o_proj(heads, residual)
@@ -55,8 +59,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(size.width, config.rms_norm_eps)
 
     def forward(self, x: Array, context: Context) -> Any:
-        x = self.self_attn(self.input_layernorm(x), context, residual=x)
-        return self.mlp(self.post_attention_layernorm(x), residual=x)
+        x = self.self_attn(self.input_layernorm(x, for_products=True), context, residual=x)
+        return self.mlp(self.post_attention_layernorm(x, for_products=True), residual=x)
 
 
 class Decoder(nn.Module):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from .. import Compute, DeviceInfo, Parameter, nn
 from ._adapters import Adapter
 from ._errors import InputError
-from ._files import Location, find, opened_tensors, read_json
+from ._files import Location, find, opened_tensors, read_json, row_reader
 from ._gpt2 import GPT2
 from ._layers import replace
 from ._llama import Llama
@@ -106,26 +106,52 @@ def _matched(model: CausalLM, paths: list[Path]) -> dict[Path, dict[str, Paramet
     return found
 
 
-def fill(model: CausalLM, compute: Compute, quantize: str | None, dtype: Any = None) -> None:
-    """Gives an outline its weights. Matrices keep their type, unless there is a `dtype`."""
-    layers = target_layers(model) if quantize else {}
+def fill(
+    model: CausalLM,
+    compute: Compute,
+    quantize: str | None,
+    dtype: Any = None,
+    packed_scales: bool = False,
+    embedding_rows: int | None = None,
+) -> None:
+    """Gives an outline its weights. Matrices keep their type, unless there is a `dtype`.
+
+    With `embedding_rows`, the embedding stays in its file, and the device has room for that many.
+    """
+    layers, embedding = target_layers(model) if quantize else {}, model.parts()[0]
     quantized, filled = {id(x.weight): name for name, x in layers.items()}, set[int]()
     model.compute = compute
     for path, parameters in _matched(model, weight_files(model.source)).items():
         for name, parameter in parameters.items():
+            if embedding_rows and parameter is embedding.weight:
+                embedding.read_rows = row_reader(path, name)
+                embedding.keep_rows(embedding_rows)
+                stored = embedding.read_rows([0]).dtype
+                embedding.weight.data = compute.zeros(embedding.weight.shape, dtype or stored)
+                continue
             # While a file is open, all that has been read of it counts as this process's memory.
             with opened_tensors(path) as file:
                 values = file.get_tensor(name)
             if id(parameter) in filled:
                 _check_tied(parameter, values)
             elif own := quantized.get(id(parameter)):
-                layer = nn.LinearNF4(values.T if layers[own].fan_in_fan_out else values)
+                values = values.T if layers[own].fan_in_fan_out else values
+                layer = nn.LinearNF4(values, packed_scales=packed_scales)
                 layer.to(compute).bias = layers[own].bias
                 replace(model, own, layer)
             else:
-                parameter.data = compute.array(values, dtype if values.ndim > 1 else None)
+                parameter.data = compute.array(_narrowed(values, dtype))
             filled.add(id(parameter))
     model.eval()
+
+
+def _narrowed(values: Any, dtype: Any) -> Any:
+    """A matrix with a value beyond the type's range stays as it is."""
+    if dtype is None or values.ndim < 2:
+        return values
+    with np.errstate(over="ignore"):
+        narrow = values.astype(dtype, copy=False)
+    return narrow if narrow is values or np.isfinite(narrow).all() else values
 
 
 def _check_tied(parameter: Parameter, values: Any) -> None:

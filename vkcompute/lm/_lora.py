@@ -11,18 +11,23 @@ from ._model import CausalLM
 
 
 class LoRA(nn.Module):
-    """y = base_layer(x) + alpha / rank · B A x. B starts at 0."""
+    """y = base_layer(x) + alpha / rank · B A x."""
 
-    def __init__(self, base_layer: Any, rank: int, alpha: float, dropout: float) -> None:
+    def __init__(
+        self, base_layer: Any, rank: int, alpha: float, dropout: float, linear: Any = nn.Linear
+    ) -> None:
         self.base_layer, self.rank, self.alpha = base_layer, rank, alpha
         self.lora_dropout = nn.Dropout(dropout)
-        self.lora_A = nn.Linear(base_layer.in_features, rank, bias=False)
-        self.lora_B = nn.Linear(rank, base_layer.out_features, bias=False)
-        self.lora_B.weight.data.write(0)
+        self.lora_A = linear(base_layer.in_features, rank, bias=False)
+        self.lora_B = linear(rank, base_layer.out_features, bias=False)
 
     def forward(self, x: Array, residual: Array | None = None) -> Any:
-        low = self.lora_A(self.lora_dropout(x)) * (self.alpha / self.rank)
-        return self.base_layer(x, self.lora_B(low, residual))
+        scale = self.alpha / self.rank
+        if self.training and self.lora_dropout.p:  # Then the two products have different inputs.
+            low = self.lora_A(self.lora_dropout(x)) * scale
+            return self.base_layer(x, self.lora_B(low, residual))
+        low_rank = self.lora_A.weight.T, self.lora_B.weight.T, scale
+        return self.base_layer(x, residual, low_rank=low_rank)
 
     def weight_change(self) -> Any:
         """On the host, as (outputs, inputs)."""
@@ -78,5 +83,8 @@ def add_lora(
     if not isfinite(alpha) or alpha <= 0:
         raise InputError(f"alpha must be a number above 0, not {alpha!r}")
     layers = target_layers(model, targets)
-    install(model, {name: LoRA(x, rank, alpha, dropout) for name, x in layers.items()})
+    adapted = {name: LoRA(layer, rank, alpha, dropout) for name, layer in layers.items()}
+    for layer in adapted.values():
+        layer.lora_B.weight.data.write(0)  # So the model starts as it was.
+    install(model, adapted)
     return model

@@ -1,34 +1,73 @@
-"""The device memory that training takes, worked out from a model's outline."""
+"""The device memory that training takes, found by a dry run, and the plan that makes it fit."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from .. import Compute, nn
 from ._batches import micro_batch_rows
 from ._errors import InputError
-from ._gpt2 import GPT2
-from ._lora import target_layers
+from ._layers import Linear, replace
+from ._lora import LoRA, install, target_layers
 from ._model import CausalLM
 from ._settings import Machine, Plan, Settings
+from ._training import frozen_dtype, prepare, state_dtype, summed_loss
 
-_NF4_BYTES = 36 / 64
-_INT8_STATE_BYTES = 2.03
 # Larger micro-batches are no faster.
 _MOST_TOKENS_ON_A_GPU, _MOST_TOKENS = 8192, 1024
-_LAST_PROJECTIONS = "o_proj", "down_proj", "c_proj"  # The others of a module share one input.
+_LEAST_IN_8_BITS, _SHARING_A_SCALE = 4096, 256  # elements of an optimizer's state
 
 
 class Estimate(NamedTuple):
-    weights: float
-    gradients_and_state: float
-    activations: float
+    weights: int
+    gradients_and_state: int
+    activations: int
 
     @property
-    def total(self) -> float:
+    def total(self) -> int:
         return sum(self)
 
 
 def readable(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e8)}f} MB"
+
+
+def dry_model(
+    outline: CausalLM, compute: Compute, settings: Settings, plan: Plan, precision: str
+) -> CausalLM:
+    """As a run would have it, but with zeros that take no memory on a dry run's device."""
+    model = type(outline)(outline.config)  # type: ignore[call-arg]
+    model.compute = compute
+    for name, old in target_layers(model).items() if settings.quantize else ():
+        layer = nn.LinearNF4(np.zeros((1, 256)), packed_scales=plan.packed_scales)
+        count, words = layer.blocks.shape
+        layer.blocks = compute.zeros((-(-old.weight.size * count // 256), words), np.int32)
+        layer.in_features, layer.out_features = old.in_features, old.out_features
+        layer.bias = old.bias
+        replace(model, name, layer)
+    if plan.embedding_on_host:
+        model.parts()[0].keep_rows(plan.micro_batch_tokens)
+    stored = str(model.config.dtype or "float32").removeprefix("torch.")
+    for parameter in model.parameters():
+        dtype = frozen_dtype(settings, precision) if parameter.ndim > 1 else None
+        parameter.data = compute.zeros(parameter.shape, dtype or stored)
+    if not settings.full:
+        layers = target_layers(model, settings.target_names)
+        options = settings.rank, settings.alpha, settings.dropout, Linear
+        adapted = {name: LoRA(layer, *options) for name, layer in layers.items()}
+        for lora in adapted.values():
+            for parameter in (lora.lora_A.weight, lora.lora_B.weight):
+                parameter.data = compute.zeros(parameter.shape)
+        install(model, adapted)
+    return model.train()
+
+
+def _state_bytes(size: int, dtype: str) -> int:
+    """Of AdamW's two states for a weight of this size."""
+    in_8_bits = dtype == "int8" and size >= _LEAST_IN_8_BITS
+    return 2 * (size + 4 * -(-size // _SHARING_A_SCALE) if in_8_bits else 4 * size)
 
 
 class Memory:
@@ -38,40 +77,59 @@ class Memory:
         self, model: CausalLM, settings: Settings, machine: Machine, lengths: Collection[int]
     ) -> None:
         self._model, self._settings, self._machine = model, settings, machine
-        self._lengths, self._layers = lengths, target_layers(model)
-        self._examples = settings.share_size(machine.ranks)
-        self._trained = target_layers(
-            model, "all-linear" if settings.full else settings.target_names
-        )
-        self._is_16_bit = "16" in str(model.config.dtype)
+        self._lengths, self._examples = lengths, settings.share_size(machine.ranks)
+        self.estimate = cache(self._estimate)
 
     def plan(self, must_checkpoint: bool, earlier: Plan | None = None) -> Plan:
         """The first that fits, or else the smallest. A resumed run keeps its own, to be exact."""
-        plans = [x for x in [earlier, *self._plans()] if x]
+        plans = [*self._plans()]
+        if earlier is not None:  # The adapter has learnt to go with those weights.
+            packs = earlier.packed_scales
+            plans = [earlier, *(x._replace(packed_scales=x.packed_scales or packs) for x in plans)]
         plans = [x for x in plans if x.gradient_checkpointing >= must_checkpoint]
-        return next((x for x in plans if self._fits(x)), plans[-1])
+        if self._fits(plans[0]):
+            return plans[0]
+        if not any(map(self._fits, plans[-2:])):
+            return min(plans[-2:], key=lambda plan: self.estimate(plan).total)
+        # Each try is a trace. Where the smallest micro-batch does not fit, the others need none.
+        least = plans[-1].micro_batch_tokens
+        hopeful = (x for x in plans if self._fits(x._replace(micro_batch_tokens=least)))
+        return next(filter(self._fits, hopeful))
 
     def _fits(self, plan: Plan) -> bool:
         return self.estimate(plan).total <= self._machine.memory
 
     def _plans(self) -> Iterator[Plan]:
-        """From the fastest to the smallest."""
-        longest, most = max(self._lengths), _MOST_TOKENS
-        most = _MOST_TOKENS_ON_A_GPU if self._machine.is_gpu else most
+        """From the fastest to the smallest. Only the last may take more than the one before."""
+        settings, longest = self._settings, max(self._lengths)
+        whole = longest * self._examples
+        # With `minimize`, the gradients of several micro-batches cannot be added up.
+        least = whole if settings.minimize else longest
         for checkpointing in (False, True):
-            if self._settings.minimize:  # It cannot add up the gradients of several micro-batches.
-                yield Plan(longest * self._examples, checkpointing)
-                continue
-            tokens = min(most, longest * self._examples)
-            while tokens > longest:
+            tokens = min(whole, _MOST_TOKENS_ON_A_GPU if self._machine.is_gpu else _MOST_TOKENS)
+            while tokens > least:
                 yield Plan(tokens, checkpointing)
                 tokens //= 2
-            yield Plan(longest, checkpointing)
+            yield (plan := Plan(least, checkpointing))
+        config = self._model.config
+        if not (settings.full or config.tie_word_embeddings) and config.vocab_size > least:
+            yield (plan := plan._replace(embedding_on_host=True))
+        if settings.quantize:
+            yield (plan := plan._replace(packed_scales=True))
+        if not settings.full:
+            yield (plan := plan._replace(int8_state=True))
+        yield plan._replace(blocks_per_checkpoint=2)
 
     def check(self, plan: Plan) -> None:
         """Raises if it does not fit, with the first flags that would make it."""
-        if self._fits(plan):
-            return
+        if not self._fits(plan):
+            needed, there = map(readable, (self.estimate(plan).total, self._machine.memory))
+            raise InputError(
+                f"even with the smallest micro-batch this needs {needed}, and {there} is to be "
+                f"had. {self._advice()}."
+            )
+
+    def _advice(self) -> str:
         settings, lengths = self._settings, self._lengths
         lora = settings._replace(full=False, minimize=False)
         without = "leave out --full" * settings.full + " and --minimize" * settings.minimize
@@ -85,84 +143,41 @@ class Memory:
         for length in (n for n in (4096, 2048, 1024, 512, 256, 128) if n < max(lengths)):
             remedies.append(([f"set --max-length {length}"], settings, [length]))
             remedies.append(([*nf4, f"set --max-length {length}"], quantized, [length]))
-        advice = (
-            "No flag makes it fit; choose a smaller model, another --device or more --max-memory"
-        )
-        for flags, own, own_lengths in remedies:
-            other = Memory(self._model, own, self._machine, own_lengths)
-            if other._fits(other.plan(must_checkpoint=True)):
-                advice = "To make it fit, " + " and ".join(filter(None, flags))
-                break
-        raise InputError(
-            f"even with the smallest micro-batch this needs {readable(self.estimate(plan).total)}, "
-            f"and {readable(self._machine.memory)} is to be had. {advice}."
-        )
+        for flags, changed, changed_lengths in remedies:
+            other = Memory(self._model, changed, self._machine, changed_lengths)
+            if any(flags) and other._may_fit():
+                return "To make it fit, " + " and ".join(filter(None, flags))
+        return "No flag makes it fit; choose a smaller model, another --device or more --max-memory"
 
-    def estimate(self, plan: Plan) -> Estimate:
-        settings, layers = self._settings, self._layers.values()
-        count = sum(parameter.size for parameter in self._model.parameters())
-        quantized = sum(x.weight.size for x in layers) if settings.quantize else 0
-        is_narrowed = self._machine.float16 and not settings.full
-        weights = (count - quantized) * (2 if self._is_16_bit or is_narrowed else 4)
-        ends = sum(x.in_features + x.out_features for x in self._trained.values())
-        adapter = 0 if settings.full else 4 * settings.rank * ends
-        kept_gradients = 0 if settings.minimize else 4
+    def _may_fit(self) -> bool:
+        smallest = [*self._plans()][-2:]
+        # Tracing takes most of the time, and is needless if the arrays alone are too large.
+        has_room = self._estimate(smallest[0], traces=False).total <= self._machine.memory
+        return has_room and any(map(self._fits, smallest))
+
+    def _estimate(self, plan: Plan, traces: bool = True) -> Estimate:
+        settings, precision, dry_run = (
+            self._settings,
+            self._machine.precision,
+            self._machine.dry_run(),
+        )
+        model = dry_model(self._model, dry_run.compute, settings, plan, precision)
+        weights = dry_run.compute.stats().bytes_allocated
+        trained = prepare(model, settings, plan).values()
+        gradients = dry_run.compute.stats().bytes_allocated - weights
+        state = sum(_state_bytes(x.size, state_dtype(settings, plan)) for x in trained)
+
+        def loss(shape: tuple[int, int]) -> Any:
+            return summed_loss(
+                model, precision, *[dry_run.compute.array(np.zeros(shape, "i4"))] * 2
+            )
+
         shapes = [
             (micro_batch_rows(self._examples, n, plan.micro_batch_tokens), n) for n in self._lengths
         ]
-        return Estimate(
-            weights + quantized * _NF4_BYTES + adapter,
-            (kept_gradients + _INT8_STATE_BYTES) * count if settings.full else 3 * adapter,
-            4 * max(self._activations(*shape, plan.gradient_checkpointing) for shape in shapes),
-        )
-
-    def _kept_for_a_token(self) -> float:
-        """The floats that one block keeps for the backward pass."""
-        size, settings, config = self._model.dimensions, self._settings, self._model.config
-        queries, keys = size.heads * size.head_size, size.key_heads * size.head_size
-        share, trained = 0.5 if self._machine.float16 else 1, self._trained
-        kept = 2 * size.width + share * (queries + 2 * keys)
-        if isinstance(self._model, GPT2):
-            kept += size.mlp_width + 2 * size.width * (config.resid_pdrop > 0)
-        else:
-            kept += 2 * size.mlp_width + (queries + keys) * (config.model_type == "qwen3")
-        has_dropout = settings.dropout > 0 and not settings.full
-        if self._machine.float16 or has_dropout:  # Each product has a copy of its own.
-            inputs = sum(x.in_features for x in trained.values()) * (share + has_dropout)
-            kept += queries * self._is_fused()
-        else:
-            shared = {
-                (name.rpartition(".")[0], name.endswith(_LAST_PROJECTIONS)): x.in_features
-                for name, x in trained.items()
-            }
-            inputs = sum(shared.values())
-        inputs += 0 if settings.full else share * settings.rank * len(trained)
-        return float(kept + inputs / len(size.windows))
-
-    def _is_fused(self) -> bool:
-        return self._model.dimensions.head_size <= self._machine.largest_fused_head
-
-    def _activations(self, rows: int, length: int, checkpointing: bool) -> float:
-        """In floats: what the forward pass keeps, and the most that is needed beside that."""
-        size, settings, float16 = self._model.dimensions, self._settings, self._machine.float16
-        tokens, depth, table = rows * length, len(size.windows), self._model.lm_head.weight
-        config = self._model.config
-        matrices = [x.weight.size for x in self._layers.values()]
-        copies = 0.5 * (settings.full and float16)  # of weights, which autocast makes
-        block = tokens * self._kept_for_a_token() + copies * sum(matrices) / depth
-        kept = depth * (tokens * size.width if checkpointing else block)
-
-        # As in `linear_cross_entropy`: a piece of the logits, and its gradient.
-        piece = min(tokens, max(128, min(2**24 // table.shape[0], tokens // 8)))
-        loss = (2 + 0.5 * float16) * piece * table.shape[0] + 3 * tokens * size.width
-        # In the backward pass of a block, by the time of attention the MLP's values are gone.
-        is_gpt2 = isinstance(self._model, GPT2)
-        mlp = tokens * (size.mlp_width + size.width) * (1 if is_gpt2 else 2)
-        scores = 0 if self._is_fused() else rows * size.heads * min(length, 256) * length
-        has_dropout = (config.attn_pdrop if is_gpt2 else config.attention_dropout) > 0
-        attention = (3 + 2 * has_dropout) * scores + 3 * tokens * (size.width - size.mlp_width)
-        backward = max(attention, mlp) + block * checkpointing
-        if settings.full:  # A gradient is whole before it is added to the step's.
-            loss += (1 + copies) * table.size
-            backward += max(matrices) + table.size * config.tie_word_embeddings
-        return float(kept + max(loss, backward))
+        largest = {
+            max(shapes, key=lambda x: x[::-1]),
+            max(shapes, key=lambda x: (x[0] * x[1], x[1])),
+        }
+        sizes = (dry_run.working_bytes(partial(loss, x), settings.minimize) for x in largest)
+        return Estimate(weights, gradients + state, max(sizes) if traces else 0)

@@ -40,7 +40,9 @@ class Context(NamedTuple):
     """What one block needs to know of the tokens' places."""
 
     position_table: Array  # with a row for each token
-    mask: Array | None
+    window: int | None = None
+    # The rest is for tokens that join a cache.
+    mask: Array | None = None
     positions: Array | None = None
     cached: tuple[Array, Array] | None = None
 
@@ -49,8 +51,8 @@ class Context(NamedTuple):
         if self.cached is not None:
             self.cached[0][:, :, self.positions], self.cached[1][:, :, self.positions] = k, v
             k, v = self.cached
-        is_causal = self.cached is None
-        heads = nn.scaled_dot_product_attention(q, k, v, self.mask, dropout_p, is_causal, scale)
+        options = self.mask, dropout_p, self.cached is None, scale
+        heads = nn.scaled_dot_product_attention(q, k, v, *options, window=self.window)
         return heads.swapaxes(1, 2).reshape(q.shape[0], q.shape[2], -1)
 
 
@@ -84,6 +86,7 @@ class CausalLM(nn.Module):
     prefix: ClassVar[str]  # of all weights but the output layer's
     fan_in_fan_out = False  # whether its blocks' linear layers store their weights transposed
     gradient_checkpointing = False
+    blocks_per_checkpoint = 1
     compute: Compute
     source = ""  # the name or folder that it was loaded from
     generation_config: dict[str, Any]
@@ -125,7 +128,7 @@ class CausalLM(nn.Module):
         tokens, labels = self._integers("tokens", tokens), self._integers("labels", labels)
         if labels.shape != tokens.shape:
             raise ValueError(f"the labels have shape {labels.shape}, the tokens {tokens.shape}")
-        hidden = self.parts()[2](self._hidden(tokens)[:, :-1])
+        hidden = self.parts()[2](self._hidden(tokens)[:, :-1], for_products=True)
         weight = self.lm_head.weight
         return nn.linear_cross_entropy(hidden, weight, labels[:, 1:], IGNORED, reduction=reduction)
 
@@ -141,28 +144,29 @@ class CausalLM(nn.Module):
         windows, x = self.dimensions.windows, self.embedded(tokens, table)
         masks = {window: self._mask(positions[0], capacity, window) for window in set(windows)}
         for block, window, cached in zip(self.parts()[1], windows, cache.blocks, strict=True):
-            x = block(x, Context(table, masks[window], positions[0], cached))
+            x = block(x, Context(table, None, masks[window], positions[0], cached))
         return self._logits(x[0, -1:])[0]
 
     def _hidden(self, tokens: Array) -> Array:
-        length, windows = tokens.shape[1], self.dimensions.windows
-        table = self.position_table(length)
-        masks = {
-            window: self._mask(self.compute.arange(length), length, window)
-            for window in set(windows)
-            if window is not None and window < length
-        }
+        table, step = self.position_table(tokens.shape[1]), self.blocks_per_checkpoint
+        blocks = [*zip(self.parts()[1], self.dimensions.windows, strict=True)]
+
+        def through(x: Array, table: Array, first: int) -> Array:
+            for block, window in blocks[first : first + step]:
+                x = block(x, Context(table, window))
+            return x
+
         x = self.embedded(tokens, table)
-        for block, window in zip(self.parts()[1], windows, strict=True):
-            context = Context(table, masks.get(window) if window else None)
-            if self.gradient_checkpointing:
-                x = nn.checkpoint(block, x, context)
+        for first in range(0, len(blocks), step):
+            # The last block's backward pass comes at once, so a checkpoint would save little.
+            if self.gradient_checkpointing and first + 1 < len(blocks):
+                x = nn.checkpoint(through, x, table, first)
             else:
-                x = block(x, context)
+                x = through(x, table, first)
         return x
 
     def _logits(self, hidden: Array) -> Array:
-        return self.lm_head.forward(self.parts()[2](hidden))
+        return self.lm_head.forward(self.parts()[2](hidden, for_products=True))
 
     def _mask(self, positions: Array, keys: int, window: int | None) -> Array:
         distances = positions[:, None] - self.compute.arange(keys)

@@ -97,12 +97,13 @@ class RunFolder:
             if is_ours and (path != self.checkpoint or self.record["finished"]):
                 shutil.rmtree(path)
 
-    def save_checkpoint(self, step: int, save: Callable[[Path], None]) -> None:
+    def save_checkpoint(self, step: int, save: Callable[[Path], None], **changes: Any) -> None:
+        """The changes reach the record together with the step."""
         with drafting(self.path / f"{_CHECKPOINT}{step}") as draft:
             save(draft)
         with (self.path / _METRICS).open("ab") as file:
             os.fsync(file.fileno())
-        self.update(step=step)
+        self.update(step=step, **changes)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         with (self.path / _METRICS).open("a", encoding="utf-8") as file:
@@ -138,8 +139,8 @@ class UnwrittenFolder(RunFolder):
     def update(self, **changes: Any) -> None:
         self.record = self.record | changes
 
-    def save_checkpoint(self, step: int, save: Callable[[Path], None]) -> None:
-        self.update(step=step)
+    def save_checkpoint(self, step: int, save: Callable[[Path], None], **changes: Any) -> None:
+        self.update(step=step, **changes)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         pass

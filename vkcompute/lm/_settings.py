@@ -1,6 +1,7 @@
 """What a fine-tuning run is asked to do, on what, and how it goes about that."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .. import Compute
 
@@ -35,14 +36,31 @@ class Settings(NamedTuple):
 class Machine(NamedTuple):
     compute: Compute
     memory: int  # the bytes that the run may take
-    float16: bool  # whether products run under autocast
+    precision: str  # "float32", or else the type for autocast
     is_gpu: bool
-    largest_fused_head: int = 0  # for larger heads, attention stores some scores
+    dry_run: Callable[[], Any]  # gives a new `DryRun`, which stands for the device
     ranks: int = 1  # the processes that share each batch
 
 
 class Plan(NamedTuple):
-    """How a step is cut up. It changes the result only by rounding, and by dropout's choices."""
+    """How a step is cut up, and what it does to save memory.
+
+    It changes the result only by rounding, and by dropout's choices.
+    """
 
     micro_batch_tokens: int
     gradient_checkpointing: bool
+    embedding_on_host: bool = False
+    packed_scales: bool = False
+    int8_state: bool = False
+    blocks_per_checkpoint: int = 1
+
+    def savings(self) -> list[str]:
+        """In words, those that go beyond checkpointing."""
+        words = {
+            "keeps the frozen embedding on the host": self.embedding_on_host,
+            "packs nf4's scales": self.packed_scales,
+            "uses 8-bit optimizer state": self.int8_state,
+            "checkpoints only every second block": self.blocks_per_checkpoint > 1,
+        }
+        return [text for text, is_on in words.items() if is_on]

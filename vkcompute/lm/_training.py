@@ -1,13 +1,16 @@
 """The steps of a fine-tuning run, and the state that it resumes from."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-from .. import Array, Error, autocast, nn, no_grad, optim
+from .. import Array, Error, Parameter, autocast, nn, no_grad, optim
 from ..optim import schedules
 from ._batches import micro_batches
 from ._chat import Example
@@ -33,43 +36,62 @@ def _schedule(peak: float, steps: int) -> Any:
     return schedules.warmup(decay, warm_up, peak / (1 + warm_up)) if warm_up else decay
 
 
+def frozen_dtype(settings: Settings, precision: str) -> str | None:
+    """For frozen matrices. Autocast would round them to this anyway, at each use."""
+    return None if settings.full or precision == "float32" else precision
+
+
+def state_dtype(settings: Settings, plan: Plan) -> str:
+    return "int8" if settings.full or plan.int8_state else "float32"
+
+
+def prepare(model: CausalLM, settings: Settings, plan: Plan) -> dict[str, Parameter]:
+    """Makes the model ready for steps. Returns the parameters that they train."""
+    model.gradient_checkpointing = plan.gradient_checkpointing
+    model.blocks_per_checkpoint = plan.blocks_per_checkpoint
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    # With these, a step's first micro-batch needs no recording of its own.
+    for parameter in () if settings.minimize else trained.values():
+        parameter.grad = model.compute.zeros(parameter.shape)
+    return trained
+
+
+def summed_loss(model: CausalLM, precision: str, tokens: Any, labels: Any) -> Array:
+    with nullcontext() if precision == "float32" else autocast(precision):
+        return model.loss(tokens, labels, reduction="sum")
+
+
 class Trainer:
+    """In float16, a step that overflows is taken again: with a lower loss scale, or in bfloat16."""
+
     def __init__(
-        self, model: CausalLM, settings: Settings, plan: Plan, float16: bool, ranks: Ranks
+        self, model: CausalLM, settings: Settings, plan: Plan, precision: str, ranks: Ranks
     ) -> None:
         """The settings have no defaults left to fill in."""
         assert settings.steps and settings.learning_rate and settings.max_length
-        self._model, self._seed, self._float16 = model, settings.seed, float16
+        self._model, self._seed, self.precision = model, settings.seed, precision
         self._ranks, share_size = ranks, settings.share_size(ranks.count)
         self._batch_limits = share_size, plan.micro_batch_tokens, settings.max_length
-        model.gradient_checkpointing = plan.gradient_checkpointing
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._parameters = prepare(model, settings, plan)
         self._average_gradients = ranks.data_parallel(self._parameters)
         self._minimizes = settings.minimize
         options: dict[str, Any] = dict(max_tensor_grad_norm=1.0)
         if not settings.minimize:
             options = dict(max_grad_norm=1.0, clear_grad=True, skip_nonfinite=True)
-            # With these, a step's first micro-batch needs no recording of its own.
-            for parameter in self._parameters.values():
-                parameter.grad = model.compute.zeros(parameter.shape)
         self._optimizer = optim.AdamW(
             self._parameters,
             _schedule(settings.learning_rate, settings.steps),
             weight_decay=0,
-            grad_scale=schedules.LossScale(4096, interval=200) if float16 else 1.0,
-            state_dtype="int8" if settings.full else "float32",
+            grad_scale=schedules.LossScale(4096, interval=200) if precision == "float16" else 1.0,
+            state_dtype=state_dtype(settings, plan),
             seed=settings.seed,
             **options,
         )
         self._add_gradients: Any = None
 
-    def _summed_loss(self, tokens: Any, labels: Any) -> Array:
-        with autocast("float16", enabled=self._float16):
-            return self._model.loss(tokens, labels, reduction="sum")
-
     def _captured(self) -> Any:
         def add_gradients(tokens: Any, labels: Any, factor: Any) -> Array:
-            loss = self._summed_loss(tokens, labels)
+            loss = summed_loss(self._model, self.precision, tokens, labels)
             if self._minimizes:  # Then the plan has made the whole batch one micro-batch.
                 self._optimizer.minimize(loss * factor)
             else:
@@ -80,10 +102,32 @@ class Trainer:
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
         """Those of this rank, which may have none."""
-        return micro_batches(self._ranks.share_of(examples), *self._batch_limits)
+        for tokens, labels in micro_batches(self._ranks.share_of(examples), *self._batch_limits):
+            yield self._model.parts()[0].page_in(tokens), labels
+
+    def _leave_float16(self) -> None:
+        tqdm.write(
+            "This model's values overflow float16, so the run goes on in bfloat16, which is slower "
+            "on some devices."
+        )
+        self.precision, self._add_gradients = "bfloat16", None
 
     def step(self, number: int, examples: Sequence[Example]) -> StepResult:
         """Each target of the batch has the same weight, whichever rank or micro-batch has it."""
+        while True:
+            result, loss_scale = self._attempt(number, examples)
+            if isfinite(result.loss) and isfinite(result.grad_norm):
+                return result
+            if self.precision != "float16":
+                raise Error(
+                    f"step {number + 1} has a loss of {result.loss} and a gradient norm of "
+                    f"{result.grad_norm}. Try a lower --learning-rate, with another --out."
+                )
+            # The optimizer has skipped it and lowered the scale, which helps only the gradients.
+            if not isfinite(result.loss) or loss_scale <= 1:
+                self._leave_float16()
+
+    def _attempt(self, number: int, examples: Sequence[Example]) -> tuple[StepResult, float]:
         if self._add_gradients is None:
             self._add_gradients = self._captured()
             self._model.train()
@@ -95,26 +139,18 @@ class Trainer:
             self._average_gradients()
             self._optimizer.step()
         loss = sum(self._ranks.gather(sum(map(float, losses)))) / count
-        norm = float(self._optimizer.grad_norm or 0)
-        # In float16 a gradient may overflow. That step is skipped, and the loss scale is lowered.
-        if not isfinite(loss) or not (self._float16 or isfinite(norm)):
-            advice = "--precision float32, or " * self._float16
-            raise Error(
-                f"step {number + 1} has a loss of {loss} and a gradient norm of {norm}. Try "
-                f"{advice}a lower --learning-rate, with another --out."
-            )
-        return StepResult(loss, now["lr"], norm)
-
-    @property
-    def skipped_steps(self) -> int:
-        return self._optimizer.skipped_steps
+        return StepResult(loss, now["lr"], float(self._optimizer.grad_norm or 0)), now["grad_scale"]
 
     def mean_loss(self, examples: Sequence[Example]) -> float:
         self._add_gradients = None  # This frees the recordings' memory.
-        self._model.eval()
+        loss_of = partial(summed_loss, self._model.eval(), self.precision)
         with no_grad():
-            total = sum(float(self._summed_loss(*own)) for own in self._micro_batches(examples))
-        return sum(self._ranks.gather(total)) / target_count(examples)
+            own = sum(float(loss_of(*batch)) for batch in self._micro_batches(examples))
+        total = sum(self._ranks.gather(own))
+        if not isfinite(total) and self.precision == "float16":
+            self._leave_float16()
+            return self.mean_loss(examples)
+        return total / target_count(examples)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / _WEIGHTS, {name: p.numpy() for name, p in self._parameters.items()})

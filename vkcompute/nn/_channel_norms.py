@@ -11,7 +11,7 @@ from .._array.array import Array, Parameter, backend_of, tensor_of, wrap
 from .._array.autograd import record, record_jointly, unchanged
 from .._array.in_place import assign
 from .._array.modes import no_grad
-from .._array.operands import apply, arrays, converted, is_integer, run
+from .._array.operands import apply, arrays, converted, float_type, is_integer, run
 from .._array.reductions import centre
 from .._base.checks import count, flag, non_negative, up_to_one
 from .._base.dtypes import FLOAT32, INT32
@@ -109,9 +109,10 @@ def batch_norm(
         factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)
         scale = factor if weight is None else factor * weight[:, None]
         if bias is None:
-            y = apply(DIFFERENCE_TIMES, values, mean, scale)
+            y = apply(DIFFERENCE_TIMES, values, mean, scale, type_=float_type(x))
         else:
-            y = apply(MULTIPLY_ADD, values, scale, bias[:, None] - mean * scale)
+            shift = bias[:, None] - mean * scale
+            y = apply(MULTIPLY_ADD, values, scale, shift, type_=float_type(x))
 
     def pull_back(
         g: Array, wanted: Sequence[bool], x: Array, mean: Array, factor: Array, scale: Array

@@ -8,13 +8,20 @@ import numpy as np
 
 from .._array.array import Array, Parameter, backend_of
 from .._array.autograd import Fused, record, unchanged
-from .._array.matmul import narrowed
 from .._array.modes import mode
-from .._array.operands import arrays, as_row_major, computed, filled, is_integer
+from .._array.operands import (
+    activation_type,
+    arrays,
+    as_row_major,
+    computed,
+    filled,
+    float_type,
+    is_integer,
+)
 from .._base.checks import choice, count, flag
-from .._base.dtypes import FLOAT32
 from .._base.tensor import Shape
 from .._kernels.convolution import Convolve, ImageGradient, WeightGradient
+from .._kernels.depthwise import is_depthwise
 from .._kernels.windows import MOST_TAPS, Windows
 from ._images import packed, per_axis, window_counts
 from ._layers import on_cpu, with_parameter
@@ -84,29 +91,25 @@ def convolution(
 def _convolve(
     x: Array, weight: Array, bias: Array | None, windows: Windows, groups: int, counts: Shape
 ) -> Array:
-    type_, shapes, narrow = mode.autocast, (x.shape, weight.shape), list[Array]()
-
-    def operand(z: Array) -> Array:
-        return narrowed(packed(z), type_)
-
-    def shared(g: Array) -> Array:
-        narrow[:] = narrow or [operand(g)]
-        return narrow[0]
+    # A depthwise convolution has no matrix product that would gain from rounding.
+    settings = windows, groups, None if is_depthwise(weight.shape, groups) else mode.autocast
+    shapes, type_ = (x.shape, weight.shape), activation_type(x)
 
     def to_x(g: Array, filters: Array) -> Fused:
         def plus(total: Array | None = None) -> Array:
-            total = None if total is None else as_row_major(total, FLOAT32)
-            return computed(ImageGradient(windows, groups), shapes[0], shared(g), filters, total)
+            given = packed(g), filters, None if total is None else as_row_major(total, type_)
+            return computed(ImageGradient(*settings), shapes[0], *given, type_=type_)
 
         return Fused(plus)
 
     def to_weight(g: Array, images: Array) -> Array:
         if not g.size:
             return filled(backend_of(g), shapes[1], 0.0)
-        return computed(WeightGradient(windows, groups), shapes[1], shared(g), images)
+        return computed(WeightGradient(*settings), shapes[1], packed(g), images)
 
-    images, filters, shape = operand(x), operand(weight), (len(x), len(weight), *counts)
-    y = computed(Convolve(windows, groups), shape, images, filters, _or_none(bias))
+    images, filters, shape = packed(x), packed(weight), (len(x), len(weight), *counts)
+    given = images, filters, _or_none(bias)
+    y = computed(Convolve(*settings), shape, *given, type_=float_type(is_product=True))
     terms = [] if bias is None else [(bias.reshape(-1, 1, 1), unchanged)]
     return record(y, (x, to_x, filters), (weight, to_weight, images), *terms)
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from .._array.arithmetic import MULTIPLY, times
 from .._array.array import Array, Parameter, backend_of, wrap
+from .._array.autograd import record
 from .._array.compute import Compute
 from .._array.functions import gelu, relu, sigmoid, silu, tanh
 from .._array.indexing import take
 from .._array.matmul import matmul
 from .._array.modes import outside_capture
-from .._array.operands import arrays, backend_for
+from .._array.operands import apply, arrays, backend_for, float_type
 from .._array.shapes import axes_of_array
 from .._array.sparse import take_sparsely
 from .._base.checks import count, flag, integers, non_negative, real_array, up_to_one
@@ -166,13 +168,14 @@ class _Norm(Module):
         if flag("elementwise_affine", has_weight):
             self.weight = Parameter(on_cpu(np.ones(self.normalized_shape)))
 
-    def _normalized(self, x: Any, centres: bool) -> Array:
+    def _normalized(self, x: Any, centres: bool, for_products: bool) -> Array:
         x, weight = (*arrays(x), None) if self.weight is None else with_parameter(x, self.weight)
         axes = len(self.normalized_shape)
         if x.shape[max(0, x.ndim - axes) :] != self.normalized_shape:
             raise ValueError(f"{self} got an input of shape {x.shape}")
         bias = None if self.bias is None else arrays(x, self.bias)[1]
-        return normalized(x, axes, weight, bias, self.eps, centres)
+        type_ = float_type(is_product=flag("for_products", for_products))
+        return normalized(x, axes, weight, bias, self.eps, centres, type_)
 
     def _arguments(self) -> str:
         return str(self.normalized_shape)
@@ -192,8 +195,9 @@ class LayerNorm(_Norm):
         has_bias = elementwise_affine and flag("bias", bias)
         self.bias = Parameter(on_cpu(np.zeros(self.normalized_shape))) if has_bias else None
 
-    def forward(self, x: Any) -> Array:
-        return self._normalized(x, centres=True)
+    def forward(self, x: Any, *, for_products: bool = False) -> Array:
+        """With `for_products`, the result has autocast's type, to which they would round it."""
+        return self._normalized(x, True, for_products)
 
 
 class RMSNorm(_Norm):
@@ -210,8 +214,9 @@ class RMSNorm(_Norm):
     ) -> None:
         super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine)
 
-    def forward(self, x: Any) -> Array:
-        return self._normalized(x, centres=False)
+    def forward(self, x: Any, *, for_products: bool = False) -> Array:
+        """With `for_products`, the result has autocast's type, to which they would round it."""
+        return self._normalized(x, False, for_products)
 
 
 class Dropout(Module):
@@ -228,7 +233,9 @@ class Dropout(Module):
         (array,) = arrays(x)
         if not self.training or not (p := up_to_one("p", self.p)):
             return array
-        return array * dropout_factors(array, p, dropout_key(backend_of(array), self._generator))
+        factors = dropout_factors(array, p, dropout_key(backend_of(array), self._generator))
+        y = apply(MULTIPLY, array, factors, type_=float_type(array))
+        return record(y, (array, times(array), factors))
 
     def _arguments(self) -> str:
         return str(self.p)

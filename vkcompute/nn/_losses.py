@@ -14,37 +14,41 @@ from .._array.arithmetic import (
     MULTIPLY,
     MULTIPLY_ADD,
     SQUARED_DIFFERENCE,
+    SUBTRACT,
     WHERE,
 )
 from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.autograd import Fused, record, wants_gradient
 from .._array.functions import SIGMOID
 from .._array.indexing import gathered
-from .._array.matmul import multiply_into, narrowed, product
+from .._array.matmul import multiply_into
 from .._array.modes import mode
 from .._array.operands import (
+    activation_type,
     apply,
     arrays,
     as_floats,
     as_row_major,
     computed,
-    filled,
+    float_type,
     is_integer,
     operands,
     run,
     type_of,
 )
 from .._array.ranges import check_indices
-from .._array.reductions import one_over
+from .._array.reductions import cumsum, one_over
 from .._array.shapes import reshaped
 from .._base.checks import choice, integers, up_to_one
-from .._base.dtypes import FLOAT32, INT32
-from .._base.tensor import broadcasts_to, empty
+from .._base.dtypes import FLOAT16, FLOAT32, INT32, ElementType
+from .._base.tensor import broadcasts_to, empty, iota
 from .._kernels.cross_entropy import CrossEntropy
 from .._kernels.elementwise import Elementwise, Function
+from .._kernels.index import Scatter
+from .._kernels.matmul import Matmul
 
-# A piece of the logits has up to 64 MB, but enough rows to be worth a pass over the weight.
-_MOST_LOGITS, _FEWEST_PIECES, _FEWEST_ROWS = 2**24, 8, 128
+# A piece of the logits has up to 64 MB, and whole tiles of the largest product kernel.
+_MOST_LOGITS, _FEWEST_PIECES, _TILE_ROWS = 2**24, 8, 128
 _LIFT = 2.0**14  # Without this factor, small probabilities would vanish in float16.
 
 
@@ -100,8 +104,10 @@ def cross_entropy(
     logits = logits if logits.ndim == 2 else logits.reshape(-1, classes)
     rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
 
+    type_ = activation_type(logits)
+
     def pull_back(g: Array, rows: Array, flat: Array, weights: Array | None) -> Array:
-        return computed(op, rows.shape, rows, flat, as_row_major(g, FLOAT32), weights)
+        return computed(op, rows.shape, rows, flat, as_row_major(g, FLOAT32), weights, type_=type_)
 
     def through_mean(g: Array, divisor: Array, *saved: Any) -> Array:
         factors = empty(backend_of(g), saved[1].shape)
@@ -126,7 +132,8 @@ def linear_cross_entropy(
 ) -> Array:
     """`cross_entropy(hidden @ weight.T, labels)`, whose logits are never whole in memory.
 
-    `weight` has a row for each class. `reduction` is "mean" or "sum".
+    Rows with an ignored label get no logits. `weight` has a row for each class. `reduction` is
+    "mean" or "sum".
     """
     choice("reduction", reduction, ("mean", "sum"))
     hidden, weight, labels = arrays(hidden, weight, labels)
@@ -135,32 +142,15 @@ def linear_cross_entropy(
             f"hidden of shape {hidden.shape} does not fit a weight of shape {weight.shape} and "
             f"labels of shape {labels.shape}; it needs the labels' axes and then the weight's last"
         )
-    flat, backend = _checked_labels(labels, len(weight), ignore_index), backend_of(hidden)
-    rows = as_floats(hidden.detach()).reshape(-1, weight.shape[1])
-    table = as_floats(weight.detach())
-    rows, table = narrowed(rows, mode.autocast), narrowed(table, mode.autocast)
-    make = partial(empty, backend) if flat.size else backend.zeros
-    # The gradients of the sum are found now, while each piece of the logits is at hand.
-    d_rows = wrap(make(rows.shape)) if wants_gradient(hidden) else None
-    d_table = wrap(make(table.shape)) if wants_gradient(weight) else None
-    step = max(_FEWEST_ROWS, min(_MOST_LOGITS // len(table), -(-flat.size // _FEWEST_PIECES)))
-    lift = 1.0 if mode.autocast is None else _LIFT
-    losses, lifts = wrap(make(flat.shape)), filled(backend, (min(step, flat.size),), lift)
-    for start in range(0, flat.size, step):
-        own = slice(start, start + step)
-        logits = product(rows[own], table.T)
-        inputs = [tensor_of(logits), tensor_of(flat[own]), None, None]
-        backend.launch(CrossEntropy(), [tensor_of(losses[own])], inputs)
-        if d_rows is not None or d_table is not None:
-            logits = computed(
-                CrossEntropy(), logits.shape, logits, flat[own], lifts[: len(logits)], None
-            )
-            logits = narrowed(logits, mode.autocast)
-        if d_rows is not None:
-            multiply_into(d_rows[own], logits, table, 1 / lift)
-        if d_table is not None:
-            multiply_into(d_table, logits.T, rows[own], 1 / lift, adds=start > 0)
-        del logits, inputs
+    flat, type_ = _checked_labels(labels, len(weight), ignore_index), float_type(is_product=True)
+    rows, places = as_floats(hidden.detach()).reshape(-1, weight.shape[1]), None
+    if flat.size > _TILE_ROWS:
+        places = _targets_first(flat)
+        rows, flat = _moved(rows, places, type_), _moved(flat[:, None], places, INT32)[:, 0]
+    wanted = wants_gradient(hidden), wants_gradient(weight)
+    losses, d_rows, d_table = _in_pieces(rows, as_floats(weight.detach()), flat, *wanted)
+    if d_rows is not None and places is not None:
+        d_rows = gathered(d_rows, places, 0)
 
     def scaled(g: Array, gradient: Array) -> Fused:
         def plus(*total: Array) -> Array:  # In place, since it may be the largest of all arrays.
@@ -174,6 +164,61 @@ def linear_cross_entropy(
     total = record(losses.sum(), (hidden, scaled, d_hidden), (weight, scaled, d_table))
     # Without labels the mean is NaN, and the gradients are 0, as in torch.
     return total if reduction == "sum" else _mean(total, _count(flat).reshape(()))
+
+
+def _targets_first(labels: Array) -> Array:
+    """A new place for each row, as a column. Those that are ignored come last."""
+    counts = labels >= 0
+    before = cumsum(counts) - 1
+    positions = wrap(iota(backend_of(labels), labels.shape, (1,)))
+    last = apply(SUBTRACT, before + labels.size, positions, integers=True)
+    return apply(WHERE, counts, before, last, integers=True)[:, None]
+
+
+def _moved(rows: Array, places: Array, type_: ElementType) -> Array:
+    target = empty(backend_of(rows), rows.shape, type_)
+    backend_of(rows).launch(Scatter(0, unique=True), [target], [tensor_of(rows), tensor_of(places)])
+    return wrap(target)
+
+
+def _in_pieces(
+    rows: Array, table: Array, labels: Array, of_rows: bool, of_table: bool
+) -> tuple[Array, Array | None, Array | None]:
+    """The losses, and the gradients of their sum, found while each piece of the logits is at hand.
+
+    With more rows than a tile, the ignored ones come last, and the products skip their tiles.
+    """
+    backend, rounding, classes = backend_of(rows), mode.autocast, len(table)
+    make = partial(empty, backend) if labels.size else backend.zeros
+    d_rows = wrap(make(rows.shape)) if of_rows else None
+    d_table = wrap(make(table.shape)) if of_table else None
+    losses, lift = wrap(make(labels.shape)), _LIFT if rounding is FLOAT16 else 1.0
+    most = min(_MOST_LOGITS // classes, -(-labels.size // _FEWEST_PIECES))
+    step, pitch = max(1, most // _TILE_ROWS) * _TILE_ROWS, -(-classes // 4) * 4
+
+    def for_each_class(count: int, type_: ElementType) -> Array:
+        """Its rows start at whole vec4s."""
+        return wrap(empty(backend, (count, pitch), type_))[:, :classes]
+
+    for start in range(0, labels.size, step):
+        own, backwards = slice(start, start + step), Matmul(1 / lift, rounding=rounding)
+        needed = [labels[own, None]] if labels.size > _TILE_ROWS else []
+        logits, outputs = for_each_class(len(rows[own]), FLOAT32), [losses[own]]
+        multiply_into(Matmul(rounding=rounding), logits, rows[own], table.T, *needed)
+        if of_rows or of_table:
+            outputs.insert(0, for_each_class(len(logits), rounding or FLOAT32))
+        inputs = [tensor_of(logits), tensor_of(labels[own]), None, None]
+        backend.launch(CrossEntropy(scale=lift), [*map(tensor_of, outputs)], inputs)
+        del logits, inputs
+        if d_rows is not None:
+            multiply_into(backwards, d_rows[own], outputs[0], table, *needed)
+        if d_table is not None:  # All of its rows are needed if the piece's first is.
+            first = [x[:1] for x in needed]
+            multiply_into(
+                backwards._replace(adds=start > 0), d_table, outputs[0].T, rows[own], *first
+            )
+        del outputs
+    return losses, d_rows, d_table
 
 
 def _mean(total: Array, count: Array) -> Array:

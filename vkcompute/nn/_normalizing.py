@@ -10,10 +10,10 @@ from .._array.arithmetic import DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARE
 from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.autograd import Fused, record, record_jointly
 from .._array.functions import EXP
-from .._array.operands import apply, arrays, as_row_major, computed, with_rows
+from .._array.operands import activation_type, apply, arrays, as_row_major, computed, with_rows
 from .._array.reductions import centre, extreme, one_over
 from .._array.shapes import axes_of_array
-from .._base.dtypes import FLOAT32
+from .._base.dtypes import FLOAT32, ElementType
 from .._base.tensor import Shape, dense, empty
 from .._kernels.elementwise import COPY, Function
 from .._kernels.rows import (
@@ -64,7 +64,15 @@ def log_softmax(x: Any, axis: int = -1) -> Array:
     return _softmax(x, axis, logarithm=True)
 
 
-def normalized(x: Array, axes: int, weight: Any, bias: Any, eps: float, centres: bool) -> Array:
+def normalized(
+    x: Array,
+    axes: int,
+    weight: Any,
+    bias: Any,
+    eps: float,
+    centres: bool,
+    type_: ElementType = FLOAT32,
+) -> Array:
     """(x − mean) / √(variance + ε) · weight + bias, over this many last axes.
 
     The weight and the bias may be None. Without `centres` the mean is taken to be 0.
@@ -73,7 +81,9 @@ def normalized(x: Array, axes: int, weight: Any, bias: Any, eps: float, centres:
     if not _in_one_pass(x, width):
         y = _standardized(x, tuple(range(x.ndim - axes, x.ndim)), eps, centres)
         y = y if weight is None else y * weight
-        return y if bias is None else y + bias
+        y = y if bias is None else y + bias
+        return y if type_ is FLOAT32 else y.astype(type_.dtype)
+    of_x = activation_type(x)
 
     def matrix(z: Any) -> Any:
         return None if z is None else with_rows(z.detach().reshape(-1, width))
@@ -85,7 +95,9 @@ def normalized(x: Array, axes: int, weight: Any, bias: Any, eps: float, centres:
 
         def plus(*total: Array) -> Array:
             given = rows, scales, g, statistics, *[matrix(as_row_major(z, FLOAT32)) for z in total]
-            return computed(NormalizeGradient(centres), rows.shape, *given).reshape(shape)
+            return computed(NormalizeGradient(centres), rows.shape, *given, type_=of_x).reshape(
+                shape
+            )
 
         gradients: list[Any] = [Fused(plus), None, None]
         if wanted[1] or wanted[2]:
@@ -94,10 +106,13 @@ def normalized(x: Array, axes: int, weight: Any, bias: Any, eps: float, centres:
         return gradients
 
     backend, inputs = backend_of(x), [*map(matrix, (x, weight, bias))]
-    target, statistics = empty(backend, inputs[0].shape), empty(backend, (x.size // width, 2))
+    target, statistics = (
+        empty(backend, inputs[0].shape, type_),
+        empty(backend, (x.size // width, 2)),
+    )
     given = [None if z is None else tensor_of(z) for z in inputs]
     backend.launch(Normalize(centres, eps), [target, statistics], given)
-    result = wrap(target.at(dense(shape, FLOAT32)))
+    result = wrap(target.at(dense(shape, type_)))
     return record_jointly(result, (x, weight, bias), pull_back, *inputs[:2], wrap(statistics))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.autograd import record
-from .._array.operands import arrays, computed, is_integer
+from .._array.operands import activation_type, arrays, computed, float_type, is_integer
 from .._base.checks import count, flag, integers
 from .._base.dtypes import INT32
 from .._base.tensor import Shape, empty
@@ -65,13 +65,13 @@ def _passes(x: Array, windows: Windows, ceil_mode: Any) -> list[tuple[Windows, S
 
 
 def _largest(x: Array, windows: Windows, shape: Shape) -> Array:
-    backend, size = backend_of(x), x.shape
-    y, winners = empty(backend, shape), empty(backend, shape, INT32)
+    backend, size, type_ = backend_of(x), x.shape, activation_type(x)
+    y, winners = empty(backend, shape, float_type(x)), empty(backend, shape, INT32)
     if y.size:
         backend.launch(MaxPool(windows), [y, winners], [tensor_of(packed(x))])
 
     def pull_back(g: Array, winners: Array) -> Array:
-        return computed(MaxPoolGradient(windows), size, packed(g), winners)
+        return computed(MaxPoolGradient(windows), size, packed(g), winners, type_=type_)
 
     return record(wrap(y), (x, pull_back, wrap(winners)))
 
@@ -87,9 +87,9 @@ def max_pool(
 
 
 def _averaged(x: Array, op: AveragePool | AdaptiveAveragePool, shape: Shape) -> Array:
-    size, gradient = x.shape, op._replace(gradient=True)
-    y = computed(op, shape, packed(x))
-    return record(y, (x, lambda g: computed(gradient, size, packed(g))))
+    size, gradient, type_ = x.shape, op._replace(gradient=True), activation_type(x)
+    y = computed(op, shape, packed(x), type_=float_type(x))
+    return record(y, (x, lambda g: computed(gradient, size, packed(g), type_=type_)))
 
 
 def _divisor(value: Any) -> int | None:

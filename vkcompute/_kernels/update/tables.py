@@ -119,16 +119,14 @@ class _AdamStep(SingleUse):
         tables: Any = inputs[0], None
         plan_update(plan, rule, [TensorFlags(0)], Clipping(), [0], tables, one_tensor(g, w, m, v))
 
-    def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
-        """Each of Adam's scalars is ½."""
-        g, w, m, v = inputs[1]
-        m, v = (m + g) / 2, (v + g * g) / 2
-        outputs[0][...] = g, w - m / (2 * np.sqrt(v) + 1), m, v
 
-
-def _adam_trials() -> list[Trial]:
-    values = np.random.default_rng(0).random((4, _WORTH_WIDE_LOADS), np.float32)
-    return [Trial(values.shape, [np.array([[*CommonScalars(), *[0.5] * 6]], np.float32), values])]
+def _adam_trials(op: _AdamStep) -> list[Trial]:
+    """Each of Adam's scalars is ½."""
+    g, w, m, v = values = np.random.default_rng(0).random((4, _WORTH_WIDE_LOADS), np.float32)
+    m, v = (m + g) / 2, (v + g * g) / 2
+    expected = np.stack([g, w - m / (2 * np.sqrt(v) + 1), m, v])
+    scalars = np.array([[*CommonScalars(), *[0.5] * 6]], np.float32)
+    return [Trial(op, [scalars, values], [expected])]
 
 
 def _loads(description: Description) -> dict[str, Candidate[bool]]:

@@ -15,6 +15,9 @@ WIDE_SHADERS = (
     "norm-partial",
     "matmul-software-addresses",
 )
+# These ship only as NAME-VARIANT, each compiled with its macros: see include/cooperative.glsl.
+COOPERATIVE_SHADERS = "attention-cooperative", "matmul-cooperative"
+COOPERATIVE_VARIANTS = {"float16": (), "bfloat16": ("OF_BFLOAT16=1",), "dot": ("DOT_PRODUCTS=1",)}
 
 
 @cache

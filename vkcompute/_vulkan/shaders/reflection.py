@@ -13,6 +13,7 @@ from .spirv_codes import MAGIC, Decoration, Op, StorageClass
 _COMPUTE_MODEL = 5
 _LOCAL_SIZE_MODE, _LOCAL_SIZE_ID_MODE = 17, 38
 _WORKGROUP_SIZE_BUILT_IN = 25
+_BFLOAT16_ENCODING = 0
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     Op.I_ADD: operator.add,
     Op.I_SUB: operator.sub,
@@ -238,6 +239,8 @@ class _Module:
         match opcode:
             case Op.TYPE_BOOL:
                 return _Type(4, "u4")
+            case Op.TYPE_FLOAT if words[1:] == (16, _BFLOAT16_ENCODING):
+                return _Type(2, "bfloat16")
             case Op.TYPE_INT | Op.TYPE_FLOAT:
                 kind = "f" if opcode == Op.TYPE_FLOAT else "ui"[words[2]]
                 size = {8: 1, 16: 2, 32: 4, 64: 8}[words[1]]
