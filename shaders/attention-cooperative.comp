@@ -85,8 +85,7 @@ void clear_sums() {
 // The factors become a matrix of 64 × 16, which loads in the same layout as the sums.
 void shrink_sums(vec4 factors) {
     uint at = RIGHT + 2 * gl_LocalInvocationID.x;
-    vec2 pairs = x < 8 ? factors.xy : factors.zw;
-    staged[at] = staged[at + 1] = floatBitsToUint(x % 8 < 4 ? pairs.xx : pairs.yy);
+    staged[at] = staged[at + 1] = uvec2(floatBitsToUint(factors[x / 4]));
     barrier();
     const uint CHUNKS = (VALUE_SIZE + TILE - 1) / TILE;
     Sums shrink;

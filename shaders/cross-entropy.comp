@@ -77,7 +77,7 @@ void main() {
     }
     uint start = offsets[LOGITS] + row * logits_stride, label = labels[offsets[LABELS] + row];
     bool counts = label < classes;
-    uint end = counts ? classes : 0;  // The logits of an ignored row are not read.
+    uint end = counts ? classes : 0;  // The logits of an ignored row may be anything.
 
     float largest = logit(start), total = 0.0;
     for (uint i = first; i < end; i += stride) largest = max(largest, logit(start + i));

@@ -1,4 +1,5 @@
-// Attention that stores no scores (Dao and others, FlashAttention-2), but for its products.
+// Attention that stores no scores (Dao and others, FlashAttention-2). The shader that includes this
+// file supplies the matrix products.
 //
 // A workgroup owns 64 positions of one head, and passes the other side by in tiles of 64. It owns
 // queries for the result and for their gradient, and keys for the gradients of keys and values. So
@@ -182,7 +183,7 @@ vec4 masked(vec4 scores, uint head, uint query, uint key) {
     return mix(-INFINITY, scores, lessThan(key + FOUR - range.x, uvec4(count)));
 }
 
-// The numbers are those of the form in blocks, in nn/_attention.py, so a seed fits every device.
+// The numbers are those of the form in blocks, in nn/_attention_in_blocks.py, so a seed fits every device.
 vec4 dropout_factors(uint head, uint query, uint key) {
     if (!HAS_DROPOUT) return vec4(1);
     uint block = query / QUERY_BLOCK, start = block * QUERY_BLOCK, stop = min(queries, start + QUERY_BLOCK);

@@ -30,5 +30,5 @@ uvec4 nf4_scale_words(uint type, uvec4 at) {
 
 vec4 nf4_scales(uint type, uvec4 words, uvec4 at) {
     if (type == NF4) return uintBitsToFloat(words);
-    return vec4(words >> at / 64 % 4 * 6 & 63u) * uintBitsToFloat(words >> 24 << 23);
+    return uintBitsToFloat((words >> 24 << 23) + ((words >> at / 64 % 4 * 6 & 63u) << 20));
 }

@@ -1,6 +1,7 @@
 """Every candidate for 16 bits against torch in float64, on real matrix units and emulated ones."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from vkcompute._cli import candidates
 from vkcompute._kernels import attention, matmul
 from vkcompute._kernels.tuning import Tuning
 from vkcompute._vulkan import features, pipelines
-from vkcompute._vulkan.description import Description
+from vkcompute._vulkan.description import Description, _has_slow_matrices
 
 # Between them they have each shape, each number of lanes, and each type.
 EMULATED = [("amd", "float16"), ("nvidia", "bfloat16"), ("intel", "bfloat16"), ("rdna2", "float16")]
@@ -111,6 +112,34 @@ def test_nf4_weights_forward_and_backward(device, untried, dtype, inputs, output
 
 
 @pytest.mark.slow
+@on_cards(("amd", "float16"))
+def test_a_long_inner_axis_is_split_with_its_low_rank_pair(device, untried, dtype):
+    shapes = (40, 2100), (2100, 36), (2100, 4), (4, 36), 36
+    given = [normal(shape, i) / 8 for i, shape in enumerate(shapes)]
+    with vkc.autocast(dtype), device.profile() as times:
+        y = ops.matmul(device.array(given[0]), given[1], given[4], low_rank=(*given[2:4], 1))
+    a, b, down, up = (rounded(x, dtype) for x in given[:4])
+    expected = a @ b + rounded((a @ down).numpy(), dtype) @ up + torch.tensor(given[4])
+    assert_near(y, expected, 1e-3)
+    assert times["matmul-cooperative-float16"].dispatches > 2
+
+
+@pytest.mark.slow
+@on_cards(("amd", "float16"))
+def test_logits_of_ignored_labels_change_nothing(device, untried, dtype):
+    x, weight = normal((150, 32)), normal((140, 32), 1) / 4
+    labels = np.where(np.arange(150) % 3, -100, np.arange(150) % 140)
+    tensor, array = rounded(x, dtype).requires_grad_(), device.array(x, requires_grad=True)
+    logits = tensor @ rounded(weight, dtype).T
+    (expected := torch.nn.functional.cross_entropy(logits, torch.tensor(labels))).backward()
+    with vkc.autocast(dtype), device.profile() as times:
+        (loss := nn.linear_cross_entropy(array, device.array(weight), labels)).backward()
+    assert_near(loss, expected, 1e-3)
+    assert_near(array.grad, tensor.grad, 4e-3)
+    assert "matmul-cooperative-float16" in times
+
+
+@pytest.mark.slow
 @on_cards(*EMULATED)
 def test_attention(device, untried, dtype):
     sizes = st.sampled_from([16, 6, 72, 136])
@@ -177,3 +206,25 @@ def test_matrix_units_are_a_default_by_driver_and_architecture(description):
     assert not is_default("amd", has_slow_matrices=True)
     assert not is_default("amd", driver_id=999)
     assert not is_default("rdna2")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "driver_id", "has_bfloat16", "has_dots", "least_lanes", "is_slow"),
+    [
+        pytest.param(0x1002, 1, False, False, 32, True, id="RDNA2"),
+        pytest.param(0x1002, 1, False, True, 32, False, id="RDNA3"),
+        pytest.param(0x1002, 2, True, False, 32, False, id="RDNA4"),
+        pytest.param(0x8086, 6, True, True, 8, True, id="Alchemist"),
+        pytest.param(0x8086, 5, False, True, 16, False, id="Xe2"),
+        pytest.param(0x10DE, 4, False, False, 32, False, id="NVIDIA"),
+    ],
+)
+def test_an_architecture_is_told_from_its_properties(
+    vendor, driver_id, has_bfloat16, has_dots, least_lanes, is_slow
+):
+    properties = SimpleNamespace(
+        integerDotProduct4x8BitPackedMixedSignednessAccelerated=has_dots,
+        minSubgroupSize=least_lanes,
+    )
+    found = [features.BFLOAT16_MATRIX] * has_bfloat16
+    assert _has_slow_matrices(vendor, driver_id, found, lambda *_: properties, 0) == is_slow

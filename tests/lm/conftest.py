@@ -1,16 +1,22 @@
 import pytest
-import tiny_models as tiny
 
 from vkcompute._cli.main import main
 
 
 @pytest.fixture
-def model(tmp_path_factory):
+def tiny():
+    import tiny_models  # It needs optional packages, and a conftest.py cannot be skipped.
+
+    return tiny_models
+
+
+@pytest.fixture
+def model(tiny, tmp_path_factory):
     return tiny.shared(tmp_path_factory, "llama")
 
 
 @pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
+def command(tiny, capsys, tmp_path, monkeypatch):
     """Runs it in an empty folder but for rows.jsonl, and returns all that it prints."""
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "rows.jsonl")

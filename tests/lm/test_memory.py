@@ -13,6 +13,8 @@ from runs import at_step, column
 
 import vkcompute as vkc
 from vkcompute.lm._memory import Memory
+from vkcompute.lm._ranks import Ranks
+from vkcompute.lm._settings import Plan
 
 pytestmark = pytest.mark.any_driver
 LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, head_dim=128)
@@ -90,7 +92,7 @@ def test_each_saving_trains_alike_and_a_stopped_run_keeps_its_own(
     assert "To fit" not in train("roomy", has_room=True)
     assert (
         "To fit, it keeps the frozen embedding on the host, packs nf4's scales, uses 8-bit "
-        "optimizer state and checkpoints only every second block."
+        "optimizer state and recomputes two blocks at a time."
     ) in train("tight", has_room=False)
     tight, roomy = column(tmp_path / "tight"), column(tmp_path / "roomy")
     assert tight != roomy
@@ -99,4 +101,20 @@ def test_each_saving_trains_alike_and_a_stopped_run_keeps_its_own(
     train("stopped", has_room=False, status=130)
     assert "packs nf4's scales" in train("stopped", has_room=True)
     assert column(tmp_path / "stopped") == tight
-    assert vkc.lm.load(folder, "cpu", "nf4", tmp_path / "tight")
+    at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    train("unpacked", has_room=True, status=130)
+    assert "packs" not in train("unpacked", has_room=False)
+    for out, bits in (("tight", 4.125), ("unpacked", 4.5)):
+        loaded, _ = vkc.lm.load(folder, "cpu", "nf4", tmp_path / out)
+        layer = loaded.model.layers[0].self_attn.q_proj.base_layer
+        assert 8 * layer.blocks.nbytes == bits * layer.in_features * layer.out_features
+
+
+def test_a_rank_with_room_packs_as_one_without_does(finetune, model, monkeypatch):
+    def gather(self, value):
+        tight = dict(packed_scales=True, int8_state=True)
+        return [value, value._replace(**tight)] if isinstance(value, Plan) else [value]
+
+    monkeypatch.setattr(Ranks, "gather", gather)
+    printed = finetune(model, "--quantize", "nf4", "--dry-run")
+    assert "To fit, it packs nf4's scales and uses 8-bit optimizer state." in printed

@@ -26,14 +26,15 @@ def test_the_weights_are_those_of_bitsandbytes():
     assert layer.blocks.nbytes == 20 * made["weight"].size * 4.5 / 8
 
 
+@pytest.mark.parametrize("outlier", [1, 100])
 @pytest.mark.parametrize("size", [1e-30, 0.02, 1e30])
-def test_packed_scales_keep_the_codes_and_stay_near_the_scales(size):
-    weight = size * normal((50, 330)) * np.float32(np.arange(50) > 0)[:, None]
+def test_packed_scales_add_little_error_even_beside_outliers(size, outlier):
+    weight = size * normal((50, 256))
+    weight[0], weight[:, 0] = 0, outlier * weight[:, 0]
     plain, packed = (nn.LinearNF4(weight, packed_scales=x) for x in (False, True))
-    assert packed.blocks.nbytes == -(-weight.size // 256) * 256 * 4.125 / 8
-    np.testing.assert_allclose(packed.dequantize()[2:], plain.dequantize()[2:], rtol=0.04)
-    errors = [np.linalg.norm((x.dequantize() - weight) / size) for x in (plain, packed)]
-    assert errors[1] < 1.01 * errors[0]
+    assert packed.blocks.nbytes == weight.size * 4.125 / 8
+    errors = [np.linalg.norm((x.dequantize() - weight)[:, 64:] / size) for x in (plain, packed)]
+    assert errors[1] < 1.02 * errors[0]
 
 
 def layer_agrees(compute, rows, inputs, outputs, packs=False):

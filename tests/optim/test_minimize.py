@@ -1,5 +1,7 @@
 """`Optimizer.minimize` has the bits of `backward()` and `step()`, in less memory."""
 
+import signal
+
 import numpy as np
 import pytest
 from helpers import assert_close, counted, normal, slow, slow_except, snapshot
@@ -157,3 +159,15 @@ def test_a_refusal_changes_nothing(compute, options, loss, message):
     with pytest.raises((TypeError, ValueError, vkc.Error), match=message):
         optimizer.minimize(loss(p))
     assert (p.tolist(), p.grad, optimizer.steps_taken) == ([1, 1, 1], None, 0)
+
+
+def test_ctrl_c_under_autocast_waits_for_the_whole_step(compute, one_at_a_time):
+    def interrupt(gradient, result, x):
+        signal.raise_signal(signal.SIGINT)
+        return gradient
+
+    first, second = (Parameter(compute.ones(4)) for _ in range(2))
+    optimizer, between = optim.SGD([first, second], lr=0.5), vkc.ops.custom(abs, interrupt)
+    with vkc.autocast(), pytest.raises(KeyboardInterrupt):
+        optimizer.minimize((between(first * 1) + second * 1).sum())
+    assert first.tolist() == second.tolist() == [0.5] * 4

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation: one walk over the graph, from the latest node to the earliest."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from .._base.dtypes import FLOAT32
 from .._base.errors import Error
-from .._base.interrupts import held, interruptible
+from .._base.interrupts import held
 from .._base.nests import map_nest
 from .._base.tensor import Shape, Storage
 from .._engine.trace import local
@@ -19,7 +19,7 @@ from .._kernels.elementwise import COPY
 from .arithmetic import ADD, add_into
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import CHANGED, Edge, Fused, InPlace, Node, source_of
-from .modes import in_mode, mode, no_grad, refuse_reading
+from .modes import in_mode, no_grad, refuse_reading
 from .operands import apply, arrays, converted, filled, type_of
 from .shapes import reshaped
 from .sparse import SparseGradient, add_to_dense, densified, summed
@@ -89,14 +89,11 @@ def _is_rearranged(term: Any, gradient: Array, shape: Shape) -> bool:
     )
 
 
-def _outside_autocast(pull_back: Callable[..., Any], *values: Any) -> Any:
-    return in_mode(partial(pull_back, *values), autocast=None)
-
-
 def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tuple[Any, Any, int]]:
     """Each comes as soon as it is complete, with the serial number of the node that is under way.
 
-    `uses` counts the edges to each source, by its id.
+    `uses` counts the edges to each source, by its id. Run it outside autocast, since the forward
+    pass has settled the types.
     """
     # By the id of a source: that, its gradient so far, and whether no other array shares that.
     gradients: dict[int, tuple[Any, Any, bool]] = {}
@@ -138,8 +135,6 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
         while edges:
             source, shape, pull_back, saved, _ = edges.pop()
             saved = [x.unpack() if hasattr(x, "unpack") else x for x in saved]
-            if mode.autocast is not None:  # The types were settled in the forward pass.
-                pull_back = partial(_outside_autocast, pull_back)
             if (term := pull_back(gradient, *saved)) is not None:
                 send(source, shape, term, is_own and _is_rearranged(term, gradient, shape))
             del term, saved
@@ -219,7 +214,7 @@ def backward(self: Array, gradient: Any = None) -> None:
         return waiting
 
     with held, no_grad():
-        leaves = interruptible(walk)
+        leaves = in_mode(walk, autocast=None)
         for leaf, total in leaves:
             _accumulate(leaf, total, adopted)
 
@@ -255,10 +250,12 @@ class EarlyGradients:
         first, adopted = _first_gradient(self._loss, None), WeakSet[Storage]()
         waiting: list[tuple[float, int, Any]] = []
         order = count()
-        for leaf, total, now in _leaf_gradients(self._root, first, self._uses):
+        gradients = _leaf_gradients(self._root, first, self._uses)
+        while found := in_mode(lambda: next(gradients, None), autocast=None):
+            leaf, total, now = found
             _check_accumulator(leaf, total)
             _accumulate(leaf, total, adopted)
-            del total
+            del found, total
             heappush(waiting, (-self._last_reader(leaf), next(order), leaf))
             while waiting and -waiting[0][0] > now:
                 yield heappop(waiting)[2]

@@ -94,6 +94,33 @@ def _rows(x: Array | None) -> Any:
     return x if x is None or x.ndim < 3 else reshaped(x, (prod(x.shape[:-1]), x.shape[-1]))
 
 
+class _LowRankProducts:
+    """The narrow products that go with one call of `_matmul`. All their factors are matrices."""
+
+    def __init__(self, change: LowRank) -> None:
+        type_ = float_type(is_product=True)
+        self._narrowly = partial(product, rounding=mode.autocast, scale=change.scale, type_=type_)
+        self._of_down, self._of_up = (_gradient_of(x, activation_type(x)) for x in change[:2])
+        self._low_gradient: Array | None = None
+
+    def low(self, a: Array, down: Array) -> Array:
+        return self._narrowly(a, down)
+
+    def _to_low(self, g: Array, up: Array) -> Array:
+        if self._low_gradient is None:  # The gradients of a and of down share it.
+            self._low_gradient = self._narrowly(_rows(g), _flipped(up))
+        return self._low_gradient
+
+    def pair_to_a(self, g: Array, down: Array, up: Array) -> Sequence[Array]:
+        return self._to_low(g, up), _flipped(down)
+
+    def to_down(self, g: Array, a: Array, up: Array) -> Any:
+        return self._of_down(_flipped(a), self._to_low(g, up))
+
+    def to_up(self, g: Array, low: Array) -> Any:
+        return self._of_up(_flipped(low), _rows(g))
+
+
 def _matmul(
     a: Array, b: Array, bias: Array | None, residual: Array | None, low_rank: LowRank | None
 ) -> Array:
@@ -101,34 +128,24 @@ def _matmul(
     # One tall product is faster than many short ones, and b's gradient needs no sum.
     is_tall = b.ndim == 2 < a.ndim and (bias is None or bias.ndim < 2 or bias.shape == whole)
     matrix: Any = _rows if is_tall else unchanged
-    left, multiply = matrix(a), partial(product, rounding=mode.autocast)
+    left = matrix(a)
     of_a, of_b = _gradient_of(left, activation_type(a)), _gradient_of(b, activation_type(b))
+    edges: list[tuple[Any, ...]] = [(b, lambda g, left: of_b(_flipped(left), matrix(g)), left)]
     pair: Sequence[Array] = ()
     changes: Sequence[Array] = ()
-    edges: list[tuple[Any, ...]] = [(b, lambda g, left: of_b(_flipped(left), matrix(g)), left)]
+    if low_rank is not None:
+        narrow, (down, up) = _LowRankProducts(low_rank), (changes := low_rank[:2])
+        pair = narrow.low(left, down), up
+        edges += (down, narrow.to_down, left, up), (up, narrow.to_up, pair[0])
 
     def to_a(g: Array, b: Array, *changes: Array) -> Any:
-        own = (of_low(g, changes[1]), _flipped(changes[0])) if changes else ()
-        term = of_a(matrix(g), _flipped(b), *own)
+        term = of_a(matrix(g), _flipped(b), *(narrow.pair_to_a(g, *changes) if changes else ()))
         if not is_tall:
             return term
         return Fused(lambda *total: reshaped(term.plus(*map(_rows, total)), shape))
 
-    if low_rank is not None:
-        down, up = changes = low_rank[:2]
-        narrowly = partial(multiply, scale=low_rank.scale, type_=float_type(is_product=True))
-        pair, found = (narrowly(left, down), up), list[Array]()
-        of_down, of_up = (_gradient_of(x, activation_type(x)) for x in changes)
-
-        def of_low(g: Array, up: Array) -> Array:
-            found[:] = found or [narrowly(matrix(g), _flipped(up))]
-            return found[0]
-
-        edges.append((down, lambda g, left, up: of_down(_flipped(left), of_low(g, up)), left, up))
-        edges.append((up, lambda g, low: of_up(_flipped(low), matrix(g)), pair[0]))
-
-    type_ = float_type(residual, is_product=True)
-    result = multiply(left, b, matrix(bias), matrix(residual), pair, type_=type_)
+    terms, type_ = (matrix(bias), matrix(residual)), float_type(residual, is_product=True)
+    result = product(left, b, *terms, pair, rounding=mode.autocast, type_=type_)
     result = reshaped(result, whole) if is_tall else result
     return record(result, (a, to_a, b, *changes), *edges, (bias, unchanged), (residual, unchanged))
 

@@ -124,7 +124,7 @@ def tracks_gradients() -> bool:
 class autocast(ContextDecorator):
     """In this block, products round their operands to "float16" or "bfloat16".
 
-    They still sum in float32 and give float32, and so do the products of their gradients.
+    They sum in float32 and give that type, as do the activations that follow them.
     """
 
     def __init__(self, dtype: Any = "float16", enabled: bool = True) -> None:

@@ -108,12 +108,12 @@ held_firmly = _Hold(firm=True)  # until the block ends
 
 
 def interruptible(function: Callable[[], _Result]) -> _Result:
-    """Within a hold, for the program's own code: a plain Ctrl-C stops it at once.
+    """Within a hold, for the program's own code: a plain Ctrl-C stops it, unless held firmly.
 
     The program's handlers still wait, since one may use the device or save a checkpoint.
     """
     global _open_depth
-    if get_ident() != _main:
+    if get_ident() != _main or _firm_depth:
         return function()
     before = _open_depth
     try:

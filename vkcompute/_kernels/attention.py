@@ -2,7 +2,7 @@
 
 Its operands have the axes (batch, heads, positions, features), with each row in one piece. Its
 results lie in memory with positions before heads, and their rows take whole vec4s. Its form on the
-CPU, and for what it cannot take, is the composite in nn/_attention.py.
+CPU, and for what it cannot take, is the composite in nn/_attention_in_blocks.py.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NUMBER, ElementType, HostArray, named_type
+from .._base.dtypes import FLOAT16, FLOAT32, NUMBER, ElementType, HostArray, named_type
 from .elementwise import access, nibbles
-from .matrix_units import MatrixUnits, in_order, units_for
+from .matrix_units import INTEL_DRIVERS, MatrixUnits, in_order, units_for
 from .op import Operand, float_bits
 from .tuning import Candidate, Choice, Trial
 
@@ -50,7 +50,9 @@ def _forms_in_16_bits(dtype: str, description: Description) -> dict[str, Candida
     found, units = {}, units_for(description, dtype)
     # A subgroup sums up to four matrices of a tile.
     if units and _TILE**2 * units.lanes <= 4 * 256 * units.m * units.n:
-        found[units.label] = Candidate(Form(256, 128, units), partial(_trials, dtype))
+        # Intel's lanes have half the registers of the others'.
+        form = Form(256, 64 if description.driver_id in INTEL_DRIVERS else 128, units)
+        found[units.label] = Candidate(form, partial(_trials, dtype))
     return in_order(description, found, _forms(description))
 
 
@@ -153,9 +155,13 @@ def _dispatch(
 
 
 def _trials(dtype: str, op: Attend) -> Iterator[Trial]:
-    """One causal head of two ragged tiles and two chunks of features, forward and backward."""
-    type_, length = named_type(dtype), 70
-    values = np.random.default_rng(0).standard_normal((4, 1, 1, length, 72), np.float32)
+    """One causal head of each usual size, in two ragged tiles, forward and backward."""
+    for size in (64, 128):
+        yield from _trials_of_a_head(named_type(dtype), op, 70, size)
+
+
+def _trials_of_a_head(type_: ElementType, op: Attend, length: int, size: int) -> Iterator[Trial]:
+    values = np.random.default_rng(0).standard_normal((4, 1, 1, length, size), np.float32)
     given = [*values.astype(type_.dtype)]
     q, k, v, g = (x.astype(np.float32) for x in given)
 
@@ -168,7 +174,8 @@ def _trials(dtype: str, op: Attend) -> Iterator[Trial]:
     outputs = [weights @ v, np.concatenate([largest, factors], 3)]
     slopes = weights * (g @ flipped(v) - (g * outputs[0]).sum(3, keepdims=True)) * op.scale
     gradients = [slopes @ k, flipped(slopes) @ q, flipped(weights) @ g]
+    outputs[0], *gradients = (x.astype(type_.dtype) for x in (outputs[0], *gradients))
     op, inputs = op._replace(rounding=type_), [*given[:3], None, 0]
-    tolerance = 2e-3 if dtype == "float16" else 2e-2  # The weights and the slopes are rounded too.
+    tolerance = 4e-3 if type_ is FLOAT16 else 3e-2  # The weights and the slopes are rounded too.
     yield Trial(op, inputs, outputs, tolerance)
     yield Trial(AttendGradients(op), [*inputs, *outputs, given[3]], gradients, tolerance)

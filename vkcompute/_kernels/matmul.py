@@ -28,10 +28,15 @@ _NOWHERE, _ALONG_INNER, _ALONG_OUTER = range(3)
 _TARGET, _A, _B, _BIAS, _LOW_A, _LOW_B, _RESIDUAL = range(7)
 # The last loops, which follow those of the batch, and the two that each operand steps along.
 _ROWS, _COLUMNS, _INNER, _RANK = range(-4, 0)
-_AXES = (
-    *((_ROWS, _COLUMNS), (_ROWS, _INNER), (_INNER, _COLUMNS), (_ROWS, _COLUMNS)),
-    *((_ROWS, _RANK), (_RANK, _COLUMNS), (_ROWS, _COLUMNS)),
-)
+_AXES = {
+    _TARGET: (_ROWS, _COLUMNS),
+    _A: (_ROWS, _INNER),
+    _B: (_INNER, _COLUMNS),
+    _BIAS: (_ROWS, _COLUMNS),
+    _LOW_A: (_ROWS, _RANK),
+    _LOW_B: (_RANK, _COLUMNS),
+    _RESIDUAL: (_ROWS, _COLUMNS),
+}
 _OUTER_AND_INNER = {_A: _AXES[_A], _B: (_COLUMNS, _INNER), _BIAS: _AXES[_BIAS]}
 _OUTER_AND_INNER |= {_LOW_A: _AXES[_LOW_A], _LOW_B: (_COLUMNS, _RANK)}
 
@@ -48,7 +53,7 @@ class Matmul(NamedTuple):
 
     The inputs are (a, b, bias, low_a, low_b, residual), of which the last four may be None or left
     out. The low-rank pair are matrices, and the residual has the output's strides. All four factors
-    are first rounded to `rounding`.
+    are first rounded to `rounding`, but for nf4 weights in the kernel for few rows.
 
     Integers in the place of the bias are a label for each row. Rows from the first negative one on
     are not needed, and their product may be left 0.
@@ -104,13 +109,14 @@ NARROW = Choice("narrow product", kernels.for_narrow, Matmul())
 FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
 FEW_OF_NF4 = Choice("nf4 product of few rows", kernels.for_few_rows_of_nf4)
 # By the name of the factors' type.
-IN_16_BITS, NARROW_IN_16_BITS = (
-    {x: Choice(name.format(x), partial(candidates, x), Matmul()) for x in ("float16", "bfloat16")}
-    for name, candidates in [
-        ("{} product", kernels.for_16_bits),
-        ("narrow {} product", kernels.for_narrow_16_bits),
-    ]
-)
+IN_16_BITS = {
+    dtype: Choice(f"{dtype} product", partial(kernels.for_16_bits, dtype), Matmul())
+    for dtype in ("float16", "bfloat16")
+}
+NARROW_IN_16_BITS = {
+    dtype: Choice(f"narrow {dtype} product", partial(kernels.for_narrow_16_bits, dtype), Matmul())
+    for dtype in IN_16_BITS
+}
 
 
 def _loops(given: Sequence[Any]) -> tuple[Shape, list[Strided]]:
@@ -118,7 +124,7 @@ def _loops(given: Sequence[Any]) -> tuple[Shape, list[Strided]]:
     *batch, rows, columns = given[_TARGET].layout.shape
     rank = given[_LOW_A].layout.shape[-1] if given[_LOW_A] else 1
     shape, operands = (*batch, rows, columns, given[_A].layout.shape[-1], rank), []
-    for operand, axes in zip(given, _AXES, strict=True):
+    for operand, axes in zip(given, _AXES.values(), strict=True):
         if operand is None:
             operands.append(absent(len(shape)))
             continue
@@ -176,15 +182,14 @@ def _part_count(
         return 1
     if kernel.is_on_units:
         wanted = _TILES_AFTER_A_SPLIT_ON_UNITS // kernel.tiles(shape[:_RANK])
-        wanted = (
-            wanted if kernel.depth <= 32 or wanted > 2 else 1
-        )  # Its layers are a split already.
+        if kernel.has_layers and wanted <= 2:  # Those are a split already.
+            return 1
     else:
         wanted = _TILES_AFTER_A_SPLIT // (-(-rows // 128) * -(-columns // 128))
     parts, terms = min(wanted, inner // _SHORTEST_PART), len(_terms(op, operands))
-    return (
-        min(parts, _MOST_PARTS - 1 - terms) if parts >= (_PARTS_WORTH_A_COPY if terms else 2) else 1
-    )
+    if parts < (_PARTS_WORTH_A_COPY if terms else 2):
+        return 1
+    return min(parts, _MOST_PARTS - 1 - terms)
 
 
 def _plan_in_parts(

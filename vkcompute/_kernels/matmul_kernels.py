@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._base.dtypes import FLOAT32, NF4, named_type
+from .._base.dtypes import FLOAT32, NF4, PACKED_NF4, named_type
 from .._base.tensor import Shape, strided
 from .matrix_units import INTEL_DRIVERS, MatrixUnits, in_order, units_for
 from .nf4 import Quantized, quantize
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _GOOD_AT_LARGE_TILES = 4, 24
 # Older lavapipes end an invocation's loops after 65,535 turns. Shorter sums also round less.
 _LONGEST_INNER = 2**14
+_MOST_STAGED_SUMS = 5120  # what `staged` holds, in shaders/include/cooperative.glsl
 
 
 class Tiling(NamedTuple):
@@ -35,6 +36,7 @@ class Tiling(NamedTuple):
     constants: tuple[int, ...]  # the shader's own
     by_address: bool = False
     longest_inner: int = _LONGEST_INNER
+    has_layers: bool = False  # of subgroups, which split the inner axis among them
 
     @property
     def is_on_units(self) -> bool:
@@ -44,9 +46,9 @@ class Tiling(NamedTuple):
         return prod(shape[:-3]) * -(-shape[-3] // self.height) * -(-shape[-2] // self.width)
 
 
-AS_FLOAT32 = Tiling("", 0, 0, 0, 0, (0, 0), ())  # leaves a product to the other choices
+AS_FLOAT32 = Tiling("", 0, 0, 0, 0, (0, 0), ())  # leaves a product to the choices for float32
 Candidates = dict[str, Candidate[Tiling]]
-_AS_OTHERS = {"as float32": Candidate(AS_FLOAT32)}
+_OR_AS_FLOAT32 = {"as float32": Candidate(AS_FLOAT32)}
 
 
 def _for_gpus(
@@ -88,29 +90,34 @@ def _in_teams(d: Description, team: int) -> Candidates:
     return {f"teams of {team}": Candidate(kernel)}
 
 
-def trials_of(rows: int, columns: int, dtype: Any = np.float32) -> Callable[[Any], Iterator[Trial]]:
+def trials_of(
+    rows: int, columns: int, dtype: Any = np.float32, inner: int = 64
+) -> Callable[[Any], Iterator[Trial]]:
     """A linear layer's three layouts, which compile to different loads, and ragged edges.
 
-    For 16 bits, the first also has LoRA's pair to round, and one more has nf4 weights.
+    For 16 bits, the forward one also has LoRA's pair to round. Two more have nf4 weights, forward
+    and backward, and 16-bit results.
     """
 
     def trials(op: Any) -> Iterator[Trial]:
         rng, type_ = np.random.default_rng(0), named_type(dtype)
         op = op._replace(rounding=None if type_ is FLOAT32 else type_)
 
-        def trial(*inputs: Any) -> Trial:
-            op.on_cpu([expected := np.empty((rows, n), np.float32)], inputs)
-            return Trial(op, inputs, [expected])
+        def trial(*inputs: Any, into: Any = np.float32) -> Trial:
+            op.on_cpu([expected := np.empty((rows, n), into)], inputs)
+            return Trial(op, inputs, [expected], 1e-4 if into is np.float32 else 1e-2)
 
         for orders, ragged in [("CC", 1), ("CC", 0), ("FC", 0), ("CF", 0)]:
-            inner, n = 64 + 7 * ragged, columns - ragged
-            shapes = (rows, inner), (inner, n), n, (rows, 8), (8, n), (rows, n)
+            k, n = inner + 7 * ragged, columns - ragged
+            shapes = (rows, k), (k, n), n, (rows, 8), (8, n), (rows, n)
             a, b, bias, *low, residual = (rng.standard_normal(x, np.float32) for x in shapes)
             a, b = a.astype(type_.dtype, orders[0]), b.astype(type_.dtype, orders[1])  # type: ignore[call-overload]
             terms = bias, *(low if op.rounding else (None, None)), residual
             yield trial(a, b, *(terms if orders == "CF" else ()))
-        if op.rounding:
-            yield trial(a, Quantized(quantize(b.T), strided(b.shape, (1, inner), 0, NF4)))
+        for stored, strides, nf4 in [(b.T, (1, k), NF4), (b, (n, 1), PACKED_NF4)]:
+            if op.rounding:
+                weight = Quantized(quantize(stored, nf4), strided(b.shape, strides, 0, nf4))
+                yield trial(a, weight, into=type_.dtype)
 
     return trials
 
@@ -152,7 +159,7 @@ def for_few_rows_of_nf4(d: Description) -> Candidates:
         kernel = Tiling("matmul-nf4", size, 1, 4 * size // team, 4, (1, 1), (team,))
         found[f"nf4 in teams of {team}"] = Candidate(kernel._replace(longest_inner=2**16))
     # A software driver's table is slower than its selections, which take eight lanes at once.
-    return _AS_OTHERS | found if d.info.kind == "software" else found | _AS_OTHERS
+    return _OR_AS_FLOAT32 | found if d.info.kind == "software" else found | _OR_AS_FLOAT32
 
 
 def _on_units(units: MatrixUnits, size: int, side: int, in_a_layer: int, trials: Any) -> Candidates:
@@ -168,9 +175,21 @@ def _on_units(units: MatrixUnits, size: int, side: int, in_a_layer: int, trials:
     layers = size // units.lanes // in_a_layer
     if not fits or side * depth > 16 * size or depth < units.k * layers:
         return {}
+    if size // units.lanes * units.m * units.n > _MOST_STAGED_SUMS:
+        return {}
     shader = f"matmul-cooperative-{units.variant}"
     constants = down, across, *units.constants, depth
-    kernel = Tiling(shader, size, side, side, depth, blocks, constants, longest_inner=2**18)
+    kernel = Tiling(
+        shader,
+        size,
+        side,
+        side,
+        depth,
+        blocks,
+        constants,
+        longest_inner=2**18,
+        has_layers=layers > 1,
+    )
     return {f"{units.label} {side}x{side} by {size}": Candidate(kernel, trials)}
 
 
@@ -183,12 +202,12 @@ def for_16_bits(dtype: str, d: Description) -> Candidates:
         for size, side in [*((size, 128) for size in sizes), (4 * units.lanes, 64), (256, 64)]:
             if size <= most:
                 found |= _on_units(units, size, side, size // units.lanes, trials)
-    return in_order(d, found, _AS_OTHERS)
+    return in_order(d, found, _OR_AS_FLOAT32)
 
 
 def for_narrow_16_bits(dtype: str, d: Description) -> Candidates:
     found = Candidates()
     if units := units_for(d, dtype):
-        found = _on_units(units, 256, 16, 1, trials_of(132, 20, dtype))
-        found |= _on_units(units, 256, 32, 2, trials_of(132, 20, dtype))
-    return in_order(d, found, _AS_OTHERS)
+        trials = trials_of(132, 20, dtype, inner=480)  # Its strips are up to 256 deep.
+        found = _on_units(units, 256, 16, 1, trials) | _on_units(units, 256, 32, 2, trials)
+    return in_order(d, found, _OR_AS_FLOAT32)

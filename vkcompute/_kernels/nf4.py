@@ -4,8 +4,9 @@ They lie in row-major order, in blocks of words. The codes come first, eight to 
 lowest bits. The last word of a block has its scales:
 
 - NF4 has 64 weights in a block, and their largest magnitude as a float32.
-- PACKED_NF4 has 256, with the same codes. Its four scales are multiples of a power of two: six bits
-  for each, and then that power's exponent, as a float32 has it.
+- PACKED_NF4 has 256. Each of its four scales is a float with three bits of exponent and three of
+  mantissa, so an outlier costs its neighbours nothing unless it is 128 times as large. The last
+  byte is added to those exponents, which gives a float32's.
 """
 
 from __future__ import annotations
@@ -34,17 +35,17 @@ _PAIRS = np.stack([np.tile(_VALUES, 16), _VALUES.repeat(16)], 1).view(np.uint64)
 
 def _packed(scales: HostArray) -> HostArray:
     """A word for each row of four."""
-    exponents = np.frexp(scales.max(1, keepdims=True) / 63)[1].clip(-126, None)
-    multiples = np.rint(np.ldexp(scales, -exponents)).astype(np.uint32)
-    fields = (multiples << _SCALE_SHIFTS).sum(1, np.uint32, keepdims=True)
-    return fields | (exponents + 127).astype(np.uint32) << 24  # type: ignore[no-any-return]
+    rounded = (scales.view(np.int32) + 2**19 >> 20).clip(None, 8 * 255 - 1)  # to a finite float
+    exponents = (rounded.max(1, keepdims=True) // 8 - 7).clip(1, None)
+    fields = (rounded - 8 * exponents).clip(0, None).astype(np.uint32) << _SCALE_SHIFTS
+    words: HostArray = fields.sum(1, np.uint32, keepdims=True) | exponents.astype(np.uint32) << 24
+    return words
 
 
 def _scales(words: HostArray, type_: ElementType) -> HostArray:
     if type_ is NF4:
         return words.view(np.float32)
-    units = (words >> 24 << 23).view(np.float32)
-    return (words >> _SCALE_SHIFTS & 63).astype(np.float32) * units
+    return ((words >> 24 << 23) + ((words >> _SCALE_SHIFTS & 63) << 20)).view(np.float32)
 
 
 def quantize(weights: HostArray, type_: ElementType = NF4) -> HostArray:
@@ -57,13 +58,14 @@ def quantize(weights: HostArray, type_: ElementType = NF4) -> HostArray:
         scales = np.abs(part).max(1, keepdims=True)
         if not np.isfinite(scales).all():
             raise ValueError("weights that are infinite or NaN cannot be quantized")
-        part *= 1 / np.maximum(scales, np.float32(1e-38))
+        words = scales.view(np.uint32) if type_ is NF4 else _packed(scales.reshape(-1, 4))
+        part *= 1 / np.maximum(_scales(words, type_).reshape(-1, 1), np.float32(1e-38))
         codes = np.zeros(part.shape, np.uint8)
         for bound in (_VALUES[:-1] + _VALUES[1:]) / 2:
             codes += (part > bound).view(np.uint8)
         own = blocks[start // size :][: part.size // size]
         own[:, :-1] = (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32).reshape(len(own), -1)
-        own[:, -1:] = (scales if type_ is NF4 else _packed(scales.reshape(-1, 4))).view(np.int32)
+        own[:, -1:] = words.view(np.int32)
     return blocks
 
 

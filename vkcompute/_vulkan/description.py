@@ -1,5 +1,6 @@
 """A physical device as plain data. The backend obeys this description and never asks again."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import IntFlag
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ _COMPONENT_TYPES = dict(
         [f"float{bits}" for bits in (16, 32, 64)]
         + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
     )
-) | {1000141000: "bfloat16"}
+)
+_BFLOAT16 = 1000141000
 _AMD_OWN_DRIVERS, _INTEL = (1, 2), 0x8086  # by VkDriverId, and by vendor
 
 _UPDATE_BUFFERS = 14  # in shaders/include/update.glsl, for a whole-tensor rule
@@ -231,9 +233,7 @@ def _describe(
             uuid=bytes(ids.deviceUUID).hex() if any(ids.deviceUUID) else "",
             features=found,
             subgroup_size=subgroups.subgroupSize,
-            matrix_shapes=_matrix_shapes(instance, handle)
-            if features.COOPERATIVE_MATRIX in found
-            else (),
+            matrix_shapes=_matrix_shapes(instance, handle, found),
         ),
         version=version,
         limits=_limits(properties.limits, allocation_size),
@@ -254,18 +254,20 @@ def _describe(
         driver_build=bytes(properties.pipelineCacheUUID)
         + f"{properties.vendorID} {properties.deviceID} {properties.driverVersion}".encode(),
         has_slow_matrices=features.COOPERATIVE_MATRIX in found
-        and features.BFLOAT16_MATRIX not in found
-        and _has_slow_matrices(properties.vendorID, driver.driverID, query, version),
+        and _has_slow_matrices(properties.vendorID, driver.driverID, found, query, version),
     )
     own_bytes = sum(description.heap_sizes[heap] for heap in description.own_heaps)
     return replace(description, info=replace(description.info, memory=own_bytes))
 
 
-def _has_slow_matrices(vendor: int, driver_id: int, query: Any, version: int) -> bool:
-    """No property names an architecture, but these two came with the matrix units that pay."""
+def _has_slow_matrices(
+    vendor: int, driver_id: int, found: Collection[str], query: Any, version: int
+) -> bool:
+    """No property names an architecture, but these came with the matrix units that pay."""
     if driver_id in _AMD_OWN_DRIVERS:  # RDNA3 and later
         dots = query("VkPhysicalDeviceShaderIntegerDotProductProperties", version >= VERSION_1_3)
-        return not dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+        has_dots = dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+        return not has_dots and features.BFLOAT16_MATRIX not in found
     sizes = query("VkPhysicalDeviceSubgroupSizeControlProperties", version >= VERSION_1_3)
     return vendor == _INTEL and sizes.minSubgroupSize < 16  # Xe2 and later
 
@@ -286,8 +288,15 @@ def _limits(limits: Any, allocation_size: int) -> Limits:
     )
 
 
-def _matrix_shapes(instance: Instance, handle: Handle) -> tuple[MatrixShape, ...]:
+def _matrix_shapes(
+    instance: Instance, handle: Handle, found: Collection[str]
+) -> tuple[MatrixShape, ...]:
     """Those that one subgroup multiplies, in types that NumPy has, or bfloat16."""
+    if features.COOPERATIVE_MATRIX not in found:
+        return ()
+    types = _COMPONENT_TYPES | (
+        {_BFLOAT16: "bfloat16"} if features.BFLOAT16_MATRIX in found else {}
+    )
     vk, name = instance.vk, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query, count = instance.procedure(name), vk.ffi.new("uint32_t *")
     vk.check(query(handle, count, vk.NULL), name)
@@ -295,10 +304,10 @@ def _matrix_shapes(instance: Instance, handle: Handle) -> tuple[MatrixShape, ...
     items = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
     vk.check(query(handle, count, items), name)
     shapes = (
-        MatrixShape(p.MSize, p.NSize, p.KSize, _COMPONENT_TYPES[p.AType], _COMPONENT_TYPES[p.CType])
+        MatrixShape(p.MSize, p.NSize, p.KSize, types[p.AType], types[p.CType])
         for p in items
         if p.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and (p.AType, p.CType) == (p.BType, p.ResultType)
-        and {p.AType, p.CType} <= _COMPONENT_TYPES.keys()
+        and {p.AType, p.CType} <= types.keys()
     )
     return tuple(dict.fromkeys(shapes))

@@ -122,9 +122,13 @@ class Finetuning:
     def plan(self, machine: Machine, must_checkpoint: bool) -> Plan:
         """Prints it, with its memory, and raises if that is too much."""
         settings, record, ranks = self._settings, self._folder.record, machine.ranks
-        earlier = record.get("plan") if record.get("ranks", 1) == ranks else None
         memory = Memory(self._model, settings, machine, self._lengths)
-        plan = memory.plan(must_checkpoint, earlier and Plan(**earlier))
+        plan = memory.plan(must_checkpoint, Plan(**record["plan"]) if "plan" in record else None)
+        plans = self._ranks.gather(plan)
+        plan = plan._replace(  # The ranks' weights would drift apart if these differed.
+            packed_scales=any(x.packed_scales for x in plans),
+            int8_state=any(x.int8_state for x in plans),
+        )
         longest, size = max(self._lengths), memory.estimate(plan)
         rows = micro_batch_rows(settings.share_size(ranks), longest, plan.micro_batch_tokens)
         precision = "" if machine.precision == "float32" else f", in {machine.precision}"
@@ -161,7 +165,7 @@ class Finetuning:
             before["plan"] = Plan._field_defaults | folder.record.get("plan", {})
             if start and (changed := [name for name in how if before[name] != how[name]]):
                 what = changed[0].replace("ranks", "number of ranks")
-                print(f"The {what} has changed, so the last bits will differ too.")
+                print(f"The {what} has changed, so the result will differ slightly too.")
             folder.update(**how, precision=machine.precision)
             with _noting_signals() as signals:
                 stopped_by = self._train(trainer, checkpoint_seconds, signals)

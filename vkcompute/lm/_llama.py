@@ -34,7 +34,7 @@ class Attention(nn.Module):
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         cos, sin = context.position_table[:, :1], context.position_table[:, 1:]
-        if self.q_norm and self.k_norm:
+        if self.q_norm and self.k_norm:  # Only attention's products read what rope makes of them.
             q, k = self.q_norm(q, for_products=True), self.k_norm(k, for_products=True)
         q, k = nn.rope(q, cos, sin), nn.rope(k, cos, sin)
         q, k, v = (z.swapaxes(1, 2) for z in (q, k, v))

@@ -85,7 +85,7 @@ class Memory:
         plans = [*self._plans()]
         if earlier is not None:  # The adapter has learnt to go with those weights.
             packs = earlier.packed_scales
-            plans = [earlier, *(x._replace(packed_scales=x.packed_scales or packs) for x in plans)]
+            plans = [earlier, *(x._replace(packed_scales=packs) for x in plans)]
         plans = [x for x in plans if x.gradient_checkpointing >= must_checkpoint]
         if self._fits(plans[0]):
             return plans[0]

@@ -61,6 +61,6 @@ class Plan(NamedTuple):
             "keeps the frozen embedding on the host": self.embedding_on_host,
             "packs nf4's scales": self.packed_scales,
             "uses 8-bit optimizer state": self.int8_state,
-            "checkpoints only every second block": self.blocks_per_checkpoint > 1,
+            "recomputes two blocks at a time": self.blocks_per_checkpoint > 1,
         }
         return [text for text, is_on in words.items() if is_on]
