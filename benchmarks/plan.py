@@ -177,13 +177,14 @@ def main(argv=None):
     add("--full", action="store_true", help="train all weights, instead of LoRA")
     add("--rank", type=int, default=16)
     add("--rows", type=int, default=1)
-    add("--length", type=int, default=2048)
+    add("--length", type=int, help="default: 2048, or the most that the model takes")
     add("--no-checkpointing", action="store_true")
     add("--precision", choices=["float16", "bfloat16", "float32"], help="default: finetune's")
     arguments = parser.parse_args(argv)
     source, description = model_outline(arguments.model), card(arguments.card)
     quantize = None if arguments.full or arguments.quantize == "none" else "nf4"
-    rows, length = shape = arguments.rows, arguments.length
+    length = arguments.length or min(2048, source.dimensions.longest)
+    shape = (rows := arguments.rows), length
     settings = Settings(
         batch_size=rows, full=arguments.full, quantize=quantize, rank=arguments.rank
     )

@@ -183,3 +183,25 @@ def test_one_autocast_serves_many_blocks_and_a_wrong_type_is_named():
     for wrong in ("cuda", None, lambda x: x):
         with pytest.raises(ValueError, match="autocast takes"):
             vkc.autocast(wrong)
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [("float16", -1e9), ("bfloat16", -3.4e38)])
+def test_a_number_that_would_overflow_gives_float32(compute, dtype, lowest):
+    with vkc.autocast(dtype):
+        y = compute.ones((2, 2)) @ np.eye(2)
+        assert ops.where(y < 0, y, -np.inf).dtype.name == dtype
+        assert nn.softmax(ops.where(y < 0, y, lowest)).tolist() == [[0.5, 0.5]] * 2
+
+
+def test_a_constant_that_wants_a_gradient_or_overflows_is_refused():
+    cpu = vkc.Compute("cpu")
+    x, trained = cpu.ones((2, 2)), cpu.array(2.0, requires_grad=True)
+    for call in (
+        lambda value: ops.matmul(x, x, low_rank=(x, x, value)),
+        lambda value: nn.scaled_dot_product_attention(*[x[None, None]] * 3, scale=value),
+        lambda value: nn.scaled_dot_product_attention(*[x[None, None]] * 3, softcap=value),
+    ):
+        with pytest.raises(TypeError, match="cannot be trained"):
+            call(trained)
+        with pytest.raises(ValueError, match="finite"):
+            call(1e39)

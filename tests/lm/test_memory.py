@@ -99,7 +99,7 @@ def test_each_saving_trains_alike_and_a_stopped_run_keeps_its_own(
     np.testing.assert_allclose(tight, roomy, 0.02)
     at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
     train("stopped", has_room=False, status=130)
-    assert "packs nf4's scales" in train("stopped", has_room=True)
+    assert "As before, it keeps" in train("stopped", has_room=True)
     assert column(tmp_path / "stopped") == tight
     at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
     train("unpacked", has_room=True, status=130)

@@ -71,7 +71,8 @@ def test_an_overflow_in_a_step_loses_no_step_and_resumes_exactly(finetune, tmp_p
         )
     at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
     train("--precision", "float16", status=130)
-    assert "goes on in" not in train()
+    assert "tokens, in bfloat16." in (printed := train())
+    assert "goes on in" not in printed
     assert column(tmp_path / "out") == column(tmp_path / "whole")
 
 

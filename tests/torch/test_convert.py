@@ -205,6 +205,25 @@ def test_a_float32_region_stays_so_under_autocast(compute):
     assert (float(exact[0, 0]), float(rounded[0, 0])) == (2 * 257**2, 2 * 256**2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_models_own_care_for_16_bits_holds_under_autocast(dtype):
+    def function(_, x):
+        h = x @ torch.eye(2)
+        lowest, written = torch.finfo(h.dtype).min, h.clone()
+        written[x < 1] = lowest
+        masked = (z.softmax(-1) for z in (h.masked_fill(x < 1, lowest), written))
+        h = h.float()
+        return h * h, h / (h.abs() + 1e-8), h + 1000 - 1000, *masked
+
+    x = torch.tensor([[320, 1.5], [0, 0.5]])
+    with torch.autocast("cpu", getattr(torch, dtype)):
+        expected = function(None, x)
+    with vkc.autocast(dtype):
+        results = convert(Made(function), vkc.Compute("cpu"))(x)
+    for result, wanted in zip(results, expected, strict=True):
+        close(result, wanted.float())
+
+
 @pytest.mark.vulkan_only
 def test_integers_never_wrap_around(compute):
     functions = [torch.sum, lambda n: n.cumsum(0), lambda n: n + 5, lambda n: (n * 4.0).long()]

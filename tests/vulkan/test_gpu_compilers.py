@@ -46,9 +46,9 @@ TURNIP = Driver("freedreno", "freedreno", "FD_GPU_ID", ("STP Count", "LDP Count"
 
 GPUS = [
     pytest.param(RADV, "polaris10", id="amd-gcn4", marks=pytest.mark.slow),
-    pytest.param(RADV, "navi21", id="amd-rdna2"),
+    pytest.param(RADV, "navi21", id="amd-rdna2", marks=pytest.mark.slow),
     pytest.param(RADV, "navi31", id="amd-rdna3"),
-    pytest.param(RADV, "gfx1201", id="amd-rdna4"),
+    pytest.param(RADV, "gfx1201", id="amd-rdna4", marks=pytest.mark.slow),
     pytest.param(NVK, "162", id="nvidia-turing", marks=pytest.mark.slow),
     pytest.param(NVK, "172", id="nvidia-ampere"),
     pytest.param(HONEYKRISP, None, id="apple-m1", marks=pytest.mark.slow),

@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from .._base.checks import finite
+from .._base.checks import constant
 from .._base.dtypes import FLOAT32, ElementType
 from .._base.tensor import broadcast_shape, empty, permuted
 from .._kernels.matmul import Matmul
@@ -160,7 +160,7 @@ def _checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
             f"low_rank has shapes {down.shape} and {up.shape}, whose product must be a matrix of "
             f"the right factor's shape, {b.shape}"
         )
-    return LowRank(down, up, finite("the scale of low_rank", given[2]))
+    return LowRank(down, up, constant("the scale of low_rank", given[2]))
 
 
 def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array:

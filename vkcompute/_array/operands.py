@@ -24,6 +24,7 @@ from .modes import mode
 from .numpy_results import NumpyResult, without_path_back
 from .ranges import check_fits_int32, note_copy
 
+_LARGEST = dict(float16=65504.0, bfloat16=2.0**128 - 2.0**120)
 _NUMBERS = (int, float, np.number, np.bool_)
 _shape_of = attrgetter("shape")
 _elementwise = lru_cache(maxsize=1024)(Elementwise)  # To find one is quicker than to make it.
@@ -131,11 +132,15 @@ def is_mask(operand: Array | Number) -> bool:
 def float_type(*inputs: Any, is_product: bool = False) -> ElementType:
     """The type of a result of floats, which follows torch's autocast on CUDA.
 
-    Under autocast it has 16 bits if all the floats among these inputs have. Numbers do not count,
-    nor do arrays without axes beside larger ones. A product passes only its residual, since it
-    rounds its factors. Sums, statistics and losses are always float32, and so never ask.
+    Under autocast it has 16 bits if all the floats among these inputs have. Numbers do not count
+    unless they would overflow, nor do arrays without axes beside larger ones. A product passes only
+    its residual, since it rounds its factors. Sums, statistics and losses are always float32, and
+    so never ask.
     """
     if (narrow := mode.autocast) is None:
+        return FLOAT32
+    largest = _LARGEST[narrow.dtype.name]
+    if any(isinstance(x, float) and largest < abs(x) < inf for x in inputs):
         return FLOAT32
     floats = [x for x in inputs if isinstance(x, Array) and not is_integer(x)]
     types = {type_of(x) for x in floats if x.ndim} or {*map(type_of, floats)}

@@ -24,6 +24,15 @@ def number(name: str, value: Any) -> float:
     raise TypeError(f"{name} must be a number, not {value!r}")
 
 
+def constant(name: str, value: Any) -> float:
+    """A number that an operation's kernel gets as a float32, with no gradient."""
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} cannot be trained, so it must not have requires_grad")
+    if not abs(own := number(name, value)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, not {value}")
+    return own
+
+
 def _range(low: float, high: float, wording: str) -> Callable[[str, Any], float]:
     """A check for the numbers from `low` up to, but without, `high`."""
 

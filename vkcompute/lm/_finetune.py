@@ -131,8 +131,10 @@ class Finetuning:
         )
         longest, size = max(self._lengths), memory.estimate(plan)
         rows = micro_batch_rows(settings.share_size(ranks), longest, plan.micro_batch_tokens)
-        precision = "" if machine.precision == "float32" else f", in {machine.precision}"
-        savings = f"To fit, it {_listed(plan.savings())}.\n" if plan.savings() else ""
+        now = record.get("precision_now", machine.precision)
+        precision = "" if now == "float32" else f", in {now}"
+        reason = "As before" if plan._asdict() == record.get("plan") else "To fit"
+        savings = f"{reason}, it {_listed(plan.savings())}.\n" if plan.savings() else ""
         kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
         print(
             f"{kind}{' on 4-bit weights' * bool(settings.quantize)}: {self._steps:,} steps of "

@@ -147,7 +147,7 @@ class Memory:
             other = Memory(self._model, changed, self._machine, changed_lengths)
             if any(flags) and other._may_fit():
                 return "To make it fit, " + " and ".join(filter(None, flags))
-        return "No flag makes it fit; choose a smaller model, another --device or more --max-memory"
+        return "Try a lower --rank, a smaller model, another --device or more --max-memory"
 
     def _may_fit(self) -> bool:
         smallest = [*self._plans()][-2:]

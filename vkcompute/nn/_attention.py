@@ -26,7 +26,7 @@ from .._array.operands import (
     with_rows,
 )
 from .._array.shapes import broadcast_to
-from .._base.checks import count, finite, flag, positive, up_to_one
+from .._base.checks import constant, count, flag, positive, up_to_one
 from .._base.dtypes import ElementType
 from .._base.tensor import Shape, broadcast_shape, broadcasts_to, empty
 from .._kernels.attention import ALL_KEYS, Attend, AttendGradients, can_fuse
@@ -74,10 +74,10 @@ def _settings(
 ) -> Attend:
     reach = ALL_KEYS if window is None else min(ALL_KEYS, count("window", window, least=1) - 1)
     return Attend(
-        scale=size**-0.5 if scale is None else finite("scale", scale),
+        scale=size**-0.5 if scale is None else constant("scale", scale),
         earlier=reach,
         later=0 if flag("is_causal", is_causal) else reach,
-        softcap=None if softcap is None else positive("softcap", finite("softcap", softcap)),
+        softcap=None if softcap is None else positive("softcap", constant("softcap", softcap)),
         dropout_p=up_to_one("dropout_p", dropout_p),
         rounding=mode.autocast,
     )

@@ -22,7 +22,7 @@ from .._tensors import as_numpy
 from . import fusions
 from .elementwise import as_type
 from .hazards import Refusal
-from .table import TABLE, unsupported
+from .table import IN_FLOAT32, TABLE, unsupported
 from .tracing import Trace, filled_in, module_of, shape_test
 
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -69,7 +69,7 @@ def _function_for(node: Node) -> Callable[..., Any]:
     dtype = value.dtype if isinstance(value, torch.Tensor) else None
     casts_first, makes_arrays = node.kwargs.get("dtype") is not None, _makes_arrays(function)
     rounds = name == "aten._to_copy.default" and dtype in (torch.float16, torch.bfloat16)
-    if "in_float32" in node.meta.get("custom", {}):
+    if name in IN_FLOAT32 or "in_float32" in node.meta.get("custom", {}):
         function = autocast(enabled=False)(function)
 
     def call(backend: Backend, *args: Any, **kwargs: Any) -> Any:

@@ -23,8 +23,7 @@ from . import indexing, layers, reductions
 from .hazards import READS_VALUES
 from .indexing import on_scalars
 
-_ROWS: dict[str, Callable[..., Any]] = {
-    # Layers and losses
+_LAYERS: dict[str, Callable[..., Any]] = {
     "linear": layers.linear,
     "matmul mm bmm": layers.matmul,
     "addmm baddbmm": layers.addmm,
@@ -58,10 +57,12 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "binary_cross_entropy": layers.binary_cross_entropy,
     "binary_cross_entropy_with_logits": layers.binary_cross_entropy_with_logits,
     "mse_loss": layers.mse_loss,
-    # Activations
     "relu": nn.relu,
     "gelu": nn.gelu,
     "silu": nn.silu,
+}
+_OTHERS: dict[str, Callable[..., Any]] = {
+    # Further activations
     "sigmoid": nn.sigmoid,
     "tanh": ops.tanh,
     "elu": each.elu,
@@ -191,12 +192,20 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "bernoulli.p bernoulli.Tensor": lambda x, p=0.5: each.rand_like(x) < p,
 }
 
-# By what `str` gives for an overload.
-TABLE = {
-    f"aten.{name}" + ".default" * ("." not in name): function
-    for names, function in _ROWS.items()
-    for name in names.split()
-}
+
+def _by_overload(rows: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """By what `str` gives for each."""
+    return {
+        f"aten.{name}" + ".default" * ("." not in name): function
+        for names, function in rows.items()
+        for name in names.split()
+    }
+
+
+# A trace sees only float32, and so has lost the model's `.float()` and has float32's `finfo`. So
+# these give float32 under autocast too.
+IN_FLOAT32 = _by_overload(_OTHERS)
+TABLE = _by_overload(_LAYERS) | IN_FLOAT32
 _ONLY_FOR_FLOATS = (
     "linear",
     "matmul",
