@@ -117,7 +117,9 @@ def test_the_counts_of_a_step_of_llama_3_8b(plan, card):
     total = sum(table.values(), plan.Counter())
     assert total["on_units"] >= 0.99 * total["useful"]
     # The frozen products alone: three passes, less the last product of each second run.
-    assert 76e12 < total["useful"] <= total["run"] < 88.6e12
+    assert 76e12 < total["useful"] <= total["run"]
+    # On Intel, the gradients of keys and of values take a pass each.
+    assert total["run"] < (89.1e12 if card == "b580" else 88.6e12)
     assert total["commands"] <= 3000
     assert total["barriers"] <= 2000
     assert total["bytes"] - sum(table[kind]["bytes"] for kind in plan.LARGE_PRODUCTS) <= 80e9
