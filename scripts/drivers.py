@@ -24,6 +24,7 @@ MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py
     kernels/test_matrix_units.py learning/test_direct_calls.py nn/test_nf4.py
     ops/test_values_and_gradients.py::test_special_values
     optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
+    project/test_docs.py::test_both_core_calls_learn_the_digits_on_vulkan
     vulkan/test_barriers.py vulkan/test_features.py vulkan/test_pipeline_cache.py
     vulkan/test_profile.py"""
 # SwiftShader takes a second to compile each variant of a shader.
@@ -32,6 +33,7 @@ FEW = """array/test_arrays.py array/test_user_kernels.py
     ops/test_values_and_gradients.py::test_gathering_rows
     ops/test_values_and_gradients.py::test_special_values
     optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
+    project/test_docs.py::test_both_core_calls_learn_the_digits_on_vulkan
     vulkan/test_barriers.py"""
 # Parts of names, for what Windows can get wrong: integers, files, signals and threads.
 WINDOWS = """test_selftest test_arrays test_capture.py test_released test_stored test_saving 32_bits

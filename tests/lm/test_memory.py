@@ -105,6 +105,7 @@ def test_each_saving_trains_alike_and_a_stopped_run_keeps_its_own(
     train("unpacked", has_room=True, status=130)
     assert "packs" not in train("unpacked", has_room=False)
     for out, bits in (("tight", 4.125), ("unpacked", 4.5)):
+        (tmp_path / out / "run.json").unlink()  # People share the adapter's files alone.
         loaded, _ = vkc.lm.load(folder, "cpu", "nf4", tmp_path / out)
         layer = loaded.model.layers[0].self_attn.q_proj.base_layer
         assert 8 * layer.blocks.nbytes == bits * layer.in_features * layer.out_features

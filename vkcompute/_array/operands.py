@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._base.dtypes import BOOL, FLOAT32, INT32, INT64, MASK, ElementType, operand_values
+from .._base.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, MASK, ElementType, operand_values
 from .._base.tensor import Shape, Tensor, broadcast_shape, empty
 from .._engine.backend import Backend
 from .._engine.devices import device_name, open_backend
@@ -24,7 +24,7 @@ from .modes import mode
 from .numpy_results import NumpyResult, without_path_back
 from .ranges import check_fits_int32, note_copy
 
-_LARGEST = dict(float16=65504.0, bfloat16=2.0**128 - 2.0**120)
+_LARGEST_FLOAT16, _LARGEST_BFLOAT16 = 65504.0, 2.0**128 - 2.0**120
 _NUMBERS = (int, float, np.number, np.bool_)
 _shape_of = attrgetter("shape")
 _elementwise = lru_cache(maxsize=1024)(Elementwise)  # To find one is quicker than to make it.
@@ -139,7 +139,7 @@ def float_type(*inputs: Any, is_product: bool = False) -> ElementType:
     """
     if (narrow := mode.autocast) is None:
         return FLOAT32
-    largest = _LARGEST[narrow.dtype.name]
+    largest = _LARGEST_FLOAT16 if narrow is FLOAT16 else _LARGEST_BFLOAT16
     if any(isinstance(x, float) and largest < abs(x) < inf for x in inputs):
         return FLOAT32
     floats = [x for x in inputs if isinstance(x, Array) and not is_integer(x)]

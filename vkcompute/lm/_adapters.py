@@ -51,6 +51,8 @@ class Adapter:
         self._factors: dict[str, dict[str, Any]] = {}
         layers = target_layers(model)
         with opened_tensors(weights) as file:
+            # Whether it has learnt to go with nf4 weights whose scales are packed.
+            self.packed_scales = (file.metadata() or {}).get("nf4_scales") == "packed"
             for key in file.offset_keys():
                 if not (match := _KEY.fullmatch(key)) or match[1] not in layers:
                     raise InputError(
@@ -142,10 +144,12 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
         for name, layer in layers.items()
         for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
     }
+    is_packed = any(getattr(x.base_layer, "packed_scales", False) for x in layers.values())
+    metadata = dict(nf4_scales="packed") if is_packed else {}
     refuse_to_mix(folder, "config.json")
     folder = Path(folder).expanduser()
     with drafting(folder) as draft:
-        write_tensors(draft / _WEIGHTS, tensors)
+        write_tensors(draft / _WEIGHTS, tensors, **metadata)
         write_json(draft / _CONFIG, settings)
         if model.chat_template:
             (draft / TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")

@@ -69,8 +69,8 @@ def row_reader(path: Path, name: str) -> Callable[[Iterable[int]], Any]:
     return lambda rows: np.concatenate([table[row : row + 1] for row in map(int, rows)])
 
 
-def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Any], **metadata: str) -> None:
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error

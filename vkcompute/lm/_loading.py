@@ -17,7 +17,6 @@ from ._layers import replace
 from ._llama import Llama
 from ._lora import target_layers
 from ._model import CausalLM, compute_for, require_setting
-from ._run_folder import had_packed_scales
 
 # By model_type: our class, and the names of transformers' classes whose weights it takes.
 _FAMILIES: dict[str, tuple[Any, list[str]]] = {
@@ -179,7 +178,7 @@ def load(
     compute = compute_for(device)
     model = outline(name_or_folder)
     tokenizer, lora = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
-    fill(model, compute, quantize, packed_scales=adapter is not None and had_packed_scales(adapter))
+    fill(model, compute, quantize, packed_scales=lora is not None and lora.packed_scales)
     if lora is not None:
         lora.add_to(model)
         tokenizer.chat_template = model.chat_template or tokenizer.chat_template

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._base.files import drafting, locked
 from ._errors import InputError
-from ._files import Location, read_json, write_json
+from ._files import read_json, write_json
 
 _FORMAT = 1
 _RECORD, _METRICS, _PLOT, _CHECKPOINT = "run.json", "metrics.csv", "loss.png", "resume-"
@@ -29,19 +29,10 @@ def require_empty(folder: Path, but: Sequence[str] = ()) -> None:
         raise InputError(f"{folder} already holds {names[0]}; give --out an empty or new folder")
 
 
-def _record_in(adapter: Location) -> dict[str, Any]:
-    path = Path(adapter).expanduser() / _RECORD
-    return read_json(path) if path.is_file() else {}
-
-
-def quantization_of(adapter: Location) -> str | None:
+def quantization_of(adapter: str) -> str | None:
     """That of the weights on which the adapter in this folder was trained, if that is known."""
-    quantization: str | None = _record_in(adapter).get("identity", {}).get("--quantize")
-    return quantization
-
-
-def had_packed_scales(adapter: Location) -> bool:
-    return bool(_record_in(adapter).get("plan", {}).get("packed_scales"))
+    path = Path(adapter).expanduser() / _RECORD
+    return read_json(path).get("identity", {}).get("--quantize") if path.is_file() else None
 
 
 class RunFolder:

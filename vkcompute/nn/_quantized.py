@@ -41,6 +41,10 @@ class LinearNF4(Module):
         self.register_buffer("blocks", Compute("cpu").array(quantize(values, type_)))
 
     @property
+    def packed_scales(self) -> bool:
+        return self._type is PACKED_NF4
+
+    @property
     def _type(self) -> ElementType:
         return _TYPES_BY_WORDS[self.blocks.shape[1]]
 
