@@ -19,15 +19,18 @@ from vkcompute import nn, optim
 
 def python_calls(action):
     """Comprehensions count too, before Python 3.12."""
-    events = []
     for _ in range(70):  # By then each slot of the queue has its command buffers.
         action()
-    sys.setprofile(lambda frame, event, _: events.append(event))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return events.count("call") - 1
+    events, counts = [], []
+    for _ in range(5):  # On a busy machine a wait may run out, and starting it again adds calls.
+        events.clear()
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+        counts.append(events.count("call") - 1)
+    return min(counts)
 
 
 def mlp_step(gpu, hidden_layers=1, **options):
