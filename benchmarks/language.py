@@ -22,12 +22,12 @@ from training import known, race, show
 
 import vkcompute as vkc
 from vkcompute import lm, optim
-from vkcompute._cli.language import describe_machine
 from vkcompute._cli.main import main as command
-from vkcompute.lm._llama import Llama
 from vkcompute.lm._loading import fill, outline
-from vkcompute.lm._memory import Memory
-from vkcompute.lm._settings import Plan, Settings
+from vkcompute.lm._machine import describe_machine
+from vkcompute.lm._models.llama import Llama
+from vkcompute.lm._training.memory import Memory
+from vkcompute.lm._training.settings import Plan, Settings
 
 LOSS_SCALE = 1024.0
 SMOLLM2_1_7B = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=24)

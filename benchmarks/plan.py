@@ -27,12 +27,13 @@ from vkcompute._vulkan.blocks import Span
 from vkcompute._vulkan.commands import barriers_before
 from vkcompute._vulkan.description import Description, Limits
 from vkcompute._vulkan.pools import Allocation, split
-from vkcompute.lm._gpt2 import GPT2
-from vkcompute.lm._llama import Llama
 from vkcompute.lm._loading import outline
-from vkcompute.lm._memory import Memory, dry_model, readable
-from vkcompute.lm._settings import Machine, Plan, Settings
-from vkcompute.lm._training import prepare, summed_loss
+from vkcompute.lm._machine import Machine
+from vkcompute.lm._models.gpt2 import GPT2
+from vkcompute.lm._models.llama import Llama
+from vkcompute.lm._training.memory import Memory, dry_model, readable
+from vkcompute.lm._training.settings import Plan, Settings
+from vkcompute.lm._training.trainer import prepare, summed_loss
 
 SQUARE = [(16, 16, 16, "float16")]
 # Each has its VkDriverId, its subgroup size and its matrices, or else Valve's dot product.

@@ -18,7 +18,6 @@ from runs import at_step, column
 from shapes import with_matrix_units
 
 import vkcompute as vkc
-from vkcompute._cli import language
 from vkcompute._cli.main import main
 
 pytestmark = pytest.mark.any_driver
@@ -155,7 +154,7 @@ def test_it_saves_when_ctrl_c_has_also_broken_its_output(finetune, model, monkey
 
 def test_a_card_gets_its_own_defaults(finetune, model, narrowed, description, monkeypatch):
     card = narrowed(**with_matrix_units(description))
-    monkeypatch.setattr(language, "Compute", lambda name: card)
+    monkeypatch.setattr("vkcompute.lm._machine.compute_for", lambda name: card)
     printed = finetune(model, "--dry-run")
     assert "`vkcompute tune`" in printed
     assert ("in float16" in printed) == bool(description.info.matrix_shapes)
@@ -187,7 +186,7 @@ def test_it_needs_no_torch_and_prefers_the_cpu_to_a_software_driver(model, tmp_p
     assert "PyTorch" not in result.stderr
     if {info.kind for info in vkc.devices()} == {"software"}:
         assert "Device: CPU" in result.stdout
-        assert "which is faster" in result.stderr
+        assert "which is faster" in result.stdout
 
 
 def test_the_demo_runs(model, command, tmp_path, monkeypatch, capsys):

@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkcompute as vkc
-from vkcompute.lm._batches import batches, micro_batches
-from vkcompute.lm._chat import Example
-from vkcompute.lm._dataset import Dataset, joined
-from vkcompute.lm._rows import LONGEST_ROW
+from vkcompute.lm._data.batches import batches, micro_batches
+from vkcompute.lm._data.dataset import Dataset, Reading, joined
+from vkcompute.lm._data.records import LONGEST_ROW
+from vkcompute.lm._data.sources import locate
+from vkcompute.lm._data.tokenizing import Example
 
 PAIRS = [("Café; or, tea?", 'Say "no"\nthanks'), ("2 + 2", "4.50")]
 ROWS = [dict(prompt=a, completion=b) for a, b in PAIRS]
@@ -37,9 +38,9 @@ def table(header=("prompt", "completion"), rows=PAIRS, **form):
     return file.getvalue()
 
 
-def dataset(tmp_path, name, content, max_length=200, tokenizer=TOKENIZER):
+def dataset(tmp_path, name, content, max_length=200, tokenizer=TOKENIZER, **options):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Dataset(tmp_path / name, tokenizer, max_length)
+    return Dataset(locate(tmp_path / name)[0], tokenizer, Reading(max_length, **options))
 
 
 def shown(data):
@@ -92,15 +93,15 @@ BAD_FILES = [
     ("a.jsonl", '{"text": ["a"]}', "line 1: its text must be text"),
     ("a.jsonl", '{"text": "a", "Text": "b"}', "'text' twice"),
     ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
-    ("a.jsonl", '{"messages": [{"role": "tool", "content": ""}]}', "role 'tool'"),
+    ("a.jsonl", '{"messages": [{"role": "judge", "content": ""}]}', "role 'judge'"),
     ("a.jsonl", '{"text": ' + "[" * 10**5, "nested too deeply"),
     ("a.json", '[\n{"text": "a"},\n7]', "line 3: a row must be a JSON object"),
     ("a.json", '[\n{"text": "a"},\n', "cut short"),
     ("a.csv", table() + "a,b,c\n", "line 5: it has 3 cells and the header 2"),
     ("a.csv", table() + 'a,"b\nc,d\n', "line 5: a quote"),
     ("a.csv", "sentence,type\nhello,text\na cat,image", "no header"),
-    ("a.csv", "question,answer\na,b", "no header"),
-    ("a.csv", table().encode("cp1252"), "line 2: it is not UTF-8"),
+    ("a.csv", "title,summary\na,b", "no header.*--columns"),
+    ("a.csv", table().encode("cp1252"), "line 2: it is not UTF-8.*--encoding"),
     ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
     ("a.jsonl", "\n", "nothing to learn from"),
     ("a.xlsx", "", "ends in one of .jsonl"),
@@ -201,14 +202,14 @@ def test_a_tokenizer_and_a_template_like_mistrals(tmp_path):
     st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 900)
 )
 def test_an_epoch_has_each_target_once_in_few_shapes(lengths, size, most_tokens):
-    examples = [Example.of([i + 1] * n, [True] * n) for i, n in enumerate(lengths)]
+    examples = [Example.of([i + 1] * n) for i, n in enumerate(lengths)]
     steps, stream = -(-len(examples) // size), batches(examples, size, 3, 0)
     epochs = [[next(stream) for _ in range(steps)] for _ in range(2)]
     resumed = next(batches(examples, size, 3, 2 * steps - 1))
     assert [*map(id, resumed)] == [*map(id, epochs[1][-1])]
     parts = [x for batch in epochs[1] for x in micro_batches(batch, size, most_tokens, 300)]
     labels = np.concatenate([labels.ravel() for _, labels in parts])
-    assert np.bincount(labels[labels > 0])[1:].tolist() == lengths
+    assert np.bincount(labels[labels > 0])[1:].tolist() == [n - 1 for n in lengths]
     shapes = {tokens.shape for tokens, _ in parts}
     assert len(shapes) == len({length for _, length in shapes}) <= 17
     assert all(rows == 1 or rows * length <= most_tokens for rows, length in shapes)

@@ -12,9 +12,9 @@ from helpers import slow
 from runs import at_step, column
 
 import vkcompute as vkc
-from vkcompute.lm._memory import Memory
-from vkcompute.lm._ranks import Ranks
-from vkcompute.lm._settings import Plan
+from vkcompute.lm._training.memory import Memory
+from vkcompute.lm._training.ranks import Ranks
+from vkcompute.lm._training.settings import Plan
 
 pytestmark = pytest.mark.any_driver
 LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, head_dim=128)

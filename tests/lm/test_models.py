@@ -13,7 +13,8 @@ from huggingface_hub import errors
 
 import vkcompute as vkc
 from vkcompute import lm, nn, optim
-from vkcompute.lm import _files, _loading, _merging
+from vkcompute.lm import _files, _loading
+from vkcompute.lm._export import merged
 
 pytestmark = pytest.mark.any_driver
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -95,7 +96,7 @@ def test_adapters_travel_both_ways_and_merge(folder, settings, tmp_path, monkeyp
     back = peft.PeftModel.from_pretrained(tiny.theirs(folder), tmp_path / "ours")
     assert_near(tiny.logits(back, ids).numpy(), expected)
     for shard_bytes in (10**9, 20_000):  # The second must not leave the first one's file.
-        monkeypatch.setattr(_merging, "_SHARD_BYTES", shard_bytes)
+        monkeypatch.setattr(merged, "_SHARD_BYTES", shard_bytes)
         lm.save_merged(model, tokenizer, tmp_path / "merged")
         assert_near(tiny.logits(tiny.theirs(tmp_path / "merged"), ids).numpy(), expected)
         assert_near(lm.load(tmp_path / "merged", "cpu")[0](ids), expected)
@@ -128,7 +129,9 @@ def test_shards_come_from_the_hub_and_keep_their_16_bits(compute, tmp_path, monk
         return folder / name
 
     monkeypatch.setattr(_files, "hf_hub_download", download)
-    monkeypatch.setattr(_loading.AutoTokenizer, "from_pretrained", lambda *_, **__: None)
+    monkeypatch.setattr(
+        _loading.AutoTokenizer, "from_pretrained", lambda *_, **__: tiny.new_tokenizer()
+    )
     compute.reset_peak()
     before = compute.stats().bytes_allocated
     (model, _), ids = lm.load("someone/tiny", compute), tiny.tokens()
@@ -176,14 +179,17 @@ def test_wrong_files_adapters_and_arguments_are_named(folder, tmp_path):
         (lambda: tiny.edit_json(config, r=5), "does not fit this model"),
         (lambda: tiny.edit_json(config, use_dora=True), "use_dora"),
         (lambda: tiny.edit_json(config, init_lora_weights="pissa"), "pissa"),
-        (lambda: (copy / "tokenizer.json").unlink(), "no tokenizer.json"),
+        (lambda: shutil.rmtree(adapter), "no folder"),
     ]:
         damage()
         with pytest.raises(vkc.Error, match=message):
             lm.load(copy, "cpu", adapter=adapter)
+    with_peft(folder).save_pretrained(adapter)
+    (copy / "tokenizer.json").unlink()
     model, tokenizer = lm.load(folder, "cpu")
     for call, message in [
-        (lambda: lm.load(adapter), "holds an adapter"),
+        (lambda: lm.load(adapter, adapter=adapter), "cannot take another"),
+        (lambda: lm.load(copy), "no tokenizer.json"),
         (lambda: lm.load(tmp_path / "absent"), "no folder"),
         (lambda: lm.load(folder, quantize="int4"), "nf4"),
         (lambda: lm.add_lora(model, targets=["query"]), "q_proj, k_proj"),
@@ -215,7 +221,9 @@ def test_greedy_text_is_that_of_transformers(compute, folder, monkeypatch):
 def test_one_recording_of_17_dispatches_a_block_serves_all_positions(gpu, folder, monkeypatch):
     (model, tokenizer), calls = lm.load(folder, gpu), []
     real = type(model).next_logits
-    monkeypatch.setattr(type(model), "next_logits", lambda *x: calls.append(1) or real(*x))
+    monkeypatch.setattr(
+        type(model), "next_logits", lambda *x, **k: calls.append(1) or real(*x, **k)
+    )
     short, long = (
         counted(gpu, lambda n=n: lm.generate(model, tokenizer, "Good", n)) for n in (2, 12)
     )
@@ -240,7 +248,7 @@ def test_a_continuation_keeps_its_space_and_an_answer_ends_with_its_turn(
     tmp_path_factory, tmp_path, monkeypatch
 ):
     model, tokenizer = lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")
-    monkeypatch.setattr(lm._generation, "_tokens", lambda *_: iter([100, 1, 100]))
+    monkeypatch.setattr(lm._generation.Generator, "_tokens", lambda *_: iter([100, 1, 100]))
     assert lm.generate(model, tiny.sentencepiece_tokenizer(), "is") == " 1 1"
     tokenizer.chat_template = tiny.CHATML.replace("im_end", "im_start")  # which is token 1
     assert len(lm.generate(model, tokenizer, [dict(role="user", content="Hi")])) == 1
@@ -257,7 +265,7 @@ def test_the_environment_replaces_the_default_device(gpu, tmp_path_factory, monk
 
 def test_sampling_follows_the_temperature_top_p_and_the_seed(tmp_path_factory):
     logits, rng = np.log(np.float32([0.1, 0.5, 0.1, 0.3])) / 2, np.random.default_rng(0)
-    drawn = [lm._generation._sample(logits, 0.5, 0.75, rng) for _ in range(2000)]
+    drawn = [lm._generation.Sampling(1, 0.5, 0.75).choose(logits, [], rng) for _ in range(2000)]
     np.testing.assert_allclose(np.bincount(drawn) / 2000, [0, 0.625, 0, 0.375], atol=0.03)
     loaded = lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")
     texts = [lm.generate(*loaded, "Hi", 9, 1.0, seed=seed) for seed in (1, 1, 2)]

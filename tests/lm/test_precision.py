@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import vkcompute as vkc
 from vkcompute import lm
-from vkcompute.lm._settings import Plan, Settings
+from vkcompute.lm._training.settings import Plan, Settings
 
 pytestmark = pytest.mark.any_driver
 

@@ -30,6 +30,8 @@ LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "_cli": [*CORE, "ops", "nn", "optim", "lm", "__version__"],
     "__main__": ["_cli"],
 }
+# Users could have written the rest of it.
+PRIVATE_BUT_FOR_LM = "vkcompute._base.files.", "vkcompute._array.capacity."
 THE_ONE_WAY_UP = "vkcompute._array.compute", "vkcompute.learning"  # Compute.learning
 # What may be imported beside the standard library, and where. None is anywhere.
 LIBRARIES = {
@@ -44,9 +46,12 @@ LIBRARIES = {
     "platformdirs": {"_base"},
     "ml_dtypes": {"_base", "torch", "_cli", "lm"},
     "tqdm": {"_cli", "lm"},
-    "psutil": {"_cli"},
     "filelock": {"_base"},
-    **{x: {"lm"} for x in ("huggingface_hub", "jinja2", "matplotlib", "transformers")},
+    **{x: {"lm"} for x in ("huggingface_hub", "jinja2", "matplotlib", "transformers", "psutil")},
+    **{
+        x: {"lm"}
+        for x in ("datasets", "gguf", "pyarrow", "tensorboardX", "tomli", "webencodings", "yaml")
+    },
 }
 # An import by a computed name would get past this test.
 MAY_COMPUTE_IMPORTS = {"vkcompute", "vkcompute._base.extras"}
@@ -87,7 +92,7 @@ def imported(path, source):
 def may_import(own, name):
     top, layer, *_ = *name.split("."), None
     if top == "vkcompute" and own == "lm" and layer != own and "._" in name:
-        return name.startswith("vkcompute._base.files.")  # Users could have written the rest.
+        return name.startswith(PRIVATE_BUT_FOR_LM)
     if top == "vkcompute":
         return layer in (own, *LAYERS[own])
     if top in LIBRARIES:

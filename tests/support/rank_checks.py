@@ -21,7 +21,7 @@ from helpers import ROOT, assert_close, counted, normal
 import vkcompute as vkc
 from vkcompute import nn, optim
 from vkcompute._cli.main import main
-from vkcompute.lm._training import Trainer
+from vkcompute.lm._training.trainer import Trainer
 from vkcompute.torch import DataParallel, convert
 
 RANK, gpu = int(os.environ["RANK"]), vkc.Compute()

@@ -2,7 +2,7 @@
 
 import csv
 
-from vkcompute.lm._training import Trainer
+from vkcompute.lm._training.trainer import Trainer
 
 
 def column(folder, name="loss"):

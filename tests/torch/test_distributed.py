@@ -22,7 +22,7 @@ from vkcompute import nn, optim
 from vkcompute._array.array import tensor_of
 from vkcompute._cli.main import main
 from vkcompute._engine.devices import choose
-from vkcompute.lm._training import Trainer
+from vkcompute.lm._training.trainer import Trainer
 from vkcompute.torch import DataParallel, _buckets
 
 pytestmark = pytest.mark.any_driver

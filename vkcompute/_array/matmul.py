@@ -150,7 +150,7 @@ def _matmul(
     return record(result, (a, to_a, b, *changes), *edges, (bias, unchanged), (residual, unchanged))
 
 
-def _checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
+def checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
     if not isinstance(given, tuple | list) or len(given) != 3:
         raise TypeError("low_rank must be a tuple (down, up, scale)")
     _, down, up = arrays(a, *given[:2])
@@ -169,7 +169,7 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array
         raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
     if is_integer(a) and is_integer(b):
         raise TypeError("matmul is in float32; convert one of its integer operands with astype")
-    low_rank = None if low_rank is None else _checked_low_rank(a, b, low_rank)
+    low_rank = None if low_rank is None else checked_low_rank(a, b, low_rank)
     batch, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), b.shape[-1:] * (b.ndim > 1)
     shape = (*batch, *a.shape[-2:-1], *columns)
     if residual is not None and residual.shape != shape:

@@ -1,269 +1,292 @@
-"""The commands for language models: their arguments, and what they decide about the device."""
+"""The commands for language models. They parse their arguments, call `lm`, and print."""
 
 import argparse
 import io
+import logging
 import os
-import platform
+import shlex
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from math import inf
+from math import exp
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._array.compute import Compute, backend_behind
 from .._base.errors import Error
-from .._engine.devices import device_name, devices
-from .._engine.vulkan import VulkanBackend
-from .._kernels import matmul
 
-if TYPE_CHECKING:
-    from ..lm._ranks import Ranks
-    from ..lm._settings import Machine
+_MODEL = "a folder, a name on the Hugging Face hub, or the folder of an adapter"
+_DATA = "files, a folder, or a data set on the hub"
+_READING = "max_length", "columns", "encoding", "skip_bad_rows"
+_SAMPLING = "max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed"
 
-_MODEL = "a folder, or a name on the Hugging Face hub"
-_SHARE_OF_FREE_MEMORY = 0.85  # The driver, and gaps between arrays, take some too.
-_ONLY_FOR_LORA = "quantize", "rank", "alpha", "targets", "dropout"
+_show = partial(print, end="", flush=True)
 
 
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def _given(arguments: argparse.Namespace, names: Any) -> dict[str, Any]:
+    return {name: x for name in names if (x := getattr(arguments, name)) not in (None, [])}
 
 
-def _compute(device: str | None, note: Callable[[str], None] = _note) -> Compute:
-    name = device_name(device, default="auto")
-    if name == "auto" and (found := devices()) and all(x.kind == "software" for x in found):
-        note("The only Vulkan driver is a software one, so this runs on the CPU, which is faster.")
-        name = "cpu"
-    compute = Compute(name)
-    backend = backend_behind(compute)
-    if isinstance(backend, VulkanBackend) and _is_gpu(backend) and not backend.tuning.winners:
-        note(f"{compute.name} is not tuned yet. `vkcompute tune` takes a minute, and may help.")
-    return compute
+def _finetune(arguments: argparse.Namespace) -> None:
+    from ..lm import finetune
+
+    finetune(**_given(arguments, vars(arguments).keys() - {"run"}))
 
 
-def _is_gpu(backend: VulkanBackend) -> bool:
-    return backend.info.kind != "software"
-
-
-def describe_machine(
-    compute: Compute, most_gigabytes: float | None, precision: str | None
-) -> "Machine":
-    import psutil
-
-    from .._array.dry_run import DryRun
-    from ..lm._settings import Machine
-
-    backend, free = backend_behind(compute), psutil.virtual_memory().available
-    is_gpu, description = False, None
-    if isinstance(backend, VulkanBackend):
-        is_gpu, own = _is_gpu(backend), backend.pools.heaps.free_bytes()
-        free = own if backend.info.kind == "discrete" else min(own, free)
-        description = backend.description
-        # It pays only with matrix units.
-        if not precision and is_gpu and backend.chosen(matmul.IN_16_BITS["float16"]).is_on_units:
-            precision = "float16"
-    memory = most_gigabytes * 1e9 if most_gigabytes else _SHARE_OF_FREE_MEMORY * free
-    dry_run = partial(DryRun, description)
-    return Machine(compute, int(memory), precision or "float32", is_gpu, dry_run)
-
-
-def _machine_among(
-    ranks: "Ranks", compute: Compute, most_gigabytes: float | None, precision: str | None
-) -> "Machine":
-    """All ranks take one precision, and those on one device divide its free memory."""
-    machine = describe_machine(compute, most_gigabytes, precision)
-    if len(set(ranks.gather(machine.precision))) > 1:
-        machine = machine._replace(precision="float32")
-    places = ranks.gather((platform.node(), compute.device))
-    sharing = 1 if most_gigabytes else places.count(places[ranks.rank])
-    return machine._replace(memory=machine.memory // sharing, ranks=ranks.count)
-
-
-def _finetune(arguments: argparse.Namespace) -> int:
-    from ..lm._ranks import Ranks
-
-    ranks = Ranks()
-    with redirect_stdout(io.StringIO()) if ranks.rank else nullcontext():
-        status = _finetune_among(ranks, arguments)
-    ranks.wait_for_all()  # If one left early with a status, torchrun would end the others.
-    return status
-
-
-def _finetune_among(ranks: "Ranks", arguments: argparse.Namespace) -> int:
-    from ..lm._finetune import Finetuning
-    from ..lm._settings import Settings
-
-    given = {k: x for k, x in vars(arguments).items() if k in Settings._fields and x is not None}
-    if arguments.full and (others := [name for name in _ONLY_FOR_LORA if name in given]):
-        raise Error(f"--{others[0]} is for LoRA, so it cannot go with --full")
-    if arguments.minimize and not arguments.full:
-        raise Error("--minimize saves memory only with --full")
-    if arguments.minimize and arguments.precision == "float16":
-        raise Error("--minimize cannot repeat a step, so it needs --precision float32 or bfloat16")
-    if arguments.minimize and ranks.count > 1:
-        raise Error("--minimize applies gradients before ranks could average them; use one process")
-    ranks.require_same({"--precision": arguments.precision, "--dry-run": arguments.dry_run})
-    compute, out = _compute(arguments.device, print if ranks.rank else _note), arguments.out
-    files = arguments.model, arguments.data, arguments.held_out, out
-    job = Finetuning(*files, Settings(**given), ranks)
-    if job.is_finished():
-        print(f"This run has already finished. The result is in {out}.")
-        return 0
-    precision = arguments.precision or ("float32" if arguments.minimize else None)
-    if (earlier := job.earlier_precision()) is not None:
-        if arguments.precision not in (None, earlier):
-            raise Error(
-                f"the run in {out} has another --precision; to change it, use another --out"
-            )
-        precision = earlier
-    print(f"Device{'s' * (ranks.count > 1)}: {', '.join(ranks.gather(compute.name))}")
-    machine = _machine_among(ranks, compute, arguments.max_memory, precision)
-    plan = job.plan(machine, arguments.gradient_checkpointing)
-    if arguments.dry_run:
-        return 0
-    signal_number = job.run(machine, plan, 60 * arguments.checkpoint_minutes)
-    return signal_number and 128 + signal_number
-
-
-def _load(arguments: argparse.Namespace, compute: Compute) -> tuple[Any, Any]:
+def _load(arguments: argparse.Namespace) -> tuple[Any, Any]:
     from ..lm import load
-    from ..lm._run_folder import quantization_of
+    from ..lm._machine import fastest
 
-    if (
-        arguments.adapter
-        and not arguments.quantize
-        and (used := quantization_of(arguments.adapter))
-    ):
-        _note(f"The adapter was trained on 4-bit weights. To use those, add --quantize {used}.")
-    return load(arguments.model, compute, arguments.quantize, arguments.adapter)
+    return load(arguments.model, fastest(arguments.device), arguments.quantize, arguments.adapter)
 
 
-def _generate(arguments: argparse.Namespace) -> int:
+def _eval(arguments: argparse.Namespace) -> None:
+    from ..lm import evaluate
+
+    loss = evaluate(*_load(arguments), arguments.data, **_given(arguments, _READING))
+    print(f"Loss: {loss:.4f} for each target token. Perplexity: {exp(min(loss, 99)):,.2f}.")
+
+
+def _generate(arguments: argparse.Namespace) -> None:
     from ..lm import generate
 
-    model, tokenizer = _load(arguments, _compute(arguments.device))
+    model, tokenizer = _load(arguments)
     prompt: Any = arguments.prompt
     if arguments.system is not None or (tokenizer.chat_template and not arguments.raw):
         turns = ("system", arguments.system), ("user", prompt)
         prompt = [dict(role=role, content=text) for role, text in turns if text is not None]
-    options = dict(top_p=arguments.top_p, seed=arguments.seed)
-    options["on_text"] = lambda text: print(text, end="", flush=True)
-    generate(model, tokenizer, prompt, arguments.max_tokens, arguments.temperature, **options)
+    generate(model, tokenizer, prompt, on_text=_show, **_given(arguments, _SAMPLING))
     print()
-    return 0
 
 
-def _merge(arguments: argparse.Namespace) -> int:
-    from ..lm import save_merged
-    from ..lm._run_folder import require_empty
+def _chat(arguments: argparse.Namespace) -> None:
+    from ..lm._errors import InputError
+    from ..lm._generation import Chat, Sampling
+
+    sampling, (model, tokenizer) = Sampling(**_given(arguments, _SAMPLING)), _load(arguments)
+    if not tokenizer.chat_template:
+        raise Error(
+            "this model has no chat template; `vkcompute generate` continues a text with it"
+        )
+    chat, is_typed = Chat(model, tokenizer, sampling, arguments.system), sys.stdin.isatty()
+    if is_typed:
+        with suppress(ModuleNotFoundError):  # It gives `input` line editing. Windows has its own.
+            import readline  # noqa: F401
+        print("/clear forgets the conversation, and /exit ends it. Ctrl-C stops an answer.")
+    with suppress(EOFError):
+        while (question := input("> " if is_typed else "").strip()) != "/exit":
+            if question == "/clear":
+                chat.history.clear()
+            elif question:
+                try:
+                    chat.answer(question, _show)
+                except (KeyboardInterrupt, InputError) as error:
+                    if not is_typed:
+                        raise
+                    _show(error)
+                print()
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    from ..lm import load, save_merged
+    from ..lm._files import require_empty
+    from ..lm._models.lora import adapted_layers
 
     require_empty(arguments.out)
-    save_merged(*_load(arguments, Compute("cpu")), arguments.out)
+    model, tokenizer = load(arguments.model, "cpu", arguments.quantize, arguments.adapter)
+    if not adapted_layers(model):
+        raise Error(
+            f"{arguments.model} is no adapter, so there is nothing to merge; name one after it"
+        )
+    save_merged(model, tokenizer, arguments.out)
     print(f"The merged model is in {arguments.out}.")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from ..lm import load, save_gguf
+
+    if (out := arguments.out).suffix.lower() != ".gguf" or out.exists():
+        raise Error(f"--out must be a new file whose name ends in .gguf, and {out} is not")
+    save_gguf(*load(arguments.model, "cpu", adapter=arguments.adapter), out, arguments.quantize)
+    print(f"{out} has {out.stat().st_size / 1e6:,.0f} MB. To try it:")
+    print(f"  llama-cli -m {shlex.quote(str(out))}")
+
+
+class _Printer(logging.Handler):
+    def __init__(self, file: Any) -> None:
+        super().__init__()
+        self._file = file
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        with tqdm.external_write_mode(self._file):  # It clears a progress bar, and draws it again.
+            print(record.getMessage(), file=self._file, flush=True)
+
+
+@contextmanager
+def _printing_the_log(file: Any) -> Iterator[None]:
+    log, printer = logging.getLogger("vkcompute.lm"), _Printer(file)
+    level = log.level
+    log.addHandler(printer)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.setLevel(level)
+
+
+def _run(command: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> int:
+    # Without this, transformers warns that it finds no torch.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        # The other commands keep their output for the result.
+        with _printing_the_log(sys.stdout if command is _finetune else sys.stderr):
+            command(arguments)
+    except (OSError, ModuleNotFoundError) as error:
+        raise Error(str(error)) from error
+    except KeyboardInterrupt as interrupt:
+        if not hasattr(interrupt, "signal_number"):  # A run that has saved has said so.
+            print("\nStopped.", file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", 2)
     return 0
-
-
-def _reporting(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
-    def run(arguments: argparse.Namespace) -> int:
-        # Without this, transformers warns that it finds no torch.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character.
-            sys.stdout.reconfigure(errors="backslashreplace")
-        try:
-            return command(arguments)
-        except (OSError, ModuleNotFoundError) as error:
-            raise Error(str(error)) from error
-        except KeyboardInterrupt:
-            _note("\nStopped.")
-            return 130
-
-    return run
-
-
-def _number(kind: type, least: float, below: float = inf, strictly: bool = False) -> Any:
-    def number(text: str) -> Any:
-        if not least <= (value := kind(text)) < below or (strictly and value == least):
-            limits = f"above {least}" if strictly else f"at least {least}"
-            limits += f" and below {below}" * (below < inf)
-            raise argparse.ArgumentTypeError(f"it must be {limits}, not {text}")
-        return value
-
-    number.__name__ = "whole number" if kind is int else "number"  # for argparse's message
-    return number
-
-
-_COUNT, _POSITIVE = _number(int, 1), _number(float, 0, strictly=True)
-_SEED = _number(int, 0, 2**31)
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _add_switch(group: Any, name: str, help: str) -> None:
+    """With a --no- form, which overrides a config file."""
+    group.add_argument(name, action=argparse.BooleanOptionalAction, help=help)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> Any:
+    group = parser.add_argument_group("data")
+    add = group.add_argument
+    add("--columns", metavar="ROLE=NAME,...", help="such as prompt=title,completion=summary")
+    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, or UTF-16 by its mark)")
+    add(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="in tokens (default: 2048, or 512 for plain text)",
+    )
+    _add_switch(group, "--skip-bad-rows", "go on without the rows that cannot be used")
+    return group
+
+
+def _add_loading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to add to the model")
+    add(
+        "--quantize",
+        choices=["nf4", "none"],
+        help="keep the weights in 4 bits (default: as the adapter was trained)",
+    )
+    add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
+
+
+def _add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    add("--max-tokens", type=int, default=max_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, metavar="X", help="default: 0, for the likeliest token")
+    add("--top-p", type=float, metavar="P", help="default: 1")
+    add("--top-k", type=int, metavar="N", help="default: all")
+    add("--repetition-penalty", type=float, metavar="X", help="such as 1.1 (default: 1)")
+    add("--stop", action="append", metavar="TEXT", help="end before this; it may be repeated")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+
+
 def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help=_MODEL)
-    add("data", type=_path, help="a .jsonl, .json, .csv, .tsv or .txt file")
-    add("--out", type=_path, required=True, metavar="FOLDER", help="for checkpoints and the result")
-    add("--held-out", type=_path, metavar="FILE", help="data to test on (default: 5%% of DATA)")
-    add("--dry-run", action="store_true", help="check the data, print the memory needed, and stop")
+    add("model", nargs="?", help=_MODEL)
+    add("data", nargs="*", help=_DATA)
+    add("--out", metavar="FOLDER", help="for checkpoints and the result")
+    add("--config", metavar="FILE", help="settings in YAML, TOML or JSON; a flag overrides them")
+    _add_switch(
+        parser, "--dry-run", "check the data, show an example and the memory needed, and stop"
+    )
+    _add_loading(parser)
+
+    add = _add_reading(parser).add_argument
+    add("--held-out", metavar="DATA", help="data to test on (default: 5%% of the rows)")
+    add("--chat-template", metavar="FILE", help="a Jinja template in the place of the model's")
 
     group = parser.add_argument_group("training")
-    add, length = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    length("--steps", type=_COUNT, metavar="N", help="of the optimizer")
-    length("--epochs", type=_POSITIVE, metavar="N", help="passes over the data (default: 3)")
-    add("--batch-size", type=_COUNT, metavar="N", help="in a step, over all ranks (default: 8)")
-    add("--learning-rate", type=_POSITIVE, metavar="X", help="default: 2e-4, or with --full 2e-5")
-    add("--max-length", type=_number(int, 2), metavar="N", help="in tokens (default: 2048)")
-    add("--seed", type=_SEED, metavar="N", help="default: 0")
-    add("--full", action="store_true", help="train all weights, instead of a LoRA adapter")
-    add(
-        "--minimize", action="store_true", help="with --full, free each gradient once it is applied"
-    )
+    add = group.add_argument
+    add("--steps", type=int, metavar="N", help="of the optimizer")
+    add("--epochs", type=float, metavar="N", help="passes over the data (default: 3)")
+    add("--batch-size", type=int, metavar="N", help="in a step, over all ranks (default: 8)")
+    add("--learning-rate", type=float, metavar="X", help="default: 2e-4, or with --full 2e-5")
+    add("--eval-every", type=int, metavar="N", help="steps between held-out losses")
+    add("--checkpoint-minutes", type=float, metavar="N", help="default: 5")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    _add_switch(group, "--full", "train all weights, instead of a LoRA adapter")
+    _add_switch(group, "--minimize", "with --full, free each gradient once it is applied")
 
     add = parser.add_argument_group("LoRA").add_argument
-    add("--quantize", choices=["nf4"], help="keep the frozen weights in 4 bits (QLoRA)")
-    add("--rank", type=_COUNT, metavar="N", help="default: 16")
-    add("--alpha", type=_POSITIVE, metavar="X", help="default: 32")
-    add("--targets", metavar="NAMES", help="such as q_proj,v_proj (default: all-linear)")
-    add("--dropout", type=_number(float, 0, 1), metavar="P", help="default: 0")
+    add("--rank", type=int, metavar="N", help="default: 16")
+    add("--alpha", type=float, metavar="X", help="default: 32")
+    add("--targets", metavar="NAMES", help="such as q_proj,v_proj,lm_head (default: all-linear)")
+    add("--dropout", type=float, metavar="P", help="default: 0")
 
-    add = parser.add_argument_group("the machine").add_argument
-    add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
-    add("--max-memory", type=_POSITIVE, metavar="GB", help="default: 85%% of what is free")
-    add("--gradient-checkpointing", action="store_true", help="by default only if memory is short")
+    group = parser.add_argument_group("the machine")
+    add = group.add_argument
+    add("--max-memory", type=float, metavar="GB", help="default: 85%% of what is free")
+    _add_switch(group, "--gradient-checkpointing", "by default only if memory is short")
     precisions = "float16", "bfloat16", "float32"
     add(
         "--precision", choices=precisions, help="of products and activations (default: the fastest)"
     )
-    add("--checkpoint-minutes", type=_number(float, 0), default=5, metavar="N", help="default: 5")
-    parser.set_defaults(run=_reporting(_finetune))
 
 
 def add_commands(commands: Any) -> None:
-    _add_finetune(commands.add_parser("finetune", help="fine-tune a language model on your data"))
+    def command(run: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = commands.add_parser(run.__name__[1:], help=help)
+        parser.set_defaults(run=partial(_run, run))
+        if run is not _finetune:
+            parser.add_argument("model", help=_MODEL)
+        return parser
 
-    parser = commands.add_parser("generate", help="print a language model's answer to a prompt")
-    add = parser.add_argument
-    add("model", help=_MODEL)
-    add("prompt")
-    add("--adapter", metavar="FOLDER", help="a LoRA adapter")
+    _add_finetune(command(_finetune, "fine-tune a language model on your data"))
+
+    parser = command(_eval, "print a language model's loss on data")
+    parser.add_argument("data", nargs="+", help=_DATA)
+    _add_loading(parser)
+    _add_reading(parser)
+
+    parser = command(_generate, "print a language model's answer to a prompt")
+    parser.add_argument("prompt")
     form = parser.add_mutually_exclusive_group().add_argument
     form("--system", metavar="TEXT", help="a system message to put first")
     form("--raw", action="store_true", help="continue the prompt, with no chat template")
-    add("--max-tokens", type=_COUNT, default=256, metavar="N", help="default: 256")
-    add("--temperature", type=_number(float, 0), default=0.0, metavar="X", help="default: 0")
-    add("--top-p", type=_POSITIVE, default=1.0, metavar="P", help="default: 1")
-    add("--seed", type=_SEED, metavar="N", help="makes sampling repeatable")
-    add("--quantize", choices=["nf4"], help="keep the weights in 4 bits")
-    add("--device", metavar="NAME", help="by default the best GPU, or else the CPU")
-    parser.set_defaults(run=_reporting(_generate))
+    _add_loading(parser)
+    _add_sampling(parser, max_tokens=256)
 
-    parser = commands.add_parser("merge", help="add an adapter to its model's weights")
-    parser.add_argument("model", help=_MODEL)
-    parser.add_argument("adapter", help="the folder of a LoRA adapter")
-    parser.add_argument("--out", type=_path, required=True, metavar="FOLDER", help="a new one")
-    parser.add_argument("--quantize", choices=["nf4"], help="first round the weights, as QLoRA did")
-    parser.set_defaults(run=_reporting(_merge))
+    parser = command(_chat, "talk to a language model")
+    parser.add_argument("--system", metavar="TEXT", help="a system message to put first")
+    _add_loading(parser)
+    _add_sampling(parser, max_tokens=512)
+
+    add = command(_merge, "add an adapter to its model's weights").add_argument
+    add("adapter", nargs="?", help="a LoRA adapter, unless that has been named as the model")
+    add("--out", type=_path, required=True, metavar="FOLDER", help="a new one")
+    add(
+        "--quantize",
+        choices=["nf4", "none"],
+        help="first round the weights (default: as the adapter was trained)",
+    )
+
+    add = command(_export, "write a GGUF file, for llama.cpp and Ollama").add_argument
+    add("--out", type=_path, required=True, metavar="FILE.gguf", help="a new one")
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to add to the model")
+    add(
+        "--quantize",
+        type=str.lower,
+        choices=["q8_0", "q4_0", "f16", "bf16"],
+        help="default: 16 bits",
+    )

@@ -67,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands")
     info = commands.add_parser("info", help="list the devices and the one chosen (the default)")
     info.add_argument("--device", help="show what this name would choose")
+    info.set_defaults(run=_info)
     check = commands.add_parser("selftest", help="check every kernel against the CPU")
     check.add_argument("--device", help="the Vulkan device to check; by default the best")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -91,7 +92,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     tuning.set_defaults(run=_run_tune)
     language.add_commands(commands)
     parser.set_defaults(run=_info, device=None)
-    arguments = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] in commands.choices:
+        # In this way a flag may also stand before an argument that can be left out.
+        arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    else:
+        arguments = parser.parse_args(words)
     try:
         return int(arguments.run(arguments))
     except Error as error:

@@ -2,15 +2,27 @@
 
 try:
     from ._adapters import save_adapter
+    from ._data.dataset import read_examples
+    from ._evaluation import evaluate
+    from ._export.gguf_file import save_gguf
+    from ._export.merged import save_merged
     from ._generation import generate
     from ._loading import load
-    from ._lora import add_lora
-    from ._merging import save_merged
+    from ._models.lora import add_lora
+    from ._training.finetune import finetune
 except ModuleNotFoundError as error:
-    if error.name not in ("huggingface_hub", "jinja2", "transformers"):
-        raise
     raise ModuleNotFoundError(
         f'vkcompute.lm needs {error.name}; run: pip install "vkcompute[lm]"', name=error.name
     ) from None
 
-__all__ = ["add_lora", "generate", "load", "save_adapter", "save_merged"]
+__all__ = [
+    "add_lora",
+    "evaluate",
+    "finetune",
+    "generate",
+    "load",
+    "read_examples",
+    "save_adapter",
+    "save_gguf",
+    "save_merged",
+]

@@ -1,6 +1,5 @@
 """LoRA adapters in peft's format."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -8,14 +7,31 @@ from math import sqrt
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+
+from .. import nn
 from .._base.files import drafting
 from ._errors import InputError
-from ._files import Location, find, opened_tensors, read_json, write_json, write_tensors
-from ._lora import LoRA, adapted_layers, install, target_layers
-from ._model import CausalLM
+from ._files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    TEMPLATE,
+    Location,
+    find,
+    opened_tensors,
+    read_json,
+    write_json,
+    write_tensors,
+)
+from ._models.causal_lm import CausalLM
+from ._models.layers import LoRA
+from ._models.lora import adapted_layers, linear_layers
+from ._reporting import log
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TEMPLATE = "chat_template.jinja"
+_WEIGHTS = "adapter_model.safetensors"
+_PACKED = "nf4 with packed scales"
+# peft saves this beside the factors of the output layer.
+_OUTPUT_WEIGHT = "base_model.model.lm_head.base_layer.weight"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # These are read, follow from the tensors, or change no result. Any other setting must be off.
 _UNDERSTOOD = """
@@ -32,13 +48,32 @@ _IMPLEMENTED: dict[str, list[Any]] = dict(
 )
 
 
+def base_of(source: Location) -> str | None:
+    """The model that an adapter was trained on. None if the source is no adapter."""
+    if find(source, CONFIG) or (path := find(source, ADAPTER_CONFIG)) is None:
+        return None
+    base = read_json(path).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base or (os.path.isabs(base) and not os.path.isdir(base)):
+        raise InputError(
+            f"the model of the adapter {os.fspath(source)} is {base!r}, which is not here; "
+            f"name the model, and add --adapter {os.fspath(source)}"
+        )
+    return base
+
+
+def _quantization_in_run(source: Location) -> str | None:
+    """Where the adapters of the first release have it."""
+    path = Path(source).expanduser() / "run.json"
+    return read_json(path).get("identity", {}).get("--quantize") if path.is_file() else None
+
+
 class Adapter:
     """One that has been read, and checked against the outline of a model."""
 
     def __init__(self, source: Location, model: CausalLM) -> None:
-        config, weights, template = (find(source, x) for x in (_CONFIG, _WEIGHTS, TEMPLATE))
+        config, weights, template = (find(source, x) for x in (ADAPTER_CONFIG, _WEIGHTS, TEMPLATE))
         if config is None or weights is None:
-            raise InputError(f"{os.fspath(source)} has no {_WEIGHTS if config else _CONFIG}")
+            raise InputError(f"{os.fspath(source)} has no {_WEIGHTS if config else ADAPTER_CONFIG}")
         self._settings = read_json(config)
         for name, value in self._settings.items():
             if (
@@ -47,17 +82,20 @@ class Adapter:
                 and value not in _IMPLEMENTED.get(name, [])
             ):
                 raise InputError(f"the adapter's {name} is {value!r}, which is not implemented")
-        self._template = template.read_text("utf-8-sig") if template else None
+        self.weights, self.template = weights, template.read_text("utf-8-sig") if template else None
         self._factors: dict[str, dict[str, Any]] = {}
-        layers = target_layers(model)
+        layers = linear_layers(model)
         with opened_tensors(weights) as file:
-            # Whether it has learnt to go with nf4 weights whose scales are packed.
-            self.packed_scales = (file.metadata() or {}).get("nf4_scales") == "packed"
+            # That of the weights which it has learnt to go with.
+            quantization = (file.metadata() or {}).get("quantization")
+            self.packed_scales = quantization == _PACKED
+            self.quantize = "nf4" if quantization else _quantization_in_run(source)
             for key in file.offset_keys():
+                if key == _OUTPUT_WEIGHT:
+                    continue
                 if not (match := _KEY.fullmatch(key)) or match[1] not in layers:
                     raise InputError(
-                        f"{weights} has {key}, which is no LoRA factor of a linear layer in this "
-                        "model's blocks"
+                        f"{weights} has {key}, which is no LoRA factor of a layer of this model"
                     )
                 self._factors.setdefault(match[1], {})[match[2]] = file.get_tensor(key)
         if not self._factors:
@@ -80,29 +118,45 @@ class Adapter:
         )
         if isinstance(targets, list) and not is_partial:
             ends = tuple(f".{target}" for target in targets)
-            if lacking := [x for x in layers if x.endswith(ends) and x not in self._factors]:
+            if lacking := [x for x in layers if f".{x}".endswith(ends) and x not in self._factors]:
                 raise InputError(f"the adapter does not fit this model: it lacks {lacking[0]}")
         base = settings.get("base_model_name_or_path") or model.source
         if PurePath(base).name.lower() != PurePath(model.source).name.lower():
-            logging.getLogger("vkcompute").warning(
-                "The adapter was trained on %s, and is used on %s.", base, model.source
-            )
+            log.warning("The adapter was trained on %s, and is used on %s.", base, model.source)
 
     def _own(self, setting: str, pattern: str, layer: str) -> Any:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
         found = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
 
-    def add_to(self, model: CausalLM) -> None:
-        layers, adapted = target_layers(model), {}
+    def settings(self) -> dict[str, Any]:
+        """As `finetune` names them. Where the layers' ranks differ, it has the highest."""
+        name = max(self._factors, key=lambda name: len(self._factors[name]["A"]))
+        return dict(
+            rank=len(self._factors[name]["A"]),
+            alpha=self._own("lora_alpha", "alpha", name),
+            targets=",".join(sorted(self._factors)),
+            dropout=self._settings.get("lora_dropout") or 0.0,
+        )
+
+    def _check_output_weight(self, model: CausalLM) -> None:
+        with opened_tensors(self.weights) as file:
+            if _OUTPUT_WEIGHT not in file.offset_keys():
+                return
+            ours = model.output_weight.numpy()
+            if not np.array_equal(ours, file.get_tensor(_OUTPUT_WEIGHT).astype(ours.dtype)):
+                raise InputError(f"{self.weights} has another output layer than this model")
+
+    def layers_for(self, model: CausalLM) -> dict[str, LoRA]:
+        self._check_output_weight(model)
+        layers, adapted = linear_layers(model), {}
         for name, factors in self._factors.items():
             rank, alpha = len(factors["A"]), self._own("lora_alpha", "alpha", name)
             alpha *= sqrt(rank) if self._settings.get("use_rslora") else 1
             adapted[name] = LoRA(layers[name], rank, alpha, self._settings.get("lora_dropout") or 0)
             state = {f"lora_{letter}.weight": values for letter, values in factors.items()}
             adapted[name].load_state_dict(state, strict=False)
-        install(model, adapted)
-        model.chat_template = self._template
+        return adapted
 
 
 def _targets(model: CausalLM, names: list[str]) -> list[str]:
@@ -112,7 +166,7 @@ def _targets(model: CausalLM, names: list[str]) -> list[str]:
     return short if len(same) == len(names) else names
 
 
-def refuse_to_mix(folder: Location, other: str = _CONFIG) -> None:
+def refuse_to_mix(folder: Location, other: str = ADAPTER_CONFIG) -> None:
     """transformers would add an adapter to the model beside it, even to a merged one."""
     if (Path(folder).expanduser() / other).exists():
         raise InputError(
@@ -144,13 +198,15 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
         for name, layer in layers.items()
         for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
     }
-    is_packed = any(getattr(x.base_layer, "packed_scales", False) for x in layers.values())
-    metadata = dict(nf4_scales="packed") if is_packed else {}
-    refuse_to_mix(folder, "config.json")
+    metadata = {}
+    for _, layer in model.named_modules():
+        if isinstance(layer, nn.LinearNF4):
+            metadata["quantization"] = _PACKED if layer.packed_scales else "nf4"
+    refuse_to_mix(folder, CONFIG)
     folder = Path(folder).expanduser()
     with drafting(folder) as draft:
         write_tensors(draft / _WEIGHTS, tensors, **metadata)
-        write_json(draft / _CONFIG, settings)
+        write_json(draft / ADAPTER_CONFIG, settings)
         if model.chat_template:
             (draft / TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")
     if not model.chat_template:

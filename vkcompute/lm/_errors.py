@@ -1,7 +1,14 @@
-"""The error for a model, an adapter, a file or a setting that cannot be used."""
+"""What ends the work early."""
 
 from .. import Error
 
 
 class InputError(Error, ValueError):
-    """Its message names the cause, so the commands print it without a traceback."""
+    """A model, an adapter, a file or a setting cannot be used. The message names the cause."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended the run, which has saved its state."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number

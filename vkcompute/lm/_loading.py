@@ -1,6 +1,7 @@
 """From a model's files to a model on a device, a tensor at a time."""
 
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,14 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
 from .. import Compute, DeviceInfo, Parameter, nn
-from ._adapters import Adapter
+from ._adapters import Adapter, base_of
 from ._errors import InputError
-from ._files import Location, find, opened_tensors, read_json, row_reader
-from ._gpt2 import GPT2
-from ._layers import replace
-from ._llama import Llama
-from ._lora import target_layers
-from ._model import CausalLM, compute_for, require_setting
+from ._files import CONFIG, TEMPLATE, Location, find, opened_tensors, read_json, row_reader
+from ._models.causal_lm import CausalLM, compute_for, require_setting
+from ._models.gpt2 import GPT2
+from ._models.layers import replace
+from ._models.llama import Llama
+from ._models.lora import install, target_layers
 
 # By model_type: our class, and the names of transformers' classes whose weights it takes.
 _FAMILIES: dict[str, tuple[Any, list[str]]] = {
@@ -29,14 +30,25 @@ _FAMILIES: dict[str, tuple[Any, list[str]]] = {
 # Older files also hold these, which follow from the configuration.
 _DERIVED = ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_VOCABULARIES = "tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json"
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    TEMPLATE,
+)
+
+
+def config_from(settings: dict[str, Any]) -> Any:
+    return AutoConfig.for_model(**deepcopy(settings))  # It edits nested settings.
 
 
 def outline(source: Location) -> CausalLM:
     """The model with the shapes of its weights, for which none have to be downloaded."""
-    if (path := find(source, "config.json")) is None:
-        is_adapter = find(source, "adapter_config.json") is not None
-        hint = ". It holds an adapter, so give it as that, beside its model" * is_adapter
-        raise InputError(f"{os.fspath(source)} has no config.json{hint}")
+    if (path := find(source, CONFIG)) is None:
+        raise InputError(f"{os.fspath(source)} has no {CONFIG}")
     settings = read_json(path)
     require_setting("model_type", settings.get("model_type"), *_FAMILIES)
     family, architectures = _FAMILIES[settings["model_type"]]
@@ -50,21 +62,40 @@ def outline(source: Location) -> CausalLM:
     require_setting("auto_map", settings.get("auto_map") or None, None)  # It names remote code.
     require_setting("is_causal", settings.get("is_causal", True), True)
     try:
-        config = AutoConfig.for_model(**settings)
+        config = config_from(settings)
     except (StrictDataclassError, ValueError, KeyError) as error:
         raise InputError(f"{path} has a wrong setting: {error}") from error
     model: CausalLM = family(config)
     folder, path = Path(source).expanduser(), find(source, "generation_config.json")
     model.source = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
+    model.stored_config = settings
     model.generation_config = read_json(path) if path else {}
     return model
 
 
+def outline_with_adapter(
+    source: Location, adapter: Location | None
+) -> tuple[CausalLM, Adapter | None]:
+    """The source may be an adapter, which names its model."""
+    if base := base_of(source):
+        if adapter is not None:
+            raise InputError(f"{os.fspath(source)} is an adapter, so it cannot take another")
+        source, adapter = base, source
+    model = outline(source)
+    return model, None if adapter is None else Adapter(adapter, model)
+
+
 def load_tokenizer(model: CausalLM) -> Any:
     # Without its files, transformers would make up an empty one.
-    if not any(find(model.source, x) for x in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not any(find(model.source, name) for name in _VOCABULARIES):
         raise InputError(f"{model.source} has no tokenizer.json")
-    return AutoTokenizer.from_pretrained(model.source, config=model.config, trust_remote_code=False)
+    # With mistral-common installed, transformers would give a kind that takes no chat template.
+    tokenizer = AutoTokenizer.from_pretrained(
+        model.source, config=model.config, trust_remote_code=False, mistral_format=False
+    )
+    if tokenizer.eos_token is None and (ends := model.end_tokens()):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
+    return tokenizer
 
 
 def weight_files(source: str) -> list[Path]:
@@ -85,7 +116,7 @@ def weight_files(source: str) -> list[Path]:
 
 def _matched(model: CausalLM, paths: list[Path]) -> dict[Path, dict[str, Parameter]]:
     """The parameter for each tensor of each file. It reads only their headers."""
-    parameters = dict(model.named_parameters()) | {"lm_head.weight": model.lm_head.weight}
+    parameters = dict(model.named_parameters()) | {"lm_head.weight": model.output_weight}
     found: dict[Path, dict[str, Parameter]] = {path: {} for path in paths}
     for path in paths:
         with opened_tensors(path) as file:
@@ -106,6 +137,15 @@ def _matched(model: CausalLM, paths: list[Path]) -> dict[Path, dict[str, Paramet
     return found
 
 
+def output_columns(model: CausalLM, count: int) -> Any:
+    """The first columns of an outline's output layer, straight from its file."""
+    for path, parameters in _matched(model, weight_files(model.source)).items():
+        for name in (name for name, x in parameters.items() if x is model.output_weight):
+            with opened_tensors(path) as file:
+                return file.get_slice(name)[:, : min(count, model.dimensions.width)]
+    raise AssertionError("_matched finds every weight")
+
+
 def fill(
     model: CausalLM,
     compute: Compute,
@@ -118,7 +158,7 @@ def fill(
 
     With `embedding_rows`, the embedding stays in its file, and the device has room for that many.
     """
-    layers, embedding = target_layers(model) if quantize else {}, model.parts()[0]
+    layers, embedding = target_layers(model) if quantize else {}, model.embedding
     quantized, filled = {id(x.weight): name for name, x in layers.items()}, set[int]()
     model.compute = compute
     for path, parameters in _matched(model, weight_files(model.source)).items():
@@ -171,15 +211,18 @@ def load(
     """A model, in eval mode, and its tokenizer, from a folder or by their name on the hub.
 
     `quantize="nf4"` keeps the linear layers of its blocks in 4 bits. `adapter` is the folder or
-    name of a LoRA adapter, ours or peft's.
+    name of a LoRA adapter, ours or peft's, which may also stand for the model. An adapter gets the
+    quantization that it was trained with, unless `quantize` is "nf4" or "none".
     """
-    if quantize not in (None, "nf4"):
-        raise ValueError(f'quantize must be None or "nf4", not {quantize!r}')
+    if quantize not in (None, "nf4", "none"):
+        raise ValueError(f'quantize must be None, "nf4" or "none", not {quantize!r}')
     compute = compute_for(device)
-    model = outline(name_or_folder)
-    tokenizer, lora = load_tokenizer(model), None if adapter is None else Adapter(adapter, model)
+    model, lora = outline_with_adapter(name_or_folder, adapter)
+    tokenizer = load_tokenizer(model)
+    quantize = None if quantize == "none" else quantize or (lora.quantize if lora else None)
     fill(model, compute, quantize, packed_scales=lora is not None and lora.packed_scales)
     if lora is not None:
-        lora.add_to(model)
+        install(model, lora.layers_for(model))
+        model.chat_template = lora.template
         tokenizer.chat_template = model.chat_template or tokenizer.chat_template
     return model, tokenizer

@@ -1,8 +1,9 @@
 """Losses. Each is one pass over its input, and so is its gradient."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from .._array.array import Array, backend_of, tensor_of, wrap
 from .._array.autograd import Fused, record, wants_gradient
 from .._array.functions import SIGMOID
 from .._array.indexing import gathered
-from .._array.matmul import multiply_into
+from .._array.matmul import checked_low_rank, matmul, multiply_into
 from .._array.modes import mode
 from .._array.operands import (
     activation_type,
@@ -128,12 +129,18 @@ def cross_entropy(
 
 
 def linear_cross_entropy(
-    hidden: Any, weight: Any, labels: Any, ignore_index: int = -100, *, reduction: str = "mean"
+    hidden: Any,
+    weight: Any,
+    labels: Any,
+    ignore_index: int = -100,
+    *,
+    reduction: str = "mean",
+    low_rank: Any = None,
 ) -> Array:
     """`cross_entropy(hidden @ weight.T, labels)`, whose logits are never whole in memory.
 
     Rows with an ignored label get no logits. `weight` has a row for each class. `reduction` is
-    "mean" or "sum".
+    "mean" or "sum". `low_rank` changes the logits as it would in `ops.matmul`.
     """
     choice("reduction", reduction, ("mean", "sum"))
     hidden, weight, labels = arrays(hidden, weight, labels)
@@ -142,15 +149,22 @@ def linear_cross_entropy(
             f"hidden of shape {hidden.shape} does not fit a weight of shape {weight.shape} and "
             f"labels of shape {labels.shape}; it needs the labels' axes and then the weight's last"
         )
+    pairs = [(hidden, weight)]
+    if low_rank is not None:
+        down, up, scale = checked_low_rank(hidden, weight.T, low_rank)
+        pairs.append((matmul(hidden, down) * scale, up.T))
     flat, type_ = _checked_labels(labels, len(weight), ignore_index), float_type(is_product=True)
-    rows, places = as_floats(hidden.detach()).reshape(-1, weight.shape[1]), None
-    if flat.size > _TILE_ROWS:
-        places = _targets_first(flat)
-        rows, flat = _moved(rows, places, type_), _moved(flat[:, None], places, INT32)[:, 0]
-    wanted = wants_gradient(hidden), wants_gradient(weight)
-    losses, d_rows, d_table = _in_pieces(rows, as_floats(weight.detach()), flat, *wanted)
-    if d_rows is not None and places is not None:
-        d_rows = gathered(d_rows, places, 0)
+    places = _targets_first(flat) if flat.size > _TILE_ROWS else None
+    backend, terms = backend_of(hidden), []
+    make = partial(empty, backend) if flat.size else backend.zeros
+    for x, table in pairs:
+        rows = as_floats(x.detach()).reshape(-1, table.shape[1])
+        rows = rows if places is None else _moved(rows, places, type_)
+        d_rows = wrap(make(rows.shape)) if wants_gradient(x) else None
+        d_table = wrap(make(table.shape)) if wants_gradient(table) else None
+        terms.append(_Term(rows, as_floats(table.detach()), d_rows, d_table))
+    flat = flat if places is None else _moved(flat[:, None], places, INT32)[:, 0]
+    losses = _in_pieces(terms, flat)
 
     def scaled(g: Array, gradient: Array) -> Fused:
         def plus(*total: Array) -> Array:  # In place, since it may be the largest of all arrays.
@@ -160,8 +174,12 @@ def linear_cross_entropy(
 
         return Fused(plus)
 
-    d_hidden = None if d_rows is None else d_rows.reshape(hidden.shape)
-    total = record(losses.sum(), (hidden, scaled, d_hidden), (weight, scaled, d_table))
+    edges = []
+    for (x, table), (_, _, d_rows, d_table) in zip(pairs, terms, strict=True):
+        if d_rows is not None:
+            d_rows = (d_rows if places is None else gathered(d_rows, places, 0)).reshape(x.shape)
+        edges += [(x, scaled, d_rows), (table, scaled, d_table)]
+    total = record(losses.sum(), *edges)
     # Without labels the mean is NaN, and the gradients are 0, as in torch.
     return total if reduction == "sum" else _mean(total, _count(flat).reshape(()))
 
@@ -181,18 +199,23 @@ def _moved(rows: Array, places: Array, type_: ElementType) -> Array:
     return wrap(target)
 
 
-def _in_pieces(
-    rows: Array, table: Array, labels: Array, of_rows: bool, of_table: bool
-) -> tuple[Array, Array | None, Array | None]:
-    """The losses, and the gradients of their sum, found while each piece of the logits is at hand.
+class _Term(NamedTuple):
+    """A product rows @ table.T that adds to the logits, with room for the gradients it needs."""
+
+    rows: Array
+    table: Array
+    d_rows: Array | None
+    d_table: Array | None
+
+
+def _in_pieces(terms: Sequence[_Term], labels: Array) -> Array:
+    """The losses. The gradients of their sum are found while each piece of the logits is at hand.
 
     With more rows than a tile, the ignored ones come last, and the products skip their tiles.
     """
-    backend, rounding, classes = backend_of(rows), mode.autocast, len(table)
-    make = partial(empty, backend) if labels.size else backend.zeros
-    d_rows = wrap(make(rows.shape)) if of_rows else None
-    d_table = wrap(make(table.shape)) if of_table else None
-    losses, lift = wrap(make(labels.shape)), _LIFT if rounding is FLOAT16 else 1.0
+    backend, rounding, classes = backend_of(labels), mode.autocast, len(terms[0].table)
+    has_gradients = any(x.d_rows is not None or x.d_table is not None for x in terms)
+    losses, lift = wrap(empty(backend, labels.shape)), _LIFT if rounding is FLOAT16 else 1.0
     most = min(_MOST_LOGITS // classes, -(-labels.size // _FEWEST_PIECES))
     step, pitch = max(1, most // _TILE_ROWS) * _TILE_ROWS, -(-classes // 4) * 4
 
@@ -203,22 +226,23 @@ def _in_pieces(
     for start in range(0, labels.size, step):
         own, backwards = slice(start, start + step), Matmul(1 / lift, rounding=rounding)
         needed = [labels[own, None]] if labels.size > _TILE_ROWS else []
-        logits, outputs = for_each_class(len(rows[own]), FLOAT32), [losses[own]]
-        multiply_into(Matmul(rounding=rounding), logits, rows[own], table.T, *needed)
-        if of_rows or of_table:
+        logits, outputs = for_each_class(len(labels[own]), FLOAT32), [losses[own]]
+        for index, (rows, table, _, _) in enumerate(terms):
+            forwards = Matmul(rounding=rounding, adds=index > 0)
+            multiply_into(forwards, logits, rows[own], table.T, *needed)
+        if has_gradients:
             outputs.insert(0, for_each_class(len(logits), rounding or FLOAT32))
         inputs = [tensor_of(logits), tensor_of(labels[own]), None, None]
         backend.launch(CrossEntropy(scale=lift), [*map(tensor_of, outputs)], inputs)
         del logits, inputs
-        if d_rows is not None:
-            multiply_into(backwards, d_rows[own], outputs[0], table, *needed)
-        if d_table is not None:  # All of its rows are needed if the piece's first is.
-            first = [x[:1] for x in needed]
-            multiply_into(
-                backwards._replace(adds=start > 0), d_table, outputs[0].T, rows[own], *first
-            )
+        for rows, table, d_rows, d_table in terms:
+            if d_rows is not None:
+                multiply_into(backwards, d_rows[own], outputs[0], table, *needed)
+            if d_table is not None:  # All of its rows are needed if the piece's first is.
+                adding, first = backwards._replace(adds=start > 0), [x[:1] for x in needed]
+                multiply_into(adding, d_table, outputs[0].T, rows[own], *first)
         del outputs
-    return losses, d_rows, d_table
+    return losses
 
 
 def _mean(total: Array, count: Array) -> Array:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from itertools import chain
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from .. import Array, Compute, DeviceInfo, Parameter, nn, ops
-from ._errors import InputError
-from ._layers import Embedding, Linear
+from ... import Array, Compute, DeviceInfo, Parameter, nn, ops
+from .._errors import InputError
+from .layers import Embedding, Linear, LoRA
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -89,24 +90,40 @@ class CausalLM(nn.Module):
     blocks_per_checkpoint = 1
     compute: Compute
     source = ""  # the name or folder that it was loaded from
+    stored_config: dict[str, Any]  # config.json, as it was read
     generation_config: dict[str, Any]
-    chat_template: str | None = None  # that its adapter was trained with, if it has none itself
+    chat_template: str | None = None  # that its adapter was trained with, in the place of its own
+    gguf_architecture: str  # llama.cpp's name for it
 
     def __init__(self, config: Any, dimensions: Dimensions) -> None:
         self.config, self.dimensions = config, dimensions
-        self.lm_head = Linear(dimensions.width, config.vocab_size, bias=False)
+        self.lm_head: Linear | LoRA = Linear(dimensions.width, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
-            self.lm_head.weight = self.parts()[0].weight
+            self.lm_head.weight = self.embedding.weight
 
-    def parts(self) -> tuple[Embedding, nn.Sequential, nn.Module]:
-        """The embedding of tokens, the blocks and the last norm."""
+    @property
+    def embedding(self) -> Embedding:
         raise NotImplementedError
+
+    @property
+    def blocks(self) -> nn.Sequential:
+        raise NotImplementedError
+
+    @property
+    def final_norm(self) -> nn.Module:
+        raise NotImplementedError
+
+    @property
+    def output_weight(self) -> Parameter:
+        head = self.lm_head
+        weight: Parameter = (head.base_layer if isinstance(head, LoRA) else head).weight
+        return weight
 
     def position_table(self, length: int) -> Array:
         raise NotImplementedError
 
     def embedded(self, tokens: Array, position_table: Array) -> Array:
-        return self.parts()[0](tokens)  # type: ignore[no-any-return]
+        return self.embedding(tokens)  # type: ignore[no-any-return]
 
     def end_tokens(self) -> list[int]:
         ends = self.generation_config.get("eos_token_id", self.config.eos_token_id)
@@ -128,14 +145,26 @@ class CausalLM(nn.Module):
         tokens, labels = self._integers("tokens", tokens), self._integers("labels", labels)
         if labels.shape != tokens.shape:
             raise ValueError(f"the labels have shape {labels.shape}, the tokens {tokens.shape}")
-        hidden = self.parts()[2](self._hidden(tokens)[:, :-1], for_products=True)
-        weight = self.lm_head.weight
-        return nn.linear_cross_entropy(hidden, weight, labels[:, 1:], IGNORED, reduction=reduction)
+        hidden = self.final_norm(self._hidden(tokens)[:, :-1], for_products=True)
+        low_rank = self.lm_head.low_rank() if isinstance(self.lm_head, LoRA) else None
+        return nn.linear_cross_entropy(
+            hidden,
+            self.output_weight,
+            labels[:, 1:],
+            IGNORED,
+            reduction=reduction,
+            low_rank=low_rank,
+        )
 
-    def new_cache(self, capacity: int) -> KeyValueCache:
-        table, own = self.position_table(capacity), self.dimensions
-        shape, zeros = (1, own.key_heads, capacity, own.head_size), self.compute.zeros
-        return KeyValueCache([(zeros(shape), zeros(shape)) for _ in own.windows], table)
+    def new_cache(self, capacity: int, smaller: KeyValueCache | None = None) -> KeyValueCache:
+        """It starts with the content of a smaller one."""
+        size = self.dimensions
+        shape, zeros = (1, size.key_heads, capacity, size.head_size), self.compute.zeros
+        blocks = [(zeros(shape), zeros(shape)) for _ in size.windows]
+        if smaller is not None:
+            for new, old in zip(chain(*blocks), chain(*smaller.blocks), strict=True):
+                new[:, :, : old.shape[2]] = old
+        return KeyValueCache(blocks, self.position_table(capacity))
 
     def next_logits(self, tokens: Any, positions: Any, cache: KeyValueCache) -> Array:
         """Adds tokens of one sequence to the cache. Returns the logits after the last."""
@@ -143,13 +172,13 @@ class CausalLM(nn.Module):
         table, capacity = cache.position_table[positions[0]], len(cache.position_table)
         windows, x = self.dimensions.windows, self.embedded(tokens, table)
         masks = {window: self._mask(positions[0], capacity, window) for window in set(windows)}
-        for block, window, cached in zip(self.parts()[1], windows, cache.blocks, strict=True):
+        for block, window, cached in zip(self.blocks, windows, cache.blocks, strict=True):
             x = block(x, Context(table, None, masks[window], positions[0], cached))
         return self._logits(x[0, -1:])[0]
 
     def _hidden(self, tokens: Array) -> Array:
         table, step = self.position_table(tokens.shape[1]), self.blocks_per_checkpoint
-        blocks = [*zip(self.parts()[1], self.dimensions.windows, strict=True)]
+        blocks = [*zip(self.blocks, self.dimensions.windows, strict=True)]
 
         def through(x: Array, table: Array, first: int) -> Array:
             for block, window in blocks[first : first + step]:
@@ -166,7 +195,8 @@ class CausalLM(nn.Module):
         return x
 
     def _logits(self, hidden: Array) -> Array:
-        return self.lm_head.forward(self.parts()[2](hidden, for_products=True))
+        logits: Array = self.lm_head(self.final_norm(hidden, for_products=True))
+        return logits
 
     def _mask(self, positions: Array, keys: int, window: int | None) -> Array:
         distances = positions[:, None] - self.compute.arange(keys)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import Array, nn
-from ._layers import Embedding, Linear
-from ._model import CausalLM, Context, Dimensions, require_setting, split_heads
+from ... import Array, nn
+from .causal_lm import CausalLM, Context, Dimensions, require_setting, split_heads
+from .layers import Embedding, Linear
 
 
 class Attention(nn.Module):
@@ -38,7 +38,8 @@ class Attention(nn.Module):
             q, k = self.q_norm(q, for_products=True), self.k_norm(k, for_products=True)
         q, k = nn.rope(q, cos, sin), nn.rope(k, cos, sin)
         q, k, v = (z.swapaxes(1, 2) for z in (q, k, v))
-        heads = context.attend(q, k, v, self.dropout_p * self.training, self.head_size**-0.5)
+        dropout_p = self.dropout_p if self.training else 0
+        heads = context.attend(q, k, v, dropout_p, self.head_size**-0.5)
         return self.o_proj(heads, residual)
 
 
@@ -65,7 +66,7 @@ class Block(nn.Module):
 
 class Decoder(nn.Module):
     def __init__(self, config: Any, size: Dimensions) -> None:
-        self.embed_tokens = Embedding(config.vocab_size, size.width)
+        self.embed_tokens = Embedding(config.vocab_size, size.width, config.pad_token_id)
         self.layers = nn.Sequential(*(Block(config, size) for _ in size.windows))
         self.norm = nn.RMSNorm(size.width, config.rms_norm_eps)
 
@@ -78,17 +79,30 @@ class Llama(CausalLM):
         require_setting("rope_interleaved", getattr(config, "rope_interleaved", False), False)
         width, heads = config.hidden_size, config.num_attention_heads
         size = Dimensions(
-            *(width, config.intermediate_size, heads, config.num_key_value_heads or heads),
+            width=width,
+            mlp_width=config.intermediate_size,
+            heads=heads,
+            key_heads=config.num_key_value_heads or heads,
             head_size=getattr(config, "head_dim", None) or width // heads,
             windows=_windows(config),
             longest=config.max_position_embeddings,
         )
         self.frequencies = _frequencies(config.rope_parameters, size.head_size)
         self.model = Decoder(config, size)
+        self.gguf_architecture = "llama" if config.model_type == "mistral" else config.model_type
         super().__init__(config, size)
 
-    def parts(self) -> tuple[Embedding, nn.Sequential, nn.Module]:
-        return self.model.embed_tokens, self.model.layers, self.model.norm
+    @property
+    def embedding(self) -> Embedding:
+        return self.model.embed_tokens
+
+    @property
+    def blocks(self) -> nn.Sequential:
+        return self.model.layers
+
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.model.norm
 
     def position_table(self, length: int) -> Array:
         """The cosines and the sines. The angles are rounded to float32, as in training."""
@@ -104,16 +118,20 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
+def unscaled_frequencies(rope: dict[str, Any], head_size: int) -> Any:
+    return rope["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
+
+
 def _frequencies(rope: dict[str, Any], head_size: int) -> Any:
     """The radians by which each pair of features turns from one position to the next."""
     require_setting("rope_type", rope.get("rope_type"), "default", "linear", "llama3")
     require_setting("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, 1)
-    own = rope["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
+    frequencies = unscaled_frequencies(rope, head_size)
     if rope["rope_type"] == "linear":
-        own /= rope["factor"]
+        frequencies /= rope["factor"]
     elif rope["rope_type"] == "llama3":
         # Pairs that turn only a few times in the original context are slowed by the factor.
-        turns = own * rope["original_max_position_embeddings"] / (2 * np.pi)
+        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        own *= kept + (1 - kept) / rope["factor"]
-    return own.astype(np.float32)
+        frequencies *= kept + (1 - kept) / rope["factor"]
+    return frequencies.astype(np.float32)

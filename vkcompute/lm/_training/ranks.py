@@ -1,11 +1,13 @@
 """The processes of one fine-tuning run. It imports torch only if torchrun has started several."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from .. import Error, Parameter, nn
-from ._errors import InputError
+from ... import Error, Parameter, nn
+from .._errors import InputError, Stopped
+from .._reporting import log
 
 _Value = TypeVar("_Value")
 
@@ -16,10 +18,24 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.count = 0, 1
         if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-            from ..torch import DataParallel
+            from ...torch import DataParallel
 
             group = DataParallel(nn.Module())  # They have things to agree on before any weights.
             self.rank, self.count = group.rank, group.world_size
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Only the first rank reports, and all leave at once."""
+        was_disabled, log.disabled = log.disabled, log.disabled or self.rank > 0
+        try:
+            yield
+        except Stopped:
+            self.gather(None)  # If one left early with a status, torchrun would end the others.
+            raise
+        else:
+            self.gather(None)
+        finally:
+            log.disabled = was_disabled
 
     def share_of(self, items: Sequence[_Value]) -> Sequence[_Value]:
         return items[self.rank :: self.count]
@@ -37,9 +53,6 @@ class Ranks:
         value: _Value = box[0]
         return value
 
-    def wait_for_all(self) -> None:
-        self.gather(None)
-
     def require_same(self, values: Mapping[str, object]) -> None:
         first, *others = self.gather(values)
         for rank, other in enumerate(others, 1):
@@ -53,7 +66,7 @@ class Ranks:
         """Gives all ranks the values of rank 0. Calling the result averages their gradients."""
         if self.count == 1:
             return lambda: None
-        from ..torch import DataParallel
+        from ...torch import DataParallel
 
         module: Any = nn.Module()
         module.trained = dict(parameters)  # Frozen weights come from each rank's own files.

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from .. import Array, nn, ops
-from ._errors import InputError
-from ._layers import Embedding, Linear
-from ._model import CausalLM, Context, Dimensions, require_setting, split_heads
+from ... import Array, nn, ops
+from .._errors import InputError
+from .causal_lm import CausalLM, Context, Dimensions, require_setting, split_heads
+from .layers import Embedding, Linear
 
 _APPROXIMATIONS = dict(gelu_new="tanh", gelu_pytorch_tanh="tanh", gelu="none")
 _linear = partial(Linear, bias=True, fan_in_fan_out=True)
@@ -23,7 +23,7 @@ class Attention(nn.Module):
     def forward(self, x: Array, context: Context, residual: Array | None) -> Any:
         parts = ops.split(self.c_attn(x), 3, -1)
         q, k, v = (split_heads(part, self.head_size).swapaxes(1, 2) for part in parts)
-        heads = context.attend(q, k, v, self.dropout_p * self.training, self.scale)
+        heads = context.attend(q, k, v, self.dropout_p if self.training else 0, self.scale)
         return self.c_proj(heads, residual)
 
 
@@ -63,22 +63,35 @@ class Decoder(nn.Module):
 
 
 class GPT2(CausalLM):
-    prefix, fan_in_fan_out = "transformer.", True
+    prefix, fan_in_fan_out, gguf_architecture = "transformer.", True, "gpt2"
 
     def __init__(self, config: Any) -> None:
         require_setting("activation_function", config.activation_function, *_APPROXIMATIONS)
         require_setting("add_cross_attention", config.add_cross_attention, False)
         width, heads = config.n_embd, config.n_head
         size = Dimensions(
-            *(width, config.n_inner or 4 * width, heads, heads, width // heads),
+            width=width,
+            mlp_width=config.n_inner or 4 * width,
+            heads=heads,
+            key_heads=heads,
+            head_size=width // heads,
             windows=(None,) * config.n_layer,
             longest=config.n_positions,
         )
         self.transformer = Decoder(config, size)
         super().__init__(config, size)
 
-    def parts(self) -> tuple[Embedding, nn.Sequential, nn.Module]:
-        return self.transformer.wte, self.transformer.h, self.transformer.ln_f
+    @property
+    def embedding(self) -> Embedding:
+        return self.transformer.wte
+
+    @property
+    def blocks(self) -> nn.Sequential:
+        return self.transformer.h
+
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.transformer.ln_f
 
     def position_table(self, length: int) -> Array:
         if length > (most := self.dimensions.longest):

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import Compute, nn
-from ._batches import micro_batch_rows
-from ._errors import InputError
-from ._layers import Linear, replace
-from ._lora import LoRA, install, target_layers
-from ._model import CausalLM
-from ._settings import Machine, Plan, Settings
-from ._training import frozen_dtype, prepare, state_dtype, summed_loss
+from ... import Compute, nn
+from .._data.batches import micro_batch_rows
+from .._errors import InputError
+from .._machine import Machine
+from .._models.causal_lm import CausalLM
+from .._models.layers import Linear, LoRA, replace
+from .._models.lora import install, target_layers
+from .settings import Plan, Settings
+from .trainer import frozen_dtype, prepare, state_dtype, summed_loss
 
 # Larger micro-batches are no faster.
 _MOST_TOKENS_ON_A_GPU, _MOST_TOKENS = 8192, 1024
@@ -48,7 +49,7 @@ def dry_model(
         layer.bias = old.bias
         replace(model, name, layer)
     if plan.embedding_on_host:
-        model.parts()[0].keep_rows(plan.micro_batch_tokens)
+        model.embedding.keep_rows(plan.micro_batch_tokens)
     stored = str(model.config.dtype or "float32").removeprefix("torch.")
     for parameter in model.parameters():
         dtype = frozen_dtype(settings, precision) if parameter.ndim > 1 else None
@@ -80,12 +81,18 @@ class Memory:
         self._lengths, self._examples = lengths, settings.share_size(machine.ranks)
         self.estimate = cache(self._estimate)
 
-    def plan(self, must_checkpoint: bool, earlier: Plan | None = None) -> Plan:
-        """The first that fits, or else the smallest. A resumed run keeps its own, to be exact."""
-        plans = [*self._plans()]
-        if earlier is not None:  # The adapter has learnt to go with those weights.
-            packs = earlier.packed_scales
-            plans = [earlier, *(x._replace(packed_scales=packs) for x in plans)]
+    def plan(
+        self, must_checkpoint: bool, earlier: Plan | None = None, packs: bool | None = None
+    ) -> Plan:
+        """The first that fits, or else the smallest. A resumed run keeps its own, to be exact.
+
+        `packs` fixes whether scales are packed, for an adapter that has learnt to go with those.
+        """
+        plans, packs = [*self._plans()], earlier.packed_scales if earlier else packs
+        if packs is not None:
+            plans = [x._replace(packed_scales=packs) for x in plans]
+        if earlier is not None:
+            plans.insert(0, earlier)
         plans = [x for x in plans if x.gradient_checkpointing >= must_checkpoint]
         if self._fits(plans[0]):
             return plans[0]
@@ -132,13 +139,14 @@ class Memory:
     def _advice(self) -> str:
         settings, lengths = self._settings, self._lengths
         lora = settings._replace(full=False, minimize=False)
-        without = "leave out --full" * settings.full + " and --minimize" * settings.minimize
-        nf4 = [without, "add --quantize nf4" * (not settings.quantize)]
+        without = "leave out --full" if settings.full else ""
+        without += " and --minimize" if settings.minimize else ""
+        nf4 = [without, "" if settings.quantize else "add --quantize nf4"]
         quantized = lora._replace(quantize="nf4")
         remedies = [([without], lora, lengths), (nf4, quantized, lengths)]
         if settings.full and self._machine.ranks == 1:
             lean = settings._replace(minimize=True)
-            one = ["add --minimize" * (not settings.minimize), "set --batch-size 1"]
+            one = ["" if settings.minimize else "add --minimize", "set --batch-size 1"]
             remedies[:0] = [(one[:1], lean, lengths), (one, lean._replace(batch_size=1), lengths)]
         for length in (n for n in (4096, 2048, 1024, 512, 256, 128) if n < max(lengths)):
             remedies.append(([f"set --max-length {length}"], settings, [length]))

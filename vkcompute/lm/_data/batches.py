@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ._chat import Example
-from ._model import IGNORED
+from .._models.causal_lm import IGNORED
+from .tokenizing import Example
 
 _BATCHES_SORTED_TOGETHER = 50
 
@@ -51,9 +51,7 @@ def micro_batches(
         tokens = np.zeros((micro_batch_rows(batch_size, length, most_tokens), length), np.int32)
         labels = np.full_like(tokens, IGNORED)
         for row in range(min(len(tokens), len(waiting))):
-            own, is_target = waiting.pop()
-            tokens[row, : len(own)], labels[row, : len(own)] = (
-                own,
-                np.where(is_target, own, IGNORED),
-            )
+            example = waiting.pop()
+            end = len(example.tokens)
+            tokens[row, :end], labels[row, :end] = example.tokens, example.labels
         yield tokens, labels

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from .. import Array, Error, Parameter, autocast, nn, no_grad, optim
-from ..optim import schedules
-from ._batches import micro_batches
-from ._chat import Example
-from ._dataset import target_count
-from ._files import write_tensors
-from ._model import CausalLM
-from ._ranks import Ranks
-from ._settings import Plan, Settings
+from ... import Array, Error, Parameter, autocast, nn, no_grad, optim
+from ...optim import schedules
+from .._data.batches import micro_batches
+from .._data.dataset import target_count
+from .._data.tokenizing import Example
+from .._files import write_tensors
+from .._models.causal_lm import CausalLM
+from .._reporting import log
+from .ranks import Ranks
+from .settings import Plan, Settings
 
 _WARM_UP_SHARE, _LAST_RATE_SHARE = 0.05, 0.1
+LOWER_THE_RATE = "Try a lower --learning-rate, with another --out."
 _WEIGHTS, _OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 
@@ -69,8 +70,8 @@ class Trainer:
     ) -> None:
         """The settings have no defaults left to fill in."""
         assert settings.steps and settings.learning_rate and settings.max_length
-        self._model, self._seed, self.precision = model, settings.seed, precision
-        self._ranks, share_size = ranks, settings.share_size(ranks.count)
+        self.model, self.settings, self.precision = model, settings, precision
+        self.ranks, share_size = ranks, settings.share_size(ranks.count)
         self._batch_limits = share_size, plan.micro_batch_tokens, settings.max_length
         self._parameters = prepare(model, settings, plan)
         self._average_gradients = ranks.data_parallel(self._parameters)
@@ -91,22 +92,22 @@ class Trainer:
 
     def _captured(self) -> Any:
         def add_gradients(tokens: Any, labels: Any, factor: Any) -> Array:
-            loss = summed_loss(self._model, self.precision, tokens, labels)
+            loss = summed_loss(self.model, self.precision, tokens, labels)
             if self._minimizes:  # Then the plan has made the whole batch one micro-batch.
                 self._optimizer.minimize(loss * factor)
             else:
                 loss.backward(factor)
             return loss
 
-        return self._model.compute.capture(add_gradients, static=True)
+        return self.model.compute.capture(add_gradients, static=True)
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
         """Those of this rank, which may have none."""
-        for tokens, labels in micro_batches(self._ranks.share_of(examples), *self._batch_limits):
-            yield self._model.parts()[0].page_in(tokens), labels
+        for tokens, labels in micro_batches(self.ranks.share_of(examples), *self._batch_limits):
+            yield self.model.embedding.page_in(tokens), labels
 
     def _leave_float16(self) -> None:
-        tqdm.write(
+        log.warning(
             "This model's values overflow float16, so the run goes on in bfloat16, which is slower "
             "on some devices."
         )
@@ -121,7 +122,7 @@ class Trainer:
             if self.precision != "float16":
                 raise Error(
                     f"step {number + 1} has a loss of {result.loss} and a gradient norm of "
-                    f"{result.grad_norm}. Try a lower --learning-rate, with another --out."
+                    f"{result.grad_norm}. {LOWER_THE_RATE}"
                 )
             # The optimizer has skipped it and lowered the scale, which helps only the gradients.
             if not isfinite(result.loss) or loss_scale <= 1:
@@ -130,23 +131,25 @@ class Trainer:
     def _attempt(self, number: int, examples: Sequence[Example]) -> tuple[StepResult, float]:
         if self._add_gradients is None:
             self._add_gradients = self._captured()
-            self._model.train()
-        nn.manual_seed(self._seed << 32 | number + 1)  # So that a resumed run drops the same.
+            self.model.train()
+        nn.manual_seed(
+            self.settings.seed << 32 | number + 1
+        )  # So that a resumed run drops the same.
         now, count = self._optimizer.settings(), target_count(examples)
-        factor = np.float32(now["grad_scale"] * self._ranks.count / count)
+        factor = np.float32(now["grad_scale"] * self.ranks.count / count)
         losses = [self._add_gradients(*own, factor) for own in self._micro_batches(examples)]
         if not self._minimizes:
             self._average_gradients()
             self._optimizer.step()
-        loss = sum(self._ranks.gather(sum(map(float, losses)))) / count
+        loss = sum(self.ranks.gather(sum(map(float, losses)))) / count
         return StepResult(loss, now["lr"], float(self._optimizer.grad_norm or 0)), now["grad_scale"]
 
     def mean_loss(self, examples: Sequence[Example]) -> float:
         self._add_gradients = None  # This frees the recordings' memory.
-        loss_of = partial(summed_loss, self._model.eval(), self.precision)
+        loss_of = partial(summed_loss, self.model.eval(), self.precision)
         with no_grad():
             own = sum(float(loss_of(*batch)) for batch in self._micro_batches(examples))
-        total = sum(self._ranks.gather(own))
+        total = sum(self.ranks.gather(own))
         if not isfinite(total) and self.precision == "float16":
             self._leave_float16()
             return self.mean_loss(examples)
@@ -158,7 +161,7 @@ class Trainer:
 
     def load(self, folder: Path) -> None:
         """Only rank 0 reads the folder, so the machines need no shared disk."""
-        ranks = self._ranks
+        ranks = self.ranks
         if not ranks.rank:
             self._read(folder)
         if ranks.count > 1:
@@ -169,6 +172,6 @@ class Trainer:
 
     def _read(self, folder: Path) -> None:
         self._optimizer.load(folder / _OPTIMIZER)
-        missing, unexpected = self._model.load(folder / _WEIGHTS, strict=False)
+        missing, unexpected = self.model.load(folder / _WEIGHTS, strict=False)
         if wrong := [*unexpected, *(name for name in missing if name in self._parameters)]:
             raise Error(f"{folder / _WEIGHTS} does not fit this run, as {wrong[0]} shows")

@@ -1,11 +1,11 @@
-"""Layers that start with the shapes of their weights alone. Loading gives them the values."""
+"""The layers of all the models. They start with shapes alone, and loading gives them values."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import Array, Parameter, nn, ops
+from ... import Array, Parameter, nn, ops
 
 
 def _placeholder(*shape: int) -> Parameter:
@@ -13,12 +13,20 @@ def _placeholder(*shape: int) -> Parameter:
 
 
 class Embedding(nn.Module):
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    """As in torch, looking up the row `padding_idx` gives it no gradient."""
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+    ) -> None:
         self.weight = _placeholder(num_embeddings, embedding_dim)
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.read_rows: Callable[[Any], Any] | None = None  # of a table that stays on the host
 
     def forward(self, indices: Any) -> Array:
-        return ops.take(self.weight, indices)
+        rows = ops.take(self.weight, indices)
+        if self.padding_idx is None or not rows.requires_grad:
+            return rows
+        return ops.where(indices[..., None] == self.padding_idx, rows.detach(), rows)
 
     def keep_rows(self, count: int) -> None:
         """From now on the weight has room for only so many rows, which `page_in` fills."""
@@ -50,6 +58,31 @@ class Linear(nn.Module):
     def forward(self, x: Array, residual: Array | None = None, *, low_rank: Any = None) -> Array:
         weight = self.weight if self.fan_in_fan_out else self.weight.T
         return ops.matmul(x, weight, self.bias, residual=residual, low_rank=low_rank)
+
+
+class LoRA(nn.Module):
+    """y = base_layer(x) + alpha / rank · B A x."""
+
+    def __init__(
+        self, base_layer: Any, rank: int, alpha: float, dropout: float, linear: Any = nn.Linear
+    ) -> None:
+        self.base_layer, self.rank, self.alpha = base_layer, rank, alpha
+        self.lora_dropout = nn.Dropout(dropout)
+        self.lora_A = linear(base_layer.in_features, rank, bias=False)
+        self.lora_B = linear(rank, base_layer.out_features, bias=False)
+
+    def forward(self, x: Array, residual: Array | None = None) -> Any:
+        if self.training and self.lora_dropout.p:  # Then the two products have different inputs.
+            low = self.lora_A(self.lora_dropout(x)) * (self.alpha / self.rank)
+            return self.base_layer(x, self.lora_B(low, residual))
+        return self.base_layer(x, residual, low_rank=self.low_rank())
+
+    def low_rank(self) -> tuple[Array, Array, float]:
+        return self.lora_A.weight.T, self.lora_B.weight.T, self.alpha / self.rank
+
+    def weight_change(self) -> Any:
+        """On the host, as (outputs, inputs)."""
+        return self.lora_B.weight.numpy() * (self.alpha / self.rank) @ self.lora_A.weight.numpy()
 
 
 def replace(model: nn.Module, name: str, layer: nn.Module) -> None:

@@ -1,0 +1,120 @@
+"""Saving a whole model as transformers does, with any adapter added to its weights."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._base.files import drafting
+from .._adapters import refuse_to_mix
+from .._data.tokenizing import Tokenizing
+from .._files import CONFIG, TEMPLATE, Location, find, read_json, write_json, write_tensors
+from .._loading import INDEX, TOKENIZER_FILES, WEIGHTS, config_from, load_tokenizer
+from .._models.causal_lm import CausalLM
+from .._models.layers import LoRA
+from .weights import merged_weights
+
+_SHARD_BYTES = 2 * 10**9  # Each is whole in the host's memory as it is written.
+_NAMED_TEMPLATES, _TOKENIZER_CONFIG = "additional_chat_templates", "tokenizer_config.json"
+
+
+def _shards(model: CausalLM) -> Iterator[dict[str, Any]]:
+    shard, size = dict[str, Any](), 0
+    for name, weight in merged_weights(model).items():
+        values = np.ascontiguousarray(weight.read(), weight.dtype)
+        if shard and size + values.nbytes > _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = values, size + values.nbytes
+    yield shard
+
+
+def _write_weights(model: CausalLM, folder: Path) -> None:
+    names, total = list[list[str]](), 0
+    for shard in _shards(model):
+        write_tensors(folder / str(len(names)), shard)
+        names.append([*shard])
+        total += sum(values.nbytes for values in shard.values())
+        shard.clear()
+    count = len(names)
+    files = [f"model-{1 + i:05}-of-{count:05}.safetensors" for i in range(count)]
+    for i, file in enumerate(files if count > 1 else [WEIGHTS]):
+        (folder / str(i)).rename(folder / file)
+    if count == 1:
+        return
+    weight_map = {name: file for file, own in zip(files, names, strict=True) for name in own}
+    write_json(folder / INDEX, dict(metadata=dict(total_size=total), weight_map=weight_map))
+
+
+def _config(model: CausalLM) -> dict[str, Any]:
+    """The base's own. transformers would write it anew, in a form that other programs misread."""
+    stored, now = config_from(model.stored_config).to_dict(), model.config.to_dict()
+    changes = {name: x for name, x in now.items() if x != stored.get(name) and name[0] != "_"}
+    if isinstance(model.lm_head, LoRA) and model.config.tie_word_embeddings:
+        changes["tie_word_embeddings"] = False
+    return model.stored_config | changes
+
+
+def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
+    """It lists every token at which `generate` stops."""
+    tokenizing, settings = Tokenizing(tokenizer), model.generation_config
+    of_turns = tokenizing.turn_ends() if tokenizer.chat_template else []
+    ends = [*dict.fromkeys([*model.end_tokens(), *of_turns, *tokenizing.end])]
+    if ends == model.end_tokens() and "eos_token_id" in settings:
+        return settings
+    # With this flag, transformers would go back to the ends in config.json.
+    settings = {name: x for name, x in settings.items() if name != "_from_model_config"}
+    return settings | dict(eos_token_id=ends[0] if len(ends) == 1 else ends or None)
+
+
+def _write_tokenizer(model: CausalLM, tokenizer: Any, folder: Path) -> None:
+    """The base's own files, unless its tokens have been changed or its folder has gone."""
+    is_gone = Path(model.source).is_absolute() and not Path(model.source).is_dir()
+    base = None if is_gone else load_tokenizer(model)
+    if base is None or any(
+        getattr(base, name) != getattr(tokenizer, name) for name in ("vocab", "special_tokens_map")
+    ):
+        tokenizer.save_pretrained(folder)
+        return
+    named = base.chat_template if isinstance(base.chat_template, dict) else ()
+    is_same = tokenizer.chat_template == base.chat_template
+    for name in (*TOKENIZER_FILES, *(f"{_NAMED_TEMPLATES}/{x}.jinja" for x in named)):
+        if (is_same or not name.endswith(".jinja")) and (path := find(model.source, name)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    if not is_same:
+        path, templates = folder / _TOKENIZER_CONFIG, tokenizer.chat_template
+        if isinstance(templates, dict):
+            templates = [dict(name=name, template=x) for name, x in templates.items()]
+        elif templates:
+            (folder / TEMPLATE).write_text(templates, "utf-8", newline="\n")
+        # Older programs look only here.
+        write_json(path, (read_json(path) if path.exists() else {}) | dict(chat_template=templates))
+
+
+def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
+    """Write a folder that transformers and `load` take. It replaces a model that is there.
+
+    The weights keep their type, and 4-bit ones get that of the output layer.
+    """
+    refuse_to_mix(folder)
+    folder = Path(folder).expanduser()
+    with drafting(folder) as draft:
+        _write_tokenizer(model, tokenizer, draft)
+        _write_weights(model, draft)
+        write_json(draft / CONFIG, _config(model))
+        write_json(draft / "generation_config.json", _generation_config(model, tokenizer))
+        written = {path.relative_to(draft) for path in draft.rglob("*")}
+    # Those of an earlier model could be loaded in the place of these.
+    stale = (
+        WEIGHTS,
+        INDEX,
+        "model-*-of-*.safetensors",
+        *TOKENIZER_FILES,
+        f"{_NAMED_TEMPLATES}/*.jinja",
+    )
+    for path in (path for pattern in stale for path in [*folder.glob(pattern)]):
+        if path.relative_to(folder) not in written:
+            path.unlink()

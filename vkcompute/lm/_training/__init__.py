@@ -1,0 +1,1 @@
+"""A fine-tuning run: its settings, its plan, its steps and its folder."""

@@ -1,0 +1,356 @@
+"""`finetune`: from its arguments to a run that is checked, planned and ready to start."""
+
+import hashlib
+from collections.abc import Sequence
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import nn
+from .._data.batches import bucket, micro_batch_rows
+from .._data.dataset import Dataset, Reading, check_vocabulary, digest, joined, marked
+from .._data.sources import Data, locate
+from .._data.template import PLAIN_TEMPLATE
+from .._data.tokenizing import Tokenizing
+from .._errors import InputError
+from .._files import Location, decoded
+from .._loading import fill, load_tokenizer, outline_with_adapter, output_columns, weight_files
+from .._machine import Machine, fastest, machine_among
+from .._models.lora import (
+    OUTPUT_LAYER,
+    install,
+    target_layers,
+    untrained,
+)
+from .._reporting import log
+from .memory import Memory, readable
+from .ranks import Ranks
+from .run import Result, Run, result_in
+from .run_folder import RunFolder
+from .settings import Options, Plan, Settings, flag, given_settings, part_of
+from .trainer import Trainer, frozen_dtype
+
+_LORA_RATE, _FULL_RATE = 2e-4, 2e-5
+_DATA, _WEIGHTS, _ADAPTER = "the data's digest", "the weights' digest", "the first adapter's digest"
+_SHOWN_CHARACTERS = 1000  # at each end of an example
+
+
+def finetune(
+    model: Location | None = None,
+    data: Data | None = None,
+    out: Location | None = None,
+    *,
+    config: Location | None = None,
+    **settings: Any,
+) -> Result:
+    """Train a model on data, and save the result in the folder `out`. The same call resumes.
+
+    The keywords are the flags of `vkcompute finetune`, such as `steps=100` or `held_out=rows`. They
+    override those in the file `config`. Ctrl-C saves, and then raises `KeyboardInterrupt`.
+    """
+    given, ranks = given_settings(dict(settings, model=model, data=data, out=out), config), Ranks()
+    with ranks.together():
+        return _Job(given, ranks).carry_out()
+
+
+class _Job:
+    """Making one checks the data and the folder. That needs no weights, and writes nothing."""
+
+    def __init__(self, given: dict[str, Any], ranks: Ranks) -> None:
+        self._ranks, options = ranks, part_of(given, Options)
+        self._options: Options = options
+        if given.get("minimize") and ranks.count > 1:
+            raise InputError(
+                "--minimize applies gradients before ranks could average them; use one process"
+            )
+        ranks.require_same({flag(x): given.get(x) for x in ("precision", "dry_run", "eval_every")})
+        self._compute, out = fastest(options.device), Path(options.out).expanduser()
+        self._model, self._adapter = outline_with_adapter(options.model, options.adapter)
+        self._tokenizer = load_tokenizer(self._model)
+        settings = self._with_adapters_settings(given)
+        record = ranks.from_first(lambda: RunFolder.read_record(out))
+        self._folder = RunFolder(out, record, writes=not ranks.rank)
+        self._read(part_of(given, Reading), settings.seed)
+        size = min(settings.batch_size, len(self._training))
+        self._settings = settings._replace(
+            steps=settings.steps or ceil(settings.epochs * ceil(len(self._training) / size)),
+            batch_size=size,
+            max_length=self._max_length,
+            learning_rate=settings.learning_rate or (_FULL_RATE if settings.full else _LORA_RATE),
+        )
+        self._check_identity(counts_epochs="steps" not in given)
+        if record.get("adapts_output"):
+            self._adapt_output()
+
+    def _with_adapters_settings(self, given: dict[str, Any]) -> Settings:
+        stored: dict[str, Any] = {}
+        if self._adapter is not None:
+            if given.get("full"):
+                raise InputError("--full cannot go on from an adapter; merge that first")
+            stored = self._adapter.settings() | dict(quantize=self._adapter.quantize)
+            for name in ("rank", "alpha", "dropout"):
+                if given.get(name, stored[name]) != stored[name]:
+                    raise InputError(
+                        f"the adapter has {flag(name)} {stored[name]}, which cannot change"
+                    )
+            targets = target_layers(self._model, part_of(stored | given, Settings).target_names)
+            if ",".join(sorted(targets)) != stored["targets"]:
+                raise InputError("the adapter has other --targets, which cannot change")
+            given = given | dict(targets=stored["targets"])
+        settings: Settings = part_of(stored | given, Settings)
+        return settings._replace(quantize=None) if settings.quantize == "none" else settings
+
+    def _read(self, reading: Reading, seed: int) -> None:
+        model, tokenizer, options = self._model, self._tokenizer, self._options
+        model.chat_template = self._adapter.template if self._adapter else None
+        if options.chat_template is not None:
+            path = Path(options.chat_template).expanduser()
+            model.chat_template = decoded(path.read_bytes(), path)
+            if "messages" not in model.chat_template:
+                raise InputError(f"{path} is no chat template, since it never uses `messages`")
+        tokenizer.chat_template = model.chat_template or tokenizer.chat_template
+        source, validation = locate(options.data)
+        if options.held_out is not None:
+            other, own_validation = locate(options.held_out)
+            validation = own_validation or other
+        reading = reading.for_source(source, model.dimensions.longest)
+        self._max_length = reading.max_length or 0
+        training = Dataset(source, tokenizer, reading)
+        training.report()
+        self._is_chat, self._datasets = training.uses_chat_template, [training]
+        if self._is_chat and not tokenizer.chat_template:
+            log.warning(
+                "The model has no chat template, so it gets a plain one, which is saved with it."
+            )
+            model.chat_template = tokenizer.chat_template = PLAIN_TEMPLATE
+        if validation is None:
+            self._training, self._held_out = training.split(
+                seed, self._folder.record["vkcompute_run"] > 1
+            )
+        else:
+            self._datasets.append(held_out := Dataset(validation, tokenizer, reading))
+            held_out.report()
+            self._training, self._held_out = joined(training.rows), joined(held_out.rows)
+            seen = {x.tokens.tobytes() for x in self._training}
+            if both := sum(x.tokens.tobytes() in seen for x in self._held_out):
+                log.warning(
+                    "  Also in the training data, so not really held out: %d examples.", both
+                )
+        check_vocabulary(self._training + self._held_out, model.config.vocab_size)
+
+    def _check_identity(self, counts_epochs: bool) -> None:
+        """That is all that decides the result. Only a run with the same one is resumed."""
+        folder, identity = self._folder, {flag(k): x for k, x in self._settings._asdict().items()}
+        del identity["--epochs"]
+        identity[_ADAPTER] = _fingerprint([self._adapter.weights]) if self._adapter else None
+        identity[_DATA] = digest(self._training) + digest(self._held_out)
+        identity["--steps"] = identity.pop(
+            "--steps"
+        )  # It comes last, since it may follow from the rest.
+        self._ranks.require_same(identity)  # Each machine may have the model in another folder.
+        self._identity = identity = {"model": self._model.source, **identity}
+        if not folder.record["step"]:
+            return
+        earlier = folder.record["identity"]
+        if (
+            folder.record["vkcompute_run"] == 1
+            and earlier[_DATA] != identity[_DATA]
+            and any(x.may_differ_from_format_1 for x in self._datasets)
+        ):
+            log.warning(
+                "An earlier release began this run, and read some of these rows wrongly. So "
+                "whether the data has changed cannot be checked. The run goes on with it as it is."
+            )
+            earlier = earlier | {_DATA: identity[_DATA]}
+            if counts_epochs:
+                self._settings = self._settings._replace(steps=earlier["--steps"])
+                identity["--steps"] = earlier["--steps"]
+        for name, value in identity.items():
+            if name != "model" or not self._ranks.rank:
+                folder.require_same(name, earlier.get(name), value)
+
+    def carry_out(self) -> Result:
+        folder, options, ranks = self._folder, self._options, self._ranks
+        if ranks.from_first(self._is_finished):
+            log.info("This run has already finished. The result is in %s.", folder.path)
+            if not options.dry_run:
+                folder.tidy()
+            return result_in(folder)
+        names = ranks.gather(self._compute.name)
+        log.info("Device%s: %s", "s" if len(names) > 1 else "", ", ".join(names))
+        machine = machine_among(ranks, self._compute, options.max_memory, self._precision())
+        if options.dry_run:
+            self._show_example()
+        plan = self._plan(machine)
+        if options.dry_run:
+            return Result(folder.path, None, None)
+        with folder.opened():
+            weights = self._check_weights()
+            ranks.require_same({_WEIGHTS: weights})
+            changes: dict[str, Any] = dict(weights=weights)
+            if not folder.record["step"]:
+                changes["identity"] = self._identity
+                if self._has_untrained_end():
+                    log.warning(
+                        "The model has never learnt the token that ends an answer, and cannot tell "
+                        "it from others. So LoRA also targets the output layer."
+                    )
+                    changes["adapts_output"] = True
+                    self._adapt_output()
+                    plan = self._plan(machine)
+            self._note_changes(machine, plan)
+            folder.update(
+                **changes,
+                ranks=machine.ranks,
+                plan=plan._asdict(),
+                device=machine.compute.name,
+                precision=machine.precision,
+            )
+            trainer = self._trainer(machine, plan)
+            run = Run(trainer, self._tokenizer, folder, options, self._is_chat)
+            return run.to_the_end(self._training, self._held_out)
+
+    def _is_finished(self) -> bool:
+        folder = self._folder
+        if not folder.record["finished"]:
+            return False
+        if not folder.has_result:
+            raise InputError(f"the run in {folder.path} has lost its result; use another --out")
+        if Path(self._model.source).is_dir():
+            self._check_weights()
+        return True
+
+    def _check_weights(self) -> str:
+        """Returns their digest."""
+        now = _fingerprint(weight_files(self._model.source))
+        self._folder.require_same(_WEIGHTS, self._folder.record.get("weights", now), now)
+        return now
+
+    def _precision(self) -> str | None:
+        """None leaves it to the device. A run that resumes keeps its own."""
+        record, given = self._folder.record, self._options.precision
+        earlier = record.get("precision")
+        if "float16" in record:  # Format 1 has this in the place of the name.
+            earlier = "float16" if record["float16"] else "float32"
+        if earlier and given not in (None, earlier):
+            raise InputError(
+                f"the run in {self._folder.path} has another --precision; to change it, use "
+                "another --out"
+            )
+        return earlier or given or ("float32" if self._settings.minimize else None)
+
+    def _show_example(self) -> None:
+        text = marked(self._datasets[0].rows[0][0], self._tokenizer)
+        if len(text) > 3 * _SHOWN_CHARACTERS:
+            text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
+        log.info("The first example, with what is learnt between « and »:\n\n%s\n", text)
+
+    def _plan(self, machine: Machine) -> Plan:
+        """Reports it, with its memory, and raises if that is too much."""
+        settings, record = self._settings, self._folder.record
+        lengths = {
+            bucket(n, self._max_length)
+            for n in {len(x.tokens) for x in self._training + self._held_out}
+        }
+        packs = (
+            self._adapter.packed_scales
+            if self._adapter and self._adapter.quantize == settings.quantize
+            else None
+        )
+        memory = Memory(self._model, settings, machine, lengths)
+        earlier = Plan(**record["plan"]) if "plan" in record else None
+        plan = memory.plan(self._options.gradient_checkpointing, earlier, packs)
+        plans = self._ranks.gather(plan)
+        plan = plan._replace(  # The ranks' weights would drift apart if these differed.
+            packed_scales=any(x.packed_scales for x in plans),
+            int8_state=any(x.int8_state for x in plans),
+        )
+        kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
+        kind += " on 4-bit weights" if settings.quantize else ""
+        shared = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
+        lines = [
+            f"{kind}: {settings.steps:,} steps of {settings.batch_size} examples{shared}, "
+            f"with {len(self._held_out):,} held out."
+        ]
+        rows = micro_batch_rows(
+            settings.share_size(machine.ranks), max(lengths), plan.micro_batch_tokens
+        )
+        how = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
+        if (precision := record.get("precision_now", machine.precision)) != "float32":
+            how += f", in {precision}"
+        lines.append(f"The longest micro-batch is {rows} x {max(lengths):,} tokens{how}.")
+        if plan.savings():
+            lines.append(
+                f"{'As before' if plan == earlier else 'To fit'}, it {_listed(plan.savings())}."
+            )
+        size = memory.estimate(plan)
+        lines.append(
+            f"Memory needed: {readable(size.total)} of {readable(machine.memory)} (weights "
+            f"{readable(size.weights)}, gradients and optimizer "
+            f"{readable(size.gradients_and_state)}, activations {readable(size.activations)})."
+        )
+        log.info("%s", "\n".join(lines))
+        memory.check(plan)
+        return plan
+
+    def _has_untrained_end(self) -> bool:
+        """In some base models, the tokens that pre-training never met have nearly one output row.
+
+        No change in the blocks can then make one of them likelier than the others.
+        """
+        settings, tokenizing = self._settings, Tokenizing(self._tokenizer)
+        if settings.full or OUTPUT_LAYER in target_layers(self._model, settings.target_names):
+            return False
+        rows = output_columns(self._model, 128).astype(np.float32)
+        for end in (tokenizing.turn_ends() if self._is_chat else tokenizing.end)[:1]:
+            distances = np.delete(np.linalg.norm(rows - rows[end], axis=1), end)
+            return bool(distances.min() < 0.1 * np.percentile(distances, 75))
+        return False
+
+    def _adapt_output(self) -> None:
+        self._settings = self._settings._replace(targets=f"{self._settings.targets},{OUTPUT_LAYER}")
+
+    def _note_changes(self, machine: Machine, plan: Plan) -> None:
+        if (record := self._folder.record)["step"]:
+            for what, earlier, now in [
+                ("number of ranks", record.get("ranks", 1), machine.ranks),
+                ("plan", Plan(**record["plan"]), plan),
+                ("device", record["device"], machine.compute.name),
+            ]:
+                if earlier != now:
+                    log.warning("The %s has changed, so the result will differ slightly too.", what)
+                    break
+
+    def _trainer(self, machine: Machine, plan: Plan) -> Trainer:
+        model, settings = self._model, self._settings
+        machine.compute.reset_peak()
+        dtype = frozen_dtype(settings, machine.precision)
+        rows = plan.micro_batch_tokens if plan.embedding_on_host else None
+        fill(model, machine.compute, settings.quantize, dtype, plan.packed_scales, rows)
+        nn.manual_seed(settings.seed << 32)
+        if not settings.full:
+            layers = target_layers(model, settings.target_names)
+            adapted = self._adapter.layers_for(model) if self._adapter else {}
+            others = {name: layer for name, layer in layers.items() if name not in adapted}
+            install(
+                model, adapted | untrained(others, settings.rank, settings.alpha, settings.dropout)
+            )
+        return Trainer(model, settings, plan, machine.precision, self._ranks)
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _fingerprint(paths: Sequence[Path]) -> str:
+    """Of samples from all over the files, since to read them whole once more would be slow."""
+    total = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for at in range(0, size, max(4096, size // 1024)):
+                file.seek(at)
+                total.update(file.read(4096))
+    return total.hexdigest()[:16]
