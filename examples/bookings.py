@@ -1,7 +1,8 @@
 """Teach SmolLM2 to turn requests for a table into JSON, and score it on requests it has not seen.
 
-It makes up the data, runs `vkcompute finetune`, and counts the exactly right answers before and
-after. It needs: pip install ".[lm]". Other arguments go to `vkcompute finetune`.
+It makes up the data, runs `vkcompute finetune`, counts the exactly right answers before and after,
+and exports the result for llama.cpp. It needs: pip install ".[lm]". Other arguments go to
+`vkcompute finetune`.
 """
 
 import argparse
@@ -64,6 +65,12 @@ def score(model_name, adapter, tests):
     )
 
 
+def run(command):
+    print("$", *command, flush=True)
+    if status := subprocess.call([sys.executable, "-m", *command]):
+        sys.exit(status)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -83,10 +90,10 @@ def main():
     command = ["vkcompute", "finetune", arguments.model, folder / "train.jsonl"]
     command += ["--held-out", folder / "test.jsonl", "--out", folder / "adapter"]
     command += ["--epochs", "1", "--batch-size", "4", "--learning-rate", "1e-3", *others]
-    print("$", *command, flush=True)
-    if status := subprocess.call([sys.executable, "-m", *command]):
-        sys.exit(status)
+    run(command)
     score(arguments.model, folder / "adapter", tests)
+    (folder / "model.gguf").unlink(missing_ok=True)
+    run(["vkcompute", "export", folder / "adapter", "--out", folder / "model.gguf"])
 
 
 if __name__ == "__main__":

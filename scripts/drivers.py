@@ -1,4 +1,4 @@
-"""Run the tests on other drivers and Pythons, which it sets up under .drivers/. None needs a GPU.
+"""Run the tests with other drivers, Pythons and programs, set up under .drivers/. None needs a GPU.
 
 The system's lavapipe gets the whole suite. With CI set, a driver that is missing is a failure.
 """
@@ -120,6 +120,21 @@ def other_python(version):
     yield [folder / "bin/python"], only_system_lavapipe() | NO_TORCH
 
 
+def install_readers(folder, conda_packages, transformers):
+    conda_create(folder, conda_packages)
+    # It goes before this Python's own on the path, and so uses the same torch.
+    target = "--target", folder / "old-transformers", "--no-deps", "--no-compile"
+    run(sys.executable, "-m", "pip", "install", "--quiet", *target, *transformers)
+
+
+@contextmanager
+def other_programs():
+    """Those that read the models which we write."""
+    old = ["transformers==4.57.*", "huggingface_hub<1", "tokenizers==0.22.*"]
+    folder = filled("other-programs", install_readers, ["llama.cpp=*=cpu*"], old)
+    yield [sys.executable], {"OTHER_PROGRAMS": str(folder)}
+
+
 # For each: what yields the Python and its environment, pytest's arguments, and more for --quick.
 DRIVERS = {
     "lavapipe": (system_lavapipe, [], []),
@@ -130,6 +145,7 @@ DRIVERS = {
         ["-rfP", *tests("vulkan/test_gpu_compilers.py")],
         ["-m", "not slow"],
     ),
+    "other-programs": (other_programs, tests("lm/test_other_programs.py"), []),
     "wine": (wine, [], ["-k", f"({' or '.join(WINDOWS.split())}) and not ({LONG})"]),
     "oldest-python": (partial(other_python, OLDEST_PYTHON), [], ["-m", "not slow"]),
     "newest-python": (partial(other_python, NEWEST_PYTHON), [], ["-m", "not slow"]),

@@ -142,9 +142,10 @@ def test_other_results_are_never_overwritten(finetune, command, model, tmp_path,
 
 
 def test_it_saves_when_ctrl_c_has_also_broken_its_output(finetune, model, monkeypatch):
-    def broken(bar):
-        signal.raise_signal(signal.SIGINT)
-        raise BrokenPipeError
+    def broken(bar, count=None):
+        if count is None:  # That of the steps.
+            signal.raise_signal(signal.SIGINT)
+            raise BrokenPipeError
 
     with monkeypatch.context() as patch:
         patch.setattr("tqdm.tqdm.update", broken)
@@ -182,6 +183,7 @@ def test_it_needs_no_torch_and_prefers_the_cpu_to_a_software_driver(model, tmp_p
         out = {str(tmp_path / "out")!r}
         assert not main(["finetune", {str(model)!r}, {str(data)!r}, "--out", out, "--steps", "1"])
         assert not main(["generate", {str(model)!r}, "Hi", "--adapter", out, "--max-tokens", "1"])
+        assert not main(["export", out, "--out", out + ".gguf"])
     """)
     assert "PyTorch" not in result.stderr
     if {info.kind for info in vkc.devices()} == {"software"}:
@@ -196,3 +198,4 @@ def test_the_demo_runs(model, command, tmp_path, monkeypatch, capsys):
     runpy.run_path(ROOT / "examples/bookings.py", run_name="__main__")
     printed = capsys.readouterr().out
     assert re.findall(r"Exactly right (\w+): \d of 1", printed) == ["before", "after"]
+    assert (tmp_path / "bookings/model.gguf").read_bytes().startswith(b"GGUF")

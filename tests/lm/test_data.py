@@ -1,6 +1,7 @@
 """Training data as people have it, and which of its tokens are targets."""
 
 import csv
+import gzip
 import io
 import json
 
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkcompute as vkc
+from vkcompute import lm
 from vkcompute.lm._data.batches import batches, micro_batches
 from vkcompute.lm._data.dataset import Dataset, Reading, joined
 from vkcompute.lm._data.records import LONGEST_ROW
@@ -70,6 +72,24 @@ def shown(data):
             json.dumps([dict(instruction=a, input="", output=b, text="x") for a, b in PAIRS]),
         ),
         ("a.csv", table()),
+        ("a.csv", table(("Question", "Answer")).encode("utf-16")),
+        ("a.csv.gz", gzip.compress(table(("instruction", "response")).encode(), mtime=0)),
+        ("a.json", json.dumps([dict(prompt=x[:1], completion=x[1:], label=True) for x in CHATS])),
+        ("a.json", json.dumps([dict(input=a, output=b) for a, b in PAIRS])),
+        ("a.jsonl", LINES + json.dumps(ROWS[0] | dict(label=False))),
+        (
+            "a.csv",
+            table(("prompt", "completion", "weight"), [*((*x, 1) for x in PAIRS), ("a", "b", 0)]),
+        ),
+        (
+            "a.json",
+            json.dumps(
+                [
+                    dict(conversations=[{"from": "human", "value": a}, {"from": "gpt", "value": b}])
+                    for a, b in PAIRS
+                ]
+            ),
+        ),
         ("a.csv", table(rows=PAIRS[:1]) + table(("completion", "prompt"), [PAIRS[1][::-1]])),
         ("a.csv", table(("messages", "prompt", "completion"), [("", *x) for x in PAIRS])),
         ("a.csv", "\ufeff" + table(("PROMPT", " Completion")).replace("\n", "\r\n") + ",\r\n\r\n"),
@@ -78,7 +98,7 @@ def shown(data):
         ("a.csv", table(["messages"], [[json.dumps(chat)] for chat in CHATS])),
         ("a.tsv", table(("", "instruction", "output"), [(0, *x) for x in PAIRS], delimiter="\t")),
     ],
-    ids=lambda value: value[:12].encode("ascii", "ignore").decode().split("\n")[0],
+    ids=lambda value: value if len(value) < 12 else "",
 )
 def test_every_form_gives_the_clean_result(tmp_path, name, content):
     assert shown(dataset(tmp_path, name, content)) == [
@@ -103,6 +123,22 @@ BAD_FILES = [
     ("a.csv", "title,summary\na,b", "no header.*--columns"),
     ("a.csv", table().encode("cp1252"), "line 2: it is not UTF-8.*--encoding"),
     ("a.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
+    (
+        "a.tsv",
+        'prompt\tcompletion\na\tb\nc\t"It was dark\nd\te\nf\t27"\n',
+        "line 3.*look like rows",
+    ),
+    ("a.csv", "problem,solution,answer\na,b,c", "both answer and solution.*--columns"),
+    ("a.csv", "prompt,completion,label\na,b,0", "label is 0.*ignore=label"),
+    ("a.json", json.dumps(dict(messages=[CHATS[1][0], CHATS[1][1] | dict(mask=1)])), "key 'mask'"),
+    (
+        "a.json",
+        json.dumps(dict(messages=[CHATS[1][0], CHATS[1][1] | dict(weight=0.5)])),
+        "must be 0 or 1",
+    ),
+    ("a.json", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
+    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged"),
+    ("a.parquet", "PAR1", "no Parquet file"),
     ("a.jsonl", "\n", "nothing to learn from"),
     ("a.xlsx", "", "ends in one of .jsonl"),
     ("a.jsonl", LINES + json.dumps(dict(text="a" * LONGEST_ROW)), "line 3.*up to 2,000,000"),
@@ -114,6 +150,93 @@ BAD_FILES = [
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, message):
     with pytest.raises(vkc.Error, match=message):
         dataset(tmp_path, name, content)
+
+
+def test_columns_and_encodings_can_be_named(tmp_path):
+    content = table(("Title", "Text", "prompt"), [(*x, "?") for x in PAIRS]).encode("cp1252")
+    data = dataset(
+        tmp_path, "a.csv", content, encoding="cp1252", columns="prompt=title, completion=Text"
+    )
+    assert shown(data) == [turn("user", a) + answer(b) for a, b in PAIRS]
+
+
+def test_all_bad_rows_are_counted_and_can_be_skipped(tmp_path):
+    bad = (
+        '{"prompt": "a\n{"prompt": 1}\nnonsense\n{"messages": [{"role": "judge", "content": ""}]}\n'
+    )
+    with pytest.raises(
+        vkc.Error, match=r"(?s)8 rows are bad.*line 3:.*line 6:.*line 9:.*--skip-bad-rows"
+    ):
+        dataset(tmp_path, "a.jsonl", (LINES + bad) * 2)
+    data = dataset(tmp_path, "a.jsonl", (LINES + bad) * 2, skip_bad_rows=True)
+    assert shown(data) == [turn("user", a) + answer(b) for a, b in PAIRS] * 2
+    assert data.notes()[-1].startswith("Skipped")
+    with pytest.raises(vkc.Error, match="line 5: a quote"):  # It has swallowed the rows after it.
+        dataset(tmp_path, "a.csv", table() + 'a,"b\nc,d\n', skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    "mark", [dict(weight=0), dict(train=False), dict(loss=False), dict(masked=True)]
+)
+def test_a_turn_that_is_marked_is_only_context(tmp_path, mark):
+    question, reply = CHATS[1]
+    start = [dict(role="developer", content="S"), question]
+    rows = [
+        dict(messages=[*start, reply | mark, question, reply | dict(weight=1)]),
+        dict(prompt=[*start, reply, question], completion=[reply]),
+    ]
+    expected = (
+        turn("system", "S")
+        + turn("user", "2 + 2")
+        + turn("assistant", "4.50")
+        + turn("user", "2 + 2")
+    )
+    assert shown(dataset(tmp_path, "a.json", json.dumps(rows))) == [expected + answer("4.50")] * 2
+
+
+def test_parquet_several_files_and_folders(tmp_path):
+    import pyarrow.parquet
+
+    def texts(source):
+        return shown(Dataset(source, TOKENIZER, Reading(200)))
+
+    (rows := tmp_path / "rows").mkdir()
+    chats = [CHATS[0], [CHATS[1][0], CHATS[1][1] | dict(weight=1)]]
+    pyarrow.parquet.write_table(
+        pyarrow.table(dict(messages=chats)), rows / "train-00000-of-00001.parquet"
+    )
+    for name, text in {
+        "valid.jsonl": LINES * 2,
+        "test.jsonl": LINES * 3,
+        "README.md": "Data",
+    }.items():
+        (rows / name).write_text(text, "utf-8")
+    clean, (training, validation) = [turn("user", a) + answer(b) for a, b in PAIRS], locate(rows)
+    assert (texts(training), texts(validation)) == (clean, clean * 2)
+    assert training.unread == ["README.md", "test.jsonl"]
+    assert texts(locate([rows / "valid.jsonl", str(rows / "test.jsonl")])[0]) == clean * 5
+    (stories := tmp_path / "stories" / "more").mkdir(parents=True)
+    for name in ("a.txt", "train-ride.md", "../b.txt", ".hidden.txt"):
+        (stories / name).write_text(name[:4])
+    assert texts(locate(stories.parent)[0]) == [
+        f"[{x}<|im_end|>]" for x in ("../b", "a.tx", "trai")
+    ]
+
+
+def test_examples_have_tokens_and_labels():
+    (example,) = lm.read_examples(iter([dict(question="a", answer=7)]), tiny.new_tokenizer(None))
+    a, seven = TOKENIZER("a7").input_ids
+    assert (example.tokens.tolist(), example.labels.tolist()) == ([a, seven, 2], [-100, seven, 2])
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=80), st.integers(0, 9))
+def test_copies_of_a_row_stay_on_one_side(numbers, seed):
+    data = Dataset(locate([dict(text=f"a{x}") for x in numbers])[0], TOKENIZER, Reading(9))
+    training, held_out = ([x.tokens.tobytes() for x in side] for side in data.split(seed))
+    assert training
+    assert bool(held_out) == (len({*numbers}) > 1)
+    assert {*training}.isdisjoint(held_out)
+    assert len(training + held_out) == len(numbers)
 
 
 def test_rows_that_are_cut_have_no_target_or_spell_a_special_token_are_counted(tmp_path):

@@ -176,6 +176,22 @@ def test_linear_cross_entropy_with_a_tied_weight(compute, rows, reduction):
     agrees(compute, ours, theirs, normal((37, 12)), tokens, labels)
 
 
+@pytest.mark.with_card
+@pytest.mark.parametrize("rows", [3, 150])
+def test_linear_cross_entropy_with_a_low_rank_change(compute, rows):
+    labels = np.random.default_rng(0).integers(37, size=(2, rows))
+    labels[0, ::3] = -100
+
+    def ours(x, table, down, up, labels):
+        return nn.linear_cross_entropy(x, table, labels, low_rank=(down, up, 0.5))
+
+    def theirs(x, table, down, up, labels):
+        return F.cross_entropy((x @ (table.T + 0.5 * down @ up)).mT, labels)
+
+    shapes = (2, rows, 12), (37, 12), (12, 3), (3, 37)
+    agrees(compute, ours, theirs, *(normal(shape, i) for i, shape in enumerate(shapes)), labels)
+
+
 @pytest.mark.with_card(slow=True)
 @pytest.mark.parametrize("kept", [0.0, 0.1, 0.6])
 def test_ignored_labels_get_no_logits(compute, kept):

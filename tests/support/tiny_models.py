@@ -101,3 +101,19 @@ def write_rows(path, count=24):
     ]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def as_transformers_4_wrote_it(folder):
+    """Nearly all published models are in that form."""
+    config = json.loads((folder / "config.json").read_text())
+    config["torch_dtype"] = config.pop("dtype")
+    if rope := config.pop("rope_parameters", None):
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    (folder / "config.json").write_text(json.dumps(config))
+    changes = dict(tokenizer_class="PreTrainedTokenizerFast")
+    if (template := folder / "chat_template.jinja").exists():
+        changes["chat_template"] = template.read_text()
+        template.unlink()
+    edit_json(folder / "tokenizer_config.json", **changes)
+    return folder

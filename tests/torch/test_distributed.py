@@ -110,7 +110,7 @@ def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
     logs = {name: [(tmp_path / f"{name}-{i}.log").read_text() for i in (0, 1)] for name in commands}
     assert "Validation" not in str(logs)
     for name, status, message in [
-        ("resumed", 0, "3 examples over 2 ranks.*after step 1.*number of ranks has changed"),
+        ("resumed", 0, "3 examples over 2 ranks.*number of ranks has changed.*after step 1"),
         ("resumed", 0, re.escape(f"{gpu.name}, {gpu.name}")),
         ("stopped", 130, "saved after step 2"),
         ("second part", 0, "Resuming after step 2"),

@@ -131,7 +131,8 @@ class Generator:
     ) -> str:
         """What follows these tokens."""
         model, tokenizing = self._model, self.tokenizing
-        if not 0 < len(prompt) <= (longest := model.dimensions.longest):
+        longest = model.dimensions.longest
+        if not 0 < len(prompt) <= longest:
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens; this model takes 1 to {longest:,}"
             )

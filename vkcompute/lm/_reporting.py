@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
@@ -12,18 +11,19 @@ _SECONDS_BETWEEN_LINES = 10
 log = logging.getLogger("vkcompute.lm")
 
 
-class _Lines(tqdm):  # type: ignore[misc]
-    @staticmethod
-    def status_printer(file: Any) -> Callable[[str], None]:
-        def write(status: str) -> None:
-            if status:
-                print(status, file=file, flush=True)
+class _Lines:
+    """A file for tqdm that puts each state of a bar on a line of its own."""
 
-        return write
+    def write(self, text: str) -> None:
+        if state := text.strip():
+            print(state, file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
 
 
 def progress(**options: Any) -> Any:
     """It takes tqdm's options."""
     if sys.stderr.isatty():
         return tqdm(**options)
-    return _Lines(mininterval=_SECONDS_BETWEEN_LINES, **options)
+    return tqdm(file=_Lines(), mininterval=_SECONDS_BETWEEN_LINES, **options)

@@ -6,7 +6,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,13 +108,14 @@ class Dataset:
         """The tokenizer works on one chunk while the template is applied to the next."""
         options = dict(total=len(rows), desc="Tokenizing", unit=" rows", delay=1, leave=False)
         with ThreadPoolExecutor(1) as thread, progress(**options) as bar:
-            earlier = None
-            for chunk in self._chunks(rows):
-                if earlier:
-                    bar.update(earlier.result())
-                earlier = thread.submit(self._add_all, chunk)
-            if earlier:
-                earlier.result()
+            start = self._tokenizing.start_encoding
+            chunks = chain(self._chunks(rows), [[]])
+            started = (
+                (x, start((text for row in x for text in row.texts), thread)) for x in chunks
+            )
+            for (chunk, encoded), _ in pairwise(started):
+                self._add_all(chunk, encoded())
+                bar.update(len(chunk))
 
     def _chunks(self, rows: Iterable[tuple[Record, Row | Passage]]) -> Iterator[list[_Pending]]:
         chunk, size = list[_Pending](), 0
@@ -174,8 +175,7 @@ class Dataset:
     def _truncated(self) -> str:
         return f"Truncated to --max-length {self._max_length}"
 
-    def _add_all(self, chunk: list[_Pending]) -> int:
-        encoded = self._tokenizing.encode_all(text for x in chunk for text in x.texts)
+    def _add_all(self, chunk: list[_Pending], encoded: Mapping[str, list[int]]) -> None:
         for pending in chunk:
             if isinstance(pending.row, Passage):
                 self._add_passage(encoded[pending.row.text], pending.row.is_last)
@@ -185,7 +185,6 @@ class Dataset:
                 self._add(self._examples(pending, encoded), pending.remarks)
             for remark in pending.remarks:
                 self._places[remark].append(pending.place)
-        return len(chunk)
 
     def _examples(self, pending: _Pending, encoded: Mapping[str, list[int]]) -> list[Example]:
         _, row, remarks, texts, threads = pending
@@ -255,7 +254,7 @@ class Dataset:
                 where = _first([f"{x.source}, {x.unit} {x.number}" for x in places], 3, "; ")
             notes.append(f"{what}: {len(places):,} row{plural} ({where}).")
         if self._bad:
-            notes.append(f"Skipped {len(self._bad):,}. {self._bad_rows(advises=False)}")
+            notes.append(f"Skipped: {self._bad_rows(advises=False)}")
         return notes
 
     def report(self) -> None:

@@ -33,6 +33,7 @@ _KNOWN_KEYS = {
     *_MARKS,
 }
 _KNOWN_KEYS |= {"name", "tool_call_id", "id", "timestamp", "model"}
+_USUAL_KEYS, _USUAL_ROLES = {"role", "content"}, ("system", "user", "assistant")
 _EMPTY: tuple[object, ...] = None, "", [], {}
 
 
@@ -142,6 +143,14 @@ def _tool_call(value: Any) -> dict[str, Any]:
 
 def _message(value: Any, ignored: set[str], unused: list[str]) -> tuple[Message, bool]:
     """Also whether it is learnt. Keys that have no use are added to `unused`."""
+    if (
+        type(value) is dict
+        and value.keys() == _USUAL_KEYS
+        and value["role"] in _USUAL_ROLES
+        and type(value["content"]) is str
+    ):
+        _text(value["content"], "content")
+        return value, True  # Most are like this, and a file may have millions.
     fields = _fields(value, "a message")
     for key in ignored:
         fields.pop(key, None)
@@ -163,10 +172,8 @@ def _message(value: Any, ignored: set[str], unused: list[str]) -> tuple[Message,
     elif role == "tool" and isinstance(content, list | Mapping):
         content = _as_json(content, "tool's result")
     message: Message = dict(role=role, content="" if content is None else _text(content, "content"))
-    if len(fields) == 2 and not calls and not reasoning:
-        return message, True
     if reasoning:
-        message["reasoning_content"] = _text(reasoning, "reasoning")
+        message["reasoning_content"] = message["thinking"] = _text(reasoning, "reasoning")
     if calls:
         message["tool_calls"] = [*map(_tool_call, _listed(calls, "tool calls"))]
     if role == "tool":

@@ -26,6 +26,7 @@ THINK, END_THINK = "<think>", "</think>"
 # can resume on another day.
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro +%}"
 _EMPTY_REASONING = re.compile(r"<think>\s*(</think>\s*)?")
+_OPENING = 8  # characters at the end of a prompt, which are the template's own
 _MOST_MESSAGES = 12  # that are rendered for each answer of a long conversation
 _QUESTION, _ANSWER = dict(role="user", content="?"), dict(role="assistant", content="Zebra")
 _CALL = dict(type="function", id="a1b2c3d4e", function=dict(name="zebra", arguments=dict(a=1)))
@@ -45,6 +46,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, for_training: bool = False) -> None:
         self._tokenizer, self._prelude = tokenizer, _FIXED_DATE if for_training else ""
+        self._leads: dict[object, str] = {}  # what it writes between a prompt and a plain answer
         added = (str(token) for token in tokenizer.added_tokens_decoder.values())
         self._added = any_of([x for x in added if x.strip() and x not in (THINK, END_THINK)])
 
@@ -152,15 +154,24 @@ class ChatTemplate:
         self, context: list[Message], tools: Any, prompt: str, message: Message, remarks: set[str]
     ) -> str:
         """All that the message holds, as the model is to write it after the prompt, and its end."""
+        if not self.end_tokens:
+            raise BadRow("neither the chat template nor the tokenizer has a token to end an answer")
+        content = message["content"]
+        # Rendering takes most of the time, and in one situation all plain answers start alike.
+        is_plain = len(message) == 2 and content == content.strip() and END_THINK not in content
+        system = context[0]["content"] if context[0]["role"] == "system" else None
+        situation = system, bool(tools), len(context), context[-1]["role"], prompt[-_OPENING:]
+        if is_plain and (lead := self._leads.get(situation)) is not None:
+            return str(lead + content + self.ending)
         written = self._written(context, tools, prompt, message)
-        if written and all(part in written for part in _parts(message)):
-            content = message["content"]
-            if content not in written and content.strip() and END_THINK not in content:
+        has_two_reasonings = written.count(END_THINK) > max(1, content.count(END_THINK))
+        if written and all(part in written for part in _parts(message)) and not has_two_reasonings:
+            if is_plain and written.endswith(content + self.ending):
+                self._leads[situation] = written.removesuffix(content + self.ending)
+            elif content not in written and content.strip() and END_THINK not in content:
                 remarks.add(_TRIMMED)
             return written
         remarks.add(COMPLETED)
-        if not self.end_tokens:
-            raise BadRow("neither the chat template nor the tokenizer has a token to end an answer")
         ending = self.ending or self.end_tokens[0]
         if message.get("tool_calls"):
             calls = dict(role="assistant", content="", tool_calls=message["tool_calls"])
@@ -183,8 +194,16 @@ class ChatTemplate:
             alone = self.render([_QUESTION])
             if prompt.endswith(alone.rpartition("?")[2]):
                 prompt, whole = alone, self.render([_QUESTION, message], prompts=False)
-        end = self._end.search(whole, len(prompt)) if whole.startswith(prompt) else None
-        return whole[len(prompt) : end.end()] if end and self.ending else ""
+        if not whole.startswith(prompt):
+            return ""
+        if not self.ending:  # Then only calls need the template's help.
+            return (
+                whole[len(prompt) :].rstrip() + self.end_tokens[0]
+                if "tool_calls" in message
+                else ""
+            )
+        end = self._end.search(whole, len(prompt))
+        return whole[len(prompt) : end.end()] if end else ""
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:

@@ -1,7 +1,9 @@
 """From texts and conversations to tokens, and which of those the model is to learn."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -93,16 +95,25 @@ class Tokenizing:
             tokens += self._as_text(plain[start:stop]) if is_spelled else [token]
         return tokens
 
-    def encode_all(self, texts: Iterable[str]) -> dict[str, list[int]]:
-        """On all cores, and each different text once."""
+    @cached_property
+    def _backend(self) -> Any:
+        """A copy for another thread, since transformers sets options in its own at each call."""
+        self.encode("")
+        return deepcopy(self.tokenizer.backend_tokenizer)
+
+    def start_encoding(
+        self, texts: Iterable[str], thread: Executor
+    ) -> Callable[[], dict[str, list[int]]]:
+        """On all cores, and each different text once. Calling the result waits for their tokens."""
         unique = dict.fromkeys(texts)
         plain = [text for text in unique if text.isascii() or not _DISGUISED.search(text)]
-        self.encode("")  # This resets the options that earlier calls have left in the backend.
-        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(
-            plain, add_special_tokens=False
-        )
-        tokens = {text: encoding.ids for text, encoding in zip(plain, encodings, strict=True)}
-        return tokens | {text: self.encode(text) for text in unique.keys() - tokens.keys()}
+        encodings = thread.submit(self._backend.encode_batch_fast, plain, add_special_tokens=False)
+
+        def tokens() -> dict[str, list[int]]:
+            found = {text: x.ids for text, x in zip(plain, encodings.result(), strict=True)}
+            return found | {text: self.encode(text) for text in unique.keys() - found.keys()}
+
+        return tokens
 
     def _continuing(self, text: str, literally: bool = False) -> list[int]:
         """Its tokens in the middle of other text. Alone, SentencePiece would put a space first."""
