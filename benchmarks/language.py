@@ -8,6 +8,7 @@ import argparse
 import gc
 import json
 import tempfile
+import time
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -178,6 +179,25 @@ def show_precisions(gpu, source):
     print(f"The held-out loss in float16 differs from float32's by {change:+.3%}.")
 
 
+def show_data(source, count=200_000):
+    """The time to make examples of chat rows, which are cut from Python's manual."""
+    words, rng = " ".join(topics.values()).split(), np.random.default_rng(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "rows.jsonl")).open("w") as file:
+            for starts in rng.integers(len(words) - 40, size=(count, 2)):
+                turns = zip(("user", "assistant"), starts, (20, 40), strict=True)
+                messages = [
+                    dict(role=x, content=" ".join(words[at : at + n])) for x, at, n in turns
+                ]
+                print(json.dumps(dict(messages=messages)), file=file)
+        began = time.perf_counter()
+        tokens = sum(len(x.tokens) for x in lm.read_examples(path, tokenizer))
+    print(
+        f"{count:,} rows of {tokens / count:.0f} tokens take {time.perf_counter() - began:.0f} s."
+    )
+
+
 def show_autocast(gpu):
     """Of a small Llama with LoRA, in a captured step."""
     model = Llama(transformers.LlamaConfig(**SMALL | dict(num_hidden_layers=6)))
@@ -215,7 +235,11 @@ def main():
     parser.add_argument("--memory", action="store_true", help="instead of the time")
     parser.add_argument("--agreement", action="store_true", help="with transformers and peft")
     parser.add_argument("--precisions", action="store_true", help="float16 beside float32")
+    parser.add_argument("--data", action="store_true", help="the time to read and tokenize")
     arguments = parser.parse_args()
+    if arguments.data:
+        show_data("HuggingFaceTB/SmolLM2-135M-Instruct")
+        return
     gpu, source = vkc.Compute(arguments.device), arguments.model
     print(gpu.name)
     if arguments.agreement:

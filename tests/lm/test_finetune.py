@@ -268,7 +268,7 @@ def test_only_memory_that_comes_out_of_ram_is_capped_by_it(
 ):
     sizes = [int(2**30 * (carved_out + ram / 2))]
     apu = narrowed(info=replace(description.info, kind="integrated"), heap_sizes=sizes)
-    monkeypatch.setattr("vkcompute._vulkan.memory.Heaps._budget", lambda *_: 2**60)
+    monkeypatch.setattr("vkcompute._vulkan.blocks.Heaps._budget", lambda *_: 2**60)
     monkeypatch.setattr(
         "psutil.virtual_memory", lambda: SimpleNamespace(total=ram * 2**30, available=free * 2**30)
     )

@@ -1,6 +1,7 @@
 """The examples in the README, the docs and examples/ run as written."""
 
 import importlib
+import io
 import re
 import runpy
 import shlex
@@ -32,7 +33,7 @@ def put_a_tiny_model_under_the_hubs_name(folder):
 def test_a_pages_examples_run_in_order(gpu, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_DEVICE", gpu.device)
-    if page.name == "language-models.md":
+    if "SmolLM2" in "".join(examples(page)):
         put_a_tiny_model_under_the_hubs_name(tmp_path)
     namespace, before = {}, gpu.stats().dispatches
     for example in examples(page):
@@ -40,16 +41,26 @@ def test_a_pages_examples_run_in_order(gpu, page, tmp_path, monkeypatch):
     assert gpu.stats().dispatches > before
 
 
+def commands(page):
+    pattern = r"^vkcompute ((?:finetune|generate|chat|eval|merge|export) .*)"
+    return re.findall(pattern, page.read_text("utf-8"), re.MULTILINE)
+
+
 @pytest.mark.slow
-def test_the_commands_for_language_models_run_in_order(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda p: p.name)
+def test_a_pages_commands_for_language_models_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     put_a_tiny_model_under_the_hubs_name(tmp_path)
     tiny_models.write_rows(tmp_path / "data.jsonl")
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    commands = re.findall(r"^vkcompute ((?:finetune|generate|merge) .*)", text, re.MULTILINE)
-    assert [main(shlex.split(command)) for command in commands] == [0] * 5
-    assert (tmp_path / "merged/model.safetensors").exists()
+    blocks = dict(
+        re.findall(r"```(csv|yaml)\n(.*?)```", "".join(x.read_text("utf-8") for x in PAGES), re.S)
+    )
+    (tmp_path / "faq.csv").write_text(blocks["csv"])
+    (tmp_path / "settings.yaml").write_text(blocks["yaml"])
+    for command in commands(page):
+        assert main(shlex.split(command)) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

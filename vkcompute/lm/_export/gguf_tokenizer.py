@@ -33,6 +33,7 @@ _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _SPACE_TO_MARK = dict(type="Replace", pattern=dict(String=" "), content=_SPACE)
 _MARK_FIRST = dict(type="Prepend", prepend=_SPACE)
+_DOUBLE_FIRST_MARK = dict(type="Replace", pattern=dict(Regex=rf"\A{_SPACE}"), content=2 * _SPACE)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -117,13 +118,16 @@ class GGUFTokenizer:
 
     def _sentencepiece(self, normalizers: list[Any], steps: list[Any]) -> str:
         """Returns where it puts a space before text: "always", "first" or "never"."""
-        match normalizers, steps:
-            case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
-                prepends: str = step["prepend_scheme"]
-            case _, [] if normalizers in ([_MARK_FIRST, _SPACE_TO_MARK], [_SPACE_TO_MARK]):
-                prepends = "always" if _MARK_FIRST in normalizers else "never"
-            case _:
-                _refuse(f"the steps {json.dumps(normalizers + steps, ensure_ascii=False)}")
+        added = {token["content"] for token in self._added}
+        prepends = "always" if _MARK_FIRST in normalizers else "never"
+        for step in normalizers + steps:
+            match step:
+                case {"type": "Metaspace", "replacement": "▁", "split": False}:
+                    prepends = step["prepend_scheme"] if prepends == "never" else prepends
+                case _ if step not in (_MARK_FIRST, _SPACE_TO_MARK, _DOUBLE_FIRST_MARK):
+                    _refuse(f"the step {json.dumps(step, ensure_ascii=False)[:200]}")
+        if _SPACE_TO_MARK not in normalizers and all(x["type"] != "Metaspace" for x in steps):
+            _refuse("neither a ByteLevel nor a Metaspace step")
         vocabulary = self._bpe["vocab"]
         if (
             not self._bpe["byte_fallback"]
@@ -131,7 +135,7 @@ class GGUFTokenizer:
         ):
             _refuse("no byte_fallback, with a token for each byte")
         # llama.cpp has no list of merges here. It joins any two tokens that spell a third.
-        merges, added = {*map(tuple, self._bpe["merges"])}, {x["content"] for x in self._added}
+        merges = {*map(tuple, self._bpe["merges"])}
         for token in vocabulary.keys() - added:
             for pair in ((token[:i], token[i:]) for i in range(1, len(token))):
                 if pair[0] in vocabulary and pair[1] in vocabulary and pair not in merges:
