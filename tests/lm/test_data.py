@@ -16,7 +16,7 @@ from vkcompute import lm
 from vkcompute.lm._data.batches import batches, micro_batches
 from vkcompute.lm._data.dataset import Dataset, Reading, joined
 from vkcompute.lm._data.records import LONGEST_ROW
-from vkcompute.lm._data.sources import locate
+from vkcompute.lm._data.sources import locate, locate_held_out
 from vkcompute.lm._data.tokenizing import Example
 
 PAIRS = [("Café; or, tea?", 'Say "no"\nthanks'), ("2 + 2", "4.50")]
@@ -72,6 +72,8 @@ def shown(data):
             json.dumps([dict(instruction=a, input="", output=b, text="x") for a, b in PAIRS]),
         ),
         ("a.csv", table()),
+        ("a.csv", table(rows=[(json.dumps(x[:1]), json.dumps(x[1:])) for x in CHATS])),
+        ("a.jsonl", "\n".join(map(json.dumps, CHATS))),
         ("a.csv", table(("Question", "Answer")).encode("utf-16")),
         ("a.csv.gz", gzip.compress(table(("instruction", "response")).encode(), mtime=0)),
         ("a.json", json.dumps([dict(prompt=x[:1], completion=x[1:], label=True) for x in CHATS])),
@@ -109,7 +111,7 @@ def test_every_form_gives_the_clean_result(tmp_path, name, content):
 BAD_FILES = [
     ("a.jsonl", LINES + '\n{"prompt": "a"\n' + LINES, "line 4: it is not JSON"),
     ("a.jsonl", LINES + '{"question": "a"}', "line 3: a row needs messages.*has question"),
-    ("a.jsonl", LINES + '{"prompt": "a", "completion": null}', r"line 3.*completion \(null\)"),
+    ("a.jsonl", LINES + '{"prompt": "a", "completion": null}', "line 3: its completion is empty"),
     ("a.jsonl", '{"text": ["a"]}', "line 1: its text must be text"),
     ("a.jsonl", '{"text": "a", "Text": "b"}', "'text' twice"),
     ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
@@ -138,6 +140,12 @@ BAD_FILES = [
     ),
     ("a.json", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged"),
+    ("a.txt", table(delimiter="\t").encode("utf-16"), "end the name in .tsv"),
+    (
+        "a.json",
+        '{"messages": [{"role": "assistant", "content": [{"text": "a", "train": false}]}]}',
+        "a part.*marked",
+    ),
     ("a.parquet", "PAR1", "no Parquet file"),
     ("a.jsonl", "\n", "nothing to learn from"),
     ("a.xlsx", "", "ends in one of .jsonl"),
@@ -203,7 +211,7 @@ def test_parquet_several_files_and_folders(tmp_path):
     (rows := tmp_path / "rows").mkdir()
     chats = [CHATS[0], [CHATS[1][0], CHATS[1][1] | dict(weight=1)]]
     pyarrow.parquet.write_table(
-        pyarrow.table(dict(messages=chats)), rows / "train-00000-of-00001.parquet"
+        pyarrow.table(dict(messages=chats)), rows / "faq_train_sft-00000-of-00001.parquet"
     )
     for name, text in {
         "valid.jsonl": LINES * 2,
@@ -215,6 +223,10 @@ def test_parquet_several_files_and_folders(tmp_path):
     assert (texts(training), texts(validation)) == (clean, clean * 2)
     assert training.unread == ["README.md", "test.jsonl"]
     assert texts(locate([rows / "valid.jsonl", str(rows / "test.jsonl")])[0]) == clean * 5
+    assert texts(locate_held_out(rows)) == clean * 2
+    (rows / "valid.jsonl").rename(rows / "data.jsonl")
+    next(rows.glob("*.parquet")).unlink()
+    assert (texts(locate(rows)[0]), texts(locate_held_out(rows))) == (clean * 2, clean * 3)
     (stories := tmp_path / "stories" / "more").mkdir(parents=True)
     for name in ("a.txt", "train-ride.md", "../b.txt", ".hidden.txt"):
         (stories / name).write_text(name[:4])
@@ -237,6 +249,30 @@ def test_copies_of_a_row_stay_on_one_side(numbers, seed):
     assert bool(held_out) == (len({*numbers}) > 1)
     assert {*training}.isdisjoint(held_out)
     assert len(training + held_out) == len(numbers)
+
+
+def test_rows_keep_their_side_when_others_are_added_or_go_on():
+    def held_out(count, turns):
+        rows = [
+            [dict(role="user", content=f"{i}"), CHATS[1][1]] * n
+            for i in range(count)
+            for n in turns
+        ]
+        examples = Dataset(locate(rows)[0], TOKENIZER, Reading(200)).split(0)[1]
+        return [int(TOKENIZER.decode(x.tokens).split("\n")[1].partition("<")[0]) for x in examples]
+
+    assert len({x for x in held_out(440, [1]) if x < 400} - {*held_out(400, [1])}) <= 2
+    assert held_out(400, [1, 2]) == sorted(held_out(400, [1]) * 2)
+
+
+def test_a_data_frame_and_a_class_that_is_false():
+    import pandas
+
+    frame = pandas.DataFrame(dict(messages=[np.array(x) for x in CHATS], note=[1, None]))
+    assert shown(Dataset(locate(frame)[0], TOKENIZER, Reading(200))) == [
+        turn("user", a) + answer(b) for a, b in PAIRS
+    ]
+    assert len(lm.read_examples([dict(text="Dull", label=False)], TOKENIZER)) == 1
 
 
 def test_rows_that_are_cut_have_no_target_or_spell_a_special_token_are_counted(tmp_path):

@@ -71,8 +71,10 @@ def test_a_wrong_setting_is_named(model, command, tmp_path, settings, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_dry_run_marks_the_targets(finetune, model):
-    assert "Say 0<|im_end|>\n<|im_start|>assistant\n«ok <|im_end|>»" in finetune(model, "--dry-run")
+def test_a_dry_run_marks_the_targets(command, model):
+    assert "Say 0<|im_end|>\n<|im_start|>assistant\n«ok <|im_end|>»" in command(
+        "finetune", model, "rows.jsonl", "--dry-run", "--device", "cpu", "--held-out", "rows.jsonl"
+    )
 
 
 def test_held_out_losses_are_logged_and_a_better_point_is_kept(
@@ -232,6 +234,23 @@ def test_a_template_of_ones_own_is_saved_with_the_adapter(finetune, command, mod
         assert command("generate", folder, "a", "--device", "cpu") == "Yes\n"
 
 
+def test_an_adapter_of_another_trainer_brings_its_template_and_end(model, tmp_path):
+    lm.save_adapter(lm.add_lora(lm.load(model, "cpu")[0]), tmp_path)
+    settings = dict(chat_template="{{ messages }}", eos_token=dict(content="<|endoftext|>"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = lm.load(tmp_path, "cpu")[1]
+    assert (tokenizer.chat_template, tokenizer.eos_token_id) == ("{{ messages }}", 0)
+
+
+def test_a_run_may_lie_in_its_datas_folder_and_one_that_failed_early_starts_again(
+    finetune, model, monkeypatch
+):
+    at_step(monkeypatch, 3, sys.exit)
+    with pytest.raises(SystemExit):
+        finetune(model, "--steps", 4, "--eval-every", 1, data=".")
+    finetune(model, "--steps", 2, "--eval-every", 1, "--full", data=".")
+
+
 def test_what_a_kill_at_the_very_end_leaves_is_cleared(finetune, model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("matplotlib.figure.Figure.savefig", lambda *_: sys.exit())
@@ -253,9 +272,14 @@ def test_a_run_of_format_1_notices_other_data_unless_its_rows_are_now_read_diffe
     tiny.edit_json(out / "run.json", identity=identity | {"model": str(fixtures / "model")})
     rows = [*map(json.loads, (fixtures / "rows.jsonl").read_text().splitlines())]
     options = dict(steps=6, rank=2, dropout=0.1, **QUICK)
-    with pytest.raises(vkc.Error, match="the data's digest"):
-        lm.finetune(fixtures / "model", rows[1:], out, **options)
-    lm.finetune(fixtures / "model", [rows[0] | dict(label=False), *rows[1:]], out, **options)
+    for changed in (rows[1:], [rows[0] | dict(label=False), *rows[2:]]):
+        with pytest.raises(vkc.Error, match="the data's digest"):
+            lm.finetune(fixtures / "model", changed, out, **options)
+    # That release knew no marks.
+    lm.finetune(fixtures / "model", [x | dict(label=0) for x in rows], out, dry_run=True, **options)
+    assert "An earlier" not in caplog.text
+    reasoned = [dict(role="user", content="a"), dict(role="assistant", content="b", reasoning="c")]
+    lm.finetune(fixtures / "model", [reasoned, *rows[1:]], out, **options)
     assert "An earlier release began this run" in caplog.text
     assert len(column(out)) == 6
 

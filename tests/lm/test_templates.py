@@ -107,12 +107,12 @@ def any_model(tmp_path_factory):
     )[0]
 
 
-def scripted(model, tokenizer, prompt, tokens):
+def scripted(model, tokenizer, prompt, tokens, **options):
     """The prompt's tokens in `generate`, and its text and last token if the model writes these."""
     prompts, left = [], iter([*tokens, 99])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Generator, "_tokens", lambda _, given, count: prompts.append(given) or left)
-        text = lm.generate(model, tokenizer, prompt)
+        text = lm.generate(model, tokenizer, prompt, **options)
     return prompts[0], text, [*left] == [99]
 
 
@@ -256,7 +256,7 @@ TOOL = dict(name="add", parameters={})
     ],
     ids=["OpenAI", "functions", "ShareGPT"],
 )
-def test_tool_calls_are_learnt_and_their_results_are_not(row):
+def test_tool_calls_are_learnt_and_their_results_are_not(any_model, row):
     call = '{"name": "add", "arguments": {"a": 1.5, "b": "<|im_end|>"}}'
     tokenizer = tiny.new_tokenizer(TOOLS)
     assert shown([row], tokenizer) == [
@@ -265,9 +265,23 @@ def test_tool_calls_are_learnt_and_their_results_are_not(row):
         '<|im_start|>tool\n{"sum": 3}<|im_end|>\n<|im_start|>assistant\n«3<|im_end|>»'
     ]
     assert (lm.read_examples([row], tokenizer)[0].tokens == tokenizer.eos_token_id).sum() == 4
+    if "messages" in row:
+        tools, (_, (before, targets)) = (
+            row.get("tools", [TOOL]),
+            learnt(lm.read_examples([row], tokenizer)),
+        )
+        assert (
+            scripted(any_model, tokenizer, row["messages"][:-1], targets, tools=tools)[0] == before
+        )
     assert f"«<tool_call>{call}</tool_call><|im_end|>»" in shown([row], tiny.new_tokenizer(None))[0]
     with pytest.raises(vkc.Error, match=r"row 1.*does not write tool calls.*--chat-template"):
         shown([row], tiny.new_tokenizer())
+
+
+def test_a_template_that_writes_only_the_first_call_is_refused():
+    tokenizer = tiny.new_tokenizer(TOOLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]"))
+    with pytest.raises(vkc.Error, match="not all of these"):
+        shown([[user("a"), assistant("", tool_calls=[CALL, CALL])]], tokenizer)
 
 
 def test_a_conversation_costs_as_much_as_its_turns(monkeypatch):

@@ -127,6 +127,10 @@ def _is_dead(hidden: Path) -> bool:
     return time.time() - max(path.stat().st_mtime for path in (hidden, *inside)) > _IDLE_SECONDS
 
 
+def has_drafts(folder: Path) -> bool:
+    return any(folder.glob(f"{_PREFIX}*{_SUFFIX}"))
+
+
 def _clear_dead_drafts(parent: Path) -> None:
     """As far as it can: they may be another user's, or another save may be clearing them."""
     with suppress(OSError):

@@ -105,8 +105,10 @@ def _merge(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from ..lm import load, save_gguf
 
-    if (out := arguments.out).suffix.lower() != ".gguf" or out.exists():
-        raise Error(f"--out must be a new file whose name ends in .gguf, and {out} is not")
+    if (out := arguments.out).suffix.lower() != ".gguf":
+        raise Error(f"--out must be a file whose name ends in .gguf, not {out}")
+    if out.exists():
+        raise Error(f"{out} exists; delete it, or give --out a new file")
     save_gguf(*load(arguments.model, "cpu", adapter=arguments.adapter), out, arguments.quantize)
     print(f"{out} has {out.stat().st_size / 1e6:,.0f} MB. To try it:")
     print(f"  llama-cli -m {shlex.quote(str(out))}")

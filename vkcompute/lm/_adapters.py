@@ -61,10 +61,12 @@ def base_of(source: Location) -> str | None:
     return base
 
 
-def _quantization_in_run(source: Location) -> str | None:
-    """Where the adapters of the first release have it."""
-    path = Path(source).expanduser() / "run.json"
-    return read_json(path).get("identity", {}).get("--quantize") if path.is_file() else None
+def _settings_of_run(source: Location) -> dict[str, Any]:
+    """Of the run whose folder this is, or whose `best` or checkpoint. Empty for other adapters."""
+    folder = Path(source).expanduser()
+    is_inside = re.fullmatch(r"best|resume-\d+", folder.name)
+    path = (folder.parent if is_inside else folder) / "run.json"
+    return dict(read_json(path).get("identity", {})) if path.is_file() else {}
 
 
 class Adapter:
@@ -82,14 +84,19 @@ class Adapter:
                 and value not in _IMPLEMENTED.get(name, [])
             ):
                 raise InputError(f"the adapter's {name} is {value!r}, which is not implemented")
-        self.weights, self.template = weights, template.read_text("utf-8-sig") if template else None
+        self.weights, self._run = weights, _settings_of_run(source)
+        # Other trainers save their tokenizer beside the adapter.
+        self._tokenizer = read_json(path) if (path := find(source, "tokenizer_config.json")) else {}
+        if template:
+            self._tokenizer["chat_template"] = template.read_text("utf-8-sig")
         self._factors: dict[str, dict[str, Any]] = {}
         layers = linear_layers(model)
         with opened_tensors(weights) as file:
             # That of the weights which it has learnt to go with.
             quantization = (file.metadata() or {}).get("quantization")
             self.packed_scales = quantization == _PACKED
-            self.quantize = "nf4" if quantization else _quantization_in_run(source)
+            # A run of format 1 has it only in its record.
+            self.quantize = "nf4" if quantization else self._run.get("--quantize")
             for key in file.offset_keys():
                 if key == _OUTPUT_WEIGHT:
                     continue
@@ -137,7 +144,20 @@ class Adapter:
             alpha=self._own("lora_alpha", "alpha", name),
             targets=",".join(sorted(self._factors)),
             dropout=self._settings.get("lora_dropout") or 0.0,
+            quantize=self.quantize,
+            seed=self._run.get("--seed", 0),  # Another would hold out rows that it has learnt.
         )
+
+    def change_tokenizer(self, model: CausalLM, tokenizer: Any) -> None:
+        """To the chat template and the end token that it was trained with."""
+        template, end = (self._tokenizer.get(name) for name in ("chat_template", "eos_token"))
+        if isinstance(template, list):
+            template = {x["name"]: x["template"] for x in template}.get("default")
+        if template:
+            model.chat_template = tokenizer.chat_template = template
+        end = end.get("content") if isinstance(end, dict) else end
+        if end and end != tokenizer.eos_token and end in tokenizer.get_vocab():
+            tokenizer.eos_token = end
 
     def _check_output_weight(self, model: CausalLM) -> None:
         with opened_tensors(self.weights) as file:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ._data.batches import micro_batches
 from ._data.dataset import Dataset, Reading, check_vocabulary, joined, target_count
-from ._data.sources import Data, locate
+from ._data.sources import Data, locate_held_out
 from ._generation import inference
 from ._models.causal_lm import CausalLM
 from ._reporting import progress
@@ -15,10 +15,9 @@ _MOST_ROWS, _MOST_TOKENS = 8, 1024  # in a micro-batch
 def evaluate(model: CausalLM, tokenizer: Any, data: Data, **options: Any) -> float:
     """The mean loss of the tokens that `finetune` would learn.
 
-    Of data that has a validation split, it takes that. The options are those of `read_examples`.
+    Of data with a validation or test split, it takes that. The options are `read_examples`'s.
     """
-    training, validation = locate(data)
-    source = validation or training
+    source = locate_held_out(data)
     reading = Reading(**options).for_source(source, model.dimensions.longest)
     dataset = Dataset(source, tokenizer, reading)
     dataset.report()

@@ -136,7 +136,7 @@ class Generator:
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens; this model takes 1 to {longest:,}"
             )
-        ends = {*model.end_tokens(), *tokenizing.end, *(tokenizing.turn_ends() if is_chat else ())}
+        ends = tokenizing.ends(is_chat, model.end_tokens())
         count = min(self._sampling.max_tokens, longest + 1 - len(prompt))
         tokens = takewhile(lambda token: token not in ends, self._tokens(prompt, count))
         pieces = []
@@ -196,7 +196,7 @@ class Chat:
         encode = self._generator.tokenizing.prompt
         while len(prompt := encode(self._system + history)) > self._longest_prompt and history[2:]:
             history = history[2:]
-        if len(history) <= len(self.history):
+        if len(history) <= len(self.history) and len(prompt) <= self._longest_prompt:
             log.warning("The model has no room for the oldest turns, so they are dropped.")
         text = self._generator.text(prompt, True, on_text)
         self.history = [*history, dict(role="assistant", content=text)]

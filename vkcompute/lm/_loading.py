@@ -48,7 +48,9 @@ def config_from(settings: dict[str, Any]) -> Any:
 def outline(source: Location) -> CausalLM:
     """The model with the shapes of its weights, for which none have to be downloaded."""
     if (path := find(source, CONFIG)) is None:
-        raise InputError(f"{os.fspath(source)} has no {CONFIG}")
+        is_run = Path(source, "run.json").expanduser().is_file()
+        advice = ". It holds a run with no result yet, which its command resumes" if is_run else ""
+        raise InputError(f"{os.fspath(source)} has no {CONFIG}{advice}")
     settings = read_json(path)
     require_setting("model_type", settings.get("model_type"), *_FAMILIES)
     family, architectures = _FAMILIES[settings["model_type"]]
@@ -223,6 +225,5 @@ def load(
     fill(model, compute, quantize, packed_scales=lora is not None and lora.packed_scales)
     if lora is not None:
         install(model, lora.layers_for(model))
-        model.chat_template = lora.template
-        tokenizer.chat_template = model.chat_template or tokenizer.chat_template
+        lora.change_tokenizer(model, tokenizer)
     return model, tokenizer

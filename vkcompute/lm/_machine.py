@@ -1,6 +1,5 @@
 """The device that a command takes, and how much a run may use of it."""
 
-import os
 import platform
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +8,7 @@ import psutil
 
 from .. import Compute, DeviceInfo, devices
 from .._array.capacity import capacity_of, is_untuned_gpu
-from ._models.causal_lm import compute_for
+from ._models.causal_lm import compute_for, default_device
 from ._reporting import log
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ class Machine(NamedTuple):
 
 def fastest(device: str | DeviceInfo | Compute | None) -> Compute:
     """The device that is named, or else the best GPU, or else the CPU."""
-    name = device or os.environ.get("VKCOMPUTE_DEVICE", "").strip() or "auto"
+    name = device or default_device()
     if name == "auto" and (found := devices()) and all(x.kind == "software" for x in found):
         log.warning(
             "The only Vulkan driver is a software one, so this runs on the CPU, which is faster."

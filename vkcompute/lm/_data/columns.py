@@ -43,7 +43,10 @@ class Columns:
     The role "ignore" may occur several times. It names a column, or a key of the messages.
     """
 
-    def __init__(self, given: str | Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, given: str | Mapping[str, str] | None = None, reads_marks: bool = True
+    ) -> None:
+        self.reads_marks = reads_marks  # the keys that say what is not to be learnt
         if isinstance(given, Mapping):
             given = ",".join(f"{role}={name}" for role, name in given.items())
         self._names: dict[str, str] = {}
@@ -70,7 +73,7 @@ class Columns:
         self.expected = "messages; prompt and completion; question and answer; or text"
         self.advice = ". To name other columns, add --columns prompt=NAME,completion=NAME"
         if self._names:
-            needed = dict(zip(*[self._layouts[0].needed] * 2, strict=True)) | self._names
+            needed = {role: role for role in self._layouts[0].needed} | self._names
             self.expected, self.advice = " and ".join(needed.values()), ""
         self.layout = cache(self._layout)
 

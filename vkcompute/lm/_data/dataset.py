@@ -1,12 +1,14 @@
 """From a source to examples of limited length, with what a person should know about them."""
 
 import codecs
+import gc
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, groupby, pairwise
+from contextlib import contextmanager
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +16,12 @@ import numpy as np
 from .._errors import InputError
 from .._reporting import log, progress
 from .columns import Columns
+from .messages import is_bare
 from .records import BadRow, Passage, Record
 from .rows import Row, read_row
 from .sources import Data, Source, locate
-from .template import COMPLETED, END_THINK
-from .tokenizing import KEPT_APART, Example, Pieces, Tokenizing, checked
+from .template import END_THINK
+from .tokenizing import Example, Pieces, Tokenizing, checked
 
 _MAX_LENGTH, _PASSAGE_LENGTH = 2048, 512
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
@@ -29,7 +32,7 @@ _EXCLUDED, _MASKED = (
     "Left out, being marked as not to be learnt",
     "With an answer marked as not to be learnt",
 )
-_RAW_PROMPT = "Spelling a special token in a prompt, where it counts as that token"
+RAW_PROMPT = "Spelling a special token in a prompt, where it counts as that token"
 
 
 class Reading(NamedTuple):
@@ -67,8 +70,23 @@ class _Pending(NamedTuple):
     threads: list[list[Pieces]] | None = None
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It would walk all the rows again and again, for a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Dataset:
-    def __init__(self, source: Source, tokenizer: Any, reading: Reading) -> None:
+    @_without_garbage_collection()
+    def __init__(
+        self, source: Source, tokenizer: Any, reading: Reading, columns: Columns | None = None
+    ) -> None:
         assert reading.max_length
         self._source, self._max_length = source, reading.max_length
         self._tokenizing = Tokenizing(tokenizer, for_training=True)
@@ -77,7 +95,7 @@ class Dataset:
         self._columns: dict[str, None] = {}
         self._unused: dict[str, None] = {}
         self._bad: list[Record] = []
-        rows = [*self._read(reading)]
+        rows = [*self._read(reading.encoding, columns or Columns(reading.columns))]
         kinds = {row.kind for _, row in rows if isinstance(row, Row)}
         self.uses_chat_template = "chat" in kinds or (
             "completion" in kinds and bool(tokenizer.chat_template)
@@ -90,9 +108,10 @@ class Dataset:
                 "\n".join([f"{source.name} has nothing to learn from.", *self.notes()])
             )
 
-    def _read(self, reading: Reading) -> Iterator[tuple[Record, Row | Passage]]:
-        columns = Columns(reading.columns)
-        records = self._source.records(reading.encoding, columns)
+    def _read(
+        self, encoding: str | None, columns: Columns
+    ) -> Iterator[tuple[Record, Row | Passage]]:
+        records = self._source.records(encoding, columns)
         for record in progress(
             iterable=records, desc="Reading", unit=" rows", delay=1, leave=False
         ):
@@ -108,14 +127,16 @@ class Dataset:
         """The tokenizer works on one chunk while the template is applied to the next."""
         options = dict(total=len(rows), desc="Tokenizing", unit=" rows", delay=1, leave=False)
         with ThreadPoolExecutor(1) as thread, progress(**options) as bar:
-            start = self._tokenizing.start_encoding
-            chunks = chain(self._chunks(rows), [[]])
-            started = (
-                (x, start((text for row in x for text in row.texts), thread)) for x in chunks
-            )
-            for (chunk, encoded), _ in pairwise(started):
-                self._add_all(chunk, encoded())
-                bar.update(len(chunk))
+            earlier: list[_Pending] = []
+            earlier_tokens: Callable[[], dict[str, list[int]]] = dict
+            for chunk in self._chunks(rows):
+                tokens = self._tokenizing.start_encoding(
+                    (x for row in chunk for x in row.texts), thread
+                )
+                self._add_all(earlier, earlier_tokens())
+                bar.update(len(earlier))
+                earlier, earlier_tokens = chunk, tokens
+            self._add_all(earlier, earlier_tokens())
 
     def _chunks(self, rows: Iterable[tuple[Record, Row | Passage]]) -> Iterator[list[_Pending]]:
         chunk, size = list[_Pending](), 0
@@ -145,9 +166,9 @@ class Dataset:
         if any(row.messages[i]["role"] == "assistant" for i in row.masked):
             remarks.add(_MASKED)
         if not self.uses_chat_template and tokenizing.special.search(row.messages[0]["content"]):
-            remarks.add(_RAW_PROMPT)
+            remarks.add(RAW_PROMPT)
         is_spelling = tokenizing.special.search(checked(_all_text(row)))
-        if is_spelling and _RAW_PROMPT not in remarks:
+        if is_spelling and RAW_PROMPT not in remarks:
             remarks.add("Spelling a special token, which stays text")
         if not self.uses_chat_template:
             return _Pending(place, row, remarks, [row.messages[0]["content"]])
@@ -262,43 +283,47 @@ class Dataset:
         for note in self.notes():
             log.warning("  %s", note)
 
-    @property
-    def may_differ_from_format_1(self) -> bool:
-        """Whether the release that wrote that format of a run's folder made other tokens of it."""
-        remarks = COMPLETED, KEPT_APART, _EXCLUDED, _MASKED, _RAW_PROMPT
-        tokenizing, template = self._tokenizing, self._tokenizing.template
-        return (
-            any(remark in self._places for remark in remarks)
-            or not {*self._columns}.isdisjoint(("tools", "functions", "system_prompt"))
-            or tokenizing.tokenizer("a")["input_ids"] != tokenizing.prompt("a")
-            or (self.uses_chat_template and template.ending != template.after_answer.rstrip())
-        )
+    def has_remark(self, remark: str) -> bool:
+        return remark in self._places
 
-    def split(
-        self, seed: int, keeps_copies_together: bool = True
-    ) -> tuple[list[Example], list[Example]]:
-        """Those to train on, and those to hold out."""
-        count = len(self.rows)
-        room = min(max(1, int(_HELD_OUT_SHARE * count)), _MOST_HELD_OUT, count - 1)
-        rows = [self.rows[i] for i in np.random.default_rng(seed).permutation(count)]
-        keys: list[Any] = [*range(count)]
-        if keeps_copies_together:
-            keys = [hashlib.blake2b(row[-1].tokens).digest() for row in rows]
-        copies, held = Counter(keys), set()
-        for key, size in copies.items():
-            if size <= room:
+    def split(self, seed: int) -> tuple[list[Example], list[Example]]:
+        """Those to train on, and those to hold out.
+
+        Rows are chosen by a hash of their start. So copies of a row, and longer versions of a chat,
+        stay on one side, and nearly all rows keep their side when others are added.
+        """
+        keys = [_hash(_first_exchange(row[0]), seed) for row in self.rows]
+        if len({*keys}) == 1:
+            keys = [_hash(row[-1].tokens, seed) for row in self.rows]
+        sizes, held, room = Counter(keys), set(), held_out_count(len(self.rows))
+        for key in sorted(sizes):
+            if sizes[key] <= room:
                 held.add(key)
-                room -= size
-        if not held and len(copies) > 1:
-            held = {min(copies, key=copies.__getitem__)}
-        pairs = [*zip(rows, keys, strict=True)]
-        return joined(x for x, key in pairs if key not in held), joined(
-            x for x, key in pairs if key in held
-        )
+                room -= sizes[key]
+        if not held and len(sizes) > 1:
+            held = {min(sorted(sizes), key=sizes.__getitem__)}
+        training = (row for row, key in zip(self.rows, keys, strict=True) if key not in held)
+        held_out = (row for row, key in zip(self.rows, keys, strict=True) if key in held)
+        return joined(training), joined(held_out)
+
+
+def held_out_count(rows: int) -> int:
+    return min(max(1, int(_HELD_OUT_SHARE * rows)), _MOST_HELD_OUT, rows - 1)
+
+
+def _first_exchange(example: Example) -> Any:
+    """Its tokens to the end of its first answer."""
+    start = example.is_target.argmax()
+    length = example.is_target[start:].argmin() or len(example.tokens)
+    return example.tokens[: start + length]
+
+
+def _hash(tokens: Any, seed: int) -> bytes:
+    return hashlib.blake2b(tokens.astype("<i4"), digest_size=8, salt=str(seed).encode()).digest()
 
 
 def _all_text(row: Row) -> str:
-    if row.tools or any(len(message) > 2 for message in row.messages):
+    if row.tools or not all(map(is_bare, row.messages)):
         return json.dumps([row.messages, row.tools], ensure_ascii=False)
     return "\n".join([message["content"] for message in row.messages])
 

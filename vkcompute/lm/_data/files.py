@@ -20,6 +20,7 @@ PLAIN_SUFFIXES = ".txt", ".md"
 _PASSAGE = 100_000  # characters of a plain text that are tokenized at once
 _MOST_TITLE_ROWS = 20
 _LINE, _SPACE = re.compile(r"[^\n]*\n|[^\n]+"), re.compile(r"[\s\ufeff]*")
+_CHATS_AS_LISTS = re.compile(r'\[\s*\{\s*"(role|from)"[^\n]*\]\s*\[')
 _NEXT_ROW = re.compile(r"\n(?=[^\s}\]])|\Z")
 
 
@@ -36,7 +37,10 @@ def suffix_of(path: Path) -> str:
 
 def read_file(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
     if (suffix := suffix_of(path)) not in SUFFIXES:
-        raise InputError(f"{path} must be a file whose name ends in one of {', '.join(SUFFIXES)}")
+        raise InputError(
+            f"{path} must be a file whose name ends in one of {', '.join(SUFFIXES)}. "
+            "Save a spreadsheet as CSV"
+        )
     content = path.read_bytes()
     if path.suffix.lower() == ".gz":
         try:
@@ -74,7 +78,11 @@ def _parquet_rows(path: Path, content: bytes) -> Iterator[Record]:
         raise InputError(f"{path} is damaged, or is no Parquet file ({error})") from None
 
 
-def _passages(text: str, _: Columns) -> Iterator[tuple[int, Any]]:
+def _passages(text: str, columns: Columns) -> Iterator[tuple[int, Any]]:
+    if len(columns.layout(tuple(map(normalized, text[:1000].partition("\n")[0].split("\t"))))) > 1:
+        raise _UnreadableError(
+            1, "it looks like the header of a table; if so, end the name in .tsv"
+        )
     start, line, text = 0, 1, text.strip()
     while start < len(text):
         stop = start + _PASSAGE
@@ -113,7 +121,7 @@ def _json_rows(text: str, _: Columns) -> Iterator[tuple[int, Any]]:
         return pattern.search(text, at).end()  # type: ignore[union-attr]
 
     at, line, counted = after(_SPACE, 0), 1, 0
-    is_open = text.startswith("[", at)
+    is_open = text.startswith("[", at) and not _CHATS_AS_LISTS.match(text, at)
     at = after(_SPACE, at + is_open)
     while at < len(text):
         line, counted = line + text.count("\n", counted, at), at
@@ -169,7 +177,11 @@ def _check_no_rows_swallowed(line: int, cells: list[str]) -> None:
     """Many programs write TSV without quoting, and then a quote is only a character."""
     first, *others = "\t".join(cells).split("\n")
     rows = [x.split("\t") for x in (first, *others) if x.strip()]
-    if len(cells) > 1 < len(rows) and all(len(x) == len(cells) and x[0].strip() for x in rows):
+    if (
+        len(cells) > 1
+        and len(rows) > 1
+        and all(len(x) == len(cells) and x[0].strip() for x in rows)
+    ):
         raise _UnreadableError(
             line,
             f"a cell opens a quote that closes {len(others)} lines further down, and those lines "
@@ -192,7 +204,8 @@ def _header(text: str, delimiters: str, columns: Columns) -> tuple[int, dict[str
         *above, width = (sum(map(bool, names)) for names in rows[delimiter][: index + 1])
         layout = columns.layout(tuple(names := rows[delimiter][index]))
         # Under a row that is as wide, a cell "text" is more likely data than a header.
-        if layout and width >= least and not (len(layout) == 1 < width and width in above):
+        is_data = len(layout) == 1 and width > 1 and width in above
+        if layout and width >= least and not is_data:
             is_spaced = f"{delimiter} " in lines[index]
             return index + 1, dict(delimiter=delimiter, skipinitialspace=is_spaced), names
     raise _UnreadableError(

@@ -1,16 +1,22 @@
 """Chat templates: the text that prompts each answer, and the text that is the answer."""
 
 import json
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import inf
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
+from .._errors import InputError
+from .._files import Location, decoded
+from .messages import Message, is_bare
 from .records import BadRow
-from .rows import Message, Row
+from .rows import Row
 
 # For models that have none of their own.
 PLAIN_TEMPLATE = (
@@ -46,7 +52,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, for_training: bool = False) -> None:
         self._tokenizer, self._prelude = tokenizer, _FIXED_DATE if for_training else ""
-        self._leads: dict[object, str] = {}  # what it writes between a prompt and a plain answer
+        self._leads: dict[object, str | None] = {}
         added = (str(token) for token in tokenizer.added_tokens_decoder.values())
         self._added = any_of([x for x in added if x.strip() and x not in (THINK, END_THINK)])
 
@@ -105,6 +111,8 @@ class ChatTemplate:
 
         That is one text, unless the template rewrites earlier turns, as Qwen3's does.
         """
+        if row.messages and _is_answer(row.messages[0]) and 0 not in row.masked:
+            remarks.add("Starting with an answer, which has no prompt and so is not learnt")
         done = 0
         # To render all that precedes each answer would cost the square of the turns. So the oldest
         # are left out, and the last prompt of each text shows whether that made a difference.
@@ -157,34 +165,47 @@ class ChatTemplate:
         if not self.end_tokens:
             raise BadRow("neither the chat template nor the tokenizer has a token to end an answer")
         content = message["content"]
-        # Rendering takes most of the time, and in one situation all plain answers start alike.
-        is_plain = len(message) == 2 and content == content.strip() and END_THINK not in content
+        if is_bare(message) and content == content.strip() and END_THINK not in content:
+            if (lead := self._lead(context, tools, prompt)) is not None:
+                return str(lead + content + self.ending)
+        else:
+            written = self._written(context, tools, prompt, message)
+            has_two_reasonings = written.count(END_THINK) > max(1, content.count(END_THINK))
+            if written and _has_all(written, message) and not has_two_reasonings:
+                if content not in written and content.strip() and END_THINK not in content:
+                    remarks.add(_TRIMMED)
+                return written
+        remarks.add(COMPLETED)
+        if "tool_calls" in message:
+            return _spelled_out(message, prompt) + self._calls(context, tools, prompt, message)
+        lead = self._lead(context, tools, prompt) or ""
+        lead = "" if END_THINK in lead else lead
+        return lead + _spelled_out(message, prompt) + (self.ending or self.end_tokens[0])
+
+    def _lead(self, context: list[Message], tools: Any, prompt: str) -> str | None:
+        """What the template writes between the prompt and a plain answer. None if it fails to."""
+        # Rendering takes most of the time, and rows in one situation have one lead.
         system = context[0]["content"] if context[0]["role"] == "system" else None
         situation = system, bool(tools), len(context), context[-1]["role"], prompt[-_OPENING:]
-        if is_plain and (lead := self._leads.get(situation)) is not None:
-            return str(lead + content + self.ending)
-        written = self._written(context, tools, prompt, message)
-        has_two_reasonings = written.count(END_THINK) > max(1, content.count(END_THINK))
-        if written and all(part in written for part in _parts(message)) and not has_two_reasonings:
-            if is_plain and written.endswith(content + self.ending):
-                self._leads[situation] = written.removesuffix(content + self.ending)
-            elif content not in written and content.strip() and END_THINK not in content:
-                remarks.add(_TRIMMED)
-            return written
-        remarks.add(COMPLETED)
-        ending = self.ending or self.end_tokens[0]
-        if message.get("tool_calls"):
-            calls = dict(role="assistant", content="", tool_calls=message["tool_calls"])
-            start, think, _ = prompt.rpartition(THINK)
-            stem = start if think and _EMPTY_REASONING.fullmatch(prompt, len(start)) else prompt
-            ending = self._written(context, tools, stem, calls)
-            if not all(name in ending for name in _parts(calls)):
-                raise BadRow(
-                    "the model's chat template does not write tool calls; give one that does, with "
-                    "--chat-template"
-                )
-            ending = _EMPTY_REASONING.sub("", ending, count=1)
-        return _spelled_out(message, prompt) + ending
+        if situation not in self._leads:
+            lead, found, _ = self._written(context, tools, prompt, _ANSWER).partition(
+                _ANSWER["content"]
+            )
+            self._leads[situation] = lead if found else None
+        return self._leads[situation]
+
+    def _calls(self, context: list[Message], tools: Any, prompt: str, message: Message) -> str:
+        """Its tool calls alone, and their end."""
+        calls = dict(role="assistant", content="", tool_calls=message["tool_calls"])
+        start, think, _ = prompt.rpartition(THINK)
+        stem = start if think and _EMPTY_REASONING.fullmatch(prompt, len(start)) else prompt
+        if not _has_all(written := self._written(context, tools, stem, calls), calls):
+            raise BadRow(
+                "the model's chat template does not write tool calls, or not all of these; give "
+                "one that does, with --chat-template"
+            )
+        before, end, after = written.partition(END_THINK)
+        return after.lstrip() if end and before.strip() in ("", THINK) else written
 
     def _written(self, context: list[Message], tools: Any, prompt: str, message: Message) -> str:
         """What the template adds to the prompt for it, up to an end token. Empty if it fails to."""
@@ -220,10 +241,15 @@ def _parts(message: Message) -> list[str]:
     parts = (
         content.replace(THINK, END_THINK).split(END_THINK) if END_THINK in content else [content]
     )
-    if len(message) > 2:
+    if not is_bare(message):
         parts.append(message.get("reasoning_content", ""))
         parts += [call["function"]["name"] for call in message.get("tool_calls", ())]
     return [*filter(None, map(str.strip, parts))]
+
+
+def _has_all(text: str, message: Message) -> bool:
+    names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    return all(text.count(part) >= max(1, names[part]) for part in _parts(message))
 
 
 def _spelled_out(message: Message, prompt: str) -> str:
@@ -247,3 +273,20 @@ def _left_out(messages: Sequence[Message], tools: list[Any] | None, text: str) -
                 yield f"With {what} that the template leaves out"
     if any(tool["function"]["name"] not in text for tool in tools or ()):
         yield "With tools that the template leaves out"
+
+
+def read_template(path: Location, tokenizer: Any) -> str:
+    """From a user's file."""
+    if not os.path.isfile(path := Path(path).expanduser()):
+        raise InputError(f"--chat-template must be a file, and {str(path)[:80]!r} is none")
+    template = decoded(path.read_bytes(), path)
+    if "messages" not in template or path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path} is no chat template; that is Jinja text alone, which uses `messages`"
+        )
+    try:
+        tokenizer.apply_chat_template([_QUESTION], chat_template=template, tokenize=False)
+    except TemplateError as error:
+        line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        raise InputError(f"{path}{line}: {error}") from error
+    return template

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import InputError
 from .._models.causal_lm import IGNORED
+from .messages import as_trained, read_tools
 from .records import BadRow
 from .rows import Row
 from .template import END_THINK, THINK, ChatTemplate, Turn, any_of
@@ -76,9 +76,17 @@ class Tokenizing:
         mask = encoded["special_tokens_mask"]
         return [*encoded["input_ids"][: mask.index(0) if 0 in mask else 1]]
 
-    def turn_ends(self) -> list[int]:
-        """The tokens after which an answer is over. Some base models list none of them."""
-        return [*map(self.tokenizer.convert_tokens_to_ids, self.template.end_tokens)]
+    def ends(self, is_chat: bool, listed: Sequence[int] = ()) -> list[int]:
+        """The tokens at which generation stops, with the one that training teaches first.
+
+        `listed` are the model's own, which in some base models lack the end of a turn.
+        """
+        of_turns = self.template.end_tokens if is_chat else []
+        return [
+            *dict.fromkeys(
+                [*map(self.tokenizer.convert_tokens_to_ids, of_turns), *self.end, *listed]
+            )
+        ]
 
     def encode(self, text: str, literally: bool = False) -> list[int]:
         options = dict(add_special_tokens=False, split_special_tokens=literally, verbose=False)
@@ -135,11 +143,8 @@ class Tokenizing:
     def prompt(self, prompt: Any, tools: list[Any] | None = None) -> list[int]:
         if isinstance(prompt, str):
             return self.started(self.encode(checked(prompt)))
-        if not _is_conversation(prompt):
-            raise InputError(
-                'the prompt must be text, or a list like [{"role": "user", "content": "Hello"}]'
-            )
-        return self.encode(self.template.render(self.disguised(prompt), self.disguised(tools)))
+        messages, tools = self.disguised(as_trained(prompt)), self.disguised(read_tools(tools))
+        return self.encode(self.template.render(messages, tools))
 
     def text(self, tokens: list[int]) -> Example:
         return Example.of(self.started(tokens if tokens[-1:] == self.end else tokens + self.end))
@@ -181,7 +186,7 @@ class Tokenizing:
         tokens, targets = list[int](), list[slice]()
         for pieces in thread:
             prompt, opening, both = (encoded[text] for text in pieces.texts())
-            tokens[-1:] = prompt
+            tokens[-1:] = prompt  # It starts with the token that ended the answer before.
             if both[: len(opening)] == opening:
                 targets.append(slice(len(tokens), len(tokens) + len(both) - len(opening)))
                 tokens += both[len(opening) :]
@@ -203,16 +208,3 @@ def checked(text: str) -> str:
 
 def _undisguised(text: str) -> str:
     return _DISGUISED.sub(lambda match: chr(ord(match[0]) - _DISGUISE), text)
-
-
-def _is_conversation(value: object) -> bool:
-    return (
-        isinstance(value, Sequence)
-        and len(value) > 0
-        and all(
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str) or "tool_calls" in message)
-            for message in value
-        )
-    )

@@ -74,15 +74,7 @@ class GGUFTokenizer:
 
     def __init__(self, model: CausalLM, tokenizer: Any) -> None:
         self._tokenizer, self._tokenizing = tokenizer, Tokenizing(tokenizer)
-        self._ends = [
-            *dict.fromkeys(
-                [
-                    *(self._tokenizing.turn_ends() if tokenizer.chat_template else []),
-                    *self._tokenizing.end,
-                    *model.end_tokens(),
-                ]
-            )
-        ]
+        self._ends = self._tokenizing.ends(bool(tokenizer.chat_template), model.end_tokens())
         self._size = model.config.vocab_size
         whole = json.loads(tokenizer.backend_tokenizer.to_str())
         self._bpe, self._added = whole["model"], whole["added_tokens"]
@@ -180,6 +172,10 @@ class GGUFTokenizer:
         adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
         for add, end in zip(adders, self._ends, strict=False):
             add(end)
+        for end in self._ends[len(adders) :]:
+            log.warning(
+                "A GGUF file lists three end tokens, so llama.cpp may not stop at %s.", tokens[end]
+            )
         if self._tokenizer.unk_token_id is not None and not self._pre_tokenizer:
             writer.add_unk_token_id(self._tokenizer.unk_token_id)
         if templates:

@@ -59,10 +59,9 @@ def _config(model: CausalLM) -> dict[str, Any]:
 
 def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
     """It lists every token at which `generate` stops."""
-    tokenizing, settings = Tokenizing(tokenizer), model.generation_config
-    of_turns = tokenizing.turn_ends() if tokenizer.chat_template else []
-    ends = [*dict.fromkeys([*model.end_tokens(), *of_turns, *tokenizing.end])]
-    if ends == model.end_tokens() and "eos_token_id" in settings:
+    listed, settings = model.end_tokens(), model.generation_config
+    ends = [*dict.fromkeys(listed + Tokenizing(tokenizer).ends(bool(tokenizer.chat_template)))]
+    if ends == listed and "eos_token_id" in settings:
         return settings
     # With this flag, transformers would go back to the ends in config.json.
     settings = {name: x for name, x in settings.items() if name != "_from_model_config"}

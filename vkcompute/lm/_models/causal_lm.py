@@ -62,11 +62,13 @@ def split_heads(x: Array, head_size: int) -> Array:
     return x.reshape(*x.shape[:2], -1, head_size)
 
 
+def default_device() -> str:
+    """As for optimizers."""
+    return os.environ.get("VKCOMPUTE_DEVICE", "").strip() or "auto"
+
+
 def compute_for(device: str | DeviceInfo | Compute | None) -> Compute:
-    """None stands for VKCOMPUTE_DEVICE, or else "auto", as it does for optimizers."""
-    if isinstance(device, Compute):
-        return device
-    return Compute(device or os.environ.get("VKCOMPUTE_DEVICE", "").strip() or "auto")
+    return device if isinstance(device, Compute) else Compute(device or default_device())
 
 
 def require_setting(name: str, value: object, *implemented: object) -> None:

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from ... import nn
-from .._data.batches import bucket, micro_batch_rows
-from .._data.dataset import Dataset, Reading, check_vocabulary, digest, joined, marked
-from .._data.sources import Data, locate
-from .._data.template import PLAIN_TEMPLATE
+from .._data.batches import bucket
+from .._data.dataset import Reading, digest, marked
+from .._data.sources import Data
 from .._data.tokenizing import Tokenizing
 from .._errors import InputError
-from .._files import Location, decoded
+from .._files import Location
 from .._loading import fill, load_tokenizer, outline_with_adapter, output_columns, weight_files
 from .._machine import Machine, fastest, machine_among
 from .._models.lora import (
@@ -25,7 +24,9 @@ from .._models.lora import (
     untrained,
 )
 from .._reporting import log
-from .memory import Memory, readable
+from . import format_1
+from .examples import prepare_examples
+from .memory import Memory
 from .ranks import Ranks
 from .run import Result, Run, result_in
 from .run_folder import RunFolder
@@ -66,18 +67,29 @@ class _Job:
                 "--minimize applies gradients before ranks could average them; use one process"
             )
         ranks.require_same({flag(x): given.get(x) for x in ("precision", "dry_run", "eval_every")})
-        self._compute, out = fastest(options.device), Path(options.out).expanduser()
+        self._compute, out = fastest(options.device), Path(options.out or "").expanduser()
         self._model, self._adapter = outline_with_adapter(options.model, options.adapter)
         self._tokenizer = load_tokenizer(self._model)
+        if self._adapter is not None:
+            self._adapter.change_tokenizer(self._model, self._tokenizer)
         settings = self._with_adapters_settings(given)
-        record = ranks.from_first(lambda: RunFolder.read_record(out))
+        record = ranks.from_first(lambda: RunFolder.read_record(out if options.out else None))
         self._folder = RunFolder(out, record, writes=not ranks.rank)
-        self._read(part_of(given, Reading), settings.seed)
-        size = min(settings.batch_size, len(self._training))
+        self._is_format_1 = record["vkcompute_run"] == 1
+        self._examples = prepare_examples(
+            self._model,
+            self._tokenizer,
+            options,
+            part_of(given, Reading),
+            settings.seed,
+            self._is_format_1,
+        )
+        size = min(settings.batch_size, len(self._examples.training))
         self._settings = settings._replace(
-            steps=settings.steps or ceil(settings.epochs * ceil(len(self._training) / size)),
+            steps=settings.steps
+            or ceil(settings.epochs * ceil(len(self._examples.training) / size)),
             batch_size=size,
-            max_length=self._max_length,
+            max_length=self._examples.max_length,
             learning_rate=settings.learning_rate or (_FULL_RATE if settings.full else _LORA_RATE),
         )
         self._check_identity(counts_epochs="steps" not in given)
@@ -89,7 +101,7 @@ class _Job:
         if self._adapter is not None:
             if given.get("full"):
                 raise InputError("--full cannot go on from an adapter; merge that first")
-            stored = self._adapter.settings() | dict(quantize=self._adapter.quantize)
+            stored = self._adapter.settings()
             for name in ("rank", "alpha", "dropout"):
                 if given.get(name, stored[name]) != stored[name]:
                     raise InputError(
@@ -102,65 +114,23 @@ class _Job:
         settings: Settings = part_of(stored | given, Settings)
         return settings._replace(quantize=None) if settings.quantize == "none" else settings
 
-    def _read(self, reading: Reading, seed: int) -> None:
-        model, tokenizer, options = self._model, self._tokenizer, self._options
-        model.chat_template = self._adapter.template if self._adapter else None
-        if options.chat_template is not None:
-            path = Path(options.chat_template).expanduser()
-            model.chat_template = decoded(path.read_bytes(), path)
-            if "messages" not in model.chat_template:
-                raise InputError(f"{path} is no chat template, since it never uses `messages`")
-        tokenizer.chat_template = model.chat_template or tokenizer.chat_template
-        source, validation = locate(options.data)
-        if options.held_out is not None:
-            other, own_validation = locate(options.held_out)
-            validation = own_validation or other
-        reading = reading.for_source(source, model.dimensions.longest)
-        self._max_length = reading.max_length or 0
-        training = Dataset(source, tokenizer, reading)
-        training.report()
-        self._is_chat, self._datasets = training.uses_chat_template, [training]
-        if self._is_chat and not tokenizer.chat_template:
-            log.warning(
-                "The model has no chat template, so it gets a plain one, which is saved with it."
-            )
-            model.chat_template = tokenizer.chat_template = PLAIN_TEMPLATE
-        if validation is None:
-            self._training, self._held_out = training.split(
-                seed, self._folder.record["vkcompute_run"] > 1
-            )
-        else:
-            self._datasets.append(held_out := Dataset(validation, tokenizer, reading))
-            held_out.report()
-            self._training, self._held_out = joined(training.rows), joined(held_out.rows)
-            seen = {x.tokens.tobytes() for x in self._training}
-            if both := sum(x.tokens.tobytes() in seen for x in self._held_out):
-                log.warning(
-                    "  Also in the training data, so not really held out: %d examples.", both
-                )
-        check_vocabulary(self._training + self._held_out, model.config.vocab_size)
-
     def _check_identity(self, counts_epochs: bool) -> None:
         """That is all that decides the result. Only a run with the same one is resumed."""
         folder, identity = self._folder, {flag(k): x for k, x in self._settings._asdict().items()}
         del identity["--epochs"]
         identity[_ADAPTER] = _fingerprint([self._adapter.weights]) if self._adapter else None
-        identity[_DATA] = digest(self._training) + digest(self._held_out)
-        identity["--steps"] = identity.pop(
-            "--steps"
-        )  # It comes last, since it may follow from the rest.
+        identity[_DATA] = digest(self._examples.training) + digest(self._examples.held_out)
+        # It comes last, since it may follow from the rest.
+        identity["--steps"] = identity.pop("--steps")
         self._ranks.require_same(identity)  # Each machine may have the model in another folder.
         self._identity = identity = {"model": self._model.source, **identity}
         if not folder.record["step"]:
             return
         earlier = folder.record["identity"]
-        if (
-            folder.record["vkcompute_run"] == 1
-            and earlier[_DATA] != identity[_DATA]
-            and any(x.may_differ_from_format_1 for x in self._datasets)
-        ):
+        may_differ = not self._examples.has_known_digest and not folder.record["finished"]
+        if may_differ and earlier[_DATA] != identity[_DATA]:
             log.warning(
-                "An earlier release began this run, and read some of these rows wrongly. So "
+                "An earlier release began this run, and made other tokens of rows like these. So "
                 "whether the data has changed cannot be checked. The run goes on with it as it is."
             )
             earlier = earlier | {_DATA: identity[_DATA]}
@@ -191,6 +161,7 @@ class _Job:
             ranks.require_same({_WEIGHTS: weights})
             changes: dict[str, Any] = dict(weights=weights)
             if not folder.record["step"]:
+                folder.drop_best()  # of an attempt that ended before its first checkpoint
                 changes["identity"] = self._identity
                 if self._has_untrained_end():
                     log.warning(
@@ -209,8 +180,8 @@ class _Job:
                 precision=machine.precision,
             )
             trainer = self._trainer(machine, plan)
-            run = Run(trainer, self._tokenizer, folder, options, self._is_chat)
-            return run.to_the_end(self._training, self._held_out)
+            run = Run(trainer, self._tokenizer, folder, options, self._examples.is_chat)
+            return run.to_the_end(self._examples.training, self._examples.held_out)
 
     def _is_finished(self) -> bool:
         folder = self._folder
@@ -231,9 +202,7 @@ class _Job:
     def _precision(self) -> str | None:
         """None leaves it to the device. A run that resumes keeps its own."""
         record, given = self._folder.record, self._options.precision
-        earlier = record.get("precision")
-        if "float16" in record:  # Format 1 has this in the place of the name.
-            earlier = "float16" if record["float16"] else "float32"
+        earlier = format_1.precision(record) if self._is_format_1 else record.get("precision")
         if earlier and given not in (None, earlier):
             raise InputError(
                 f"the run in {self._folder.path} has another --precision; to change it, use "
@@ -242,7 +211,7 @@ class _Job:
         return earlier or given or ("float32" if self._settings.minimize else None)
 
     def _show_example(self) -> None:
-        text = marked(self._datasets[0].rows[0][0], self._tokenizer)
+        text = marked(self._examples.training[0], self._tokenizer)
         if len(text) > 3 * _SHOWN_CHARACTERS:
             text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
         log.info("The first example, with what is learnt between « and »:\n\n%s\n", text)
@@ -251,8 +220,8 @@ class _Job:
         """Reports it, with its memory, and raises if that is too much."""
         settings, record = self._settings, self._folder.record
         lengths = {
-            bucket(n, self._max_length)
-            for n in {len(x.tokens) for x in self._training + self._held_out}
+            bucket(n, self._examples.max_length)
+            for n in {len(x.tokens) for x in self._examples.training + self._examples.held_out}
         }
         packs = (
             self._adapter.packed_scales
@@ -272,26 +241,10 @@ class _Job:
         shared = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
         lines = [
             f"{kind}: {settings.steps:,} steps of {settings.batch_size} examples{shared}, "
-            f"with {len(self._held_out):,} held out."
+            f"with {len(self._examples.held_out):,} held out."
         ]
-        rows = micro_batch_rows(
-            settings.share_size(machine.ranks), max(lengths), plan.micro_batch_tokens
-        )
-        how = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
-        if (precision := record.get("precision_now", machine.precision)) != "float32":
-            how += f", in {precision}"
-        lines.append(f"The longest micro-batch is {rows} x {max(lengths):,} tokens{how}.")
-        if plan.savings():
-            lines.append(
-                f"{'As before' if plan == earlier else 'To fit'}, it {_listed(plan.savings())}."
-            )
-        size = memory.estimate(plan)
-        lines.append(
-            f"Memory needed: {readable(size.total)} of {readable(machine.memory)} (weights "
-            f"{readable(size.weights)}, gradients and optimizer "
-            f"{readable(size.gradients_and_state)}, activations {readable(size.activations)})."
-        )
-        log.info("%s", "\n".join(lines))
+        precision = record.get("precision_now", machine.precision)
+        log.info("%s", "\n".join([*lines, *memory.describe(plan, precision, plan == earlier)]))
         memory.check(plan)
         return plan
 
@@ -300,14 +253,16 @@ class _Job:
 
         No change in the blocks can then make one of them likelier than the others.
         """
-        settings, tokenizing = self._settings, Tokenizing(self._tokenizer)
-        if settings.full or OUTPUT_LAYER in target_layers(self._model, settings.target_names):
+        settings, ends = self._settings, Tokenizing(self._tokenizer).ends(self._examples.is_chat)
+        if (
+            settings.full
+            or not ends
+            or OUTPUT_LAYER in target_layers(self._model, settings.target_names)
+        ):
             return False
         rows = output_columns(self._model, 128).astype(np.float32)
-        for end in (tokenizing.turn_ends() if self._is_chat else tokenizing.end)[:1]:
-            distances = np.delete(np.linalg.norm(rows - rows[end], axis=1), end)
-            return bool(distances.min() < 0.1 * np.percentile(distances, 75))
-        return False
+        distances = np.delete(np.linalg.norm(rows - rows[ends[0]], axis=1), ends[0])
+        return bool(distances.min() < 0.1 * np.percentile(distances, 75))
 
     def _adapt_output(self) -> None:
         self._settings = self._settings._replace(targets=f"{self._settings.targets},{OUTPUT_LAYER}")
@@ -338,10 +293,6 @@ class _Job:
                 model, adapted | untrained(others, settings.rank, settings.alpha, settings.dropout)
             )
         return Trainer(model, settings, plan, machine.precision, self._ranks)
-
-
-def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def _fingerprint(paths: Sequence[Path]) -> str:

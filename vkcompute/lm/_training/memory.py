@@ -93,7 +93,7 @@ class Memory:
             plans = [x._replace(packed_scales=packs) for x in plans]
         if earlier is not None:
             plans.insert(0, earlier)
-        plans = [x for x in plans if x.gradient_checkpointing >= must_checkpoint]
+        plans = [x for x in plans if x.gradient_checkpointing or not must_checkpoint]
         if self._fits(plans[0]):
             return plans[0]
         if not any(map(self._fits, plans[-2:])):
@@ -126,6 +126,21 @@ class Memory:
         if not settings.full:
             yield (plan := plan._replace(int8_state=True))
         yield plan._replace(blocks_per_checkpoint=2)
+
+    def describe(self, plan: Plan, precision: str, is_resumed: bool) -> Iterator[str]:
+        longest, size = max(self._lengths), self.estimate(plan)
+        rows = micro_batch_rows(self._examples, longest, plan.micro_batch_tokens)
+        how = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
+        how += "" if precision == "float32" else f", in {precision}"
+        yield f"The longest micro-batch is {rows} x {longest:,} tokens{how}."
+        if savings := plan.savings():
+            listed = " and ".join(filter(None, [", ".join(savings[:-1]), savings[-1]]))
+            yield f"{'As before' if is_resumed else 'To fit'}, it {listed}."
+        yield (
+            f"Memory needed: {readable(size.total)} of {readable(self._machine.memory)} (weights "
+            f"{readable(size.weights)}, gradients and optimizer "
+            f"{readable(size.gradients_and_state)}, activations {readable(size.activations)})."
+        )
 
     def check(self, plan: Plan) -> None:
         """Raises if it does not fit, with the first flags that would make it."""

@@ -126,6 +126,8 @@ class Run:
                     log.info(
                         "Stopped and saved after step %s. The same command resumes.", f"{step:,}"
                     )
+                    if loss is not None and self._best_loss < loss:
+                        self._report_best()
                     log.info("To try it as it is:\n  %s", self._commands(folder.path)[0])
                     raise Stopped(noted[0])
         return loss
@@ -168,8 +170,9 @@ class Run:
 
     def _publish(self) -> None:
         """So that the run's own folder can be used at any time."""
-        if self._metrics:
+        if not self._ranks.rank:
             self._save_weights(self._folder.path)
+        if self._metrics:
             self._metrics.plot()
 
     def _answer(self, sample: Example | None) -> str | None:
@@ -189,13 +192,7 @@ class Run:
                     "That is worse than before. Try fewer steps, or a lower --learning-rate."
                 )
         if result.best_folder:
-            step = f"{folder.record['best']['step']:,}"
-            log.info(
-                "It was better at step %s, with %.4f. That is kept too, in %s.",
-                step,
-                result.best_loss,
-                result.best_folder,
-            )
+            self._report_best()
         if sample is not None and not self._ranks.rank:
             prompt, expected = (
                 self._tokenizer.decode(x, skip_special_tokens=True)
@@ -216,7 +213,18 @@ class Run:
         log.info("Peak memory: %s. The result is in %s.", peak, folder.path)
         log.info(
             "Next, try it, or export it for llama.cpp and Ollama:\n  %s\n  %s",
-            *self._commands(result.best_folder or folder.path),
+            *self._commands(
+                folder.best if self._best_loss < (result.loss_before or 0) else folder.path
+            ),
+        )
+
+    def _report_best(self) -> None:
+        step = f"{self._folder.record['best']['step']:,}"
+        log.info(
+            "It was better at step %s, with %.4f. That is kept too, in %s.",
+            step,
+            self._best_loss,
+            self._folder.best,
         )
 
     def _commands(self, folder: Path) -> tuple[str, str]:

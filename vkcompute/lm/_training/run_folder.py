@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..._base.files import drafting, locked
+from ..._base.files import drafting, has_drafts, locked
 from .._errors import InputError
 from .._files import read_json, require_empty, write_json
 from .metrics import EVENTS, TABLE
@@ -28,9 +28,11 @@ class RunFolder:
         self._as_read = record
 
     @staticmethod
-    def read_record(path: Path) -> dict[str, Any]:
+    def read_record(path: Path | None) -> dict[str, Any]:
         """That of a run which has results, or else a new one."""
         new = dict(vkcompute_run=_FORMAT, step=0, finished=False)
+        if path is None:  # A dry run needs none.
+            return new
         if not (path / _RECORD).is_file() or "vkcompute_run" not in (
             record := read_json(path / _RECORD)
         ):
@@ -110,12 +112,13 @@ class RunFolder:
 
     def drop_best(self) -> None:
         if "best" in self.record:
-            self.update(best=None)
+            if self.record["best"]:
+                self.update(best=None)
             if self._writes:
                 shutil.rmtree(self.best, ignore_errors=True)
 
     def tidy(self) -> None:
         """After a run that was killed as it finished."""
-        if self._writes and (self.checkpoint.exists() or any(self.path.glob(".vkcompute-*"))):
+        if self._writes and (self.checkpoint.exists() or has_drafts(self.path)):
             with self.opened():
                 self.update()

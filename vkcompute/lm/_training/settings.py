@@ -105,7 +105,7 @@ def _one_of(*choices: str) -> _Rule:
 _COUNT = _Rule("a whole number above 0", lambda x: x > 0, int)
 _POSITIVE = _Rule("a number above 0", lambda x: 0 < x < inf, float)
 _SWITCH = _Rule("true or false", lambda x: isinstance(x, bool))
-_PATH = _Rule("a name or a path", lambda x: isinstance(x, str | os.PathLike))
+_PATH = _Rule("a name or a path", lambda x: isinstance(x, str | os.PathLike) and x != "")
 _RULES = {
     **dict.fromkeys(("steps", "batch_size", "max_length", "rank", "eval_every"), _COUNT),
     **dict.fromkeys(("epochs", "learning_rate", "alpha", "max_memory"), _POSITIVE),
@@ -134,7 +134,7 @@ def _checked(name: str, value: Any) -> Any:
     with suppress(ValueError):
         if rule.holds(result := rule.kind(str(value)) if rule.kind else value):
             return result
-    raise InputError(f"{flag(name)} must be {rule.expected}, not {value!r}")
+    raise InputError(f"{flag(name)} must be {rule.expected}, not {repr(value)[:80]}")
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -163,7 +163,7 @@ def given_settings(keywords: Mapping[str, Any], config: Location | None) -> dict
     for name, what in dict(
         model="a model", data="data", out="--out, a folder for the result"
     ).items():
-        if name not in given:
+        if name not in given and not (name == "out" and given.get("dry_run")):
             raise InputError(f"finetune needs {what}")
     if "steps" in given and "epochs" in given:
         raise InputError("give --steps or --epochs, not both")
