@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from statistics import median
+from unittest import mock
 
 import numpy as np
 from overhead import RELEASE, ROOT, checked_out, measured_in, microseconds
@@ -19,18 +20,17 @@ from vkcompute import nn, optim
 
 def python_calls(action):
     """Comprehensions count too, before Python 3.12."""
+    events = []
     for _ in range(70):  # By then each slot of the queue has its command buffers.
         action()
-    events, counts = [], []
-    for _ in range(5):  # On a busy machine a wait may run out, and starting it again adds calls.
-        events.clear()
+    # A wait wakes often to look for Ctrl-C, and those calls would measure the device's speed.
+    with mock.patch("vkcompute._vulkan.queue._WAIT_NANOSECONDS", 60 * 10**9):
         sys.setprofile(lambda frame, event, _: events.append(event))
         try:
             action()
         finally:
             sys.setprofile(None)
-        counts.append(events.count("call") - 1)
-    return min(counts)
+    return events.count("call") - 1
 
 
 def mlp_step(gpu, hidden_layers=1, **options):
