@@ -16,11 +16,11 @@ from folders import ROOT, UnavailableError, conda_create, filled, run
 from wine import windows_python
 
 ON_THE_DEVICE = ["-m", "vulkan and not any_driver"]
-# For --quick: what a driver can get wrong. The selftest has every shader and option.
+# For --quick: what a driver can get wrong. The selftest and the tuner's other candidates are left
+# to the whole run, since the current lavapipe takes minutes to compile them.
 MOST = """array/test_arrays.py array/test_autocast.py array/test_capture.py
     array/test_user_kernels.py
-    cli/test_selftest.py::test_it_passes_and_runs_every_shipped_shader
-    kernels/test_matmul.py kernels/test_tuning.py::test_every_candidate_for_products
+    kernels/test_matmul.py
     kernels/test_matrix_units.py learning/test_direct_calls.py nn/test_nf4.py
     ops/test_values_and_gradients.py::test_special_values
     optim/test_low_precision.py::test_all_backends_and_layouts_round_alike
