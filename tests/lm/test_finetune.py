@@ -251,6 +251,15 @@ def test_a_run_may_lie_in_its_datas_folder_and_one_that_failed_early_starts_agai
     finetune(model, "--steps", 2, "--eval-every", 1, "--full", data=".")
 
 
+def test_a_base_that_has_changed_under_its_adapter_is_noticed(tmp_path, caplog):
+    result = lm.finetune(tiny.save(tmp_path / "base"), ROWS, tmp_path / "out", steps=1, **QUICK)
+    model, tokenizer = lm.load(result.folder, "cpu")
+    assert "other weights" not in caplog.text
+    lm.save_merged(model, tokenizer, tmp_path / "base")
+    lm.load(result.folder, "cpu")
+    assert "trained on other weights" in caplog.text
+
+
 def test_what_a_kill_at_the_very_end_leaves_is_cleared(finetune, model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("matplotlib.figure.Figure.savefig", lambda *_: sys.exit())

@@ -37,6 +37,22 @@ def test_a_download_that_breaks_off_says_to_run_again(command, monkeypatch):
     )
 
 
+def test_a_model_from_a_mirror_that_gives_bare_404s_merges(model, tmp_path, monkeypatch):
+    def download(repository, name):
+        if (model / name).exists():
+            return model / name
+        response = _files.httpx.Response(404, request=_files.httpx.Request("HEAD", "/"))
+        cause = _files.errors.HfHubHTTPError("Not Found", response=response)
+        raise _files.errors.LocalEntryNotFoundError(name) from cause
+
+    monkeypatch.setattr(_files, "hf_hub_download", download)
+    monkeypatch.setattr(
+        lm._loading.AutoTokenizer, "from_pretrained", lambda *_, **__: tiny.new_tokenizer()
+    )
+    lm.save_merged(*lm.load("someone/tiny", "cpu"), tmp_path)
+    assert {x.name for x in tmp_path.iterdir()} == {x.name for x in model.iterdir()}
+
+
 def test_a_data_set_comes_through_datasets(model, monkeypatch, caplog):
     import datasets
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from math import sqrt
 from pathlib import Path, PurePath
 from typing import Any
@@ -18,6 +19,7 @@ from ._files import (
     TEMPLATE,
     Location,
     find,
+    fingerprint,
     opened_tensors,
     read_json,
     write_json,
@@ -61,12 +63,12 @@ def base_of(source: Location) -> str | None:
     return base
 
 
-def _settings_of_run(source: Location) -> dict[str, Any]:
+def _record_of_run(source: Location) -> dict[str, Any]:
     """Of the run whose folder this is, or whose `best` or checkpoint. Empty for other adapters."""
     folder = Path(source).expanduser()
     is_inside = re.fullmatch(r"best|resume-\d+", folder.name)
     path = (folder.parent if is_inside else folder) / "run.json"
-    return dict(read_json(path).get("identity", {})) if path.is_file() else {}
+    return read_json(path) if path.is_file() else {}
 
 
 class Adapter:
@@ -84,7 +86,9 @@ class Adapter:
                 and value not in _IMPLEMENTED.get(name, [])
             ):
                 raise InputError(f"the adapter's {name} is {value!r}, which is not implemented")
-        self.weights, self._run = weights, _settings_of_run(source)
+        record = _record_of_run(source)
+        self.weights, self._run = weights, record.get("identity", {})
+        self._base_digest = record.get("weights")
         # Other trainers save their tokenizer beside the adapter.
         self._tokenizer = read_json(path) if (path := find(source, "tokenizer_config.json")) else {}
         if template:
@@ -135,6 +139,13 @@ class Adapter:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
         found = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
+
+    def check_base_weights(self, paths: Sequence[Path]) -> None:
+        """It only warns, since an adapter may suit a relative of its model."""
+        if self._base_digest not in (None, fingerprint(paths)):
+            log.warning(
+                "The adapter was trained on other weights than those in %s.", paths[0].parent
+            )
 
     def settings(self) -> dict[str, Any]:
         """As `finetune` names them. Where the layers' ranks differ, it has the highest."""

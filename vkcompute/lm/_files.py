@@ -1,6 +1,7 @@
 """Files of models and adapters: finding them in a folder or on the hub, reading and writing."""
 
 import codecs
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +37,12 @@ def find(source: Location, name: str) -> Path | None:
     except errors.HFValidationError:
         raise InputError(f"there is no folder {repository}") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        if _is_known_to_lack(repository, name):
+        # A mirror's 404 lacks the header by which the client knows a missing file.
+        cause = error.__cause__
+        is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+        if (is_404 and isinstance(error, errors.LocalEntryNotFoundError)) or _is_known_to_lack(
+            repository, name
+        ):
             return None
         raise InputError(
             f"{repository} is no folder, and the hub did not give its {name}: {error}"
@@ -116,3 +122,15 @@ def decoded(
     if "\0" in text[:1000]:
         raise InputError(f"{source} has a NUL character, so it is not {name}; {advice}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Of samples from all over the files, since to read them whole once more would be slow."""
+    total = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for at in range(0, size, max(4096, size // 1024)):
+                file.seek(at)
+                total.update(file.read(4096))
+    return total.hexdigest()[:16]

@@ -92,9 +92,14 @@ def load_tokenizer(model: CausalLM) -> Any:
     if not any(find(model.source, name) for name in _VOCABULARIES):
         raise InputError(f"{model.source} has no tokenizer.json")
     # With mistral-common installed, transformers would give a kind that takes no chat template.
-    tokenizer = AutoTokenizer.from_pretrained(
-        model.source, config=model.config, trust_remote_code=False, mistral_format=False
-    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.source, config=model.config, trust_remote_code=False, mistral_format=False
+        )
+    except ImportError as error:  # A tekken.json alone needs mistral-common.
+        raise InputError(
+            f"cannot read the tokenizer of {model.source}: {str(error).strip()}"
+        ) from error
     if tokenizer.eos_token is None and (ends := model.end_tokens()):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
     return tokenizer
@@ -224,6 +229,7 @@ def load(
     quantize = None if quantize == "none" else quantize or (lora.quantize if lora else None)
     fill(model, compute, quantize, packed_scales=lora is not None and lora.packed_scales)
     if lora is not None:
+        lora.check_base_weights(weight_files(model.source))
         install(model, lora.layers_for(model))
         lora.change_tokenizer(model, tokenizer)
     return model, tokenizer

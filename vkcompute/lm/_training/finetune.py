@@ -1,7 +1,5 @@
 """`finetune`: from its arguments to a run that is checked, planned and ready to start."""
 
-import hashlib
-from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from .._data.dataset import Reading, digest, marked
 from .._data.sources import Data
 from .._data.tokenizing import Tokenizing
 from .._errors import InputError
-from .._files import Location
+from .._files import Location, fingerprint
 from .._loading import fill, load_tokenizer, outline_with_adapter, output_columns, weight_files
 from .._machine import Machine, fastest, machine_among
 from .._models.lora import (
@@ -118,7 +116,7 @@ class _Job:
         """That is all that decides the result. Only a run with the same one is resumed."""
         folder, identity = self._folder, {flag(k): x for k, x in self._settings._asdict().items()}
         del identity["--epochs"]
-        identity[_ADAPTER] = _fingerprint([self._adapter.weights]) if self._adapter else None
+        identity[_ADAPTER] = fingerprint([self._adapter.weights]) if self._adapter else None
         identity[_DATA] = digest(self._examples.training) + digest(self._examples.held_out)
         # It comes last, since it may follow from the rest.
         identity["--steps"] = identity.pop("--steps")
@@ -158,6 +156,8 @@ class _Job:
             return Result(folder.path, None, None)
         with folder.opened():
             weights = self._check_weights()
+            if self._adapter is not None:
+                self._adapter.check_base_weights(weight_files(self._model.source))
             ranks.require_same({_WEIGHTS: weights})
             changes: dict[str, Any] = dict(weights=weights)
             if not folder.record["step"]:
@@ -195,7 +195,7 @@ class _Job:
 
     def _check_weights(self) -> str:
         """Returns their digest."""
-        now = _fingerprint(weight_files(self._model.source))
+        now = fingerprint(weight_files(self._model.source))
         self._folder.require_same(_WEIGHTS, self._folder.record.get("weights", now), now)
         return now
 
@@ -293,15 +293,3 @@ class _Job:
                 model, adapted | untrained(others, settings.rank, settings.alpha, settings.dropout)
             )
         return Trainer(model, settings, plan, machine.precision, self._ranks)
-
-
-def _fingerprint(paths: Sequence[Path]) -> str:
-    """Of samples from all over the files, since to read them whole once more would be slow."""
-    total = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for at in range(0, size, max(4096, size // 1024)):
-                file.seek(at)
-                total.update(file.read(4096))
-    return total.hexdigest()[:16]
