@@ -32,8 +32,9 @@ from vkcompute.lm._machine import Machine
 from vkcompute.lm._models.gpt2 import GPT2
 from vkcompute.lm._models.llama import Llama
 from vkcompute.lm._training.memory import Memory, dry_model, readable
+from vkcompute.lm._training.objectives import NextToken
 from vkcompute.lm._training.settings import Plan, Settings
-from vkcompute.lm._training.trainer import prepare, summed_loss
+from vkcompute.lm._training.trainer import prepare
 
 SQUARE = [(16, 16, 16, "float16")]
 # Each has its VkDriverId, its subgroup size and its matrices, or else Valve's dot product.
@@ -134,7 +135,7 @@ def count(source, description, settings, plan, shape, precision):
     model, backend = dry_model(source, dry_run.compute, settings, plan, precision), dry_run.backend
     prepare(model, settings, plan)
     tokens = np.zeros(shape, np.int32)
-    trace = dry_run.trace(partial(summed_loss, model, precision, tokens, tokens))
+    trace = dry_run.trace(lambda: NextToken().sums(model, precision, tokens, tokens)[0])
     schedule = Schedule(trace, backend.plan, backend.largest_binding)
     by_call = [*commands_of(trace, schedule, backend.largest_binding)]
     barriers = barriers_before([command for own in by_call for command in own])
@@ -184,7 +185,7 @@ def main(argv=None):
     arguments = parser.parse_args(argv)
     source, description = model_outline(arguments.model), card(arguments.card)
     quantize = None if arguments.full or arguments.quantize == "none" else "nf4"
-    length = arguments.length or min(2048, source.dimensions.longest)
+    length = arguments.length or min(2048, source.longest)
     shape = (rows := arguments.rows), length
     settings = Settings(
         batch_size=rows, full=arguments.full, quantize=quantize, rank=arguments.rank

@@ -13,6 +13,7 @@ layout(constant_id = 1) const uint TYPES = 0;  // four bits for each operand, NU
 layout(constant_id = 2) const uint GRADIENT_ACCESS = 0;
 layout(constant_id = 3) const bool WORKGROUP_PER_ROW = true;  // or else one invocation
 layout(constant_id = 4) const bool SMOOTHS = false;
+layout(constant_id = 5) const bool CAPS = false;  // A logit x becomes softcap · tanh(x / softcap).
 
 #include "include/target.glsl"
 #include "include/floats.glsl"
@@ -30,7 +31,7 @@ layout(push_constant) uniform Constants {
     uint rows, classes;
     uint gradient_stride, logits_stride;  // from row to row
     uint offsets[6];
-    float smoothing, scale;
+    float smoothing, scale, softcap;
 };
 
 const uint LARGEST_WORKGROUP = 256;
@@ -54,8 +55,9 @@ bool is_given(uint operand) {
 }
 
 float logit(uint at) {
-    if (nibble(TYPES, LOGITS) == FLOAT32) return uintBitsToFloat(logit_words[at]);
-    return widen_one(logit_words[at / 2], at, nibble(TYPES, LOGITS));
+    uint type = nibble(TYPES, LOGITS);
+    float x = type == FLOAT32 ? uintBitsToFloat(logit_words[at]) : widen_one(logit_words[at / 2], at, type);
+    return CAPS ? softcap * hyperbolic_tangent(vec4(x / softcap)).x : x;
 }
 
 float weight(float x, float largest) {
@@ -107,7 +109,11 @@ void main() {
         [[unroll]] for (uint j = 0; j < 4; j++) {
             uint i = min(column + j, classes - 1);
             float wanted = (i == label ? own : 0.0) + (SMOOTHS ? share * class_weight(i) : 0.0);
-            if (counts) slopes[j] = factor * (mass * (weight(logit(start + i), largest) / total) - wanted);
+            if (counts) {
+                float x = logit(start + i);
+                slopes[j] = factor * (mass * (weight(x, largest) / total) - wanted);
+                if (CAPS) slopes[j] *= 1.0 - (x / softcap) * (x / softcap);
+            }
         }
         uvec4 at = offsets[GRADIENT] + row * gradient_stride + column + uvec4(0, 1, 2, 3);
         store(nibble(TYPES, GRADIENT), GRADIENT_ACCESS, at, classes - column, floatBitsToUint(slopes));

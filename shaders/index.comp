@@ -47,6 +47,10 @@ uvec4 load_columns(uint operand, uint start, uvec4 columns) {
     return load(operand, nibble(TYPES, operand), nibble(ACCESSES, operand), at, INTEGERS);
 }
 
+uvec4 sum_of(uvec4 a, uvec4 b) {
+    return INTEGERS ? a + b : floatBitsToUint(uintBitsToFloat(a) + uintBitsToFloat(b));
+}
+
 void main() {
     uint index = (first_group + gl_WorkGroupID.x) * gl_WorkGroupSize.x + gl_LocalInvocationID.x;
     if (index >= vec4s) return;
@@ -66,13 +70,11 @@ void main() {
     if ((own_link & (MODE == SCATTER ? ~FOLLOWS : FOLLOWS)) != 0) return;
     uvec4 result = load_columns(SOURCE, starts[SOURCE], columns);
     if (MODE == SCATTER_ADD) {
-        vec4 sum = uintBitsToFloat(result);
         for (uint next = own_link; next != 0; next = word(LINKS, line[LINKS] + next) & ~FOLLOWS) {
             uint start = line[SOURCE] + next * position_strides[SOURCE];
-            sum += uintBitsToFloat(load_columns(SOURCE, start, columns));
+            result = sum_of(result, load_columns(SOURCE, start, columns));
         }
-        result = load_columns(TARGET, starts[TARGET], columns);
-        result = floatBitsToUint(uintBitsToFloat(result) + sum);
+        result = sum_of(load_columns(TARGET, starts[TARGET], columns), result);
     }
     uvec4 at = starts[TARGET] + columns * column_strides[TARGET];
     store(nibble(TYPES, TARGET), nibble(ACCESSES, TARGET), at, width - column, result);

@@ -126,6 +126,7 @@ void wait_for_layers() {
 
 void main() {
     Tile tile = find_tile(HEIGHT, WIDTH);
+    if (is_spare(tile)) return;
     top = own_subgroup() % IN_A_LAYER / SUBGROUPS_ACROSS * M * ROW_BLOCKS;
     left = own_subgroup() % SUBGROUPS_ACROSS * N * COLUMN_BLOCKS;
     layer = LAYERS > 1 ? own_subgroup() / IN_A_LAYER : 0;

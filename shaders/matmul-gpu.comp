@@ -56,6 +56,7 @@ void main() {
     uint x = gl_LocalInvocationID.x % ACROSS, y = gl_LocalInvocationID.x / ACROSS;
     uint down = gl_WorkGroupSize.x / ACROSS;
     Tile tile = find_tile(4 * down * ROW_BLOCKS, 4 * ACROSS * COLUMN_BLOCKS);
+    if (is_spare(tile)) return;
 
     mat4 sums[MOST_BLOCKS];
     [[unroll]] for (uint i = 0; i < MOST_BLOCKS; i++) sums[i] = mat4(0);

@@ -12,6 +12,7 @@
 void main() {
     fill_nf4_table();
     Tile tile = find_tile(1, 4 * TEAMS);
+    if (is_spare(tile)) return;
     mat4 sums = mat4(0);
     if (RANK > 0) add_pair(sums, tile, LOW_A, LOW_B, RANK);
 

@@ -69,6 +69,7 @@ void multiply(Tile tile, uint first, uint end) {
 void main() {
     uint height = ROWS_OF_A_BLOCK * ROW_BLOCKS;
     Tile top = find_tile(TILES * height, 4 * gl_WorkGroupSize.x * COLUMN_BLOCKS);
+    if (is_spare(top)) return;
     uint part = IN_PARTS ? PART : inner, parts = max(1, (top.inner + part - 1) / part);
     uint tiles = min(TILES, (rows - top.row + height - 1) / height);
     for (uint turn = 0; turn < parts * tiles; turn++) {

@@ -69,6 +69,7 @@ void multiply(Tile tile, uint start, uint end, bool is_one_sweep) {
 void main() {
     uint width = 4 * gl_WorkGroupSize.x * COLUMN_BLOCKS;
     Tile tile = find_tile(4 * ROW_BLOCKS, width);
+    if (is_spare(tile)) return;
     // A 16-bit target cannot hold the sums from one strip to the next.
     bool is_one_sweep = type_of(TARGET) != FLOAT32;
     uint end = min(tile.column + width, columns), step = is_one_sweep ? 4 * gl_WorkGroupSize.x : width;

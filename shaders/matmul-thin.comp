@@ -10,6 +10,7 @@
 
 void main() {
     Tile tile = find_tile(4, 4 * TEAMS);
+    if (is_spare(tile)) return;
     mat4 sums = mat4(0);
     if (RANK > 0) add_pair(sums, tile, LOW_A, LOW_B, RANK);
     add_pair(sums, tile, A, B, tile.inner);

@@ -7,7 +7,7 @@ layout(local_size_x_id = 0) in;
 // An invocation's share of the result, in blocks.
 layout(constant_id = 1) const uint ROW_BLOCKS = 1;
 layout(constant_id = 2) const uint COLUMN_BLOCKS = 1;
-// Four bits for each operand. One that is absent has the type NUMBER.
+// Four bits for each operand, and then ROLE. One that is absent has the type NUMBER.
 layout(constant_id = 3) const uint TYPES = 0;
 layout(constant_id = 4) const uint VEC4_AXES = 0;
 layout(constant_id = 5) const uint ROUNDING = 0;  // the type that factors are rounded to
@@ -18,6 +18,8 @@ layout(constant_id = 8) const uint RANK = 0;  // the inner length of the low-ran
 const uint TARGET = 0, A = 1, B = 2, BIAS = 3, LOW_A = 4, LOW_B = 5, RESIDUAL = 6;
 // The axis along which an operand has aligned vec4s. Outer means A's rows, or else the columns.
 const uint NOWHERE = 0, ALONG_INNER = 1, ALONG_OUTER = 2;
+// What stands in the place of the bias. `Matmul`, in _kernels/matmul.py, describes them.
+const uint ROLE = TYPES >> 28, TERM = 0, GATE = 1, ROW_GROUPS = 2, INNER_GROUPS = 3;
 const uvec4 FOUR = uvec4(0, 1, 2, 3);
 
 #define FACTOR(number, name) \
@@ -25,14 +27,14 @@ const uvec4 FOUR = uvec4(0, 1, 2, 3);
     layout(binding = number, std430) readonly buffer name##Pairs { uvec2 name##_pairs[]; }; \
     layout(binding = number, std430) readonly buffer name##Vec4s { uvec4 name##_vec4s[]; };
 FACTOR(1, a) FACTOR(2, b) FACTOR(4, low_a) FACTOR(5, low_b)
-// Integers here are labels in the place of a bias. Rows from the first negative one on are not needed.
+// As a TERM, integers here are labels. Rows from the first negative one on are not needed.
 layout(binding = 3, std430) readonly buffer Bias { uint bias_words[]; };
 // It has the target's strides, and may be the target itself.
 layout(binding = 6, std430) readonly buffer Residual { uint residual_words[]; };
 
 layout(push_constant) uniform Constants {
     uint first_group;
-    uint batch1_length, rows, columns, inner;
+    uint batch1_length, all_rows, columns, all_inner;
     float scale;
     uint target_row_stride;
     uint residual_shift;  // from an element of the target to its own of the residual
@@ -54,7 +56,10 @@ layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint
 #endif
 
 #include "target.glsl"
+#include "floats.glsl"
 #include "nf4.glsl"
+
+uint rows, inner;  // where this workgroup's group ends, or else all of them
 
 uint type_of(uint operand) {
     return nibble(TYPES, operand);
@@ -87,14 +92,50 @@ struct Tile {
     uint inner;  // 0 if its rows are not needed
 };
 
+// The first row or inner index of a group of the batch, within the part that this dispatch has.
+uint group_start(uint group) {
+    uint at = offsets[BIAS] + group, skipped = strides[BIAS - 1].x;
+    uint start = at == 0 ? 0 : bias_words[at - 1];
+    return min(max(start, skipped) - skipped, ROLE == ROW_GROUPS ? all_rows : all_inner);
+}
+
+// A group needs at most one tile more than its rows would fill. So the tiles of group g can be
+// counted from start / height + g, which a search finds, with no pass to add up the earlier ones.
+uint find_group(uint down, uint height, out uint row) {
+    uint low = 0, high = batch1_length - 1;
+    while (low < high) {
+        uint middle = (low + high + 1) / 2;
+        if (group_start(middle) / height + middle <= down) low = middle;
+        else high = middle - 1;
+    }
+    uint start = group_start(low), first = start / height + low;
+    rows = group_start(low + 1);
+    row = down < first ? rows : start + (down - first) * height;
+    return low;
+}
+
 Tile find_tile(uint height, uint width) {
+    rows = all_rows;
+    inner = all_inner;
     uint index = first_group + gl_WorkGroupID.x;
     uint across = (columns + width - 1) / width, down = (rows + height - 1) / height;
     uint batch = index / (across * down), row = index / across % down * height;
+    if (ROLE == ROW_GROUPS) batch = find_group(index / across, height, row);
     uvec4 starts = offsets + batch / batch1_length * batch0_strides + batch % batch1_length * batch1_strides;
     bool is_ignored = false;
-    if (type_of(BIAS) == INT32) is_ignored = int(bias_words[starts[BIAS] + row * strides[BIAS - 1].x]) < 0;
+    if (ROLE == TERM && type_of(BIAS) == INT32) {
+        is_ignored = int(bias_words[starts[BIAS] + row * strides[BIAS - 1].x]) < 0;
+    } else if (ROLE == INNER_GROUPS) {
+        uint start = group_start(batch), end = group_start(batch + 1);
+        is_ignored = end <= start;
+        inner = is_ignored ? 1 : end - start;
+        if (!is_ignored) starts += start * uvec4(0, strides[A - 1].y, strides[B - 1].y, 0);
+    }
     return Tile(starts, row, index % across * width, is_ignored ? 0 : inner);
+}
+
+bool is_spare(Tile tile) {
+    return ROLE == ROW_GROUPS && tile.row >= rows;
 }
 
 // Drivers inline every call before they specialize. So these functions have few calls, which keeps
@@ -220,13 +261,17 @@ void store_row(Tile tile, uint row, uint column, vec4 sums, bool resumes) {
     uint access = vec4_axis(TARGET) == NOWHERE ? SCATTERED : ONE_VEC4;
     uvec4 own = RAGGED_COLUMNS ? min(column + FOUR, columns - 1) : column + FOUR;
     uvec4 at = tile.starts[TARGET] + row * target_row_stride + own;
+    uvec4 of_bias = tile.starts[BIAS] + row * strides[BIAS - 1].x + own * strides[BIAS - 1].y;
     vec4 result = scale * sums;
+    if (ROLE == GATE) {
+        vec4 gate = gather_floats(BIAS, of_bias);
+        result *= gate * sigmoid(gate);
+    }
     if (resumes) {
         result += uintBitsToFloat(access == ONE_VEC4 ? target_vec4s[at.x / 4]
             : uvec4(target_words[at.x], target_words[at.y], target_words[at.z], target_words[at.w]));
     } else {
-        uvec2 steps = strides[BIAS - 1];
-        if (type_of(BIAS) <= BFLOAT16) result += gather_floats(BIAS, tile.starts[BIAS] + row * steps.x + own * steps.y);
+        if (ROLE == TERM && type_of(BIAS) <= BFLOAT16) result += gather_floats(BIAS, of_bias);
         if (type_of(RESIDUAL) != NUMBER) result += gather_floats(RESIDUAL, at + residual_shift);
     }
     store(type_of(TARGET), access, at, RAGGED_COLUMNS ? columns - column : 4, floatBitsToUint(result));

@@ -48,7 +48,7 @@ def dataset(tmp_path, name, content, max_length=200, tokenizer=TOKENIZER, **opti
 def shown(data):
     """Each example as text, with its targets in brackets."""
     texts = []
-    for tokens, is_target in joined(data.rows):
+    for tokens, is_target, _ in joined(data.rows):
         runs = np.split(tokens, np.flatnonzero(np.diff(is_target, prepend=False)))
         parts = [TOKENIZER.decode(run) for run in runs]
         texts.append("".join(f"[{part}]" if i % 2 else part for i, part in enumerate(parts)))

@@ -122,8 +122,8 @@ def split_on_commas(inner):
         (lambda x: setattr(x.pre_tokenizer, "add_prefix_space", True), "add_prefix_space"),
         (lambda x: setattr(x, "model", tokenizers.models.Unigram([("a", 0)], 0)), "Unigram"),
         (
-            lambda x: x.add_tokens([tokenizers.AddedToken("<a>", rstrip=True)]),
-            "rstrip on its token <a>",
+            lambda x: x.add_tokens([tokenizers.AddedToken("user", rstrip=True)]),
+            "rstrip on its token user",
         ),
         (
             lambda x: setattr(x, "pre_tokenizer", tokenizers.pre_tokenizers.Metaspace(split=False)),

@@ -2,13 +2,12 @@
 
 import shutil
 
-import numpy as np
 import peft
 import pytest
 import tiny_models as tiny
 import torch
 from autodiff import assert_near
-from helpers import counted, slow
+from helpers import slow
 from huggingface_hub import errors
 
 import vkcompute as vkc
@@ -17,40 +16,11 @@ from vkcompute.lm import _files, _loading
 from vkcompute.lm._export import merged
 
 pytestmark = pytest.mark.any_driver
-every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 
 
 @pytest.fixture
 def folder(tmp_path_factory, family):
     return tiny.shared(tmp_path_factory, family)
-
-
-def with_peft(folder, **settings):
-    torch.manual_seed(1)
-    settings = dict(target_modules="all-linear", r=4, init_lora_weights=False) | settings
-    model = tiny.theirs(folder)
-    is_transposed = model.config.model_type == "gpt2"
-    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=is_transposed, **settings)
-    return peft.get_peft_model(model, config).eval()
-
-
-@every_family
-def test_logits_loss_and_gradients(compute, folder):
-    (ours, _), theirs, ids = lm.load(folder, compute), tiny.theirs(folder), tiny.tokens()
-    assert not ours.training
-    assert ours.state_dict().keys() == theirs.state_dict().keys()
-    assert_near(ours(ids), tiny.logits(theirs, ids))
-    labels = np.where(ids % 3, ids, -100)
-    ours.gradient_checkpointing = True
-    loss, expected = (
-        ours.loss(ids, labels),
-        theirs(*[torch.tensor(ids)], labels=torch.tensor(labels)).loss,
-    )
-    loss.backward(), expected.backward()
-    assert_near(loss, expected.detach())
-    gradients = {name: p.grad for name, p in ours.named_parameters()}
-    for name, parameter in theirs.named_parameters():
-        np.testing.assert_allclose(gradients[name], parameter.grad, atol=2e-5)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -87,7 +57,7 @@ def test_ten_lora_steps_have_pefts_losses(compute, folder, tmp_path):
     ],
 )
 def test_adapters_travel_both_ways_and_merge(folder, settings, tmp_path, monkeypatch):
-    theirs, ids = with_peft(folder, **settings), tiny.tokens()
+    theirs, ids = tiny.with_peft(folder, **settings), tiny.tokens()
     theirs.save_pretrained(tmp_path / "peft")
     expected = tiny.logits(theirs, ids)
     model, tokenizer = lm.load(folder, "cpu", adapter=tmp_path / "peft")
@@ -107,9 +77,9 @@ def test_adapters_travel_both_ways_and_merge(folder, settings, tmp_path, monkeyp
 
 @pytest.mark.parametrize("family", ["qwen2", slow("gpt2")])
 def test_a_quantized_model_is_the_model_of_its_rounded_weights(compute, folder, tmp_path):
-    with_peft(folder).save_pretrained(tmp_path / "adapter")
+    tiny.with_peft(folder).save_pretrained(tmp_path / "adapter")
     model, tokenizer = lm.load(folder, compute, "nf4", tmp_path / "adapter")
-    theirs, ids = with_peft(folder), tiny.tokens()
+    theirs, ids = tiny.with_peft(folder), tiny.tokens()
     for name, parameter in theirs.named_parameters():
         if name.endswith("base_layer.weight"):
             weight = parameter.data.T if "transformer" in name else parameter.data
@@ -144,11 +114,11 @@ def test_shards_come_from_the_hub_and_keep_their_16_bits(compute, tmp_path, monk
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(model_type="gemma"), "model_type is 'gemma'"),
+        (dict(model_type="gemma"), "model_type is 'gemma'.*gemma2.*through torch"),
         (dict(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
         (dict(hidden_act="relu"), "hidden_act"),
-        (dict(rope_parameters=dict(rope_type="yarn", factor=2.0, rope_theta=1e4)), "yarn"),
-        (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), "dynamic"),
+        (dict(quantization_config=dict(load_in_4bit=True)), "bitsandbytes fp4"),
         (dict(quantization_config=dict(quant_method="gptq")), "quantization_config"),
         (dict(auto_map=dict(AutoModel="modeling.Own")), "auto_map"),
         (dict(intermediate_size=64), r"has shape \(.*48.*config.json"),
@@ -168,7 +138,7 @@ def test_a_setting_that_is_not_implemented_is_refused(tmp_path_factory, tmp_path
 def test_wrong_files_adapters_and_arguments_are_named(folder, tmp_path):
     copy, adapter = shutil.copytree(folder, tmp_path / "model"), tmp_path / "adapter"
     weights, config = copy / "model.safetensors", adapter / "adapter_config.json"
-    with_peft(folder).save_pretrained(adapter)
+    tiny.with_peft(folder).save_pretrained(adapter)
     for damage, message in [
         (
             lambda: tiny.edit_json(copy / "config.json", tie_word_embeddings=True),
@@ -184,7 +154,7 @@ def test_wrong_files_adapters_and_arguments_are_named(folder, tmp_path):
         damage()
         with pytest.raises(vkc.Error, match=message):
             lm.load(copy, "cpu", adapter=adapter)
-    with_peft(folder).save_pretrained(adapter)
+    tiny.with_peft(folder).save_pretrained(adapter)
     (copy / "tokenizer.json").unlink()
     model, tokenizer = lm.load(folder, "cpu")
     for call, message in [
@@ -206,31 +176,6 @@ def test_wrong_files_adapters_and_arguments_are_named(folder, tmp_path):
     assert all(p.requires_grad for p in model.parameters())
 
 
-@every_family
-def test_greedy_text_is_that_of_transformers(compute, folder, monkeypatch):
-    monkeypatch.setattr(lm._generation, "_PROMPT_PIECE", 4)
-    model, tokenizer = lm.load(folder, compute)
-    ids, pieces = tokenizer("Good day", return_tensors="pt").input_ids, []
-    new = tiny.theirs(folder).generate(ids, max_new_tokens=12, do_sample=False, pad_token_id=0)
-    text = lm.generate(model.train(), tokenizer, "Good day", 12, on_text=pieces.append)
-    assert text == "".join(pieces) == tokenizer.decode(new[0, 8:], skip_special_tokens=True)
-    assert model.training
-
-
-@pytest.mark.parametrize("family", ["llama"])
-def test_one_recording_of_17_dispatches_a_block_serves_all_positions(gpu, folder, monkeypatch):
-    (model, tokenizer), calls = lm.load(folder, gpu), []
-    real = type(model).next_logits
-    monkeypatch.setattr(
-        type(model), "next_logits", lambda *x, **k: calls.append(1) or real(*x, **k)
-    )
-    short, long = (
-        counted(gpu, lambda n=n: lm.generate(model, tokenizer, "Good", n)) for n in (2, 12)
-    )
-    assert len(calls) == 5  # Each call runs it for the prompt, and for up to two tokens.
-    assert 0 < long.dispatches - short.dispatches <= 10 * (2 * 17 + 10)
-
-
 def test_an_adapter_for_another_model_is_noticed(tmp_path_factory, tmp_path, caplog):
     model = lm.add_lora(lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")[0])
     (tmp_path / "chat_template.jinja").write_text("of an earlier adapter")
@@ -248,7 +193,7 @@ def test_a_continuation_keeps_its_space_and_an_answer_ends_with_its_turn(
     tmp_path_factory, tmp_path, monkeypatch
 ):
     model, tokenizer = lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")
-    monkeypatch.setattr(lm._generation.Generator, "_tokens", lambda *_: iter([100, 1, 100]))
+    monkeypatch.setattr(lm._generation.Generator, "_tokens", lambda *_: iter([[100], [1], [100]]))
     assert lm.generate(model, tiny.sentencepiece_tokenizer(), "is") == " 1 1"
     tokenizer.chat_template = tiny.CHATML.replace("im_end", "im_start")  # which is token 1
     assert len(lm.generate(model, tokenizer, [dict(role="user", content="Hi")])) == 1
@@ -261,12 +206,3 @@ def test_the_environment_replaces_the_default_device(gpu, tmp_path_factory, monk
     monkeypatch.setenv("VKCOMPUTE_DEVICE", "cpu")
     assert lm.load(folder)[0].compute.device == "cpu"
     assert lm.load(folder, gpu.device)[0].compute.device == gpu.device
-
-
-def test_sampling_follows_the_temperature_top_p_and_the_seed(tmp_path_factory):
-    logits, rng = np.log(np.float32([0.1, 0.5, 0.1, 0.3])) / 2, np.random.default_rng(0)
-    drawn = [lm._generation.Sampling(1, 0.5, 0.75).choose(logits, [], rng) for _ in range(2000)]
-    np.testing.assert_allclose(np.bincount(drawn) / 2000, [0, 0.625, 0, 0.375], atol=0.03)
-    loaded = lm.load(tiny.shared(tmp_path_factory, "llama"), "cpu")
-    texts = [lm.generate(*loaded, "Hi", 9, 1.0, seed=seed) for seed in (1, 1, 2)]
-    assert texts[0] == texts[1] != texts[2]

@@ -31,6 +31,8 @@ TEXTS = [
 ]
 INSTRUCT = "<s>{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + '</s>' }}{% endfor %}"  # noqa: E501
 ZEPHYR = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}</s>{% endfor %}assistant:\n"
+TRAINED = "llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"
+MROPE = dict(rope_type="default", rope_theta=100.0, mrope_section=[2, 1, 1])
 ANSWERS = {"One?": "The class.", "Two?": "No object"}
 
 
@@ -124,6 +126,26 @@ def test_llama_cpp_gives_our_answers(
         assert_same_chat(ask, model, tokenizer, TEXTS[0], tolerance)
 
 
+@pytest.mark.parametrize("family", [x for x in tiny.FAMILIES if x not in TRAINED])
+def test_llama_cpp_gives_the_logits_of_the_other_families(tmp_path, family):
+    kind = "gemma sentencepiece" if "gemma" in family else "gpt2"
+    changes = dict(ministral=dict(sliding_window=256), phi3=dict(num_attention_heads=8))
+    changes["qwen3.5"] = dict(rope_parameters=MROPE)
+    model, tokenizer = lm.load(
+        save(tmp_path / "model", family, kind, None, **changes.get(family, {})), "cpu"
+    )
+    lm.save_gguf(model, tokenizer, tmp_path / "model.gguf")
+    with llama_server(tmp_path / "model.gguf") as ask:
+        tokens = tokenizer(text := TEXTS[0] + TEXTS[1]).input_ids
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == tokens
+        # It reports only on a token that is whole text.
+        options = dict(n_predict=1, n_probs=20, logit_bias=[[tokens[1], 100]], temperature=0)
+        (found,) = ask("completion", prompt=tokens, **options)["completion_probabilities"]
+    logits = model([tokens]).numpy()[0, -1].astype(float)
+    ids, theirs = zip(*((x["id"], x["logprob"]) for x in found["top_logprobs"]), strict=True)
+    np.testing.assert_allclose(theirs, logits[[*ids]] - np.logaddexp.reduce(logits), atol=0.03)
+
+
 @pytest.mark.parametrize(
     ("kind", "template"),
     [
@@ -150,7 +172,7 @@ def test_llama_cpp_gives_our_tokens(tmp_path, kind, template):
 
 def test_transformers_4_and_5_give_a_merged_models_logits(finetune, command, tmp_path):
     ids, expected = tiny.tokens(length=40), {}
-    for family in tiny.FAMILIES:
+    for family in TRAINED:
         theta = dict(rope_theta=50.0) if family in ("llama", "qwen3") else {}
         kind = "qwen" if "qwen" in family else "gpt2"
         folder = save(tmp_path / f"{family}-base", family, kind, **theta)

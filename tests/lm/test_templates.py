@@ -109,11 +109,11 @@ def any_model(tmp_path_factory):
 
 def scripted(model, tokenizer, prompt, tokens, **options):
     """The prompt's tokens in `generate`, and its text and last token if the model writes these."""
-    prompts, left = [], iter([*tokens, 99])
+    prompts, left = [], ([x] for x in [*tokens, 99])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Generator, "_tokens", lambda _, given, count: prompts.append(given) or left)
+        patch.setattr(Generator, "_tokens", lambda _, given, count: prompts.extend(given) or left)
         text = lm.generate(model, tokenizer, prompt, **options)
-    return prompts[0], text, [*left] == [99]
+    return prompts[0], text, [*left] == [[99]]
 
 
 @pytest.mark.parametrize("habit", TEMPLATES)

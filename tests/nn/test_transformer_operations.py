@@ -319,3 +319,31 @@ def test_a_row_of_logits_across_two_blocks_stays_one_row(narrowed, description, 
             lambda x, labels=labels: F.cross_entropy(x, torch.tensor(labels)),
             normal((rows, classes)),
         )
+
+
+@pytest.mark.parametrize(("rows", "softcap"), [(9, None), (150, 2.0)])
+def test_a_loss_for_each_token(compute, rows, softcap):
+    labels = np.random.default_rng(0).integers(-9, 30, (2, rows))
+    labels[labels < 0] = -100
+
+    def ours(hidden, weight, down, up):
+        options = dict(reduction="none", softcap=softcap, low_rank=(down, up, 0.5))
+        return nn.linear_cross_entropy(hidden, weight, labels, **options)
+
+    def theirs(hidden, weight, down, up):
+        logits = hidden @ (weight.T + 0.5 * down @ up)
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        return F.cross_entropy(logits.mT, torch.tensor(labels), reduction="none")
+
+    shapes = (2, rows, 8), (30, 8), (8, 2), (2, 30)
+    agrees(compute, ours, theirs, *(normal(shape, i) for i, shape in enumerate(shapes)))
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (2, 20, 5000)])
+def test_a_gated_product_with_and_without_gradients(compute, shape):
+    inputs = normal(shape) / 20, normal((shape[-1], 9), 1), normal((*shape[:-1], 9), 2)
+    ours = lambda x, w, gate: ops.matmul(x, w, gate=gate)  # noqa: E731
+    theirs = lambda x, w, gate: F.silu(gate) * (x @ w)  # noqa: E731
+    agrees(compute, ours, theirs, *inputs)
+    with nn.no_grad():
+        assert_near(ours(*map(compute.array, inputs)), theirs(*map(torch.tensor, inputs)))

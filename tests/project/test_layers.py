@@ -31,7 +31,9 @@ LAYERS = {layer: CORE[:index] for index, layer in enumerate(CORE)} | {
     "__main__": ["_cli"],
 }
 # Users could have written the rest of it.
-PRIVATE_BUT_FOR_LM = "vkcompute._base.files.", "vkcompute._array.capacity."
+PRIVATE_BUT_FOR_LM = tuple(
+    f"vkcompute.{name}." for name in ("_base.files", "_array.capacity", "_array.decoding")
+)
 THE_ONE_WAY_UP = "vkcompute._array.compute", "vkcompute.learning"  # Compute.learning
 # What may be imported beside the standard library, and where. None is anywhere.
 LIBRARIES = {

@@ -2,12 +2,14 @@
 
 import json
 import pydoc_data.topics
+import re
 from functools import cache
 
 import tokenizers
 import transformers
 from tiny_models import CHATML
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 SIZE = 640
 TEXT = pydoc_data.topics.topics["specialnames"] + "\n\n    x = 1234567\n        y = 'It's'\n" * 200
@@ -23,14 +25,20 @@ _PATTERNS = dict(
     tekken=r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    qwen35=PRETOKENIZE_REGEX,
 )
+_PATTERNS["phi4"] = re.sub(
+    r"(\\p\{M\}\][+*])\|", r"\1(?i:'s|'t|'re|'ve|'m|'ll|'d)?|", _PATTERNS["tekken"]
+).replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 KINDS = ["gpt2", "smollm", *_PATTERNS, "sentencepiece", "legacy sentencepiece"]
+KINDS += ["gemma sentencepiece", "phi3 sentencepiece"]
 
 
 def _byte_level(kind):
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in _PATTERNS)]
     if kind in _PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(_PATTERNS[kind]), "isolated"))
+        how = ("removed", True) if kind == "olmo" else ("isolated", False)
+        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(_PATTERNS[kind]), *how))
     elif kind == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=kind in ("llama3", "tekken")))
@@ -58,6 +66,9 @@ def _sentencepiece(kind):
     )
     if kind == "sentencepiece":
         inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    elif kind == "gemma sentencepiece":
+        inner.normalizer = normalizers.Replace(" ", "▁")
+        inner.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     else:
         inner.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -70,14 +81,17 @@ def _sentencepiece(kind):
             decoders.Strip(" ", 1),
         ]
     )
-    inner.add_special_tokens([*ADDED, "<unk>"])
+    if is_phi := kind == "phi3 sentencepiece":
+        inner.add_special_tokens(["<|endoftext|>"])
+    stripping = [tokenizers.AddedToken(x, rstrip=is_phi, normalized=False) for x in ADDED[1:]]
+    inner.add_special_tokens([ADDED[0], *stripping, "<unk>"])
     return inner
 
 
 @cache
 def _saved(kind):
     inner = _sentencepiece(kind) if "sentencepiece" in kind else _byte_level(kind)
-    if kind not in ("gpt2", "smollm", "qwen", "olmo"):
+    if kind not in ("gpt2", "smollm", "qwen", "olmo", "qwen35", "phi4"):
         inner.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
     return inner.to_str()
 

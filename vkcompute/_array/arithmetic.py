@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import BOOL, INT32, INT64, MASK, UINT8, HostArray, named_type
+from .._base.dtypes import BOOL, INT32, INT64, MASK, UINT8, named_type
 from .._base.tensor import Bounds, empty
 from .._engine.trace import local
 from .._kernels.elementwise import ADD as ADD
 from .._kernels.elementwise import Elementwise, Function
+from .._kernels.value_check import ValueCheck
 from .array import Array, Parameter, backend_of, tensor_of, wrap
 from .autograd import record, unchanged
-from .modes import ValueCheck, mode
+from .modes import mode
 from .operands import (
     activation_type,
     apply,
@@ -58,19 +59,17 @@ ROUND = Function(48, np.rint)
 FLOOR_DIVIDE = Function(60, np.floor_divide)
 
 
-def _verify_no_overflow(overflowed: HostArray) -> None:
-    if overflowed.any():
-        raise ValueError(
-            "a result is beyond the range of int32, in which operations on integers work; use "
-            "astype(np.float32)"
-        )
+_OVERFLOW = (
+    "a result is beyond the range of int32, in which operations on integers work; use "
+    "astype(np.float32)"
+)
 
 
 def check_no_overflow(result: Array, in_floats: Array) -> None:
     """Integers that have wrapped around are off by 2³² or more."""
     error = apply(SQUARED_DIFFERENCE, in_floats, result)
-    overflowed = apply(LESS, 2.0**62, error, over=range(error.ndim))
-    check_values(tensor_of(overflowed), ValueCheck(lambda _: False, _verify_no_overflow))
+    overflowed = apply(LESS, 2.0**62, error, over=range(error.ndim), type_=INT32)
+    check_values(tensor_of(overflowed), ValueCheck(0, 0, ValueError, _OVERFLOW))
 
 
 def arithmetic(function: Function, *inputs: Any, over: Sequence[int] = ()) -> Array:

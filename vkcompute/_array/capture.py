@@ -117,8 +117,8 @@ class CapturedFunction:
         except BaseException:
             self._abandon(capture, trace)
             raise
-        for tensor, check in capture.later_checks:
-            check.verify(self._backend.download(tensor))
+        if capture.device_checks:
+            self._backend.flag.may_be_set = True
         return results
 
     def _prepare(
@@ -162,7 +162,6 @@ class CapturedFunction:
         for used in capture.gradients.values():
             if (owner := used.owner()) is not None:
                 owner.grad = used.before
-        capture.later_checks.clear()
         if survivors := trace.survivors():
             trace.drop_effects()
             with suppress(OutOfMemoryError, DeviceLostError):  # Then they say that they have none.

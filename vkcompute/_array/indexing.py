@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.tensor import Layout, Tensor, broadcast_shape, empty, strided
-from .._engine.trace import local
+from .._base.dtypes import FLOAT32, INT32
+from .._base.tensor import Layout, Tensor, broadcast_shape, broadcasts_to, empty, strided
 from .._kernels.index import Gather, Scatter
 from .arithmetic import add_into
 from .array import Array, Operators, backend_of, tensor_of, wrap
 from .autograd import InPlace, record, view
 from .modes import mode
-from .operands import activation_type, arrays, is_integer, is_mask, result_type
-from .ranges import check_fits_int32, check_indices
+from .operands import activation_type, arrays, converted, filled, is_integer, is_mask, result_type
+from .ranges import check_fits_int32, check_indices, lasting_bounds
 from .shapes import axes_of_array, broadcast_to, reshape, transpose
 
 _INDEX_ARRAYS = (Array, np.ndarray, list)
@@ -101,26 +101,70 @@ def on_axis(indices: Array, axis: int, rank: int) -> Array:
     return reshape(indices, [indices.size if i == axis else 1 for i in range(rank)])
 
 
-def gathered(table: Array, indices: Array, axis: int) -> Array:
-    """Of checked indices that have the table's rank."""
+def gathered(table: Array, indices: Array, axis: int, unique: bool = False) -> Array:
+    """Of checked indices that have the table's rank. `unique` says that no line repeats one."""
     source, backend = tensor_of(table), backend_of(table)
     shape = tuple(indices.shape[i] if i == axis else n for i, n in enumerate(table.shape))
     result = empty(backend, shape, (result_type if is_integer(table) else activation_type)(table))
     check_fits_int32(source)
     if result.size:
         backend.launch(Gather(axis), [result], [source, tensor_of(indices)])
-        result.storage.bounds = source.storage.bounds if local.trace is None else None
+        result.storage.bounds = lasting_bounds(source)
 
     def pull_back(g: Array, indices: Array) -> InPlace:
-        return InPlace(lambda total: scatter(tensor_of(total), g, indices, axis, adds=True))
+        return InPlace(lambda total: scatter(tensor_of(total), g, indices, axis, True, unique))
 
     return record(wrap(result), (table, pull_back, indices))
 
 
-def scatter(table: Tensor, values: Array, indices: Array, axis: int, adds: bool = False) -> None:
+def scatter(
+    table: Tensor,
+    values: Array,
+    indices: Array,
+    axis: int,
+    adds: bool = False,
+    unique: bool = False,
+) -> None:
     if table.size and indices.size:
         inputs = [tensor_of(values), tensor_of(indices)]
-        table.storage.backend.launch(Scatter(axis, adds), [table], inputs)
+        table.storage.backend.launch(Scatter(axis, adds, unique), [table], inputs)
+
+
+def scattered(x: Array, indices: Array, values: Array, axis: int, adds: bool) -> Array:
+    """A copy of x, with the values put or added at checked indices that have x's rank."""
+    sums = INT32 if is_integer(x) and is_integer(values) else FLOAT32
+    result = converted(x, sums if adds else result_type(x))
+    check_fits_int32(tensor_of(values))
+    scatter(tensor_of(result), values, indices, axis, adds)
+    tensor_of(result).storage.changed()
+
+    def to_x(g: Array, indices: Array) -> Array:
+        return g if adds else scattered(g, indices, filled(backend_of(g), (), 0.0), axis, False)
+
+    def to_values(g: Array, indices: Array) -> Array:
+        return gathered(g, indices, axis)
+
+    return record(result, (x, to_x, indices), (values, to_values, indices))
+
+
+def scatter_add(x: Any, indices: Any, values: Any, axis: int) -> Array:
+    """x with each value added where `take_along_axis` would take it from, in a fixed order.
+
+    The indices have x's rank. They and the values are broadcast along its other axes.
+    """
+    x, indices, values = arrays(x, indices, values)
+    if not x.ndim or indices.ndim != x.ndim:
+        raise ValueError(
+            f"indices of shape {indices.shape} need as many axes as x, of shape {x.shape}"
+        )
+    (axis,) = axes_of_array(x, [axis])
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    if not (broadcasts_to(indices.shape, shape) and broadcasts_to(values.shape, shape)):
+        raise ValueError(
+            f"indices of shape {indices.shape} and values of shape {values.shape} do not fit "
+            f"{x.shape} along axis {axis}"
+        )
+    return scattered(x, checked_positions(x, indices, axis), values, axis, adds=True)
 
 
 def take(table: Any, indices: Any, axis: int = 0) -> Array:

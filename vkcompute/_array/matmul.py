@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from .._base.checks import constant
 from .._base.dtypes import FLOAT32, ElementType
 from .._base.tensor import broadcast_shape, empty, permuted
-from .._kernels.matmul import Matmul
+from .._kernels.matmul import GATE, TERM, Matmul
 from .arithmetic import ADD
 from .array import Array, backend_of, tensor_of, wrap
 from .autograd import Fused, record, unchanged
-from .modes import mode
+from .functions import swiglu
+from .modes import mode, tracks_gradients
 from .operands import (
     activation_type,
     apply,
@@ -43,6 +44,7 @@ def product(
     scale: float = 1.0,
     rounding: ElementType | None = None,
     type_: ElementType = FLOAT32,
+    role: int = TERM,
 ) -> Array:
     """Of checked arrays, as `Matmul`. `pair` is the low-rank one. It records no gradient."""
     batch, backend = broadcast_shape(a.shape[:-2], b.shape[:-2]), backend_of(a)
@@ -53,7 +55,7 @@ def product(
     else:
         given = a, b, bias, *(pair or (None, None)), residual
         inputs = [None if x is None else tensor_of(as_floats(x)) for x in given]
-        backend.launch(Matmul(scale, rounding=rounding), [result], inputs)
+        backend.launch(Matmul(scale, rounding=rounding, role=role), [result], inputs)
     return wrap(result)
 
 
@@ -63,7 +65,7 @@ def multiply_into(op: Matmul, target: Array, *inputs: Array) -> None:
         backend_of(target).launch(op, [tensor_of(target)], [*map(tensor_of, inputs)])
 
 
-def _flipped(x: Array) -> Array:
+def flipped(x: Array) -> Array:
     """The transposed matrices, with no history."""
     tensor = tensor_of(x)
     return wrap(tensor.at(permuted(tensor.layout, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))))
@@ -74,14 +76,14 @@ def _gradient_of(x: Array, type_: ElementType) -> Callable[..., Any]:
 
     If x is a transposed view, so is its gradient, which then reaches the weights row-major.
     """
-    shape, is_flipped = x.shape, tensor_of(x).layout.strides[-1] > 1
+    shape, is_transposed = x.shape, tensor_of(x).layout.strides[-1] > 1
     multiply = partial(product, rounding=mode.autocast, type_=type_)
 
     def plus(a: Array, b: Array, pair: Sequence[Array], total: Array | None = None) -> Array:
-        if not is_flipped:
+        if not is_transposed:
             return multiply(a, b, total, pair=pair)
-        total, pair = None if total is None else _flipped(total), [*map(_flipped, pair[::-1])]
-        return _flipped(multiply(_flipped(b), _flipped(a), total, pair=pair))
+        total, pair = None if total is None else flipped(total), [*map(flipped, pair[::-1])]
+        return flipped(multiply(flipped(b), flipped(a), total, pair=pair))
 
     def gradient(a: Array, b: Array, *pair: Array) -> Any:
         fits = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]) == shape
@@ -108,17 +110,17 @@ class _LowRankProducts:
 
     def _to_low(self, g: Array, up: Array) -> Array:
         if self._low_gradient is None:  # The gradients of a and of down share it.
-            self._low_gradient = self._narrowly(_rows(g), _flipped(up))
+            self._low_gradient = self._narrowly(_rows(g), flipped(up))
         return self._low_gradient
 
     def pair_to_a(self, g: Array, down: Array, up: Array) -> Sequence[Array]:
-        return self._to_low(g, up), _flipped(down)
+        return self._to_low(g, up), flipped(down)
 
     def to_down(self, g: Array, a: Array, up: Array) -> Any:
-        return self._of_down(_flipped(a), self._to_low(g, up))
+        return self._of_down(flipped(a), self._to_low(g, up))
 
     def to_up(self, g: Array, low: Array) -> Any:
-        return self._of_up(_flipped(low), _rows(g))
+        return self._of_up(flipped(low), _rows(g))
 
 
 def _matmul(
@@ -130,7 +132,7 @@ def _matmul(
     matrix: Any = _rows if is_tall else unchanged
     left = matrix(a)
     of_a, of_b = _gradient_of(left, activation_type(a)), _gradient_of(b, activation_type(b))
-    edges: list[tuple[Any, ...]] = [(b, lambda g, left: of_b(_flipped(left), matrix(g)), left)]
+    edges: list[tuple[Any, ...]] = [(b, lambda g, left: of_b(flipped(left), matrix(g)), left)]
     pair: Sequence[Array] = ()
     changes: Sequence[Array] = ()
     if low_rank is not None:
@@ -139,7 +141,7 @@ def _matmul(
         edges += (down, narrow.to_down, left, up), (up, narrow.to_up, pair[0])
 
     def to_a(g: Array, b: Array, *changes: Array) -> Any:
-        term = of_a(matrix(g), _flipped(b), *(narrow.pair_to_a(g, *changes) if changes else ()))
+        term = of_a(matrix(g), flipped(b), *(narrow.pair_to_a(g, *changes) if changes else ()))
         if not is_tall:
             return term
         return Fused(lambda *total: reshaped(term.plus(*map(_rows, total)), shape))
@@ -148,6 +150,16 @@ def _matmul(
     result = product(left, b, *terms, pair, rounding=mode.autocast, type_=type_)
     result = reshaped(result, whole) if is_tall else result
     return record(result, (a, to_a, b, *changes), *edges, (bias, unchanged), (residual, unchanged))
+
+
+def _gated(a: Array, b: Array, gate: Array, low_rank: LowRank | None) -> Array:
+    """With no gradient to serve, the product itself need not be stored."""
+    left, pair = _rows(a), list[Array]()
+    if low_rank is not None:
+        pair = [_LowRankProducts(low_rank).low(left, low_rank.down), low_rank.up]
+    type_ = float_type(gate, is_product=True)
+    result = product(left, b, _rows(gate), None, pair, 1.0, mode.autocast, type_, GATE)
+    return reshaped(result, gate.shape)
 
 
 def checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
@@ -163,7 +175,7 @@ def checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
     return LowRank(down, up, constant("the scale of low_rank", given[2]))
 
 
-def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array:
+def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any, gate: Any = None) -> Array:
     """As `matmul`, of arrays on one device. `b` may be quantized."""
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(0, b.ndim - 2)]:
         raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
@@ -176,6 +188,15 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array
         raise ValueError(f"the residual has shape {residual.shape}, and the product {shape}")
     if bias is not None and broadcast_shape(bias.shape, shape) != shape:
         raise ValueError(f"a bias of shape {bias.shape} does not fit a product of {shape}")
+    if gate is not None:
+        gate = arrays(a, gate)[1]
+        if residual is not None or gate.shape != shape:
+            raise ValueError(
+                f"a gate needs the product's shape, {shape}, and no residual beside it"
+            )
+        if bias is None and b.ndim == 2 <= a.ndim and a.size and not tracks_gradients():
+            return _gated(a, b, gate, low_rank)
+        return swiglu(gate, linear(a, b, bias, None, low_rank))
 
     if a.ndim == 1 or b.ndim == 1:
         a = reshape(a, (1, a.size)) if a.ndim == 1 else a
@@ -193,13 +214,19 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any) -> Array
 
 
 def matmul(
-    a: Any, b: Any, bias: Any = None, *, residual: Any = None, low_rank: Any = None
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    *,
+    residual: Any = None,
+    low_rank: Any = None,
+    gate: Any = None,
 ) -> Array:
     """a @ b + bias + residual in one pass, with NumPy's rules for vectors and batches.
 
     Either operand may be a transposed or sliced view, at no copy. `low_rank` is (down, up, scale),
-    and adds scale · a @ down @ up, as LoRA does.
+    and adds scale · a @ down @ up, as LoRA does. A `gate` makes it `swiglu(gate, the result)`.
     """
     given = arrays(a, b, *[term for term in (bias, residual) if term is not None])
     bias, residual = (None if x is None else given[i] for i, x in ((2, bias), (-1, residual)))
-    return linear(given[0], given[1], bias, residual, low_rank)
+    return linear(given[0], given[1], bias, residual, low_rank, gate)

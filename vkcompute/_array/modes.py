@@ -9,11 +9,12 @@ from functools import wraps
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from .._base.checks import flag
-from .._base.dtypes import ElementType, HostArray, named_type
+from .._base.dtypes import ElementType, named_type
 from .._base.errors import Error
 from .._base.interrupts import held, interruptible
-from .._base.tensor import Bounds, Layout, Storage, Tensor
+from .._base.tensor import Layout, Storage, Tensor
 from .._engine.trace import Trace, traced
+from .._kernels.value_check import ValueCheck
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -35,13 +36,6 @@ class NoGrad(RLock):  # type: ignore[misc]
         return cast(_Function, without_gradients)
 
 
-class ValueCheck(NamedTuple):
-    """`verify` raises for wrong values. It is not needed if their bounds `fit`."""
-
-    fit: Callable[[Bounds], bool]
-    verify: Callable[[HostArray], None]
-
-
 class UsedGradient(NamedTuple):
     """A `grad` that a captured function has read or assigned."""
 
@@ -58,7 +52,7 @@ class Capture:
         self.gradients: dict[int, UsedGradient] = {}  # by the owner's id
         self.undo: list[Callable[[], object]] = []  # if the call fails
         self.refusals: list[Callable[[], None]] = []  # They may raise once the Python has ended.
-        self.later_checks: list[tuple[Tensor, ValueCheck]] = []  # of values that it computes
+        self.device_checks: set[object] = set()  # of values that it computes
 
         # The rest is for static replays, which have to do without the Python.
         self.input_checks: dict[tuple[int, Layout, ValueCheck], None] = {}  # of slots, in order

@@ -1,6 +1,7 @@
 """Checks that integers are in range, without waiting for the device where it can.
 
-The host knows the bounds of what it has uploaded. Other values are read back.
+The host knows the bounds of what it has uploaded. Other values are read back or, in a capture, set
+the device's flag.
 """
 
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import BOOL, INT64, HostArray
+from .._base.dtypes import BOOL, INT64
 from .._base.tensor import (
     UNALLOCATED,
     Bounds,
@@ -20,14 +21,13 @@ from .._base.tensor import (
     strided_view,
 )
 from .._engine.trace import Trace, local
-from .modes import ValueCheck, mode
-
-_INT32 = np.iinfo(np.int32)
+from .._kernels.value_check import ValueCheck
+from .modes import mode
 
 
 def check_now(tensor: Tensor, check: ValueCheck) -> None:
     storage = tensor.storage
-    if storage.bounds is None or not check.fit(storage.bounds):
+    if not check.fits(storage.bounds) and storage.backend.has_values:
         values = storage.backend.download(tensor)
         check.verify(values)
         if tensor.whole:
@@ -43,7 +43,7 @@ def check_source(source: Any, layout: Layout, check: ValueCheck) -> None:
             offset = source.layout.offset + layout.offset
             own = strided(layout.shape, layout.strides, offset, layout.type)
             return check_now(source.at(own), check)
-        if source.storage.bounds is not None and check.fit(source.storage.bounds):
+        if check.fits(source.storage.bounds):
             return None
         source = source.storage.backend.download(source)
     if source.shape != layout.shape or not layout.contiguous:
@@ -52,7 +52,7 @@ def check_source(source: Any, layout: Layout, check: ValueCheck) -> None:
 
 
 def check_values(tensor: Tensor, check: ValueCheck) -> None:
-    """In a capture it runs at once if the values exist, and else after the replay."""
+    """In a capture it runs at once if the values exist, and else on the device."""
     storage, capture = tensor.storage, mode.capture
     if not tensor.layout.size:
         return None
@@ -65,8 +65,10 @@ def check_values(tensor: Tensor, check: ValueCheck) -> None:
             check_source(source, layout, check)
             capture.input_checks[slot, layout, check] = None
         return None
-    if storage.bounds is None or not check.fit(storage.bounds):
-        capture.later_checks.append((storage.backend.copy(tensor), check))
+    key = storage.serial_number, storage.version, tensor.layout, check
+    if not check.fits(storage.bounds) and key not in capture.device_checks:
+        capture.device_checks.add(key)
+        storage.backend.flag.set_if_wrong(tensor, check)
     return None
 
 
@@ -78,12 +80,16 @@ def _origin(trace: Trace, tensor: Tensor) -> tuple[int, Layout]:
     return trace.origins.get(own[0], own) if is_whole_copy else own
 
 
+def lasting_bounds(tensor: Tensor) -> Bounds | None:
+    """A replay may find other values in an array from outside it."""
+    is_fixed = local.trace is None or tensor.storage.memory is UNALLOCATED
+    return tensor.storage.bounds if is_fixed else None
+
+
 def note_copy(source: Tensor, copy: Storage) -> None:
-    """What is known of integers holds for their copy. A replay may find other values outside it."""
-    trace = local.trace
-    if trace is None or source.storage.memory is UNALLOCATED:
-        copy.bounds = source.storage.bounds
-    if trace is not None:
+    """What is known of integers holds for their copy."""
+    copy.bounds = lasting_bounds(source)
+    if (trace := local.trace) is not None:
         trace.origins[trace.slot(copy)] = _origin(trace, source)
 
 
@@ -96,30 +102,16 @@ def check_indices(tensor: Tensor, count: int, what: str, ignored: int | None = N
 
 @lru_cache(maxsize=256)
 def _index_check(count: int, what: str, ignored: int | None) -> ValueCheck:
-    def fit(bounds: Bounds) -> bool:
-        lowest = bounds.next_lowest if bounds.lowest == ignored else bounds.lowest
-        return lowest >= 0 and bounds.highest < count
-
-    def verify(values: HostArray) -> None:
-        wide = values.astype(np.int64)
-        if (wrong := wide[((wide < 0) | (wide >= count)) & (wide != ignored)]).size:
-            raise IndexError(
-                f"{what} {wrong[0]} is out of range: there are {count}, counted from 0"
-            )
-
-    return ValueCheck(fit, verify)
-
-
-def _verify_int32(values: HostArray) -> None:
-    if (wrong := values[(values < _INT32.min) | (values > _INT32.max)]).size:
-        raise ValueError(
-            f"the integer {wrong[0]} is beyond the range of int32, in which operations on integers "
-            "work; use astype(np.float32)"
-        )
+    message = f"{what} {{}} is out of range: there are {count}, counted from 0"
+    return ValueCheck(0, count - 1, IndexError, message, ignored)
 
 
 _FITS_INT32 = ValueCheck(
-    lambda b: b.lowest >= _INT32.min and b.highest <= _INT32.max, _verify_int32
+    -(2**31),
+    2**31 - 1,
+    ValueError,
+    "the integer {} is beyond the range of int32, in which operations on integers work; use "
+    "astype(np.float32)",
 )
 
 

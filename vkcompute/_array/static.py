@@ -139,8 +139,8 @@ class _FrozenCall:
         self._arguments = arguments.others  # The key has their ids.
         self._results, self._gradients = _template(trace, results), _Gradients(capture, trace)
         self._changed = {number: _view(trace, x) for number, x in arguments.changed.items()}
-        self._later_checks = [(_view(trace, x), check) for x, check in capture.later_checks]
-        templates = [self._results, self._changed, self._later_checks]
+        self._may_set_flag = bool(capture.device_checks)
+        templates = [self._results, self._changed]
         templates += [template for _, template in self._gradients.assigned]
         self._made = {x.slot for x in leaves_of(templates) if type(x) is _View}
         if trace.survivors().keys() - self._made:
@@ -210,8 +210,8 @@ class _FrozenCall:
             storage.bounds = None
         for action in self._after:
             action()
-        for view, check in self._later_checks:
-            check.verify(backend.download(view.on(made)))
+        if self._may_set_flag:
+            backend.flag.may_be_set = True
         return map_nest(partial(_filled_in, made), self._results)
 
 

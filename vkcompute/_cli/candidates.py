@@ -101,7 +101,8 @@ _IN_16_BITS = [(132, 72, 140), (256, 256, 256), (4096, 768, 3072)]
 _NARROW = [(133, 70, 18), (512, 768, 16), (4096, 2048, 16)]
 WORKLOADS: dict[Choice[Any], Workload] = {
     matmul.LARGE: _products([(1030, 8, 1028), (256, 512, 768), (4096, 768, 3072)]),
-    matmul.SMALL: _products([(13, 70, 66), (12, 512, 768), (256, 384, 512)]),
+    matmul.SMALL: _products([(3, 70, 66), (4, 512, 768), (256, 384, 512)]),
+    matmul.SHORT: _products([(13, 70, 66), (16, 512, 768), (16, 2048, 8192)]),
     matmul.NARROW: _products(_NARROW),
     matmul.FEW: _products([(1, 300, 70), (1, 768, 2048), (1, 2048, 8192)]),
     matmul.FEW_OF_NF4: _one_token_of_nf4,

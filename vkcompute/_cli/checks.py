@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import nn, ops
-from .._array.array import Parameter
+from .._array.array import Array, Parameter
 from .._array.compute import Compute
+from .._array.decoding import attend_to_cache
 from .._array.modes import autocast
 from .._base.dtypes import HostArray, named_type
 from ..optim import LBFGS, SGD, Adafactor, Optimizer, SparseAdam
@@ -173,6 +174,33 @@ def _transformer(compute: Compute) -> list[HostArray]:
     return [np.asarray(z) for z in (loss, x.grad, layer.weight.grad)]  # type: ignore[union-attr]
 
 
+def _experts(compute: Compute) -> list[HostArray]:
+    rng = np.random.default_rng(0)
+    x, weights = (
+        compute.array(rng.standard_normal(shape, np.float32), requires_grad=True)
+        for shape in ((70, 300), (5, 300, 36))
+    )
+
+    @compute.capture
+    def routed(x: Array) -> Array:  # In a capture, the offsets are checked on the device.
+        offsets = (compute.arange(5)[:, None] >= ops.topk(x[:, :5], 1)[1].T).sum(1)
+        return ops.grouped_matmul(x, weights, offsets)
+
+    ops.grouped_matmul(x, weights, [1, 1, 40, 67, 70]).backward(routed(x.detach()))
+    return [z.numpy() for z in (ops.sort(x), x.grad, weights.grad)]
+
+
+def _generated_token(compute: Compute) -> list[HostArray]:
+    rng = np.random.default_rng(0)
+    shapes = [(2, 1, 4, 64), *[(2, 1, 2, 64)] * 2, *[(2, 2, 1100, 64)] * 2, (2, 1, 2, 16)]
+    q, k, v, keys, values, rotary = (
+        compute.array(rng.standard_normal(shape, np.float32)) for shape in shapes
+    )
+    spans = compute.array(np.array([[0, 1130], [1125, 1130]], np.int32))
+    result = attend_to_cache((q, k, v), (keys, values), rotary, spans, 0.1, 1090, 30.0)
+    return [result.numpy(), keys.numpy(), values.numpy()]
+
+
 def _autocast(compute: Compute) -> list[HostArray]:
     """A gated layer with nf4 weights and LoRA, and a loss that ignores half of its labels."""
     rng = np.random.default_rng(0)
@@ -235,6 +263,8 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "matrix products", _products
     yield "4-bit weights", _quantized
     yield "a transformer's operations", _transformer
+    yield "sorting and grouped products", _experts
+    yield "a generated token's attention", _generated_token
     yield "autocast", _autocast
     yield "convolutions and pooling", _convolutions
     yield "a captured network", _network

@@ -61,7 +61,8 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 def _chat(arguments: argparse.Namespace) -> None:
     from ..lm._errors import InputError
-    from ..lm._generation import Chat, Sampling
+    from ..lm._generation import Chat
+    from ..lm._sampling import Sampling
 
     sampling, (model, tokenizer) = Sampling(**_given(arguments, _SAMPLING)), _load(arguments)
     if not tokenizer.chat_template:
@@ -223,7 +224,18 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="of the optimizer")
     add("--epochs", type=float, metavar="N", help="passes over the data (default: 3)")
     add("--batch-size", type=int, metavar="N", help="in a step, over all ranks (default: 8)")
-    add("--learning-rate", type=float, metavar="X", help="default: 2e-4, or with --full 2e-5")
+    add(
+        "--learning-rate",
+        type=float,
+        metavar="X",
+        help="default: 2e-4, or with --full 2e-5. For DPO a twentieth of that",
+    )
+    add(
+        "--beta",
+        type=float,
+        metavar="X",
+        help="for DPO, how closely it keeps to the model (default: 0.1)",
+    )
     add("--eval-every", type=int, metavar="N", help="steps between held-out losses")
     add("--checkpoint-minutes", type=float, metavar="N", help="default: 5")
     add("--seed", type=int, metavar="N", help="default: 0")

@@ -15,6 +15,7 @@ from .._base.tensor import Shape, Tensor, bounds_of, empty, strided_view
 from .._kernels.copies import Copy, Fill
 from .._kernels.op import Op
 from .cache import Cache
+from .flag import Flag
 from .trace import OTHER_DEVICE, Supply, Trace, local
 
 _MOST_DIRECT_CALLS = 256
@@ -24,12 +25,17 @@ class Backend(ABC):
     name: Literal["vulkan", "cpu"]
     info: DeviceInfo | None
     scalar_type: ElementType  # of hyperparameters and norms
+    has_values = True  # A dry run's has none to check.
     widest_row: float = inf  # in elements, for the operations on whole rows
 
     @cached_property
     def cache(self) -> Cache[Any]:
         """For prepared work that has no owner of its own."""
         return self.new_cache(_MOST_DIRECT_CALLS)
+
+    @cached_property
+    def flag(self) -> Flag:
+        return Flag(self)
 
     def new_cache(self, capacity: int, workspace: Any = None) -> Cache[Any]:
         """It has a workspace of its own, unless it is given another cache's."""

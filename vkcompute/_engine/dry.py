@@ -20,6 +20,8 @@ from .planner import Planner
 class DryBackend(CpuBackend):
     """It counts bytes as the CPU does."""
 
+    has_values = False
+
     def run(self, op: Op, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         for tensor in outputs:
             self._target(tensor)

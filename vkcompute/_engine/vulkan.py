@@ -136,6 +136,8 @@ class VulkanBackend(TunedGpu, Planner, Backend):
         memory = tensor.storage.memory
         self.transfers.read(memory, as_bytes(target), start * target.itemsize)
         self.transfers.bytes_downloaded += 0 if memory.is_staging else target.nbytes
+        if self.flag.may_be_set:
+            self.flag.raise_if_set()
         return target
 
     @exclusive
@@ -143,4 +145,12 @@ class VulkanBackend(TunedGpu, Planner, Backend):
         if not tensor.size:
             return np.empty(tensor.shape, tensor.dtype)
         data = self.transfers.shared_bytes(tensor.storage.memory, tensor.storage.nbytes)
+        if self.flag.may_be_set:
+            self.flag.raise_if_set()
         return None if data is None else strided_view(data.view(tensor.dtype), tensor.layout)
+
+    @exclusive
+    def synchronize(self) -> None:
+        self.queue.wait(self.queue.submitted + 1)
+        if self.flag.may_be_set:
+            self.flag.raise_if_set()

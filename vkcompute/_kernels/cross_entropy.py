@@ -33,6 +33,7 @@ class CrossEntropy(NamedTuple):
 
     smoothing: float = 0.0
     scale: float = 1.0
+    softcap: float = 0.0  # Above 0, a logit x becomes softcap · tanh(x / softcap).
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         given = *_by_rank(outputs, [x.layout.ndim for x in outputs]), *inputs
@@ -57,7 +58,7 @@ class CrossEntropy(NamedTuple):
         for part in slices(plan, axes, operands, offsets, targets=(0, 1), cuttable=1):
             groups = part.shape[0] if workgroup_per_row else -(-part.shape[0] // size)
             stores = access(gradient.type, part.offsets[0], 1, pitches[0])
-            constants = size, types, stores, workgroup_per_row, self.smoothing > 0
+            constants = size, types, stores, workgroup_per_row, self.smoothing > 0, self.softcap > 0
             words = [*part.shape, *pitches, *part.offsets, *map(float_bits, self)]
             # An output that is absent is bound to the other, since both count as written.
             regions = [part.regions[0] or part.regions[1], *part.regions[1:]]
@@ -79,6 +80,8 @@ class CrossEntropy(NamedTuple):
         counts = (labels >= 0) & (labels < classes)
         end = len(np.trim_zeros(counts, "b"))  # Sorted labels have all that are ignored after it.
         logits, labelled = widened(logits[:end]), (np.arange(end), (labels * counts)[:end])
+        if self.softcap:
+            logits = self.softcap * (squashed := np.tanh(logits / self.softcap))
         weights = np.ones(classes, np.float32) if weights is None else weights
         own, spread = (1 - smoothing) * weights[labelled[1]], smoothing / classes * weights
         mass, is_wide = own + spread.sum(), gradient is not None and gradient.itemsize == 4
@@ -96,6 +99,8 @@ class CrossEntropy(NamedTuple):
             slopes[labelled] -= factors * own
             if smoothing:
                 slopes -= factors[:, None] * spread
+            if self.softcap:
+                slopes *= 1 - squashed * squashed
             if not is_wide:
                 gradient[:end] = slopes
             gradient[~counts] = 0

@@ -55,7 +55,8 @@ def _plan(
     last = others.pop() if has_last and not others[-1].strides[2] else Axis(1, (0, 0, 0))
     for outer, offsets in at_rank(others, [x.offset for x in operands], 2):
         axes = [*outer, positions, last, rows]
-        if isinstance(op, Scatter) and op.adds and outer[0].length * outer[1].length == 1:
+        sums_rows = isinstance(op, Scatter) and op.adds and not op.unique
+        if sums_rows and outer[0].length * outer[1].length == 1 and not operands[0].type.is_integer:
             _add_to_rows(plan, axes[2:], operands, offsets)
             continue
         longest = [] if isinstance(op, Gather) else _longest_for_links(plan, outer, op.unique)

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, pairwise
 from math import inf, prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import FLOAT32, INT32, NUMBER, ElementType, HostArray, widened
-from .._base.tensor import Shape
+from .._base.tensor import Shape, strided
 from . import matmul_kernels as kernels
 from .elementwise import COPY, Elementwise, nibbles, plan_elementwise
 from .loops import Slice, at_rank, axes_of, merged, slices
 from .matmul_cpu import multiply_on_cpu
 from .matmul_kernels import AS_FLOAT32, Tiling
+from .nf4 import Quantized
 from .op import Operand, Strided, absent, float_bits
 from .tuning import Choice
 
 if TYPE_CHECKING:
-    from .plan import Plan
+    from .plan import Plan, Region
 
 
 # As in shaders/include/matmul.glsl.
 _NOWHERE, _ALONG_INNER, _ALONG_OUTER = range(3)
 _TARGET, _A, _B, _BIAS, _LOW_A, _LOW_B, _RESIDUAL = range(7)
+TERM, GATE, ROW_GROUPS, INNER_GROUPS = range(4)
 # The last loops, which follow those of the batch, and the two that each operand steps along.
 _ROWS, _COLUMNS, _INNER, _RANK = range(-4, 0)
 _AXES = {
@@ -40,7 +43,7 @@ _AXES = {
 _OUTER_AND_INNER = {_A: _AXES[_A], _B: (_COLUMNS, _INNER), _BIAS: _AXES[_BIAS]}
 _OUTER_AND_INNER |= {_LOW_A: _AXES[_LOW_A], _LOW_B: (_COLUMNS, _RANK)}
 
-_FEW_ROWS, _NARROW, _ENOUGH_TILES = 4, 32, 64
+_FEW_ROWS, _SHORT, _NARROW, _ENOUGH_TILES = 4, 32, 32, 64
 # A product with few results, such as a weight's gradient, is split along its inner axis until it
 # has about this many large tiles. Matrix units finish a tile too soon for as many parts to pay.
 _TILES_AFTER_A_SPLIT, _TILES_AFTER_A_SPLIT_ON_UNITS = 256, 128
@@ -60,51 +63,74 @@ class Matmul(NamedTuple):
 
     With `adds`, the output's own values are the residual. With `ignores_batch`, a matrix's result
     has the same bits however many others are beside it.
+
+    `role` gives the bias another job. As a GATE, its silu multiplies the product. For the other
+    two it holds whole int32 offsets, at each of which a group ends. With ROW_GROUPS each group of
+    a's rows has its own matrix in b. With INNER_GROUPS each group of the inner axis has its own
+    matrix in the output.
     """
 
     scale: float = 1.0
     adds: bool = False
     rounding: ElementType | None = None
     ignores_batch: bool = False
+    role: int = TERM
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Any]) -> None:
+        if self.role >= ROW_GROUPS:
+            return _plan_groups(plan, self, *outputs, *inputs)
         shape, operands = _loops([*outputs, *inputs, *[None] * 4][:7])
         kernel = _kernel_for(plan, self, shape, operands)
         parts = _part_count(plan, self, kernel, shape, operands)
-        # A 16-bit target cannot hold the sums from one dispatch to the next.
-        if parts > 1 or (
-            operands[0].type is not FLOAT32 and _may_be_cut(plan, kernel, shape, operands)
-        ):
-            _plan_in_parts(plan, self, shape, operands, parts)
-        else:
-            _multiply(plan, self, shape, operands)
+        if parts > 1 or _needs_wide_sums(plan, kernel, shape, operands):
+            return _plan_in_parts(plan, self, shape, operands, parts)
+        return _multiply(plan, self, shape, operands)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (target,), (a, b), terms = outputs, inputs[:2], [*inputs[2:], *[None] * 4]
-        bias, low_a, low_b, residual = terms[:4]
+        given: list[Any] = [*inputs, None, None, None, None]
+        (target,), (a, b, bias, low_a, low_b, residual) = outputs, given[:6]
         result = (
             widened(target) if self.adds or target.itemsize == 4 else np.empty(target.shape, "f4")
         )
-        needed = result
-        if bias is not None and bias.dtype.kind == "i":
-            count = np.count_nonzero(np.broadcast_to(bias, (len(a), 1)) >= 0)
-            needed, a, bias = result[:count], a[:count], None
-            if not self.adds:
-                result[count:] = 0
         with np.errstate(all="ignore"):
-            if needed.size:
-                multiply_on_cpu(needed, a, b, self.scale, self.adds, self.rounding)
+            if self.role >= ROW_GROUPS:
+                self._groups_on_cpu(result, a, b, bias)
+            elif bias is not None and bias.dtype.kind == "i":
+                count = np.count_nonzero(np.broadcast_to(bias, (len(a), 1)) >= 0)
+                if count:
+                    self._multiply(result[:count], a[:count], b, self.adds)
+                if not self.adds:
+                    result[count:] = 0
+            else:
+                self._multiply(result, a, b, self.adds)
             if low_a is not None:
-                multiply_on_cpu(result, low_a, low_b, self.scale, True, self.rounding)
-            for term in (bias, residual):
-                if term is not None:
-                    result += term
+                self._multiply(result, low_a, low_b, adds=True)
+            if self.role == GATE:
+                result *= (gate := widened(bias)) / (1 + np.exp(-gate))
+            elif bias is not None and bias.dtype.kind != "i":
+                result += bias
+            if residual is not None:
+                result += residual
             if result is not target:
                 target[...] = result
+
+    def _multiply(self, result: HostArray, a: HostArray, b: Any, adds: bool) -> None:
+        multiply_on_cpu(result, a, b, self.scale, adds, self.rounding)
+
+    def _groups_on_cpu(self, result: HostArray, a: HostArray, b: Any, offsets: HostArray) -> None:
+        for group, (start, end) in enumerate(pairwise([0, *offsets.tolist()])):
+            if start == end and self.role == INNER_GROUPS:
+                result[group] = 0
+            elif self.role == INNER_GROUPS:
+                self._multiply(result[group], a[:, start:end], b[start:end], adds=False)
+            elif start < end:
+                own = b.matrix(group) if type(b) is Quantized else b[group]
+                self._multiply(result[start:end], a[start:end], own, adds=False)
 
 
 LARGE = Choice("large product", kernels.for_large, Matmul())
 SMALL = Choice("small product", kernels.for_small, Matmul())
+SHORT = Choice("short product", kernels.for_short, Matmul())
 NARROW = Choice("narrow product", kernels.for_narrow, Matmul())
 FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
 FEW_OF_NF4 = Choice("nf4 product of few rows", kernels.for_few_rows_of_nf4)
@@ -144,6 +170,8 @@ def _units_type(op: Matmul, operands: Sequence[Strided]) -> str | None:
 
 def _kernel_for(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided]) -> Tiling:
     rows, columns, choose, b = shape[_ROWS], shape[_COLUMNS], plan.gpu.tuning.choose, operands[_B]
+    if op.role == ROW_GROUPS:
+        rows = -(-rows // prod(shape[:_ROWS]))  # of an average group
     if rows <= (1 if plan.software else _FEW_ROWS):
         in_words = b.strides[_INNER] == 1 and not any(n % 8 for n in (shape[_INNER], b.offset))
         if b.type.block_elements > 1 and in_words:
@@ -158,7 +186,9 @@ def _kernel_for(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided
     if columns <= _NARROW < rows:
         return choose(NARROW)
     if plan.software:
-        return choose(LARGE if rows > 16 else SMALL)
+        return choose(LARGE if rows > 16 else SHORT if rows > _FEW_ROWS else SMALL)
+    if rows <= _SHORT:
+        return choose(SHORT)
     tiles = choose(LARGE).tiles(shape[_ROWS:_RANK] if op.ignores_batch else shape[:_RANK])
     return choose(LARGE if min(rows, columns) > 64 and tiles >= _ENOUGH_TILES else SMALL)
 
@@ -169,9 +199,36 @@ def _may_be_cut(plan: Plan, kernel: Tiling, shape: Shape, operands: Sequence[Str
     return is_large or shape[_INNER] > kernel.longest_inner
 
 
+def _needs_wide_sums(plan: Plan, kernel: Tiling, shape: Shape, operands: Sequence[Strided]) -> bool:
+    """A 16-bit target cannot hold the sums from one dispatch to the next."""
+    return operands[_TARGET].type is not FLOAT32 and _may_be_cut(plan, kernel, shape, operands)
+
+
+def _is_term(op: Matmul, bias: ElementType) -> bool:
+    """Such a bias is added once. Any other goes with each part of the inner axis."""
+    return op.role == TERM and bias.is_shader_float
+
+
 def _terms(op: Matmul, operands: Sequence[Strided]) -> list[Strided]:
-    given = operands[_BIAS], operands[_TARGET if op.adds else _RESIDUAL]
-    return [x for x in given if x.type.is_shader_float]
+    bias, residual = operands[_BIAS], operands[_TARGET if op.adds else _RESIDUAL]
+    terms = [bias] if _is_term(op, bias.type) else []
+    return [*terms, residual] if residual.has_memory else terms
+
+
+def _plan_groups(
+    plan: Plan, op: Matmul, target: Operand, a: Operand, b: Operand, offsets: Operand
+) -> None:
+    """The groups are a batch, along which the operands that they share do not move."""
+    groups, whole = offsets.layout.size, target.layout.shape
+    stack = target._replace(layout=target.layout.broadcast((groups, *whole[-2:])))
+    ends = offsets._replace(layout=strided((groups, 1, 1), (1, 0, 0), 0, INT32))
+    shape, operands = _loops([stack, a, b, ends, None, None, None])
+    if _needs_wide_sums(plan, _kernel_for(plan, op, shape, operands), shape, operands):
+        sums = plan.allocate(whole, FLOAT32, "partial products")
+        _plan_groups(plan, op, sums, a, b, offsets)
+        plan_elementwise(Elementwise(COPY), plan, whole, [x.over(whole) for x in (target, sums)])
+    else:
+        _multiply(plan, op, shape, operands, plan.whole(offsets)[0])
 
 
 def _part_count(
@@ -202,13 +259,13 @@ def _plan_in_parts(
     nothing, has_pair = absent(len(shape)), operands[_LOW_A].has_memory
     stack = (whole + (rest > 0) + has_pair + len(terms), *results)
     layers = plan.allocate(stack, FLOAT32, "partial products").over(stack)
-    labels = operands[_BIAS] if operands[_BIAS].type is INT32 else nothing
+    of_each_part = nothing if _is_term(op, operands[_BIAS].type) else operands[_BIAS]
 
     def multiply(layer: int, count: int, inner: int, a: Strided, b: Strided, start: int) -> None:
         """`count` parts of this length, from inner index `start`, into the layers from this one."""
         target = layers._replace(offset=layer * prod(results), strides=(*layers.strides, 0, 0))
         given = [target]
-        for x in (a, b, labels, nothing, nothing, nothing):
+        for x in (a, b, of_each_part, nothing, nothing, nothing):
             step = x.strides[_INNER]
             given.append(
                 x._replace(offset=x.offset + start * step, strides=(length * step, *x.strides))
@@ -237,22 +294,27 @@ def _has_vec4s(offset: int, strides: Shape, axis: int) -> bool:
     return strides[axis] == 1 and not any(n % 4 for n in (offset, *others))
 
 
-def _vec4_axis(operand: int, offset: int, strides: Shape) -> int:
+def _vec4_axis(op: Matmul, operand: int, offset: int, strides: Shape) -> int:
     outer, inner = _OUTER_AND_INNER.get(operand, (_COLUMNS, _INNER))
     if operand in (_BIAS, _RESIDUAL):
         return _NOWHERE
-    if _has_vec4s(offset, strides, inner):
+    is_shifted = op.role == INNER_GROUPS and operand != _TARGET  # A group may start anywhere.
+    if _has_vec4s(offset, strides, inner) and not is_shifted:
         return _ALONG_INNER
     return _ALONG_OUTER if _has_vec4s(offset, strides, outer) else _NOWHERE
 
 
-def _multiply(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided]) -> None:
+def _multiply(
+    plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided], ends: Region | None = None
+) -> None:
     kernel, all_axes = _kernel_for(plan, op, shape, operands), axes_of(shape, operands)
     longest = [inf] * 4 + [kernel.longest_inner]
     for batch, offsets in at_rank(merged(all_axes[:_ROWS]), [x.offset for x in operands], 2):
         axes = batch + all_axes[_ROWS:]
         strides = list(zip(*(axis.strides for axis in axes), strict=True))
         for part in slices(plan, axes, operands, offsets, longest, cuttable=5):
+            if ends is not None:  # A group starts where the one before it ends.
+                part.regions[_BIAS], part.offsets[_BIAS] = ends, part.corner[1]
             _dispatch(plan, op, kernel, part, [x.type for x in operands], strides)
 
 
@@ -267,7 +329,7 @@ def _dispatch(
     shape, regions, offsets = part.shape, part.regions.copy(), part.offsets.copy()
     if resumes := part.corner[_INNER] > 0:  # An earlier dispatch has added the other terms.
         types[_LOW_A] = types[_LOW_B] = NUMBER
-        types[_BIAS] = INT32 if types[_BIAS] is INT32 else NUMBER
+        types[_BIAS] = NUMBER if _is_term(op, types[_BIAS]) else types[_BIAS]
     if resumes or op.adds:
         for own in (types, regions, offsets):
             own[_RESIDUAL] = own[_TARGET]  # type: ignore[assignment]
@@ -275,10 +337,10 @@ def _dispatch(
     constants = (
         kernel.workgroup_size,
         *kernel.blocks,
-        nibbles(x.code for x in types),
-        nibbles(map(_vec4_axis, range(7), offsets, strides)),
+        nibbles([*(x.code for x in types), op.role]),
+        nibbles(map(partial(_vec4_axis, op), range(7), offsets, strides)),
         (op.rounding or FLOAT32).code,
-        shape[_INNER] % kernel.depth != 0,
+        shape[_INNER] % kernel.depth != 0 or op.role == INNER_GROUPS,
         shape[_COLUMNS] % 4 != 0,
         rank,
         *kernel.constants,
@@ -287,16 +349,23 @@ def _dispatch(
     words += [(offsets[_RESIDUAL] - offsets[_TARGET]) % 2**32, *offsets[:_LOW_A]]
     words += [own[axis] for axis in (0, 1) for own in strides[:_LOW_A]]
     words += offsets[_LOW_A:_RESIDUAL]
-    words += [strides[i][axis] for i, axes in _OUTER_AND_INNER.items() for axis in axes]
-    tiles, depth = kernel.tiles(shape[:_RANK]), shape[_INNER] + rank
-    results = tiles * kernel.height * kernel.width  # A tile costs as much if it is ragged.
+    steps = {i: [strides[i][axis] for axis in axes] for i, axes in _OUTER_AND_INNER.items()}
+    tiles = busy = kernel.tiles(shape[:_RANK])
+    groups, rows, depth = shape[1], shape[_ROWS], shape[_INNER] + rank
+    if op.role == ROW_GROUPS:  # As `find_group` counts them.
+        across, down = -(-shape[_COLUMNS] // kernel.width), rows // kernel.height + groups
+        tiles, busy, steps[_BIAS] = across * down, across * min(down, rows), [part.corner[_ROWS], 0]
+    elif op.role == INNER_GROUPS:
+        depth, steps[_BIAS] = depth // groups + kernel.depth, [part.corner[_INNER], 0]
+    words += chain(*steps.values())
+    results = busy * kernel.height * kernel.width  # A tile costs as much if it is ragged.
     plan.dispatch(
         kernel.shader,
         constants,
         regions,
         tiles,
         words,
-        traffic=4 * (results + tiles * kernel.width * depth * (kernel.height < 32)),
+        traffic=4 * (results + busy * kernel.width * depth * (kernel.height < 32)),
         flop=2 * results * depth,
         by_address=kernel.by_address,
     )

@@ -27,10 +27,9 @@ def multiply_on_cpu(
         (inner, columns), strides, a = b.layout.shape, b.layout.strides, rounded(a, rounding)
         is_transposed = strides[1] > strides[0]
         height, width = (columns, inner) if is_transposed else (inner, columns)
+        stored = range(first := b.layout.offset // width, first + height)
         for rows in _pieces(height, width, uses):
-            part = rounded(
-                dequantize(b.blocks, b.layout.type, range(height)[rows], width), rounding
-            )
+            part = rounded(dequantize(b.blocks, b.layout.type, stored[rows], width), rounding)
             if is_transposed:
                 _in_pieces(result[..., rows], a, part.T, scale, adds, None)
             else:

@@ -52,10 +52,10 @@ _OR_AS_FLOAT32 = {"as float32": Candidate(AS_FLOAT32)}
 
 
 def _for_gpus(
-    description: Description, across: int, blocks: tuple[int, int], depth: int = 16
+    description: Description, across: int, blocks: tuple[int, int], depth: int = 16, size: int = 0
 ) -> Candidates:
     """Its strips are padded if there is room."""
-    size = workgroup_size(description)
+    size = size or workgroup_size(description)
     down = size // across * blocks[0]
     padding = int((down + across * blocks[1] + 1) * depth <= 1024)
     height, width = 4 * down, 4 * across * blocks[1]
@@ -139,6 +139,12 @@ def for_small(d: Description) -> Candidates:
     if d.info.kind == "software":
         return _for_software(d, 4) | _for_software(d, 16)
     return _for_gpus(d, 16, (1, 1)) | _for_gpus(d, 16, (1, 1), 8)
+
+
+def for_short(d: Description) -> Candidates:
+    if d.info.kind == "software":
+        return _by_address(d, 16, 2, trials_of(13, 68)) | _for_software(d, 16)
+    return _for_gpus(d, 16, (1, 1), size=64) | _for_gpus(d, 16, (1, 1), size=128) | _in_teams(d, 32)
 
 
 def for_narrow(d: Description) -> Candidates:

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._base.dtypes import NF4, ElementType, HostArray
 from .._base.slices import BLOCK_ELEMENTS
-from .._base.tensor import Layout
+from .._base.tensor import Layout, strided
 
 _SHARING_A_SCALE = 64
 _SCALE_SHIFTS = 6 * np.arange(4, dtype=np.uint32)
@@ -81,7 +81,12 @@ def dequantize(blocks: HostArray, type_: ElementType, rows: range, width: int) -
 
 
 class Quantized(NamedTuple):
-    """A quantized matrix on the host, or its transpose."""
+    """A quantized matrix on the host, its transpose, or a stack of either."""
 
     blocks: HostArray
     layout: Layout
+
+    def matrix(self, index: int) -> Quantized:
+        shape, strides, offset, type_ = self.layout[:4]
+        layout = strided(shape[1:], strides[1:], offset + index * strides[0], type_)
+        return Quantized(self.blocks, layout)

@@ -53,10 +53,6 @@ class Gpu:
         finally:
             self.queue.profiler = None
 
-    @exclusive
-    def synchronize(self) -> None:
-        self.queue.wait(self.queue.submitted + 1)
-
     def release_spare_memory(self) -> None:
         if self.device.can_be_entered():
             with suppress(DeviceLostError):  # The next use reports it; closing is always safe.

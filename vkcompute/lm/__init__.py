@@ -6,7 +6,7 @@ try:
     from ._evaluation import evaluate
     from ._export.gguf_file import save_gguf
     from ._export.merged import save_merged
-    from ._generation import generate
+    from ._generation import generate, generate_batch
     from ._loading import load
     from ._models.lora import add_lora
     from ._training.finetune import finetune
@@ -20,6 +20,7 @@ __all__ = [
     "evaluate",
     "finetune",
     "generate",
+    "generate_batch",
     "load",
     "read_examples",
     "save_adapter",

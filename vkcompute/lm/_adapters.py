@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import sqrt
 from pathlib import Path, PurePath
 from typing import Any
@@ -26,9 +26,10 @@ from ._files import (
     write_tensors,
 )
 from ._models.causal_lm import CausalLM
-from ._models.layers import LoRA
+from ._models.layers import LoRA, Router
 from ._models.lora import adapted_layers, linear_layers
 from ._reporting import log
+from ._weight_files import text_name
 
 _WEIGHTS = "adapter_model.safetensors"
 _PACKED = "nf4 with packed scales"
@@ -40,7 +41,7 @@ _UNDERSTOOD = """
     alpha_pattern auto_mapping base_model_name_or_path ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_alpha
     lora_dropout megatron_core peft_version qalora_group_size r rank_pattern revision
-    target_modules use_rslora"""
+    target_modules target_parameters use_rslora"""
 # The other ways to start an adapter, such as PiSSA, also change the weights under it.
 _IMPLEMENTED: dict[str, list[Any]] = dict(
     peft_type=["LORA"],
@@ -104,23 +105,47 @@ class Adapter:
             for key in file.offset_keys():
                 if key == _OUTPUT_WEIGHT:
                     continue
-                if not (match := _KEY.fullmatch(key)) or match[1] not in layers:
+                match, values = _KEY.fullmatch(key), file.get_tensor(key)
+                if match and (name := self._own_name(match[1])) in layers:
+                    self._factors.setdefault(name, {})[match[2]] = values
+                # Training on text leaves the factors of another tower at 0.
+                elif not (match and _is_of_another_tower(model, match[1])) or (
+                    match[2] == "B" and values.any()
+                ):
                     raise InputError(
                         f"{weights} has {key}, which is no LoRA factor of a layer of this model"
                     )
-                self._factors.setdefault(match[1], {})[match[2]] = file.get_tensor(key)
         if not self._factors:
             raise InputError(f"{weights} holds no tensors")
         for name, factors in self._factors.items():
             shapes, rank = {k: x.shape for k, x in factors.items()}, self._own("r", "rank", name)
-            needed = dict(A=(rank, layers[name].in_features), B=(layers[name].out_features, rank))
+            layer, groups = layers[name], layers[name].groups or 1
+            needed = dict(
+                A=(groups * rank, layer.in_features),
+                B=(layer.out_features // groups, groups * rank),
+            )
             if shapes != needed:
                 raise InputError(
                     f"the adapter does not fit this model: for {name} it has the shapes {shapes} "
                     f"and needs {needed}"
                 )
+            factors["B"] = np.moveaxis(factors["B"].reshape(-1, rank, groups), 2, 0).reshape(
+                -1, rank
+            )
+        self._check_base(model, [name for name, x in layers.items() if not x.groups])
 
-        self._check_base(model, [*layers])
+    def _own_name(self, name: str) -> str:
+        """peft wraps the experts once for each of their weights, and the first is innermost."""
+        name = text_name(name)
+        if name.endswith(".experts.base_layer"):
+            return name.removesuffix("base_layer") + "gate_up_proj"
+        targets = self._settings.get("target_parameters") or ()
+        has_down = any(f"{name}.down_proj".endswith(text_name(target)) for target in targets)
+        return (
+            f"{name}.{'down_proj' if has_down else 'gate_up_proj'}"
+            if name.endswith(".experts")
+            else name
+        )
 
     def _check_base(self, model: CausalLM, layers: list[str]) -> None:
         settings, targets = self._settings, self._settings.get("target_modules")
@@ -128,7 +153,7 @@ class Adapter:
             settings.get("exclude_modules") or settings.get("layers_to_transform") is not None
         )
         if isinstance(targets, list) and not is_partial:
-            ends = tuple(f".{target}" for target in targets)
+            ends = tuple(f".{text_name(target)}" for target in targets)
             if lacking := [x for x in layers if f".{x}".endswith(ends) and x not in self._factors]:
                 raise InputError(f"the adapter does not fit this model: it lacks {lacking[0]}")
         base = settings.get("base_model_name_or_path") or model.source
@@ -137,7 +162,7 @@ class Adapter:
 
     def _own(self, setting: str, pattern: str, layer: str) -> Any:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
-        found = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
+        found = (x for key, x in patterns if re.fullmatch(rf"(.*\.)?({text_name(key)})", layer))
         return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
 
     def check_base_weights(self, paths: Sequence[Path]) -> None:
@@ -149,9 +174,9 @@ class Adapter:
 
     def settings(self) -> dict[str, Any]:
         """As `finetune` names them. Where the layers' ranks differ, it has the highest."""
-        name = max(self._factors, key=lambda name: len(self._factors[name]["A"]))
+        name = max(self._factors, key=lambda name: self._factors[name]["B"].shape[1])
         return dict(
-            rank=len(self._factors[name]["A"]),
+            rank=self._factors[name]["B"].shape[1],
             alpha=self._own("lora_alpha", "alpha", name),
             targets=",".join(sorted(self._factors)),
             dropout=self._settings.get("lora_dropout") or 0.0,
@@ -182,7 +207,7 @@ class Adapter:
         self._check_output_weight(model)
         layers, adapted = linear_layers(model), {}
         for name, factors in self._factors.items():
-            rank, alpha = len(factors["A"]), self._own("lora_alpha", "alpha", name)
+            rank, alpha = factors["B"].shape[1], self._own("lora_alpha", "alpha", name)
             alpha *= sqrt(rank) if self._settings.get("use_rslora") else 1
             adapted[name] = LoRA(layers[name], rank, alpha, self._settings.get("lora_dropout") or 0)
             state = {f"lora_{letter}.weight": values for letter, values in factors.items()}
@@ -190,11 +215,43 @@ class Adapter:
         return adapted
 
 
-def _targets(model: CausalLM, names: list[str]) -> list[str]:
+def _is_of_another_tower(model: CausalLM, name: str) -> bool:
+    return model.has_other_towers and not text_name(name).startswith(("model.layers.", "lm_head"))
+
+
+def _full_name(model: CausalLM, name: str) -> str:
+    """In the model that transformers makes of the whole checkpoint."""
+    return re.sub(r"^model\.", "model.language_model.", name) if model.has_other_towers else name
+
+
+def _targets(model: CausalLM, layers: dict[str, LoRA]) -> dict[str, list[str]]:
     """The last parts of the names, if those pick no other layers."""
+    # In transformers these are bare weights, and no layers.
+    bare = {name: name for name, x in layers.items() if x.base_layer.groups}
+    routers = (name for name, x in layers.items() if isinstance(x.base_layer, Router))
+    bare |= {name: f"{name}.weight" for name in routers if name.endswith(".gate")}
+    names = [name for name in layers if name not in bare]
     short = sorted({name.rpartition(".")[2] for name in names})
     same = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
-    return short if len(same) == len(names) else names
+    is_plain = len(same) == len(names) and not model.has_other_towers
+    targets = dict(target_modules=short if is_plain else [_full_name(model, x) for x in names])
+    return targets | (
+        dict(target_parameters=[_full_name(model, x) for x in bare.values()]) if bare else {}
+    )
+
+
+def _tensors(model: CausalLM, layers: dict[str, LoRA]) -> Iterator[tuple[str, Any]]:
+    for name, layer in layers.items():
+        up, groups = layer.lora_B.weight.numpy(), layer.base_layer.groups
+        if groups:  # `Adapter._own_name` undoes this.
+            up = np.moveaxis(up.reshape(groups, -1, layer.rank), 0, 2).reshape(
+                -1, layer.rank * groups
+            )
+            experts = name.rpartition(".")[0]
+            is_inner = name.endswith("gate_up_proj") and f"{experts}.down_proj" in layers
+            name = f"{experts}.base_layer" if is_inner else experts
+        for letter, values in (("A", layer.lora_A.weight.numpy()), ("B", up)):
+            yield f"base_model.model.{_full_name(model, name)}.lora_{letter}.weight", values
 
 
 def refuse_to_mix(folder: Location, other: str = ADAPTER_CONFIG) -> None:
@@ -210,25 +267,23 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
     if not (layers := adapted_layers(model)):
         raise InputError("the model has no adapter; to save all its weights, use save_merged")
     (((rank, alpha), _),) = Counter((x.rank, x.alpha) for x in layers.values()).most_common(1)
+    targets, named = _targets(model, layers), {_full_name(model, x): y for x, y in layers.items()}
+    # peft refuses dropout beside bare weights.
+    dropout = 0.0 if "target_parameters" in targets else next(iter(layers.values())).lora_dropout.p
     settings = dict(
         peft_type="LORA",
         task_type="CAUSAL_LM",
         base_model_name_or_path=model.source,
-        target_modules=_targets(model, [*layers]),
+        **targets,
         r=rank,
         lora_alpha=alpha,
-        rank_pattern={name: x.rank for name, x in layers.items() if x.rank != rank},
-        alpha_pattern={name: x.alpha for name, x in layers.items() if x.alpha != alpha},
-        lora_dropout=next(iter(layers.values())).lora_dropout.p,
+        rank_pattern={name: x.rank for name, x in named.items() if x.rank != rank},
+        alpha_pattern={name: x.alpha for name, x in named.items() if x.alpha != alpha},
+        lora_dropout=dropout,
         fan_in_fan_out=model.fan_in_fan_out,
         bias="none",
         inference_mode=True,
     )
-    tensors = {
-        f"base_model.model.{name}.lora_{letter}.weight": factor.weight.numpy()
-        for name, layer in layers.items()
-        for letter, factor in (("A", layer.lora_A), ("B", layer.lora_B))
-    }
     metadata = {}
     for _, layer in model.named_modules():
         if isinstance(layer, nn.LinearNF4):
@@ -236,7 +291,7 @@ def save_adapter(model: CausalLM, folder: Location) -> None:
     refuse_to_mix(folder, CONFIG)
     folder = Path(folder).expanduser()
     with drafting(folder) as draft:
-        write_tensors(draft / _WEIGHTS, tensors, **metadata)
+        write_tensors(draft / _WEIGHTS, dict(_tensors(model, layers)), **metadata)
         write_json(draft / ADAPTER_CONFIG, settings)
         if model.chat_template:
             (draft / TEMPLATE).write_text(model.chat_template, "utf-8", newline="\n")

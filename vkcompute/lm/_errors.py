@@ -12,3 +12,11 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
+
+
+def require_setting(name: str, value: object, *implemented: object) -> None:
+    if value not in implemented:
+        raise InputError(
+            f"the model's {name} is {value!r}, which is not implemented; it must be "
+            + " or ".join(map(repr, implemented))
+        )

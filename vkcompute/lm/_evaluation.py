@@ -15,17 +15,16 @@ _MOST_ROWS, _MOST_TOKENS = 8, 1024  # in a micro-batch
 def evaluate(model: CausalLM, tokenizer: Any, data: Data, **options: Any) -> float:
     """The mean loss of the tokens that `finetune` would learn.
 
-    Of data with a validation or test split, it takes that. The options are `read_examples`'s.
+    Of data with a validation or test split, it takes that. Of a pair it takes the chosen answer.
+    The options are `read_examples`'s.
     """
     source = locate_held_out(data)
-    reading = Reading(**options).for_source(source, model.dimensions.longest)
+    reading = Reading(**options).for_source(source, model.longest)
     dataset = Dataset(source, tokenizer, reading)
     dataset.report()
-    examples, total = joined(dataset.rows), 0.0
+    examples, total = [x._replace(rejected=None) for x in joined(dataset.rows)], 0.0
     check_vocabulary(examples, model.config.vocab_size)
-    batches = micro_batches(
-        examples, min(_MOST_ROWS, len(examples)), _MOST_TOKENS, model.dimensions.longest
-    )
+    batches = micro_batches(examples, min(_MOST_ROWS, len(examples)), _MOST_TOKENS, model.longest)
     with (
         inference(model),
         progress(total=len(examples), unit=" examples", delay=1, leave=False) as bar,

@@ -73,7 +73,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", "utf-8")
+    path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
 @contextmanager

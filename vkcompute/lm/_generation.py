@@ -1,75 +1,26 @@
 """Text from a model, a token at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
-from math import inf
+from itertools import islice, takewhile, tee
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from .. import Error, no_grad
+from .. import Array, Error, no_grad
 from ._data.tokenizing import Tokenizing
 from ._errors import InputError
-from ._models.causal_lm import CausalLM, KeyValueCache
+from ._models.caches import PIECE, Positions
+from ._models.causal_lm import CausalLM
 from ._reporting import log
+from ._sampling import NOT_FINITE, Sampler, Sampling
 
-_PROMPT_PIECE = 256  # tokens at once, which bounds the memory that a long prompt takes
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_MOST_PROMPT_TOKENS = 1024  # of a batch at once, which bounds the memory that long prompts take
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The arguments of `generate` that decide which tokens come, and how many."""
-
-    max_tokens: int = 100
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int | None = None
-    repetition_penalty: float = 1.0
-    stop: str | Sequence[str] | None = None
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, is_right, expected in [
-            (
-                "max_tokens",
-                isinstance(self.max_tokens, int) and self.max_tokens > 0,
-                "a whole number above 0",
-            ),
-            ("temperature", 0 <= self.temperature < inf, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            (
-                "top_k",
-                isinstance(self.top_k or 0, int) and (self.top_k or 0) >= 0,
-                "a whole number, or 0 for all",
-            ),
-            ("repetition_penalty", 0 < self.repetition_penalty < inf, "above 0"),
-            ("stop", all(isinstance(x, str) and x for x in self.stops), "text that is not empty"),
-            ("seed", (self.seed or 0) >= 0, "0 or more"),
-        ]:
-            if not is_right:
-                raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}")
-
-    @property
-    def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
-
-    def choose(self, logits: Any, earlier: Sequence[int], rng: np.random.Generator) -> int:
-        """With the steps in transformers' order."""
-        if not np.isfinite(logits).all():
-            raise Error("the model's logits are not finite, so its weights or adapter are damaged")
-        if (penalty := self.repetition_penalty) != 1:
-            logits, seen = logits.copy(), logits[earlier]
-            logits[earlier] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if not self.temperature:
-            return int(logits.argmax())
-        order = np.argsort(-logits, kind="stable")[: self.top_k or None]
-        mass = np.exp((logits[order] - np.float64(logits.max())) / self.temperature).cumsum()
-        kept = mass[np.searchsorted(mass, self.top_p * mass[-1])]
-        return int(order[np.searchsorted(mass, rng.random() * kept)])
 
 
 @contextmanager
@@ -117,66 +68,135 @@ def _until(stops: Sequence[str], pieces: Iterator[str]) -> Iterator[str]:
         yield held
 
 
+class _Memory:
+    """A model's caches, and the tokens that are in them."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self._model, self._steps = model, 0
+        self.caches: list[Any] = []
+        self._tokens: list[int] = []  # of a single sequence. A batch always starts afresh.
+        self._is_long = False
+
+    def prepare(self, sequences: Sequence[list[int]], steps: int) -> int:
+        """Makes room for so many steps. Returns the number that need not be taken again."""
+        model, (first, *others) = self._model, sequences
+        # The last token is run in any case, for its logits.
+        pairs = zip(self._tokens, first[:-1], strict=False)
+        known = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        taken, is_long = len(self._tokens), len(first) > model.longest_short
+        can_go_back = known == taken or all(x.can_go_back(taken) for x in self.caches)
+        if others or is_long != self._is_long or not can_go_back:
+            known = 0
+        earlier, self._tokens, self._is_long = self.caches if known else [], [], is_long
+        if not known or self._steps < steps:
+            # It grows by half at least, so that a long chat is seldom copied.
+            grown = min(self._steps * 3 // 2, model.longest) if known else 0
+            self.caches, self._steps = [], max(steps, grown)
+            self.caches = model.new_caches(len(sequences), self._steps)
+            for new, old in zip(self.caches, earlier, strict=False):
+                new.take_over(old)
+        self._tokens = first[:known]
+        return known
+
+    def add(self, run: Callable[..., Array], tokens: Any, start: int, lengths: Any) -> Array:
+        """Calls `run` with the tokens of these steps. `lengths` are those of whole sequences."""
+        steps = start + np.arange(tokens.shape[1])
+        positions = self._model.positions(steps, lengths.max() - lengths, lengths, self.caches)
+        self._model.page_in(tokens)
+        known, self._tokens = self._tokens, []  # If this is interrupted, nothing is known.
+        result = run(tokens, positions)
+        if len(tokens) == 1:
+            known += tokens[0].tolist()
+            self._tokens = known
+        return result
+
+
 class Generator:
-    """It keeps the keys and values of the last prompt and answer, for a next that starts alike."""
+    """It keeps the caches of the last prompt and answer, for a next that starts alike."""
 
     def __init__(self, model: CausalLM, tokenizer: Any, sampling: Sampling) -> None:
         self._model, self._sampling, self.tokenizing = model, sampling, Tokenizing(tokenizer)
-        self._rng = np.random.default_rng(sampling.seed)
-        self._cache: KeyValueCache | None = None
-        self._cached: list[int] = []
+        self._rng, self._memory = np.random.default_rng(sampling.seed), _Memory(model)
+
+    def check(self, prompt: list[int]) -> None:
+        longest = self._model.longest
+        if not 0 < len(prompt) <= longest:
+            raise InputError(
+                f"the prompt has {len(prompt):,} tokens; this model takes 1 to {longest:,}"
+            )
 
     def text(
         self, prompt: list[int], is_chat: bool, on_text: Callable[[str], object] | None = None
     ) -> str:
         """What follows these tokens."""
-        model, tokenizing = self._model, self.tokenizing
-        longest = model.dimensions.longest
-        if not 0 < len(prompt) <= longest:
-            raise InputError(
-                f"the prompt has {len(prompt):,} tokens; this model takes 1 to {longest:,}"
-            )
-        ends = tokenizing.ends(is_chat, model.end_tokens())
-        count = min(self._sampling.max_tokens, longest + 1 - len(prompt))
-        tokens = takewhile(lambda token: token not in ends, self._tokens(prompt, count))
-        pieces = []
+        self.check(prompt)
+        return self.texts([prompt], [is_chat], on_text)[0]
+
+    def texts(
+        self,
+        prompts: Sequence[list[int]],
+        are_chats: Sequence[bool],
+        on_text: Callable[[str], object] | None = None,
+    ) -> list[str]:
+        """The batch takes steps for as long as any text needs more tokens."""
+        model, tokenizing, texts = self._model, self.tokenizing, list[str]()
+        counts = [min(self._sampling.max_tokens, model.longest + 1 - len(x)) for x in prompts]
         with inference(model):
-            decoded = _decoded(tokenizing.tokenizer, [] if is_chat else prompt, tokens)
-            for piece in _until(self._sampling.stops, decoded):
-                pieces.append(piece)
-                if on_text:
-                    on_text(piece)
-        return "".join(pieces)
+            for row, steps in enumerate(tee(self._tokens(prompts, max(counts)), len(prompts))):
+                ends = tokenizing.ends(are_chats[row], model.end_tokens())
+                tokens = _before(ends, map(itemgetter(row), islice(steps, counts[row])))
+                before = [] if are_chats[row] else prompts[row]
+                pieces = []
+                for piece in _until(
+                    self._sampling.stops, _decoded(tokenizing.tokenizer, before, tokens)
+                ):
+                    pieces.append(piece)
+                    if on_text:
+                        on_text(piece)
+                texts.append("".join(pieces))
+        return texts
 
-    def _tokens(self, prompt: list[int], count: int) -> Iterator[int]:
-        model, cache, needed = self._model, self._cache, len(prompt) + count - 1
-        if cache is None or len(cache.position_table) < needed:
-            # Attention reads all of the cache, so it grows only by half.
-            grown = (
-                0
-                if cache is None
-                else min(len(cache.position_table) * 3 // 2, model.dimensions.longest)
-            )
-            cache = self._cache = model.new_cache(max(needed, grown), cache)
-        next_logits = partial(model.next_logits, cache=cache)
+    def _tokens(self, prompts: Sequence[list[int]], count: int) -> Iterator[list[int]]:
+        """At each step, a token for each prompt."""
+        model, memory, sequences = self._model, self._memory, [[*x] for x in prompts]
+        sample = Sampler(self._sampling, model.compute, prompts, model.config.vocab_size)
+        lengths = np.array([*map(len, prompts)])
+        steps = int(lengths.max()) + count - 1
 
-        def add(tokens: list[int], compute: Callable[..., Any]) -> Any:
-            positions = len(self._cached) + np.arange(len(tokens))
-            logits = compute(model.embedding.page_in(np.array(tokens)), positions)
-            self._cached += tokens
-            return logits
+        def next_tokens(tokens: Array, positions: Positions, draws: Any) -> Array:
+            return sample(model.next_logits(tokens, positions, memory.caches), draws)
 
-        # The last token is run in any case, for its logits.
-        pairs = zip(self._cached, prompt[:-1], strict=False)
-        self._cached = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        for start in range(len(self._cached), len(prompt), _PROMPT_PIECE):
-            logits = add(prompt[start : start + _PROMPT_PIECE], next_logits)
-        # The position is an array, so that one recording serves them all.
-        step = model.compute.capture(next_logits, static=True)
-        for left in reversed(range(count)):
-            yield (token := self._sampling.choose(logits.numpy(), self._cached, self._rng))
-            if left:
-                logits = add([token], step)
+        for number in range(count):
+            draws = 1 - self._rng.random((len(prompts), 1), np.float32)
+            # With LongRoPE, a sequence that turns long is run again from its start.
+            if not number or (lengths == model.longest_short + 1).any():
+                step = model.compute.capture(next_tokens, static=True)
+                chosen = sample(self._start(sequences, steps), draws)
+            else:
+                last = np.array([x[-1:] for x in sequences], np.int32)
+                chosen = memory.add(partial(step, draws=draws), last, lengths.max() - 1, lengths)
+            yield (tokens := chosen.numpy()[:, 0].tolist())
+            lengths += 1
+            for sequence, token in zip(sequences, tokens, strict=True):
+                sequence.append(max(0, token))
+
+    def _start(self, sequences: Sequence[list[int]], steps: int) -> Array:
+        """Runs what the caches lack of these sequences. Returns the logits after them."""
+        memory, lengths = self._memory, np.array([*map(len, sequences)])
+        known, longest = memory.prepare(sequences, steps), lengths.max()
+        padded = np.array([[0] * (longest - len(x)) + x for x in sequences], np.int32)
+        piece = min(PIECE, max(16, _MOST_PROMPT_TOKENS // len(sequences)))
+        run = partial(self._model.next_logits, caches=memory.caches)
+        for start in range(known, longest, piece):
+            logits = memory.add(run, padded[:, start : start + piece], start, lengths)
+        return logits
+
+
+def _before(ends: Sequence[int], tokens: Iterator[int]) -> Iterator[int]:
+    for token in takewhile(lambda token: token not in ends, tokens):
+        if token == NOT_FINITE:
+            raise Error("the model's logits are not finite, so its weights or adapter are damaged")
+        yield token
 
 
 class Chat:
@@ -185,7 +205,7 @@ class Chat:
     def __init__(
         self, model: CausalLM, tokenizer: Any, sampling: Sampling, system: str | None
     ) -> None:
-        self._generator, longest = Generator(model, tokenizer, sampling), model.dimensions.longest
+        self._generator, longest = Generator(model, tokenizer, sampling), model.longest
         self._longest_prompt = longest - min(sampling.max_tokens, longest // 2)
         self._system = [] if system is None else [dict(role="system", content=system)]
         self.history: list[dict[str, str]] = []
@@ -205,7 +225,7 @@ class Chat:
 def generate(
     model: CausalLM,
     tokenizer: Any,
-    prompt: str | Sequence[Mapping[str, Any]],
+    prompt: Prompt,
     max_tokens: int = 100,
     temperature: float = 0.0,
     *,
@@ -229,3 +249,42 @@ def generate(
     return generator.text(
         generator.tokenizing.prompt(prompt, tools), not isinstance(prompt, str), on_text
     )
+
+
+def generate_batch(
+    model: CausalLM,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    max_tokens: int = 100,
+    temperature: float = 0.0,
+    *,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    repetition_penalty: float = 1.0,
+    stop: str | Sequence[str] | None = None,
+    seed: int | None = None,
+    tools: list[Any] | None = None,
+    batch_size: int = 16,
+) -> list[str]:
+    """As `generate`, a text for each prompt, in their order.
+
+    Prompts of similar lengths run together, up to `batch_size` of them.
+    """
+    if isinstance(prompts, str | Mapping):
+        raise InputError("generate_batch takes a list of prompts; for one, use generate")
+    if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
+        raise InputError(f"batch_size must be a whole number above 0, not {batch_size!r}")
+    sampling = Sampling(max_tokens, temperature, top_p, top_k, repetition_penalty, stop, seed)
+    generator, given, encoded = Generator(model, tokenizer, sampling), [*prompts], list[list[int]]()
+    for index, prompt in enumerate(given):
+        try:
+            encoded.append(generator.tokenizing.prompt(prompt, tools))
+            generator.check(encoded[-1])
+        except InputError as error:
+            raise InputError(f"prompts[{index}]: {error}") from None
+    order, texts = sorted(range(len(given)), key=lambda i: len(encoded[i])), dict[int, str]()
+    for start in range(0, len(order), batch_size):
+        batch = order[start : start + batch_size]
+        are_chats = [not isinstance(given[i], str) for i in batch]
+        texts |= zip(batch, generator.texts([encoded[i] for i in batch], are_chats), strict=True)
+    return [texts[i] for i in range(len(given))]

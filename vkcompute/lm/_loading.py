@@ -1,7 +1,7 @@
 """From a model's files to a model on a device, a tensor at a time."""
 
+import json
 import os
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,57 @@ import numpy as np
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
-from .. import Compute, DeviceInfo, Parameter, nn
+from .. import Compute, DeviceInfo, nn
 from ._adapters import Adapter, base_of
-from ._errors import InputError
+from ._errors import InputError, require_setting
 from ._files import CONFIG, TEMPLATE, Location, find, opened_tensors, read_json, row_reader
-from ._models.causal_lm import CausalLM, compute_for, require_setting
+from ._models import relatives
+from ._models.causal_lm import CausalLM, compute_for
+from ._models.gemma4 import Gemma4
 from ._models.gpt2 import GPT2
-from ._models.layers import replace
+from ._models.layers import LinearNF4, replace
 from ._models.llama import Llama
 from ._models.lora import install, target_layers
+from ._weight_files import (
+    INDEX,
+    OUTPUT_WEIGHT,
+    WEIGHTS,
+    StoredNF4,
+    Tensor,
+    dtype_of,
+    matched,
+    stored_tensors,
+    text_name,
+    weight_files,
+)
 
-# By model_type: our class, and the names of transformers' classes whose weights it takes.
-_FAMILIES: dict[str, tuple[Any, list[str]]] = {
-    "gpt2": (GPT2, ["GPT2LMHeadModel", "GPT2Model"]),
-    **{
-        name.lower(): (Llama, [f"{name}ForCausalLM", f"{name}Model"])
-        for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
-    },
+# By transformers' model_type.
+FAMILIES: dict[str, Any] = {
+    "gemma2": relatives.Gemma2,
+    "gemma3_text": relatives.Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4,
+    "gpt2": GPT2,
+    "granite": relatives.Granite,
+    "granitemoehybrid": relatives.Granite4,
+    "llama": Llama,
+    "ministral": relatives.Mistral,
+    "ministral3": relatives.Ministral3,
+    "mistral": relatives.Mistral,
+    "olmo2": relatives.Olmo,
+    "olmo3": relatives.Olmo,
+    "phi3": relatives.Phi3,
+    "qwen2": relatives.Qwen2,
+    "qwen3": relatives.Qwen3,
+    "qwen3_5_text": relatives.Qwen3_5,
+    "qwen3_moe": relatives.Qwen3Moe,
+    "smollm3": relatives.SmolLM3,
 }
-# Older files also hold these, which follow from the configuration.
-_DERIVED = ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# Those whose text_config is one of the above, beside towers for images or sound.
+_WITH_OTHER_TOWERS = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5"
+# The ends of the names of transformers' classes whose weights these take.
+_ARCHITECTURES = "ForCausalLM", "ForConditionalGeneration", "Model"
+_TORCH_ROUTE = "Other models train through torch; see docs/torch.md"
 _VOCABULARIES = "tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json"
 TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -42,7 +72,36 @@ TOKENIZER_FILES = (
 
 
 def config_from(settings: dict[str, Any]) -> Any:
-    return AutoConfig.for_model(**deepcopy(settings))  # It edits nested settings.
+    """From a copy, since it edits nested settings. transformers writes infinity as an object."""
+    copy = json.loads(
+        json.dumps(settings), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x
+    )
+    return AutoConfig.for_model(**copy)
+
+
+def _require_implemented(settings: dict[str, Any]) -> None:
+    kind, names = settings.get("model_type"), settings.get("architectures") or ()
+    if kind not in (*FAMILIES, *_WITH_OTHER_TOWERS):
+        known = sorted({x.removesuffix("_text") for x in (*FAMILIES, *_WITH_OTHER_TOWERS)})
+        raise InputError(
+            f"the model's model_type is {kind!r}, which is not implemented. These are: "
+            f"{', '.join(known)}. {_TORCH_ROUTE}"
+        )
+    for name in (x for x in names if not x.endswith(_ARCHITECTURES) or "Reward" in x):
+        raise InputError(f"the model is a {name}, which does not generate text. {_TORCH_ROUTE}")
+    # It names remote code. Phi's is what transformers has taken in as its own.
+    if kind != "phi3":
+        require_setting("auto_map", settings.get("auto_map") or None, None)
+    require_setting("is_causal", settings.get("is_causal", True), True)
+    if quantization := settings.get("quantization_config"):
+        method = quantization.get("quant_method", "bitsandbytes")
+        if quantization.get("load_in_4bit"):
+            method += " " + quantization.get("bnb_4bit_quant_type", "fp4")
+        if method != "bitsandbytes nf4":
+            raise InputError(
+                f"the model's quantization_config is for {method}, and only bitsandbytes' 4-bit "
+                'nf4 is implemented; load its 16-bit original, and quantize that with "nf4"'
+            )
 
 
 def outline(source: Location) -> CausalLM:
@@ -51,28 +110,38 @@ def outline(source: Location) -> CausalLM:
         is_run = Path(source, "run.json").expanduser().is_file()
         advice = ". It holds a run with no result yet, which its command resumes" if is_run else ""
         raise InputError(f"{os.fspath(source)} has no {CONFIG}{advice}")
-    settings = read_json(path)
-    require_setting("model_type", settings.get("model_type"), *_FAMILIES)
-    family, architectures = _FAMILIES[settings["model_type"]]
-    for name in settings.get("architectures") or ():
-        require_setting("architecture", name, *architectures)
-    if settings.get("quantization_config"):
-        raise InputError(
-            "the model has a quantization_config, which is not implemented; load its 16-bit "
-            'original, and quantize that with "nf4"'
-        )
-    require_setting("auto_map", settings.get("auto_map") or None, None)  # It names remote code.
-    require_setting("is_causal", settings.get("is_causal", True), True)
+    _require_implemented(settings := read_json(path))
     try:
-        config = config_from(settings)
+        whole = config_from(settings)
     except (StrictDataclassError, ValueError, KeyError) as error:
         raise InputError(f"{path} has a wrong setting: {error}") from error
-    model: CausalLM = family(config)
     folder, path = Path(source).expanduser(), find(source, "generation_config.json")
-    model.source = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
-    model.stored_config = settings
+    name = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
+    config = whole.text_config if whole.model_type in _WITH_OTHER_TOWERS else whole
+    require_setting("text model's model_type", config.model_type, *FAMILIES)
+    if config.tie_word_embeddings != whole.tie_word_embeddings:  # Published ones disagree so.
+        config.tie_word_embeddings = OUTPUT_WEIGHT not in map(text_name, _tensor_names(name))
+    model: CausalLM = FAMILIES[config.model_type](config)
+    model.source, model.whole_config, model.stored_config = name, whole, settings
     model.generation_config = read_json(path) if path else {}
     return model
+
+
+def _tensor_names(source: str) -> Any:
+    index = None if find(source, WEIGHTS) else find(source, INDEX)
+    return read_json(index).get("weight_map", {}) if index else stored_tensors(source)
+
+
+def is_stored_in_nf4(model: CausalLM) -> bool:
+    return bool(model.stored_config.get("quantization_config"))
+
+
+def nf4_layers(model: CausalLM) -> dict[str, Any]:
+    """Those that take 4 bits. Of a model that is stored so, those which its config says are."""
+    spared = (model.stored_config.get("quantization_config") or {}).get("llm_int8_skip_modules")
+    ends = [f".{text_name(name)}." for name in spared or ()]
+    layers = target_layers(model).items()
+    return {name: x for name, x in layers if not any(end in f".{name}." for end in ends)}
 
 
 def outline_with_adapter(
@@ -94,7 +163,7 @@ def load_tokenizer(model: CausalLM) -> Any:
     # With mistral-common installed, transformers would give a kind that takes no chat template.
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            model.source, config=model.config, trust_remote_code=False, mistral_format=False
+            model.source, config=model.whole_config, trust_remote_code=False, mistral_format=False
         )
     except ImportError as error:  # A tekken.json alone needs mistral-common.
         raise InputError(
@@ -105,52 +174,14 @@ def load_tokenizer(model: CausalLM) -> Any:
     return tokenizer
 
 
-def weight_files(source: str) -> list[Path]:
-    if path := find(source, WEIGHTS):
-        return [path]
-    if (index := find(source, INDEX)) is None:
-        raise InputError(
-            f"{source} has no {WEIGHTS}. Other formats, such as the pickle in a .bin file, are "
-            "never loaded"
-        )
-    paths = []
-    for name in sorted(set(read_json(index).get("weight_map", {}).values())):
-        if Path(name).name != name or (path := find(source, name)) is None:
-            raise InputError(f"{index} names {name}, which is not a file beside it")
-        paths.append(path)
-    return paths
-
-
-def _matched(model: CausalLM, paths: list[Path]) -> dict[Path, dict[str, Parameter]]:
-    """The parameter for each tensor of each file. It reads only their headers."""
-    parameters = dict(model.named_parameters()) | {"lm_head.weight": model.output_weight}
-    found: dict[Path, dict[str, Parameter]] = {path: {} for path in paths}
-    for path in paths:
-        with opened_tensors(path) as file:
-            for name in [name for name in file.offset_keys() if not name.endswith(_DERIVED)]:
-                parameter = parameters.get(name, parameters.get(model.prefix + name))
-                if parameter is None:
-                    raise InputError(f"{path} has {name}, which is no weight of this model")
-                header = file.get_slice(name)
-                require_setting(f"type of {name}", header.get_dtype(), "F32", "F16", "BF16")
-                if (shape := tuple(header.get_shape())) != parameter.shape:
-                    raise InputError(
-                        f"{name} has shape {shape} in {path}, and {parameter.shape} in config.json"
-                    )
-                found[path][name] = parameter
-    given = {id(parameter) for own in found.values() for parameter in own.values()}
-    if missing := [name for name, parameter in parameters.items() if id(parameter) not in given]:
-        raise InputError(f"{model.source} lacks {len(missing)} weights, such as {missing[0]}")
-    return found
-
-
 def output_columns(model: CausalLM, count: int) -> Any:
     """The first columns of an outline's output layer, straight from its file."""
-    for path, parameters in _matched(model, weight_files(model.source)).items():
-        for name in (name for name, x in parameters.items() if x is model.output_weight):
-            with opened_tensors(path) as file:
-                return file.get_slice(name)[:, : min(count, model.dimensions.width)]
-    raise AssertionError("_matched finds every weight")
+    tensors, weights = matched(model), dict(model.named_parameters())
+    name = next(x for x in tensors if weights.get(x, model.output_weight) is model.output_weight)
+    if isinstance(tensor := tensors[name][0], StoredNF4):
+        return tensor.read()[:, :count]
+    with opened_tensors(tensor.path) as file:
+        return file.get_slice(tensor.name)[:, : min(count, tensor.shape[1])]
 
 
 def fill(
@@ -163,33 +194,46 @@ def fill(
 ) -> None:
     """Gives an outline its weights. Matrices keep their type, unless there is a `dtype`.
 
-    With `embedding_rows`, the embedding stays in its file, and the device has room for that many.
+    With `embedding_rows`, the lookup tables stay in their files, and the device has room for that
+    many of their rows.
     """
-    layers, embedding = target_layers(model) if quantize else {}, model.embedding
-    quantized, filled = {id(x.weight): name for name, x in layers.items()}, set[int]()
-    model.compute = compute
-    for path, parameters in _matched(model, weight_files(model.source)).items():
-        for name, parameter in parameters.items():
-            if embedding_rows and parameter is embedding.weight:
-                embedding.read_rows = row_reader(path, name)
-                embedding.keep_rows(embedding_rows)
-                stored = embedding.read_rows([0]).dtype
-                embedding.weight.data = compute.zeros(embedding.weight.shape, dtype or stored)
-                continue
-            # While a file is open, all that has been read of it counts as this process's memory.
-            with opened_tensors(path) as file:
-                values = file.get_tensor(name)
-            if id(parameter) in filled:
-                _check_tied(parameter, values)
-            elif own := quantized.get(id(parameter)):
-                values = values.T if layers[own].fan_in_fan_out else values
-                layer = nn.LinearNF4(values, packed_scales=packed_scales)
-                layer.to(compute).bias = layers[own].bias
-                replace(model, own, layer)
+    model.compute, model.stored_as = compute, (stored := matched(model))
+    weights = dict(model.named_parameters()) | {OUTPUT_WEIGHT: model.output_weight}
+    modules: dict[str, Any] = dict(model.named_modules())
+    filled = set[int]()
+    quantizable = target_layers(model) if quantize else {}
+    for name, parts in stored.items():
+        weight, layer = weights[name], modules[own := name.rpartition(".")[0]]
+        is_nf4 = isinstance(parts[0], StoredNF4) or not is_stored_in_nf4(model)
+        if embedding_rows and layer in model.lookup_tables:
+            layer.keep_on_host(row_reader(parts[0].path, parts[0].name), embedding_rows)
+            layer.weight.data = compute.zeros(layer.weight.shape, dtype or dtype_of(parts[0]))
+        elif own in quantizable and weight is layer.weight and is_nf4:
+            blocks = _nf4_blocks(parts, layer, packed_scales)
+            replace(model, own, LinearNF4(layer, compute.array(blocks)))
+        else:
+            values = _joined(parts, weight.shape).astype(dtype_of(parts[0]), copy=False)
+            if id(weight) in filled:
+                _check_tied(weight, values)
             else:
-                parameter.data = compute.array(_narrowed(values, dtype))
-            filled.add(id(parameter))
+                weight.data = compute.array(_narrowed(values, dtype))
+        filled.add(id(weight))
     model.eval()
+
+
+def _joined(parts: list[Tensor], shape: tuple[int, ...]) -> Any:
+    values = parts[0].read() if len(parts) == 1 else np.concatenate([x.read() for x in parts])
+    return values.reshape(shape)
+
+
+def _nf4_blocks(parts: list[Any], layer: Any, packed_scales: bool) -> Any:
+    """bitsandbytes' own, where they can be taken as they are."""
+    are_whole = len(parts) == 1 or not any(np.prod(x.shape) % 64 for x in parts)
+    if all(isinstance(x, StoredNF4) for x in parts) and are_whole and not packed_scales:
+        return np.concatenate([x.blocks() for x in parts])
+    values = _joined(parts, layer.weight.shape)
+    values = values.T if layer.fan_in_fan_out else values
+    return nn.LinearNF4(values, packed_scales=packed_scales).blocks.numpy()
 
 
 def _narrowed(values: Any, dtype: Any) -> Any:
@@ -201,7 +245,7 @@ def _narrowed(values: Any, dtype: Any) -> Any:
     return narrow if narrow is values or np.isfinite(narrow).all() else values
 
 
-def _check_tied(parameter: Parameter, values: Any) -> None:
+def _check_tied(parameter: Any, values: Any) -> None:
     if not np.array_equal(parameter.numpy(), values.astype(parameter.dtype)):
         raise InputError(
             "config.json sets tie_word_embeddings, but the files have different weights for the "
@@ -219,14 +263,16 @@ def load(
 
     `quantize="nf4"` keeps the linear layers of its blocks in 4 bits. `adapter` is the folder or
     name of a LoRA adapter, ours or peft's, which may also stand for the model. An adapter gets the
-    quantization that it was trained with, unless `quantize` is "nf4" or "none".
+    quantization that it was trained with, and a model that is stored in nf4 stays so, unless
+    `quantize` is "nf4" or "none".
     """
     if quantize not in (None, "nf4", "none"):
         raise ValueError(f'quantize must be None, "nf4" or "none", not {quantize!r}')
     compute = compute_for(device)
     model, lora = outline_with_adapter(name_or_folder, adapter)
     tokenizer = load_tokenizer(model)
-    quantize = None if quantize == "none" else quantize or (lora.quantize if lora else None)
+    usual = "nf4" if is_stored_in_nf4(model) else lora.quantize if lora else None
+    quantize = None if quantize == "none" else quantize or usual
     fill(model, compute, quantize, packed_scales=lora is not None and lora.packed_scales)
     if lora is not None:
         lora.check_base_weights(weight_files(model.source))

@@ -160,6 +160,7 @@ class Embedding(Module):
 
 class _Norm(Module):
     bias: Parameter | None = None
+    zero_centered = False
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float, has_weight: bool) -> None:
         lengths = integers("normalized_shape", normalized_shape)
@@ -175,7 +176,7 @@ class _Norm(Module):
             raise ValueError(f"{self} got an input of shape {x.shape}")
         bias = None if self.bias is None else arrays(x, self.bias)[1]
         type_ = float_type(is_product=flag("for_products", for_products))
-        return normalized(x, axes, weight, bias, self.eps, centres, type_)
+        return normalized(x, axes, weight, bias, self.eps, centres, type_, self.zero_centered)
 
     def _arguments(self) -> str:
         return str(self.normalized_shape)
@@ -203,7 +204,8 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """Gives the last axes a mean square of 1, and then a learnt scale.
 
-    `eps` is float32's own by default, as in torch.
+    `eps` is float32's own by default, as in torch. With `zero_centered` the scale is 1 + weight, as
+    in Gemma, and the weight starts at 0.
     """
 
     def __init__(
@@ -211,8 +213,13 @@ class RMSNorm(_Norm):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
+        *,
+        zero_centered: bool = False,
     ) -> None:
         super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine)
+        self.zero_centered = flag("zero_centered", zero_centered)
+        if self.zero_centered and self.weight is not None:
+            self.weight.data.write(0)
 
     def forward(self, x: Any, *, for_products: bool = False) -> Array:
         """With `for_products`, the result has autocast's type, to which they would round it."""

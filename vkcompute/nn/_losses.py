@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from math import inf
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .._array.arithmetic import (
     WHERE,
 )
 from .._array.array import Array, backend_of, tensor_of, wrap
-from .._array.autograd import Fused, record, wants_gradient
+from .._array.autograd import Fused, record, record_jointly, wants_gradient
 from .._array.functions import SIGMOID
 from .._array.indexing import gathered
 from .._array.matmul import checked_low_rank, matmul, multiply_into
@@ -40,7 +41,7 @@ from .._array.operands import (
 from .._array.ranges import check_indices
 from .._array.reductions import cumsum, one_over
 from .._array.shapes import reshaped
-from .._base.checks import choice, integers, up_to_one
+from .._base.checks import choice, constant, integers, positive, up_to_one
 from .._base.dtypes import FLOAT16, FLOAT32, INT32, ElementType
 from .._base.tensor import broadcasts_to, empty, iota
 from .._kernels.cross_entropy import CrossEntropy
@@ -135,14 +136,17 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     *,
     reduction: str = "mean",
+    softcap: float | None = None,
     low_rank: Any = None,
 ) -> Array:
     """`cross_entropy(hidden @ weight.T, labels)`, whose logits are never whole in memory.
 
-    Rows with an ignored label get no logits. `weight` has a row for each class. `reduction` is
-    "mean" or "sum". `low_rank` changes the logits as it would in `ops.matmul`.
+    Rows with an ignored label get no logits. `weight` has a row for each class. `low_rank` changes
+    the logits as it would in `ops.matmul`. With `softcap`, a logit x then becomes softcap ·
+    tanh(x / softcap).
     """
-    choice("reduction", reduction, ("mean", "sum"))
+    _check_reduction(reduction)
+    cap = 0.0 if softcap is None else positive("softcap", constant("softcap", softcap))
     hidden, weight, labels = arrays(hidden, weight, labels)
     if weight.ndim != 2 or hidden.shape != (*labels.shape, weight.shape[1]) or not weight.size:
         raise ValueError(
@@ -155,16 +159,18 @@ def linear_cross_entropy(
         pairs.append((matmul(hidden, down) * scale, up.T))
     flat, type_ = _checked_labels(labels, len(weight), ignore_index), float_type(is_product=True)
     places = _targets_first(flat) if flat.size > _TILE_ROWS else None
-    backend, terms = backend_of(hidden), []
+    backend, terms, is_summed = backend_of(hidden), [], reduction != "none"
     make = partial(empty, backend) if flat.size else backend.zeros
     for x, table in pairs:
         rows = as_floats(x.detach()).reshape(-1, table.shape[1])
         rows = rows if places is None else _moved(rows, places, type_)
         d_rows = wrap(make(rows.shape)) if wants_gradient(x) else None
-        d_table = wrap(make(table.shape)) if wants_gradient(table) else None
+        d_table = wrap(make(table.shape)) if wants_gradient(table) and is_summed else None
         terms.append(_Term(rows, as_floats(table.detach()), d_rows, d_table))
     flat = flat if places is None else _moved(flat[:, None], places, INT32)[:, 0]
-    losses = _in_pieces(terms, flat)
+    losses = _in_pieces(terms, flat, cap)
+    if not is_summed:
+        return _for_each_row(losses, pairs, terms, flat, places, cap).reshape(labels.shape)
 
     def scaled(g: Array, gradient: Array) -> Fused:
         def plus(*total: Array) -> Array:  # In place, since it may be the largest of all arrays.
@@ -182,6 +188,42 @@ def linear_cross_entropy(
     total = record(losses.sum(), *edges)
     # Without labels the mean is NaN, and the gradients are 0, as in torch.
     return total if reduction == "sum" else _mean(total, _count(flat).reshape(()))
+
+
+def _for_each_row(
+    losses: Array,
+    pairs: Sequence[tuple[Array, Array]],
+    terms: Sequence["_Term"],
+    labels: Array,
+    places: Array | None,
+    cap: float,
+) -> Array:
+    """The losses in their first order. A row's gradient is known already, up to its own factor.
+
+    That of a table is a sum over the rows, and so takes the logits once more.
+    """
+    shapes = [x.shape for x, _ in pairs]
+
+    def pull_back(g: Array, wanted: Sequence[bool], labels: Array, places: Any, *saved: Any) -> Any:
+        terms = [_Term(*saved[i : i + 4]) for i in range(0, len(saved), 4)]
+        gradients: list[Array | None] = []
+        make = partial(empty, backend_of(g)) if g.size else backend_of(g).zeros
+        tables = [
+            x._replace(d_rows=None, d_table=wrap(make(x.table.shape)) if is_wanted else None)
+            for x, is_wanted in zip(terms, wanted[1::2], strict=True)
+        ]
+        if any(wanted[1::2]):
+            factors = g[:, None] if places is None else _moved(g[:, None], places, FLOAT32)
+            _in_pieces(tables, labels, cap, factors)
+        for shape, (_, _, d_rows, _), table in zip(shapes, terms, tables, strict=True):
+            if d_rows is not None:
+                d_rows = d_rows if places is None else gathered(d_rows, places, 0)
+                d_rows = apply(MULTIPLY, d_rows, g[:, None]).reshape(shape)
+            gradients += d_rows, table.d_table
+        return gradients
+
+    losses = losses if places is None else gathered(losses, places[:, 0], 0)
+    return record_jointly(losses, [*chain(*pairs)], pull_back, labels, places, *chain(*terms))
 
 
 def _targets_first(labels: Array) -> Array:
@@ -208,10 +250,13 @@ class _Term(NamedTuple):
     d_table: Array | None
 
 
-def _in_pieces(terms: Sequence[_Term], labels: Array) -> Array:
+def _in_pieces(
+    terms: Sequence[_Term], labels: Array, softcap: float, factors: Array | None = None
+) -> Array:
     """The losses. The gradients of their sum are found while each piece of the logits is at hand.
 
     With more rows than a tile, the ignored ones come last, and the products skip their tiles.
+    `factors` is a column, which weights each row's part in the tables' gradients.
     """
     backend, rounding, classes = backend_of(labels), mode.autocast, len(terms[0].table)
     has_gradients = any(x.d_rows is not None or x.d_table is not None for x in terms)
@@ -233,14 +278,17 @@ def _in_pieces(terms: Sequence[_Term], labels: Array) -> Array:
         if has_gradients:
             outputs.insert(0, for_each_class(len(logits), rounding or FLOAT32))
         inputs = [tensor_of(logits), tensor_of(labels[own]), None, None]
-        backend.launch(CrossEntropy(scale=lift), [*map(tensor_of, outputs)], inputs)
+        backend.launch(
+            CrossEntropy(scale=lift, softcap=softcap), [*map(tensor_of, outputs)], inputs
+        )
         del logits, inputs
         for rows, table, d_rows, d_table in terms:
             if d_rows is not None:
                 multiply_into(backwards, d_rows[own], outputs[0], table, *needed)
             if d_table is not None:  # All of its rows are needed if the piece's first is.
                 adding, first = backwards._replace(adds=start > 0), [x[:1] for x in needed]
-                multiply_into(adding, d_table, outputs[0].T, rows[own], *first)
+                weighted = rows[own] if factors is None else rows[own] * factors[own]
+                multiply_into(adding, d_table, outputs[0].T, weighted, *first)
         del outputs
     return losses
 

@@ -72,6 +72,7 @@ def normalized(
     eps: float,
     centres: bool,
     type_: ElementType = FLOAT32,
+    zero_centered: bool = False,
 ) -> Array:
     """(x − mean) / √(variance + ε) · weight + bias, over this many last axes.
 
@@ -80,7 +81,7 @@ def normalized(
     shape, width = x.shape, prod(own := x.shape[x.ndim - axes :])
     if not _in_one_pass(x, width):
         y = _standardized(x, tuple(range(x.ndim - axes, x.ndim)), eps, centres)
-        y = y if weight is None else y * weight
+        y = y if weight is None else y * weight + y if zero_centered else y * weight
         y = y if bias is None else y + bias
         return y if type_ is FLOAT32 else y.astype(type_.dtype)
     of_x = activation_type(x)
@@ -95,9 +96,8 @@ def normalized(
 
         def plus(*total: Array) -> Array:
             given = rows, scales, g, statistics, *[matrix(as_row_major(z, FLOAT32)) for z in total]
-            return computed(NormalizeGradient(centres), rows.shape, *given, type_=of_x).reshape(
-                shape
-            )
+            op = NormalizeGradient(centres, zero_centered)
+            return computed(op, rows.shape, *given, type_=of_x).reshape(shape)
 
         gradients: list[Any] = [Fused(plus), None, None]
         if wanted[1] or wanted[2]:
@@ -111,7 +111,7 @@ def normalized(
         empty(backend, (x.size // width, 2)),
     )
     given = [None if z is None else tensor_of(z) for z in inputs]
-    backend.launch(Normalize(centres, eps), [target, statistics], given)
+    backend.launch(Normalize(centres, eps, zero_centered), [target, statistics], given)
     result = wrap(target.at(dense(shape, type_)))
     return record_jointly(result, (x, weight, bias), pull_back, *inputs[:2], wrap(statistics))
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from .._array.array import Array, Parameter, tensor_of, wrap
 from .._array.compute import Compute
+from .._array.grouped import grouped
 from .._array.matmul import linear
 from .._array.operands import arrays
 from .._base.checks import flag, real_array
 from .._base.dtypes import NF4, PACKED_NF4, ElementType, HostArray
-from .._base.tensor import strided
+from .._base.tensor import Shape, strided
 from .._kernels.nf4 import dequantize, quantize
 from ._module import Module
 
@@ -53,15 +54,28 @@ class LinearNF4(Module):
         rows = range(self.out_features)
         return dequantize(self.blocks.numpy(), self._type, rows, self.in_features)
 
-    def forward(self, x: Any, residual: Any = None, *, low_rank: Any = None) -> Array:
-        """`residual` and `low_rank` are added in the same pass, as in `ops.matmul`."""
+    def forward(
+        self, x: Any, residual: Any = None, *, low_rank: Any = None, gate: Any = None
+    ) -> Array:
+        """The other arguments are applied in the same pass, as in `ops.matmul`."""
+        x, weight = self._with_weight(x, (self.in_features, self.out_features))
+        bias, residual = (z if z is None else arrays(x, z)[1] for z in (self.bias, residual))
+        return linear(x, weight, bias, residual, low_rank, gate)
+
+    def grouped(self, x: Any, offsets: Any) -> Array:
+        """As `ops.grouped_matmul`. The weight's rows are those of each group's matrix in turn."""
+        x, offsets = arrays(x, offsets)
+        if self.bias is not None or not offsets.size or self.out_features % offsets.size:
+            raise ValueError(f"{self} cannot be {offsets.size} equal layers without a bias")
+        shape = offsets.size, self.in_features, self.out_features // offsets.size
+        return grouped(*self._with_weight(x, shape), offsets)
+
+    def _with_weight(self, x: Any, shape: Shape) -> tuple[Array, Array]:
         x, blocks = arrays(x, self.blocks)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"{self} got an input of shape {x.shape}")
-        shape = self.in_features, self.out_features
-        weight = wrap(tensor_of(blocks).at(strided(shape, (1, shape[0]), 0, self._type)))
-        bias, residual = (z if z is None else arrays(x, z)[1] for z in (self.bias, residual))
-        return linear(x, weight, bias, residual, low_rank)
+        strides = (shape[-2] * shape[-1], 1, shape[-2])[-len(shape) :]
+        return x, wrap(tensor_of(blocks).at(strided(shape, strides, 0, self._type)))
 
     def _arguments(self) -> str:
         return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)

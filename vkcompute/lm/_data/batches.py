@@ -16,7 +16,7 @@ def batches(
 ) -> Iterator[list[Example]]:
     """From step `first` on, without end. The examples of a batch have similar lengths."""
     epoch, skipped = divmod(first, -(-len(examples) // size))
-    lengths, pool = np.array([len(x.tokens) for x in examples]), size * _BATCHES_SORTED_TOGETHER
+    lengths, pool = np.array([x.length for x in examples]), size * _BATCHES_SORTED_TOGETHER
     while True:
         rng = np.random.default_rng([seed, epoch])
         order = rng.permutation(len(examples))
@@ -38,20 +38,27 @@ def micro_batch_rows(batch_size: int, length: int, most_tokens: int) -> int:
     return -(-batch_size // count)
 
 
-def micro_batches(
+def micro_batch_groups(
     examples: Sequence[Example], batch_size: int, most_tokens: int, longest: int
-) -> Iterator[tuple[Any, Any]]:
-    """Tokens and labels, with one shape for each bucket.
-
-    The padding follows the tokens, where causal attention needs no mask for it.
-    """
-    waiting = sorted(examples, key=lambda x: len(x.tokens))
+) -> Iterator[tuple[list[Example], int, int]]:
+    """Each micro-batch's examples, rows and length. There is one shape for each bucket."""
+    waiting = sorted(examples, key=lambda x: x.length)
     while waiting:
-        length = bucket(len(waiting[-1].tokens), longest)
-        tokens = np.zeros((micro_batch_rows(batch_size, length, most_tokens), length), np.int32)
-        labels = np.full_like(tokens, IGNORED)
-        for row in range(min(len(tokens), len(waiting))):
-            example = waiting.pop()
-            end = len(example.tokens)
-            tokens[row, :end], labels[row, :end] = example.tokens, example.labels
-        yield tokens, labels
+        length = bucket(waiting[-1].length, longest)
+        rows = micro_batch_rows(batch_size, length, most_tokens)
+        yield [waiting.pop() for _ in range(min(rows, len(waiting)))], rows, length
+
+
+def padded(examples: Sequence[Example], rows: int, length: int) -> tuple[Any, Any]:
+    """Tokens and labels. The padding follows the tokens, where causal attention needs no mask."""
+    tokens = np.zeros((rows, length), np.int32)
+    labels = np.full_like(tokens, IGNORED)
+    for row, example in enumerate(examples):
+        end = len(example.tokens)
+        tokens[row, :end], labels[row, :end] = example.tokens, example.labels
+    return tokens, labels
+
+
+def micro_batches(examples: Sequence[Example], *limits: int) -> Iterator[tuple[Any, Any]]:
+    """The limits are those of `micro_batch_groups`."""
+    return (padded(*group) for group in micro_batch_groups(examples, *limits))

@@ -15,8 +15,13 @@ class _Layout(NamedTuple):
 
 
 _CONTEXT = dict(system="system system_prompt", tools="tools functions")
+_PROMPTS = "prompt instruction question query problem user input"
+_PAIR = dict(chosen="chosen chosen_response", rejected="rejected rejected_response")
 # The first that fits counts.
 _LAYOUTS = [
+    _Layout(dict(prompt=_PROMPTS) | _PAIR, dict(input="input context") | _CONTEXT),
+    _Layout(dict(prompt="messages conversations") | _PAIR, _CONTEXT),
+    _Layout(_PAIR, _CONTEXT),
     _Layout(dict(messages="messages"), _CONTEXT),
     _Layout(dict(prompt="prompt", completion="completion"), _CONTEXT),
     _Layout(dict(prompt="instruction", completion="output"), dict(input="input") | _CONTEXT),
@@ -24,13 +29,13 @@ _LAYOUTS = [
     _Layout(dict(messages="conversations conversation chat dialog dialogue"), _CONTEXT),
     _Layout(
         dict(
-            prompt="prompt instruction question query problem user input",
+            prompt=_PROMPTS,
             completion="completion output response answer solution assistant target",
         ),
         dict(input="input context", reasoning="reasoning reasoning_content") | _CONTEXT,
     ),
 ]
-_ROLES = "prompt", "completion", "input", "reasoning", "system", "tools", "messages", "text"
+_ROLES = "prompt", "completion", *_PAIR, "input", "reasoning", "system", "tools", "messages", "text"
 
 
 def normalized(name: object) -> str:
@@ -70,10 +75,14 @@ class Columns:
         self._layouts = [x for x in _LAYOUTS if self._names.keys() <= {*x.needed, *x.optional}]
         if not self._layouts:
             raise InputError(f"--columns has {' and '.join(self._names)}, which do not go together")
-        self.expected = "messages; prompt and completion; question and answer; or text"
+        self.expected = (
+            "messages; prompt and completion; question and answer; text; or chosen and rejected"
+        )
         self.advice = ". To name other columns, add --columns prompt=NAME,completion=NAME"
         if self._names:
-            needed = {role: role for role in self._layouts[0].needed} | self._names
+            is_pair = bool(self._names.keys() & _PAIR.keys())
+            usual = next(x for x in self._layouts if ("chosen" in x.needed) == is_pair)
+            needed = {role: role for role in usual.needed} | self._names
             self.expected, self.advice = " and ".join(needed.values()), ""
         self.layout = cache(self._layout)
 

@@ -68,6 +68,7 @@ class _Pending(NamedTuple):
     remarks: set[str]
     texts: list[str]
     threads: list[list[Pieces]] | None = None
+    rejected: "_Pending | None" = None
 
 
 @contextmanager
@@ -96,7 +97,10 @@ class Dataset:
         self._unused: dict[str, None] = {}
         self._bad: list[Record] = []
         rows = [*self._read(reading.encoding, columns or Columns(reading.columns))]
-        kinds = {row.kind for _, row in rows if isinstance(row, Row)}
+        self.has_pairs = any(isinstance(row, Row) and row.rejected for _, row in rows)
+        kinds = {
+            x.kind for _, row in rows if isinstance(row, Row) for x in (row, row.rejected) if x
+        }
         self.uses_chat_template = "chat" in kinds or (
             "completion" in kinds and bool(tokenizer.chat_template)
         )
@@ -142,7 +146,9 @@ class Dataset:
         chunk, size = list[_Pending](), 0
         for place, row in rows:
             try:
-                chunk.append(self._pending(place, row))
+                chunk.append(
+                    self._pending_pair(place, row) if self.has_pairs else self._pending(place, row)
+                )
             except BadRow as problem:
                 self._bad.append(place._replace(value=str(problem)))
                 continue
@@ -151,6 +157,16 @@ class Dataset:
                 yield chunk
                 chunk, size = [], 0
         yield chunk
+
+    def _pending_pair(self, place: Record, row: Row | Passage) -> _Pending:
+        if isinstance(row, Row) and row.kind == "excluded":
+            return self._pending(place, row)
+        if not isinstance(row, Row) or row.rejected is None:
+            raise BadRow("it has no chosen and rejected answers, as other rows have")
+        chosen, rejected = self._pending(place, row), self._pending(place, row.rejected)
+        rejected.remarks.update(chosen.remarks)
+        texts = chosen.texts + rejected.texts
+        return chosen._replace(remarks=rejected.remarks, texts=texts, rejected=rejected)
 
     def _pending(self, place: Record, row: Row | Passage) -> _Pending:
         tokenizing, remarks = self._tokenizing, set[str]()
@@ -203,12 +219,12 @@ class Dataset:
             elif pending.row.kind != "excluded":
                 self._columns |= dict.fromkeys(pending.row.columns)
                 self._unused |= dict.fromkeys(pending.row.unused)
-                self._add(self._examples(pending, encoded), pending.remarks)
+                self._add(pending, encoded)
             for remark in pending.remarks:
                 self._places[remark].append(pending.place)
 
     def _examples(self, pending: _Pending, encoded: Mapping[str, list[int]]) -> list[Example]:
-        _, row, remarks, texts, threads = pending
+        _, row, remarks, texts, threads, _ = pending
         assert isinstance(row, Row)
         tokenizing = self._tokenizing
         if threads is not None:
@@ -221,17 +237,32 @@ class Dataset:
             return [tokenizing.text(encoded[last])]
         return [tokenizing.completion(encoded[texts[0]], last)]
 
-    def _add(self, examples: list[Example], remarks: set[str]) -> None:
+    def _add(self, pending: _Pending, encoded: Mapping[str, list[int]]) -> None:
+        sides, remarks = (
+            [pending, pending.rejected] if pending.rejected else [pending],
+            pending.remarks,
+        )
+        own, *rejected = kept = [self._cut(self._examples(x, encoded), remarks) for x in sides]
+        if not all(kept):
+            remarks.add("Left out, having no target")
+        elif not rejected:
+            self.rows.append(own)
+        elif len(own) + len(rejected[0]) > 2:
+            remarks.add("Left out, as the template splits an answer of several turns")
+        elif np.array_equal(own[0].tokens, rejected[0][0].tokens):
+            remarks.add("Left out, as its two answers are the same")
+        else:
+            self.rows.append([own[0]._replace(rejected=rejected[0][0])])
+
+    def _cut(self, examples: list[Example], remarks: set[str]) -> list[Example]:
+        """To the longest length. Those that have no target then are left out."""
         length = self._max_length
         if any(len(x.tokens) > length for x in examples):
             remarks.add(self._truncated)
             examples = [
                 Example(x.tokens[:length].copy(), x.is_target[:length].copy()) for x in examples
             ]
-        if kept := [x for x in examples if x.is_target[1:].any()]:
-            self.rows.append(kept)
-        else:
-            remarks.add("Left out, having no target")
+        return [x for x in examples if x.is_target[1:].any()]
 
     def _add_passage(self, tokens: list[int], is_last: bool) -> None:
         start, tokens = (
@@ -254,12 +285,13 @@ class Dataset:
         return "\n  ".join(lines)
 
     def summary(self) -> str:
-        examples = joined(self.rows)
-        tokens = sum(len(x.tokens) for x in examples)
+        examples, kind = joined(self.rows), "pairs" if self.has_pairs else "examples"
+        sequences = sequences_of(examples)
+        tokens = sum(len(x.tokens) for x in sequences)
         columns = f" from {', '.join(self._columns)}" if self._columns else ""
         return (
-            f"{self._source.name}: {len(examples):,} examples{columns}, with {tokens:,} tokens, of "
-            f"which {target_count(examples):,} are targets."
+            f"{self._source.name}: {len(examples):,} {kind}{columns}, with {tokens:,} tokens, of "
+            f"which {target_count(sequences):,} are targets."
         )
 
     def notes(self) -> list[str]:
@@ -292,7 +324,7 @@ class Dataset:
         Rows are chosen by a hash of their start. So copies of a row, and longer versions of a chat,
         stay on one side, and nearly all rows keep their side when others are added.
         """
-        keys = [_hash(_first_exchange(row[0]), seed) for row in self.rows]
+        keys = [_hash(_start_of(row[0]), seed) for row in self.rows]
         if len({*keys}) == 1:
             keys = [_hash(row[-1].tokens, seed) for row in self.rows]
         sizes, held, room = Counter(keys), set(), held_out_count(len(self.rows))
@@ -311,9 +343,11 @@ def held_out_count(rows: int) -> int:
     return min(max(1, int(_HELD_OUT_SHARE * rows)), _MOST_HELD_OUT, rows - 1)
 
 
-def _first_exchange(example: Example) -> Any:
-    """Its tokens to the end of its first answer."""
+def _start_of(example: Example) -> Any:
+    """Its tokens to the end of its first answer. A pair's end with its prompt, which may recur."""
     start = example.is_target.argmax()
+    if example.rejected is not None:
+        return example.tokens[:start]
     length = example.is_target[start:].argmin() or len(example.tokens)
     return example.tokens[: start + length]
 
@@ -336,18 +370,22 @@ def joined(rows: Iterable[list[Example]]) -> list[Example]:
     return [*chain.from_iterable(rows)]
 
 
+def sequences_of(examples: Sequence[Example]) -> list[Example]:
+    return [x for example in examples for x in example.sequences]
+
+
 def target_count(examples: Sequence[Example]) -> int:
     return int(sum(np.count_nonzero(x.is_target[1:]) for x in examples))
 
 
 def check_vocabulary(examples: Sequence[Example], size: int) -> None:
-    if (highest := max(x.tokens.max() for x in examples)) >= size:
+    if (highest := max(x.tokens.max() for x in sequences_of(examples))) >= size:
         raise InputError(f"the tokenizer gives token {highest}, which the model does not have")
 
 
 def digest(examples: Sequence[Example]) -> str:
     total = hashlib.sha256()
-    for tokens, is_target in examples:
+    for tokens, is_target, _ in sequences_of(examples):
         total.update((tokens * 2 + is_target).astype("<i4").tobytes() + b"\xff" * 4)
     return total.hexdigest()[:16]
 
@@ -355,7 +393,7 @@ def digest(examples: Sequence[Example]) -> str:
 def marked(example: Example, tokenizer: Any) -> str:
     """Its text, with the targets between « and »."""
     parts = []
-    for is_target, run in groupby(zip(*example, strict=True), key=lambda pair: pair[1]):
+    for is_target, run in groupby(zip(*example[:2], strict=True), key=lambda pair: pair[1]):
         text = tokenizer.decode([int(token) for token, _ in run])
         parts.append(f"«{text}»" if is_target else text)
     return "".join(parts)
@@ -364,8 +402,8 @@ def marked(example: Example, tokenizer: Any) -> str:
 def read_examples(data: Data, tokenizer: Any, **options: Any) -> list[Example]:
     """What `finetune` would learn from. Each example has `tokens` and `labels`.
 
-    A label is −100 where there is no loss. The options are `max_length`, `columns`, `encoding` and
-    `skip_bad_rows`.
+    A label is −100 where there is no loss. A pair has its chosen answer, and the other as its
+    `rejected`. The options are `max_length`, `columns`, `encoding` and `skip_bad_rows`.
     """
     source, _ = locate(data)
     dataset = Dataset(source, tokenizer, Reading(**options).for_source(source))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from .columns import Columns, normalized
@@ -29,6 +29,7 @@ class Row(NamedTuple):
     tools: list[Any] | None = None
     columns: tuple[str, ...] = ()  # that it was made from
     unused: tuple[str, ...] = ()
+    rejected: "Row | None" = None  # of a pair, whose chosen answer this has
 
 
 def _is_rejected(fields: Mapping[str, Any]) -> bool:
@@ -84,6 +85,51 @@ def read_row(value: Any, columns: Columns) -> Row:
     if "text" in given:
         messages = [dict(content=as_text(given["text"], layout["text"]))]
         return Row("text", messages, columns=used, unused=tuple(unused))
+    if "chosen" not in given:
+        return _conversation(given, layout, columns, unused)
+    prompt, *answers = _pair(given)
+    chosen, rejected = (
+        _conversation(
+            given | dict(prompt=prompt, completion=answer),
+            layout | dict(completion=layout[role]),
+            columns,
+            unused,
+        )._replace(columns=used)
+        for role, answer in zip(("chosen", "rejected"), answers, strict=True)
+    )
+    return chosen._replace(rejected=rejected)
+
+
+def _messages_or_text(value: Any) -> Any:
+    if isinstance(value, str) and _LIST_IN_A_CELL.match(value):
+        return parsed(value, "messages")
+    return [value] if isinstance(value, Mapping) else value
+
+
+def _first_roles(*conversations: list[Any]) -> list[str]:
+    return [read_message(x[0], Columns(), [])[0]["role"] for x in conversations if x]
+
+
+def _pair(given: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """The prompt and the two answers. Whole conversations have the prompt as their start."""
+    prompt, chosen, rejected = (
+        _messages_or_text(given.get(role)) for role in ("prompt", "chosen", "rejected")
+    )
+    if isinstance(chosen, list) and isinstance(rejected, list):
+        turns = zip(chosen[:-1], rejected[:-1], strict=False)
+        shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], turns)]
+        if {"system", "user"} & {*_first_roles(chosen, rejected)}:
+            prompt, chosen, rejected = shared, chosen[len(shared) :], rejected[len(shared) :]
+            if _first_roles(chosen, rejected) != ["assistant"] * 2:
+                raise BadRow("its chosen and rejected conversations must differ first in an answer")
+    if prompt is None:
+        raise BadRow("it has chosen and rejected answers, but no prompt")
+    return prompt, chosen, rejected
+
+
+def _conversation(
+    given: dict[str, Any], layout: dict[str, str], columns: Columns, unused: list[str]
+) -> Row:
     if all(
         isinstance(x := given.get(role), str) and _LIST_IN_A_CELL.match(x)
         for role in ("prompt", "completion")
@@ -107,7 +153,7 @@ def read_row(value: Any, columns: Columns) -> Row:
         added or tools or given.get("reasoning") or layout.get("prompt") == "instruction"
     )
     kind = "completion" if is_pair and not needs_template else "chat"
-    return Row(kind, messages, frozenset(masked), tools, used, tuple(unused))
+    return Row(kind, messages, frozenset(masked), tools, tuple(layout.values()), tuple(unused))
 
 
 def _turns(given: Mapping[str, Any], layout: Mapping[str, str]) -> tuple[list[Any], list[Any]]:

@@ -26,6 +26,7 @@ KEPT_APART = "With an answer whose start would merge with its prompt, kept apart
 class Example(NamedTuple):
     tokens: Any
     is_target: Any  # for each token, whether the loss counts it
+    rejected: "Example | None" = None  # of a pair, whose chosen answer this is
 
     @classmethod
     def of(cls, tokens: Sequence[int], targets: Iterable[slice] = (slice(None),)) -> "Example":
@@ -33,6 +34,14 @@ class Example(NamedTuple):
         for span in targets:
             is_target[span] = True
         return cls(np.array(tokens, np.int32), is_target)
+
+    @property
+    def sequences(self) -> list["Example"]:
+        return [self] if self.rejected is None else [self, self.rejected]
+
+    @property
+    def length(self) -> int:
+        return max(len(self.tokens), 0 if self.rejected is None else len(self.rejected.tokens))
 
     @property
     def labels(self) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 from gguf import GGUFWriter, TokenType
@@ -17,9 +18,14 @@ _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-    rf"\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+%s|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*%s|"
+    rf"%s| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+)
+_WORDS_WITH_MARKS = (
+    _CONTRACTIONS
+    + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|"
+    + _BLANKS
 )
 _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("GPT-2's words",), False): "gpt-2",
@@ -27,11 +33,18 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_WORDS % r"\p{N}",), False): "qwen2",
     ((_WORDS % r"\p{N}{1,3}",), False): "smaug-bpe",
     ((_WORDS % r"\p{N}{1,3}",), True): "llama-bpe",
-    ((_TEKKEN,), True): "tekken",
+    ((_CASED_WORDS % ("", "", r"\p{N}"),), True): "tekken",
+    ((_CASED_WORDS % (*[f"{_CONTRACTIONS}?"] * 2, r"\p{N}{1,3}"),), False): "gpt-4o",
+    ((_WORDS_WITH_MARKS,), False): "qwen35",
 }
 _SPACE = "▁"
+_PHI3, _PHI3_KEEPING_BLANKS = re.compile("phi-?3", re.IGNORECASE), ("<unk>", "<s>", "<|endoftext|>")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _SPACE_TO_MARK = dict(type="Replace", pattern=dict(String=" "), content=_SPACE)
+# Gemma's. After the normalizer above, it finds nothing to split.
+_AT_SPACES = dict(
+    type="Split", pattern=dict(String=" "), behavior="MergedWithPrevious", invert=False
+)
 _MARK_FIRST = dict(type="Prepend", prepend=_SPACE)
 _DOUBLE_FIRST_MARK = dict(type="Replace", pattern=dict(Regex=rf"\A{_SPACE}"), content=2 * _SPACE)
 
@@ -61,10 +74,10 @@ def _described(step: dict[str, Any]) -> list[str]:
             return ["single digits"]
         case {
             "type": "Split",
-            "behavior": "Isolated",
-            "invert": False,
+            "behavior": behavior,
+            "invert": invert,
             "pattern": {"Regex": regex},
-        }:
+        } if (behavior, invert) in (("Isolated", False), ("Removed", True)):
             return [regex]
     _refuse(f"the pre-tokenizer {json.dumps(step, ensure_ascii=False)}")
 
@@ -83,9 +96,9 @@ class GGUFTokenizer:
         for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if self._bpe.get(option):
                 _refuse(f"the option {option}")
-        for token in self._added:
-            for option in (x for x in ("lstrip", "rstrip", "single_word") if token[x]):
-                _refuse(f"the option {option} on its token {token['content']}")
+        self._name = PurePath(model.source).name
+        self._check_stripping()
+        self._lists_merges = model.config.model_type.startswith("gemma4")
         if len(start := self._tokenizing.start) > 1:
             _refuse(f"{len(start)} tokens before each text")
         normalizers = _steps(whole["normalizer"], "normalizers")
@@ -94,6 +107,29 @@ class GGUFTokenizer:
             self._pre_tokenizer = self._byte_level(normalizers, steps)
         else:
             self._pre_tokenizer, self._prepends = None, self._sentencepiece(normalizers, steps)
+
+    def _check_stripping(self) -> None:
+        """Phi's special tokens swallow the blanks beside them. A GGUF file cannot say so."""
+        strips_right = {x["content"]: x["rstrip"] for x in self._added}
+        if (
+            all(strips_right.get(x) is False for x in _PHI3_KEEPING_BLANKS)
+            and all(is_on == (x not in _PHI3_KEEPING_BLANKS) for x, is_on in strips_right.items())
+            and "</s>" in strips_right
+        ):
+            self._name += "" if _PHI3.search(self._name) else " (Phi-3)"  # llama.cpp goes by that.
+            return
+        self._name = _PHI3.sub("Phi 3", self._name)
+        turns = [dict(role=role, content="?") for role in ("user", "assistant", "user")]
+        chat = (
+            self._tokenizing.template.render(turns, None) if self._tokenizer.chat_template else None
+        )
+        for token in self._added:
+            text = re.escape(token["content"])
+            for option, pattern in dict(
+                lstrip=rf"\s{text}", rstrip=rf"{text}\s", single_word=""
+            ).items():
+                if token[option] and (chat is None or re.search(pattern, chat)):
+                    _refuse(f"the option {option} on its token {token['content']}")
 
     def _byte_level(self, normalizers: list[Any], steps: list[Any]) -> str | None:
         # Nearly all text is typed in NFC, and that normalizer leaves it as it is.
@@ -116,7 +152,7 @@ class GGUFTokenizer:
             match step:
                 case {"type": "Metaspace", "replacement": "▁", "split": False}:
                     prepends = step["prepend_scheme"] if prepends == "never" else prepends
-                case _ if step not in (_MARK_FIRST, _SPACE_TO_MARK, _DOUBLE_FIRST_MARK):
+                case _ if step not in (_MARK_FIRST, _SPACE_TO_MARK, _DOUBLE_FIRST_MARK, _AT_SPACES):
                     _refuse(f"the step {json.dumps(step, ensure_ascii=False)[:200]}")
         if _SPACE_TO_MARK not in normalizers and all(x["type"] != "Metaspace" for x in steps):
             _refuse("neither a ByteLevel nor a Metaspace step")
@@ -126,6 +162,9 @@ class GGUFTokenizer:
             or sum(bool(_BYTE.fullmatch(x)) for x in vocabulary) < 256
         ):
             _refuse("no byte_fallback, with a token for each byte")
+        if self._lists_merges and prepends == "never":
+            return prepends
+        self._lists_merges = False
         # llama.cpp has no list of merges here. It joins any two tokens that spell a third.
         merges = {*map(tuple, self._bpe["merges"])}
         for token in vocabulary.keys() - added:
@@ -136,6 +175,7 @@ class GGUFTokenizer:
 
     def write_to(self, writer: GGUFWriter) -> None:
         tokens, types = self._vocabulary()
+        writer.add_name(self._name)
         writer.add_token_list(tokens)
         writer.add_token_types(types)
         templates = self._tokenizer.chat_template
@@ -147,6 +187,10 @@ class GGUFTokenizer:
             writer.add_tokenizer_pre(self._pre_tokenizer)
             # llama.cpp needs at least one. No byte is spelled with this character.
             writer.add_token_merges([" ".join(x) for x in self._bpe["merges"]] or ["∅ ∅"])
+        elif self._lists_merges:
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges([" ".join(x) for x in self._bpe["merges"]])
+            writer.add_add_space_prefix(False)
         else:
             writer.add_tokenizer_model("llama")
             ranks = {

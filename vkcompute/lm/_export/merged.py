@@ -10,20 +10,47 @@ import numpy as np
 from ..._base.files import drafting
 from .._adapters import refuse_to_mix
 from .._data.tokenizing import Tokenizing
+from .._errors import InputError
 from .._files import CONFIG, TEMPLATE, Location, find, read_json, write_json, write_tensors
-from .._loading import INDEX, TOKENIZER_FILES, WEIGHTS, config_from, load_tokenizer
+from .._loading import TOKENIZER_FILES, config_from, load_tokenizer
 from .._models.causal_lm import CausalLM
 from .._models.layers import LoRA
+from .._weight_files import INDEX, WEIGHTS, StoredNF4, dtype_of, stored_tensors
 from .weights import merged_weights
 
 _SHARD_BYTES = 2 * 10**9  # Each is whole in the host's memory as it is written.
 _NAMED_TEMPLATES, _TOKENIZER_CONFIG = "additional_chat_templates", "tokenizer_config.json"
+_PROCESSOR_FILES = [f"{x}processor_config.json" for x in ("", "pre", "video_pre")]
+
+
+def _as_stored(model: CausalLM) -> Iterator[tuple[str, Any]]:
+    """With the names and shapes of the base's files, and with what else those hold."""
+    stored = model.stored_as
+    for name, weight in merged_weights(model).items():
+        values = np.ascontiguousarray(weight.read(), weight.dtype)
+        if parts := stored.get(name):
+            for part, own in zip(parts, np.split(values, len(parts)), strict=True):
+                yield part.name, own.reshape(part.shape)
+        else:  # An output layer that training has untied, or a model that was never loaded.
+            is_nested = any(x[0].name.startswith("language_model.") for x in stored.values())
+            yield f"language_model.{name}" if is_nested else name, values
+    if model.has_other_towers:
+        if _is_gone(model):
+            raise InputError(f"{model.source} has gone, and with it the model's other towers")
+        used = {part.name for parts in stored.values() for part in parts}
+        for name, tensor in stored_tensors(model.source).items():
+            if name not in used:
+                is_nf4 = isinstance(tensor, StoredNF4)
+                yield name, tensor.read().astype(dtype_of(tensor)) if is_nf4 else tensor.read()
+
+
+def _is_gone(model: CausalLM) -> bool:
+    return Path(model.source).is_absolute() and not Path(model.source).is_dir()
 
 
 def _shards(model: CausalLM) -> Iterator[dict[str, Any]]:
     shard, size = dict[str, Any](), 0
-    for name, weight in merged_weights(model).items():
-        values = np.ascontiguousarray(weight.read(), weight.dtype)
+    for name, values in _as_stored(model):
         if shard and size + values.nbytes > _SHARD_BYTES:
             yield shard
             shard, size = {}, 0
@@ -50,11 +77,19 @@ def _write_weights(model: CausalLM, folder: Path) -> None:
 
 def _config(model: CausalLM) -> dict[str, Any]:
     """The base's own. transformers would write it anew, in a form that other programs misread."""
-    stored, now = config_from(model.stored_config).to_dict(), model.config.to_dict()
-    changes = {name: x for name, x in now.items() if x != stored.get(name) and name[0] != "_"}
-    if isinstance(model.lm_head, LoRA) and model.config.tie_word_embeddings:
-        changes["tie_word_embeddings"] = False
-    return model.stored_config | changes
+    # Its weights are plain now, and the folder does not get the code that an auto_map names.
+    dropped = "quantization_config", "auto_map"
+    settings = {name: x for name, x in model.stored_config.items() if name not in dropped}
+    stored, now = config_from(settings).get_text_config().to_dict(), model.config.to_dict()
+    names = (name for name in now if name[0] != "_" and name not in dropped)
+    changes = {name: now[name] for name in names if now[name] != stored.get(name)}
+    is_tied = model.config.tie_word_embeddings
+    if is_tied and isinstance(model.lm_head, LoRA):
+        is_tied = changes["tie_word_embeddings"] = False
+    if not model.has_other_towers:
+        return settings | changes
+    text = settings.get("text_config", {}) | changes
+    return settings | dict(text_config=text, tie_word_embeddings=is_tied)
 
 
 def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
@@ -70,8 +105,7 @@ def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
 
 def _write_tokenizer(model: CausalLM, tokenizer: Any, folder: Path) -> None:
     """The base's own files, unless its tokens have been changed or its folder has gone."""
-    is_gone = Path(model.source).is_absolute() and not Path(model.source).is_dir()
-    base = None if is_gone else load_tokenizer(model)
+    base = None if _is_gone(model) else load_tokenizer(model)
     if base is None or any(
         getattr(base, name) != getattr(tokenizer, name) for name in ("vocab", "special_tokens_map")
     ):
@@ -103,6 +137,9 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
     with drafting(folder) as draft:
         _write_tokenizer(model, tokenizer, draft)
         _write_weights(model, draft)
+        for name in _PROCESSOR_FILES if model.has_other_towers else ():
+            if path := find(model.source, name):
+                shutil.copyfile(path, draft / name)
         write_json(draft / CONFIG, _config(model))
         write_json(draft / "generation_config.json", _generation_config(model, tokenizer))
         written = {path.relative_to(draft) for path in draft.rglob("*")}
@@ -112,6 +149,7 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
         INDEX,
         "model-*-of-*.safetensors",
         *TOKENIZER_FILES,
+        *_PROCESSOR_FILES,
         f"{_NAMED_TEMPLATES}/*.jinja",
     )
     for path in (path for pattern in stale for path in [*folder.glob(pattern)]):

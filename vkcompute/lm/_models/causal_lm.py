@@ -1,60 +1,23 @@
-"""What all the language models share: the stack of blocks, the loss, and causal attention."""
+"""What all the language models share: the stack of blocks, its caches, and the loss."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from itertools import chain
 from math import inf
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ... import Array, Compute, DeviceInfo, Parameter, nn, ops
-from .._errors import InputError
+from .caches import KeyValueCache, KeyValues, Positions
 from .layers import Embedding, Linear, LoRA
+from .rotary import Rotary
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 IGNORED = -100
-
-
-class Dimensions(NamedTuple):
-    width: int
-    mlp_width: int
-    heads: int
-    key_heads: int
-    head_size: int
-    windows: Sequence[int | None]  # of each block: how many of the latest tokens a query sees
-    longest: int  # the most positions that the model was made for
-
-
-class KeyValueCache(NamedTuple):
-    """For one sequence. Each block has its keys and values as (1, heads, capacity, head size)."""
-
-    blocks: list[tuple[Array, Array]]
-    position_table: Array
-
-
-class Context(NamedTuple):
-    """What one block needs to know of the tokens' places."""
-
-    position_table: Array  # with a row for each token
-    window: int | None = None
-    # The rest is for tokens that join a cache.
-    mask: Array | None = None
-    positions: Array | None = None
-    cached: tuple[Array, Array] | None = None
-
-    def attend(self, q: Array, k: Array, v: Array, dropout_p: float, scale: float) -> Array:
-        """From (batch, heads, length, head size) to (batch, length, width)."""
-        if self.cached is not None:
-            self.cached[0][:, :, self.positions], self.cached[1][:, :, self.positions] = k, v
-            k, v = self.cached
-        options = self.mask, dropout_p, self.cached is None, scale
-        heads = nn.scaled_dot_product_attention(q, k, v, *options, window=self.window)
-        return heads.swapaxes(1, 2).reshape(q.shape[0], q.shape[2], -1)
 
 
 def split_heads(x: Array, head_size: int) -> Array:
@@ -71,14 +34,6 @@ def compute_for(device: str | DeviceInfo | Compute | None) -> Compute:
     return device if isinstance(device, Compute) else Compute(device or default_device())
 
 
-def require_setting(name: str, value: object, *implemented: object) -> None:
-    if value not in implemented:
-        raise InputError(
-            f"the model's {name} is {value!r}, which is not implemented; it must be "
-            + " or ".join(map(repr, implemented))
-        )
-
-
 class CausalLM(nn.Module):
     """Calling it with tokens of shape (batch, length) gives the logits of each next token.
 
@@ -90,16 +45,23 @@ class CausalLM(nn.Module):
     fan_in_fan_out = False  # whether its blocks' linear layers store their weights transposed
     gradient_checkpointing = False
     blocks_per_checkpoint = 1
+    logit_scale = 1.0
+    logit_softcap: float | None = None
+    rotaries: dict[str, Rotary]  # by the type of layer
     compute: Compute
     source = ""  # the name or folder that it was loaded from
     stored_config: dict[str, Any]  # config.json, as it was read
+    whole_config: Any  # transformers' form of that
     generation_config: dict[str, Any]
+    stored_as: dict[str, Any]  # for each weight, the tensors that it was read from
     chat_template: str | None = None  # that its adapter was trained with, in the place of its own
-    gguf_architecture: str  # llama.cpp's name for it
 
-    def __init__(self, config: Any, dimensions: Dimensions) -> None:
-        self.config, self.dimensions = config, dimensions
-        self.lm_head: Linear | LoRA = Linear(dimensions.width, config.vocab_size, bias=False)
+    def __init__(self, config: Any) -> None:
+        """The config is that of the text model. A subclass has made its other layers."""
+        self.config = self.whole_config = config
+        self.longest: int = config.max_position_embeddings
+        self.stored_config, self.generation_config, self.stored_as = {}, {}, {}
+        self.lm_head: Linear | LoRA = Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embedding.weight
 
@@ -109,6 +71,7 @@ class CausalLM(nn.Module):
 
     @property
     def blocks(self) -> nn.Sequential:
+        """Each has `new_cache`, and is called with its input, the positions and its cache."""
         raise NotImplementedError
 
     @property
@@ -121,14 +84,28 @@ class CausalLM(nn.Module):
         weight: Parameter = (head.base_layer if isinstance(head, LoRA) else head).weight
         return weight
 
-    def position_table(self, length: int) -> Array:
-        raise NotImplementedError
+    @property
+    def lookup_tables(self) -> list[Embedding]:
+        """The embeddings that only tokens look into, and so can stay on the host."""
+        return [] if self.config.tie_word_embeddings else [self.embedding]
 
-    def embedded(self, tokens: Array, position_table: Array) -> Array:
-        return self.embedding(tokens)  # type: ignore[no-any-return]
+    @property
+    def longest_short(self) -> float:
+        """The length beyond which a sequence's earlier positions change too."""
+        return min((x.longest_short for x in self.rotaries.values()), default=inf)
+
+    @property
+    def has_other_towers(self) -> bool:
+        """Whether it is the text model of one that also takes images or sound."""
+        return self.whole_config is not self.config
+
+    def ignores(self, name: str) -> bool:
+        """Whether published files have a tensor of this name that it has no use for."""
+        return False
 
     def end_tokens(self) -> list[int]:
-        ends = self.generation_config.get("eos_token_id", self.config.eos_token_id)
+        ends = self.stored_config.get("eos_token_id", self.config.eos_token_id)
+        ends = self.generation_config.get("eos_token_id", ends)
         return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
     def to(self, device: Any) -> Self:
@@ -137,73 +114,113 @@ class CausalLM(nn.Module):
         return self
 
     def forward(self, tokens: Any) -> Array:
-        return self._logits(self._hidden(self._integers("tokens", tokens)))
+        return self._logits(self._of_whole_sequences(self._integers("tokens", tokens)))
 
     def loss(self, tokens: Any, labels: Any, reduction: str = "mean") -> Array:
         """The cross-entropy of each label but the first, given the tokens before it.
 
-        A label of −100 is ignored. `reduction` is "mean" or "sum".
+        A label of −100 is ignored. `reduction` is "mean", "sum" or "none".
         """
         tokens, labels = self._integers("tokens", tokens), self._integers("labels", labels)
         if labels.shape != tokens.shape:
             raise ValueError(f"the labels have shape {labels.shape}, the tokens {tokens.shape}")
-        hidden = self.final_norm(self._hidden(tokens)[:, :-1], for_products=True)
-        low_rank = self.lm_head.low_rank() if isinstance(self.lm_head, LoRA) else None
         return nn.linear_cross_entropy(
-            hidden,
+            self._for_the_output_layer(self._of_whole_sequences(tokens)[:, :-1]),
             self.output_weight,
             labels[:, 1:],
             IGNORED,
             reduction=reduction,
-            low_rank=low_rank,
+            softcap=self.logit_softcap,
+            low_rank=self.lm_head.low_rank() if isinstance(self.lm_head, LoRA) else None,
         )
 
-    def new_cache(self, capacity: int, smaller: KeyValueCache | None = None) -> KeyValueCache:
-        """It starts with the content of a smaller one."""
-        size = self.dimensions
-        shape, zeros = (1, size.key_heads, capacity, size.head_size), self.compute.zeros
-        blocks = [(zeros(shape), zeros(shape)) for _ in size.windows]
-        if smaller is not None:
-            for new, old in zip(chain(*blocks), chain(*smaller.blocks), strict=True):
-                new[:, :, : old.shape[2]] = old
-        return KeyValueCache(blocks, self.position_table(capacity))
+    def page_in(self, tokens: Any) -> None:
+        """Call this before it runs on these tokens, if some of its tables are on the host."""
+        for table in self.lookup_tables:
+            table.page_in(tokens)
 
-    def next_logits(self, tokens: Any, positions: Any, cache: KeyValueCache) -> Array:
-        """Adds tokens of one sequence to the cache. Returns the logits after the last."""
-        tokens, positions = (self._integers("tokens", x[None]) for x in (tokens, positions))
-        table, capacity = cache.position_table[positions[0]], len(cache.position_table)
-        windows, x = self.dimensions.windows, self.embedded(tokens, table)
-        masks = {window: self._mask(positions[0], capacity, window) for window in set(windows)}
-        for block, window, cached in zip(self.blocks, windows, cache.blocks, strict=True):
-            x = block(x, Context(table, None, masks[window], positions[0], cached))
-        return self._logits(x[0, -1:])[0]
+    def new_caches(self, batch: int, steps: int) -> list[Any]:
+        """One for each block."""
+        caches = [block.new_cache(self.compute, batch, steps) for block in self.blocks]
+        return [caches[owner] for owner in self._cache_owners()]
 
-    def _hidden(self, tokens: Array) -> Array:
-        table, step = self.position_table(tokens.shape[1]), self.blocks_per_checkpoint
-        blocks = [*zip(self.blocks, self.dimensions.windows, strict=True)]
+    def positions(self, steps: Any, padding: Any, lengths: Any, caches: Sequence[Any]) -> Positions:
+        """On the host. `padding` and `lengths` have a number for each sequence."""
+        # A sequence that has ended goes on with the others, perhaps beyond what the model takes.
+        last = self.longest - 1 if caches else None
+        indices = (steps - padding[:, None]).clip(0, last).astype(np.int32)
+        found = Positions(
+            indices,
+            {name: rotary.table(indices, lengths) for name, rotary in self.rotaries.items()},
+            self._query_scale(indices),
+            (steps >= padding[:, None])[..., None] if steps[0] < padding.max() else None,
+        )
+        if caches and len(steps) == 1:
+            spans = np.stack([padding, steps.repeat(len(padding))], 1)
+            return found._replace(spans=spans.astype(np.int32))
+        by_window = {x.window: x for x in caches if isinstance(x, KeyValueCache)}
+        return found._replace(visible={n: x.visible(steps, padding) for n, x in by_window.items()})
 
-        def through(x: Array, table: Array, first: int) -> Array:
-            for block, window in blocks[first : first + step]:
-                x = block(x, Context(table, window))
+    def next_logits(self, tokens: Any, positions: Positions, caches: Sequence[Any]) -> Array:
+        """Adds the tokens to the caches. Returns each sequence's logits after its last."""
+        hidden = self._hidden(self._integers("tokens", tokens), positions, caches)
+        return self._logits(hidden[:, -1])
+
+    def _embedded(self, tokens: Array, positions: Positions) -> tuple[Array, ...]:
+        """The first block's input, and then any arrays that all the blocks take."""
+        return (self.embedding(tokens),)
+
+    def _query_scale(self, indices: Any) -> Any:
+        return None
+
+    def _cache_owners(self) -> Sequence[int]:
+        """For each block, the one whose keys and values it uses."""
+        return range(len(self.blocks))
+
+    def _of_whole_sequences(self, tokens: Array) -> Array:
+        length, owners = tokens.shape[1], [*self._cache_owners()]
+        positions = self.positions(np.arange(length), np.zeros(1, int), np.array([length]), ())
+        own = [KeyValues(is_shared=owners.count(i) > 1) for i in range(len(owners))]
+        return self._hidden(tokens, positions, [own[owner] for owner in owners])
+
+    def _hidden(self, tokens: Array, positions: Positions, caches: Sequence[Any]) -> Array:
+        blocks, step = [*zip(self.blocks, caches, strict=True)], self.blocks_per_checkpoint
+
+        def through(first: int, x: Array, positions: Positions, *others: Array) -> Array:
+            for block, cache in blocks[first : first + step]:
+                x = block(x, positions, cache, *others)
             return x
 
-        x = self.embedded(tokens, table)
+        positions = self._uploaded(positions)
+        x, *others = self._embedded(tokens, positions)
         for first in range(0, len(blocks), step):
             # The last block's backward pass comes at once, so a checkpoint would save little.
             if self.gradient_checkpointing and first + 1 < len(blocks):
-                x = nn.checkpoint(through, x, table, first)
+                x = nn.checkpoint(through, first, x, positions, *others)
             else:
-                x = through(x, table, first)
+                x = through(first, x, positions, *others)
         return x
 
-    def _logits(self, hidden: Array) -> Array:
-        logits: Array = self.lm_head(self.final_norm(hidden, for_products=True))
-        return logits
+    def _uploaded(self, positions: Positions) -> Positions:
+        """Once for all the blocks."""
 
-    def _mask(self, positions: Array, keys: int, window: int | None) -> Array:
-        distances = positions[:, None] - self.compute.arange(keys)
-        is_seen = distances >= 0 if window is None else (distances >= 0) & (distances < window)
-        return ops.where(is_seen, 0.0, -inf)
+        def upload(x: Any) -> Any:
+            if isinstance(x, dict):
+                return {name: upload(value) for name, value in x.items()}
+            if isinstance(x, tuple):
+                return tuple(map(upload, x))
+            return self.compute.array(x) if isinstance(x, np.ndarray) else x
+
+        return Positions(*upload(positions))
+
+    def _for_the_output_layer(self, hidden: Array) -> Array:
+        x: Array = self.final_norm(hidden, for_products=True)
+        return x if self.logit_scale == 1 else x * self.logit_scale
+
+    def _logits(self, hidden: Array) -> Array:
+        logits: Array = self.lm_head(self._for_the_output_layer(hidden))
+        cap = self.logit_softcap
+        return logits if cap is None else ops.tanh(logits / cap) * cap
 
     def _integers(self, name: str, values: Any) -> Array:
         given = values if isinstance(values, Array | Parameter) else np.asarray(values)

@@ -1,96 +1,232 @@
-"""The Llama family: Llama, Mistral, Qwen2 and Qwen3.
+"""The decoder of Llama. Its relatives, in relatives.py, are other settings of it."""
 
-Mistral and some Qwens limit attention to a sliding window. Qwen2 adds biases to the queries, keys
-and values, and Qwen3 normalizes each head of the queries and keys.
-"""
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
-from typing import Any
-
-import numpy as np
-
-from ... import Array, nn
-from .causal_lm import CausalLM, Context, Dimensions, require_setting, split_heads
+from ... import Array, Compute, nn, ops
+from .._errors import InputError, require_setting
+from .caches import KeyValueCache, Positions, Scoring
+from .causal_lm import CausalLM, split_heads
 from .layers import Embedding, Linear
+from .rotary import Rotary
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# The names of a block's norms: before and after its attention, and before and after its MLP.
+NORMS_BEFORE = "input_layernorm", None, "post_attention_layernorm", None
+NORMS_AFTER = None, "post_attention_layernorm", None, "post_feedforward_layernorm"
+NORMS_AROUND = "input_layernorm", NORMS_AFTER[1], "pre_feedforward_layernorm", NORMS_AFTER[3]
+_SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new")
+
+
+@dataclass(frozen=True)
+class Design:
+    """The settings of one block. The defaults are Llama's."""
+
+    layer_type: str
+    width: int
+    mlp_width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    epsilon: float
+    activation: str
+    window: int | None
+    attention_dropout: float
+    scale: float | None = None  # of the scores. By default it is 1 / √head_size.
+    softcap: float | None = None
+    has_rotary: bool = True
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    norms: tuple[str | None, ...] = NORMS_BEFORE
+    zero_centered_norms: bool = False
+    qk_norms: Literal["each head", "all heads"] | None = None
+    joined_weights: bool = False  # one layer for q, k and v, and one for the MLP's gate and up
+    gated_attention: bool = False  # q_proj also gives a gate for each head's result
+    residual_scale: float = 1.0
+    residual_dropout: float = 0.0
+
+    def norm(self, size: int) -> nn.RMSNorm:
+        return nn.RMSNorm(size, self.epsilon, zero_centered=self.zero_centered_norms)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Any, size: Dimensions) -> None:
-        family = config.model_type
-        has_bias = family in ("llama", "qwen3") and config.attention_bias
-        queries, keys = size.heads * size.head_size, size.key_heads * size.head_size
-        self.q_proj, self.k_proj, self.v_proj = (
-            Linear(size.width, n, has_bias or family == "qwen2") for n in (queries, keys, keys)
-        )
-        self.o_proj = Linear(queries, size.width, has_bias)
+    def __init__(self, design: Design) -> None:
+        self.design, size = design, design.head_size
+        self._add_projections(design.heads * size, design.key_heads * size)
+        self.o_proj = Linear(design.heads * size, design.width, design.output_bias)
         self.q_norm, self.k_norm = (
-            nn.RMSNorm(size.head_size, config.rms_norm_eps) if family == "qwen3" else None
-            for _ in range(2)
+            design.qk_norms and design.norm(size * (heads if design.qk_norms == "all heads" else 1))
+            for heads in (design.heads, design.key_heads)
         )
-        self.head_size, self.dropout_p = size.head_size, config.attention_dropout
+        scale = size**-0.5 if design.scale is None else design.scale
+        rotary = design.layer_type if design.has_rotary else None
+        self.scoring = Scoring(scale, design.window, design.softcap, rotary)
 
-    def forward(self, x: Array, context: Context, residual: Array) -> Any:
-        q, k, v = (
-            split_heads(project(x), self.head_size)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        cos, sin = context.position_table[:, :1], context.position_table[:, 1:]
-        if self.q_norm and self.k_norm:  # Only attention's products read what rope makes of them.
-            q, k = self.q_norm(q, for_products=True), self.k_norm(k, for_products=True)
-        q, k = nn.rope(q, cos, sin), nn.rope(k, cos, sin)
-        q, k, v = (z.swapaxes(1, 2) for z in (q, k, v))
-        dropout_p = self.dropout_p if self.training else 0
-        heads = context.attend(q, k, v, dropout_p, self.head_size**-0.5)
-        return self.o_proj(heads, residual)
+    def _add_projections(self, queries: int, keys: int) -> None:
+        linear = partial(Linear, self.design.width, bias=self.design.qkv_bias)
+        if self.design.joined_weights:
+            self.qkv_proj = linear(queries + 2 * keys)
+        else:
+            self.q_proj = linear(2 * queries if self.design.gated_attention else queries)
+            self.k_proj, self.v_proj = linear(keys), linear(keys)
+
+    def new_cache(self, compute: Compute, batch: int, steps: int) -> Any:
+        shape = batch, self.design.key_heads, steps, self.design.head_size
+        return KeyValueCache(compute, shape, self.design.window)
+
+    def forward(self, x: Array, positions: Positions, cache: Any, residual: Array | None) -> Any:
+        q, k, v, gate = self._heads(x)
+        q = q if positions.query_scale is None else q * positions.query_scale
+        dropout_p = self.design.attention_dropout if self.training else 0
+        result = cache.attend(q, k, v, positions, self.scoring, dropout_p)
+        if gate is not None:
+            result = result * nn.sigmoid(gate).reshape(result.shape)
+        return self.o_proj(result, residual)
+
+    def _heads(self, x: Array) -> tuple[Any, Any, Any, Any]:
+        design, size, gate = self.design, self.design.head_size, None
+        if design.joined_weights:
+            ends = [design.heads * size, (design.heads + design.key_heads) * size]
+            q, k, v = ops.split(self.qkv_proj(x), ends, 2)
+        else:
+            q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if design.gated_attention:
+            q, gate = ops.split(split_heads(q, 2 * size), 2, 3)
+        q, k = self._normalized(q, self.q_norm), self._normalized(k, self.k_norm)
+        return q, k, split_heads(v, size), gate
+
+    def _normalized(self, x: Array, norm: Any) -> Array:
+        """In heads. Only attention's products read it."""
+        if norm is not None:
+            x = norm(split_heads(x, *norm.normalized_shape), for_products=True)
+        return split_heads(x, self.design.head_size)
+
+
+def gated(design: Design, gate: Array, up: Array) -> Array:
+    return nn.swiglu(gate, up) if design.activation in _SILU else nn.gelu(gate, "tanh") * up
 
 
 class MLP(nn.Module):
-    def __init__(self, size: Dimensions, bias: bool) -> None:
-        self.gate_proj, self.up_proj = (Linear(size.width, size.mlp_width, bias) for _ in range(2))
-        self.down_proj = Linear(size.mlp_width, size.width, bias)
+    def __init__(self, design: Design) -> None:
+        self.design, linear = design, partial(Linear, bias=design.mlp_bias)
+        if design.joined_weights:
+            self.gate_up_proj = linear(design.width, 2 * design.mlp_width)
+        else:
+            self.gate_proj, self.up_proj = (linear(design.width, design.mlp_width) for _ in "gu")
+        self.down_proj = linear(design.mlp_width, design.width)
 
-    def forward(self, x: Array, residual: Array) -> Any:
-        return self.down_proj(nn.swiglu(self.gate_proj(x), self.up_proj(x)), residual)
+    def forward(self, x: Array, residual: Array | None = None) -> Any:
+        if self.design.joined_weights:
+            inner = gated(self.design, *ops.split(self.gate_up_proj(x), 2, -1))
+        elif self.design.activation in _SILU:
+            inner = self.up_proj(x, gate=self.gate_proj(x))
+        else:
+            inner = gated(self.design, self.gate_proj(x), self.up_proj(x))
+        return self.down_proj(inner, residual)
 
 
 class Block(nn.Module):
-    def __init__(self, config: Any, size: Dimensions) -> None:
-        self.self_attn = Attention(config, size)
-        self.mlp = MLP(size, config.model_type == "llama" and config.mlp_bias)
-        self.input_layernorm = nn.RMSNorm(size.width, config.rms_norm_eps)
-        self.post_attention_layernorm = nn.RMSNorm(size.width, config.rms_norm_eps)
+    def __init__(self, design: Design, **branches: nn.Module) -> None:
+        """The branches are its attention and its MLP, by transformers' names."""
+        self.design, (self._attention_name, self._mlp_name) = design, branches
+        for name, branch in branches.items():
+            setattr(self, name, branch)
+        for name in filter(None, design.norms):
+            setattr(self, name, design.norm(design.width))
+        self.dropout = nn.Dropout(design.residual_dropout)
 
-    def forward(self, x: Array, context: Context) -> Any:
-        x = self.self_attn(self.input_layernorm(x, for_products=True), context, residual=x)
-        return self.mlp(self.post_attention_layernorm(x, for_products=True), residual=x)
+    def new_cache(self, compute: Compute, batch: int, steps: int) -> Any:
+        return getattr(self, self._attention_name).new_cache(compute, batch, steps)
+
+    def forward(self, x: Array, positions: Positions, cache: Any) -> Any:
+        x = self._attended(x, positions, cache)
+        return self._added(x, getattr(self, self._mlp_name), *self.design.norms[2:])
+
+    def _attended(self, x: Array, positions: Positions, cache: Any) -> Any:
+        attend = partial(getattr(self, self._attention_name), positions=positions, cache=cache)
+        return self._added(x, attend, *self.design.norms[:2])
+
+    def _added(
+        self, x: Array, branch: Callable[..., Array], before: str | None, after: str | None
+    ) -> Any:
+        """x plus the branch's result, with the norms of these names around the branch."""
+        inner = getattr(self, before)(x, for_products=True) if before else x
+        scale, drops = self.design.residual_scale, self.training and self.dropout.p
+        if not after and scale == 1 and not drops:  # Then its last product adds x in the same pass.
+            return branch(inner, residual=x)
+        change = branch(inner, residual=None)
+        change = self.dropout(getattr(self, after)(change) if after else change)
+        return x + (change if scale == 1 else change * scale)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Any, size: Dimensions) -> None:
-        self.embed_tokens = Embedding(config.vocab_size, size.width, config.pad_token_id)
-        self.layers = nn.Sequential(*(Block(config, size) for _ in size.windows))
-        self.norm = nn.RMSNorm(size.width, config.rms_norm_eps)
+    def __init__(self, embedding: Embedding, blocks: list[Block]) -> None:
+        self.embed_tokens, self.layers = embedding, nn.Sequential(*blocks)
+        self.norm = blocks[-1].design.norm(blocks[-1].design.width)
 
 
 class Llama(CausalLM):
     prefix = "model."
+    layer_types: tuple[str, ...] = FULL, SLIDING  # that it can have
+    embedding_scale = 1.0
 
     def __init__(self, config: Any) -> None:
-        require_setting("hidden_act", config.hidden_act, "silu", "swish")
-        require_setting("rope_interleaved", getattr(config, "rope_interleaved", False), False)
+        self.config = config
+        for name in ("rope_interleaved", "output_router_logits"):
+            require_setting(name, getattr(config, name, False), False)
+        designs = [self._design(index) for index in range(config.num_hidden_layers)]
+        for design in designs:
+            require_setting("layer_types", design.layer_type, *self.layer_types)
+            require_setting("hidden_act", design.activation, *_SILU, *_GELU)
+        if not designs:
+            raise InputError("the model has no layers")
+        rope, longest = config.rope_parameters, config.max_position_embeddings
+        self.rotaries = {
+            x.layer_type: Rotary(rope.get(x.layer_type, rope), x.head_size, longest)
+            for x in designs
+            if x.has_rotary
+        }
+        shape = config.vocab_size, config.hidden_size
+        embedding = Embedding(*shape, config.pad_token_id, self.embedding_scale)
+        self.model = Decoder(embedding, [*map(self.block, range(len(designs)), designs)])
+        super().__init__(config)
+
+    def differences(self, index: int) -> dict[str, Any]:
+        """The fields of this block's `Design` that do not follow from the usual settings."""
+        return dict(
+            self.attention_biases(), mlp_bias=getattr(self.config, "mlp_bias", False), window=None
+        )
+
+    def attention_biases(self) -> dict[str, Any]:
+        return dict(qkv_bias=self.config.attention_bias, output_bias=self.config.attention_bias)
+
+    def block(self, index: int, design: Design) -> Block:
+        return Block(design, self_attn=Attention(design), mlp=MLP(design))
+
+    def layer_config(self, index: int) -> Any:
+        return self.config
+
+    def _design(self, index: int) -> Design:
+        config = self.layer_config(index)
+        types, window = (getattr(config, x, None) for x in ("layer_types", "sliding_window"))
+        layer_type = types[index] if types else SLIDING if window else FULL
         width, heads = config.hidden_size, config.num_attention_heads
-        size = Dimensions(
+        usual = Design(
+            layer_type=layer_type,
             width=width,
             mlp_width=config.intermediate_size,
             heads=heads,
             key_heads=config.num_key_value_heads or heads,
             head_size=getattr(config, "head_dim", None) or width // heads,
-            windows=_windows(config),
-            longest=config.max_position_embeddings,
+            epsilon=config.rms_norm_eps,
+            activation=getattr(config, "hidden_activation", None) or config.hidden_act,
+            window=window if layer_type == SLIDING else None,
+            attention_dropout=config.attention_dropout or 0.0,
         )
-        self.frequencies = _frequencies(config.rope_parameters, size.head_size)
-        self.model = Decoder(config, size)
-        self.gguf_architecture = "llama" if config.model_type == "mistral" else config.model_type
-        super().__init__(config, size)
+        return replace(usual, **self.differences(index))
 
     @property
     def embedding(self) -> Embedding:
@@ -103,35 +239,3 @@ class Llama(CausalLM):
     @property
     def final_norm(self) -> nn.Module:
         return self.model.norm
-
-    def position_table(self, length: int) -> Array:
-        """The cosines and the sines. The angles are rounded to float32, as in training."""
-        angles = np.arange(length, dtype=np.float32)[:, None] * self.frequencies
-        return self.compute.array(np.stack([np.cos(angles), np.sin(angles)], 1))
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    window = None if config.model_type == "llama" else config.sliding_window
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    for kind in kinds:
-        require_setting("layer_types", kind, "full_attention", "sliding_attention")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def unscaled_frequencies(rope: dict[str, Any], head_size: int) -> Any:
-    return rope["rope_theta"] ** (-np.arange(0, head_size, 2) / head_size)
-
-
-def _frequencies(rope: dict[str, Any], head_size: int) -> Any:
-    """The radians by which each pair of features turns from one position to the next."""
-    require_setting("rope_type", rope.get("rope_type"), "default", "linear", "llama3")
-    require_setting("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, 1)
-    frequencies = unscaled_frequencies(rope, head_size)
-    if rope["rope_type"] == "linear":
-        frequencies /= rope["factor"]
-    elif rope["rope_type"] == "llama3":
-        # Pairs that turn only a few times in the original context are slowed by the factor.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        frequencies *= kept + (1 - kept) / rope["factor"]
-    return frequencies.astype(np.float32)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from math import isfinite
 from typing import Any
 
-from ... import nn
 from .._errors import InputError
 from .causal_lm import CausalLM
-from .layers import Linear, LoRA, replace
+from .layers import Linear, LinearNF4, LoRA, Router, replace
 
 ALL_LINEAR, OUTPUT_LAYER = "all-linear", "lm_head"
 
@@ -18,7 +17,7 @@ def adapted_layers(model: CausalLM) -> dict[str, LoRA]:
 
 def linear_layers(model: CausalLM) -> dict[str, Any]:
     """Of the blocks, and the output layer."""
-    kinds = Linear, nn.LinearNF4
+    kinds = Linear, LinearNF4
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
 
 
@@ -27,7 +26,8 @@ def target_layers(model: CausalLM, targets: str | Sequence[str] = ALL_LINEAR) ->
     for target in [targets] if isinstance(targets, str) else targets:
         found = {name for name in layers if f".{name}".endswith(f".{target}")}
         if target == ALL_LINEAR:
-            found = {name for name in layers if not name.startswith(OUTPUT_LAYER)}
+            found = {name for name, x in layers.items() if not isinstance(x, Router)}
+            found -= {OUTPUT_LAYER, f"{OUTPUT_LAYER}.base_layer"}
         if not found:
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise InputError(f"LoRA cannot target {target!r}; this model has {known}")
@@ -62,8 +62,8 @@ def add_lora(
 ) -> CausalLM:
     """Give linear layers a trainable change of low rank, and freeze all else. Returns the model.
 
-    `targets` are names, such as ["q_proj", "v_proj"]. "all-linear" means all in the blocks, and
-    "lm_head" is the output layer.
+    `targets` are names, such as ["q_proj", "v_proj"]. "all-linear" means all but the output
+    layer, which is "lm_head", and the routers of experts.
     """
     if adapted_layers(model):
         raise InputError("the model already has an adapter; train that, or merge it first")

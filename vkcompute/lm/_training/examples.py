@@ -6,6 +6,7 @@ from .._data.dataset import Dataset, Reading, check_vocabulary, joined
 from .._data.sources import locate, locate_held_out
 from .._data.template import PLAIN_TEMPLATE, read_template
 from .._data.tokenizing import Example
+from .._errors import InputError
 from .._models.causal_lm import CausalLM
 from .._reporting import log
 from . import format_1
@@ -17,6 +18,7 @@ class Examples(NamedTuple):
     held_out: list[Example]
     max_length: int
     is_chat: bool
+    are_pairs: bool
     has_known_digest: bool  # False where a run of format 1 made other tokens of the same rows
 
 
@@ -36,7 +38,7 @@ def prepare_examples(
     source, validation = locate(options.data)
     if options.held_out is not None:
         validation = locate_held_out(options.held_out)
-    reading = reading.for_source(source, model.dimensions.longest)
+    reading = reading.for_source(source, model.longest)
     columns = format_1.columns(reading) if is_format_1 else None
     datasets = [dataset := Dataset(source, tokenizer, reading, columns)]
     dataset.report()
@@ -50,6 +52,11 @@ def prepare_examples(
     else:
         datasets.append(Dataset(validation, tokenizer, reading, columns))
         datasets[1].report()
+        if datasets[1].has_pairs != dataset.has_pairs:
+            raise InputError(
+                "the training data and the held-out data must both have chosen and rejected "
+                "answers, or neither"
+            )
         training, held_out = (joined(x.rows) for x in datasets)
         seen = {x.tokens.tobytes() for x in training}
         if both := sum(x.tokens.tobytes() in seen for x in held_out):
@@ -57,5 +64,10 @@ def prepare_examples(
     check_vocabulary(training + held_out, model.config.vocab_size)
     has_changed = is_format_1 and any(format_1.had_other_tokens(x, tokenizer) for x in datasets)
     return Examples(
-        training, held_out, reading.max_length or 0, dataset.uses_chat_template, not has_changed
+        training,
+        held_out,
+        reading.max_length or 0,
+        dataset.uses_chat_template,
+        dataset.has_pairs,
+        not has_changed,
     )

@@ -13,7 +13,7 @@ from .._data.sources import Data
 from .._data.tokenizing import Tokenizing
 from .._errors import InputError
 from .._files import Location, fingerprint
-from .._loading import fill, load_tokenizer, outline_with_adapter, output_columns, weight_files
+from .._loading import fill, is_stored_in_nf4, load_tokenizer, outline_with_adapter, output_columns
 from .._machine import Machine, fastest, machine_among
 from .._models.lora import (
     OUTPUT_LAYER,
@@ -22,16 +22,18 @@ from .._models.lora import (
     untrained,
 )
 from .._reporting import log
+from .._weight_files import weight_files
 from . import format_1
 from .examples import prepare_examples
 from .memory import Memory
 from .ranks import Ranks
+from .reference import score_reference
 from .run import Result, Run, result_in
 from .run_folder import RunFolder
 from .settings import Options, Plan, Settings, flag, given_settings, part_of
 from .trainer import Trainer, frozen_dtype
 
-_LORA_RATE, _FULL_RATE = 2e-4, 2e-5
+_LORA_RATE, _FULL_RATE, _DPO_LORA_RATE, _DPO_FULL_RATE, _BETA = 2e-4, 2e-5, 1e-5, 1e-6, 0.1
 _DATA, _WEIGHTS, _ADAPTER = "the data's digest", "the weights' digest", "the first adapter's digest"
 _SHOWN_CHARACTERS = 1000  # at each end of an example
 
@@ -82,13 +84,21 @@ class _Job:
             settings.seed,
             self._is_format_1,
         )
+        rates = _LORA_RATE, _FULL_RATE
+        if self._examples.are_pairs:
+            if given.get("dropout"):
+                raise InputError("DPO takes no --dropout, whose noise would swamp its margins")
+            settings = settings._replace(beta=settings.beta or _BETA)
+            rates = _DPO_LORA_RATE, _DPO_FULL_RATE
+        elif settings.beta is not None:
+            raise InputError("--beta is for DPO, and the data has no chosen and rejected answers")
         size = min(settings.batch_size, len(self._examples.training))
         self._settings = settings._replace(
             steps=settings.steps
             or ceil(settings.epochs * ceil(len(self._examples.training) / size)),
             batch_size=size,
             max_length=self._examples.max_length,
-            learning_rate=settings.learning_rate or (_FULL_RATE if settings.full else _LORA_RATE),
+            learning_rate=settings.learning_rate or rates[settings.full],
         )
         self._check_identity(counts_epochs="steps" not in given)
         if record.get("adapts_output"):
@@ -109,6 +119,10 @@ class _Job:
             if ",".join(sorted(targets)) != stored["targets"]:
                 raise InputError("the adapter has other --targets, which cannot change")
             given = given | dict(targets=stored["targets"])
+        if is_stored_in_nf4(self._model):
+            if given.get("full"):
+                raise InputError("the model is stored in 4 bits; --full needs its 16-bit original")
+            stored["quantize"] = "nf4"
         settings: Settings = part_of(stored | given, Settings)
         return settings._replace(quantize=None) if settings.quantize == "none" else settings
 
@@ -180,6 +194,8 @@ class _Job:
                 precision=machine.precision,
             )
             trainer = self._trainer(machine, plan)
+            if self._examples.are_pairs:
+                score_reference(trainer, folder, self._examples.training, self._examples.held_out)
             run = Run(trainer, self._tokenizer, folder, options, self._examples.is_chat)
             return run.to_the_end(self._examples.training, self._examples.held_out)
 
@@ -211,17 +227,23 @@ class _Job:
         return earlier or given or ("float32" if self._settings.minimize else None)
 
     def _show_example(self) -> None:
-        text = marked(self._examples.training[0], self._tokenizer)
-        if len(text) > 3 * _SHOWN_CHARACTERS:
-            text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
-        log.info("The first example, with what is learnt between « and »:\n\n%s\n", text)
+        texts = [marked(x, self._tokenizer) for x in self._examples.training[0].sequences]
+        for index, text in enumerate(texts):
+            if len(text) > 3 * _SHOWN_CHARACTERS:
+                text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
+            what = (
+                "Its rejected answer"
+                if index
+                else "The first example, with what is learnt between « and »"
+            )
+            log.info("%s:\n\n%s\n", what, text)
 
     def _plan(self, machine: Machine) -> Plan:
         """Reports it, with its memory, and raises if that is too much."""
         settings, record = self._settings, self._folder.record
         lengths = {
             bucket(n, self._examples.max_length)
-            for n in {len(x.tokens) for x in self._examples.training + self._examples.held_out}
+            for n in {x.length for x in self._examples.training + self._examples.held_out}
         }
         packs = (
             self._adapter.packed_scales
@@ -238,9 +260,11 @@ class _Job:
         )
         kind = "All weights" if settings.full else f"LoRA of rank {settings.rank}"
         kind += " on 4-bit weights" if settings.quantize else ""
+        kind += f", by DPO with beta {settings.beta}" if settings.beta else ""
+        unit = "pairs" if settings.beta else "examples"
         shared = f" over {machine.ranks} ranks" if machine.ranks > 1 else ""
         lines = [
-            f"{kind}: {settings.steps:,} steps of {settings.batch_size} examples{shared}, "
+            f"{kind}: {settings.steps:,} steps of {settings.batch_size} {unit}{shared}, "
             f"with {len(self._examples.held_out):,} held out."
         ]
         precision = record.get("precision_now", machine.precision)
@@ -256,6 +280,7 @@ class _Job:
         settings, ends = self._settings, Tokenizing(self._tokenizer).ends(self._examples.is_chat)
         if (
             settings.full
+            or settings.beta
             or not ends
             or OUTPUT_LAYER in target_layers(self._model, settings.target_names)
         ):

@@ -13,7 +13,7 @@ from .._data.tokenizing import KEPT_APART, Example, Tokenizing
 def columns(reading: Reading) -> Columns:
     """It knew fewer of them, and no marks."""
     known = Columns(reading.columns, reads_marks=False)
-    known.ignored |= {"tools", "functions", "system_prompt"}
+    known.ignored |= {"tools", "functions", "system_prompt", "rejected", "rejected_response"}
     return known
 
 

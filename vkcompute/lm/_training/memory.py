@@ -9,16 +9,19 @@ import numpy as np
 from ... import Compute, nn
 from .._data.batches import micro_batch_rows
 from .._errors import InputError
+from .._loading import nf4_layers
 from .._machine import Machine
 from .._models.causal_lm import CausalLM
-from .._models.layers import Linear, LoRA, replace
+from .._models.layers import Linear, LinearNF4, LoRA, replace
 from .._models.lora import install, target_layers
+from .objectives import objective_of
 from .settings import Plan, Settings
-from .trainer import frozen_dtype, prepare, state_dtype, summed_loss
+from .trainer import frozen_dtype, prepare, state_dtype
 
 # Larger micro-batches are no faster.
 _MOST_TOKENS_ON_A_GPU, _MOST_TOKENS = 8192, 1024
 _LEAST_IN_8_BITS, _SHARING_A_SCALE = 4096, 256  # elements of an optimizer's state
+_ATTENTION = "q_proj,k_proj,v_proj,o_proj"  # An adapter for each of many experts is large.
 
 
 class Estimate(NamedTuple):
@@ -39,18 +42,17 @@ def dry_model(
     outline: CausalLM, compute: Compute, settings: Settings, plan: Plan, precision: str
 ) -> CausalLM:
     """As a run would have it, but with zeros that take no memory on a dry run's device."""
-    model = type(outline)(outline.config)  # type: ignore[call-arg]
-    model.compute = compute
-    for name, old in target_layers(model).items() if settings.quantize else ():
-        layer = nn.LinearNF4(np.zeros((1, 256)), packed_scales=plan.packed_scales)
-        count, words = layer.blocks.shape
-        layer.blocks = compute.zeros((-(-old.weight.size * count // 256), words), np.int32)
-        layer.in_features, layer.out_features = old.in_features, old.out_features
-        layer.bias = old.bias
-        replace(model, name, layer)
-    if plan.embedding_on_host:
-        model.embedding.keep_rows(plan.micro_batch_tokens)
-    stored = str(model.config.dtype or "float32").removeprefix("torch.")
+    model = type(outline)(outline.config)
+    model.compute, model.stored_config = compute, outline.stored_config
+    count, words = nn.LinearNF4(np.zeros((1, 256)), packed_scales=plan.packed_scales).blocks.shape
+    for name, old in nf4_layers(model).items() if settings.quantize else ():
+        blocks = compute.zeros((-(-old.weight.size * count // 256), words), np.int32)
+        replace(model, name, LinearNF4(old, blocks))
+    for table in model.lookup_tables if plan.embedding_on_host else ():
+        table.keep_on_host(np.zeros, plan.micro_batch_tokens)
+    stored = str(outline.whole_config.dtype or model.config.dtype or "float32").removeprefix(
+        "torch."
+    )
     for parameter in model.parameters():
         dtype = frozen_dtype(settings, precision) if parameter.ndim > 1 else None
         parameter.data = compute.zeros(parameter.shape, dtype or stored)
@@ -79,6 +81,7 @@ class Memory:
     ) -> None:
         self._model, self._settings, self._machine = model, settings, machine
         self._lengths, self._examples = lengths, settings.share_size(machine.ranks)
+        self._objective = objective_of(settings)
         self.estimate = cache(self._estimate)
 
     def plan(
@@ -108,7 +111,7 @@ class Memory:
 
     def _plans(self) -> Iterator[Plan]:
         """From the fastest to the smallest. Only the last may take more than the one before."""
-        settings, longest = self._settings, max(self._lengths)
+        settings, longest = self._settings, self._objective.sequences * max(self._lengths)
         whole = longest * self._examples
         # With `minimize`, the gradients of several micro-batches cannot be added up.
         least = whole if settings.minimize else longest
@@ -118,8 +121,11 @@ class Memory:
                 yield Plan(tokens, checkpointing)
                 tokens //= 2
             yield (plan := Plan(least, checkpointing))
-        config = self._model.config
-        if not (settings.full or config.tie_word_embeddings) and config.vocab_size > least:
+        if (
+            not settings.full
+            and self._model.lookup_tables
+            and self._model.config.vocab_size > least
+        ):
             yield (plan := plan._replace(embedding_on_host=True))
         if settings.quantize:
             yield (plan := plan._replace(packed_scales=True))
@@ -129,7 +135,7 @@ class Memory:
 
     def describe(self, plan: Plan, precision: str, is_resumed: bool) -> Iterator[str]:
         longest, size = max(self._lengths), self.estimate(plan)
-        rows = micro_batch_rows(self._examples, longest, plan.micro_batch_tokens)
+        rows = self._objective.sequences * self._rows(plan, longest)
         how = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
         how += "" if precision == "float32" else f", in {precision}"
         yield f"The longest micro-batch is {rows} x {longest:,} tokens{how}."
@@ -141,6 +147,11 @@ class Memory:
             f"{readable(size.weights)}, gradients and optimizer "
             f"{readable(size.gradients_and_state)}, activations {readable(size.activations)})."
         )
+
+    def _rows(self, plan: Plan, length: int) -> int:
+        """The examples in a micro-batch."""
+        most = plan.micro_batch_tokens // self._objective.sequences
+        return micro_batch_rows(self._examples, length, most)
 
     def check(self, plan: Plan) -> None:
         """Raises if it does not fit, with the first flags that would make it."""
@@ -163,6 +174,9 @@ class Memory:
             lean = settings._replace(minimize=True)
             one = ["" if settings.minimize else "add --minimize", "set --batch-size 1"]
             remedies[:0] = [(one[:1], lean, lengths), (one, lean._replace(batch_size=1), lengths)]
+        if any(layer.groups for layer in target_layers(self._model, lora.target_names).values()):
+            attention = quantized._replace(targets=_ATTENTION)
+            remedies.append(([*nf4, f"set --targets {_ATTENTION}"], attention, lengths))
         for length in (n for n in (4096, 2048, 1024, 512, 256, 128) if n < max(lengths)):
             remedies.append(([f"set --max-length {length}"], settings, [length]))
             remedies.append(([*nf4, f"set --max-length {length}"], quantized, [length]))
@@ -191,13 +205,10 @@ class Memory:
         state = sum(_state_bytes(x.size, state_dtype(settings, plan)) for x in trained)
 
         def loss(shape: tuple[int, int]) -> Any:
-            return summed_loss(
-                model, precision, *[dry_run.compute.array(np.zeros(shape, "i4"))] * 2
-            )
+            arrays = map(dry_run.compute.array, self._objective.like_a_micro_batch(*shape))
+            return self._objective.sums(model, precision, *arrays)[0]
 
-        shapes = [
-            (micro_batch_rows(self._examples, n, plan.micro_batch_tokens), n) for n in self._lengths
-        ]
+        shapes = [(self._rows(plan, length), length) for length in self._lengths]
         largest = {
             max(shapes, key=lambda x: x[::-1]),
             max(shapes, key=lambda x: (x[0] * x[1], x[1])),

@@ -3,7 +3,7 @@
 import csv
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,23 @@ from ..._base.files import drafting
 
 TABLE, PLOT, EVENTS = "metrics.csv", "loss.png", "tensorboard"
 HELD_OUT = "held_out_loss"
-_COLUMNS = [
-    "step",
-    "loss",
-    "learning_rate",
-    "grad_norm",
-    "tokens_per_second",
-    "peak_bytes",
-    HELD_OUT,
-]
+_OF_A_STEP = "learning_rate", "grad_norm", "tokens_per_second", "peak_bytes"
+
+
+def _columns(means: Sequence[str]) -> list[str]:
+    """`means` are the objective's, of which the first is the loss."""
+    others = [f"{start}{name}" for start in ("", "held_out_") for name in means[1:]]
+    return ["step", "loss", *_OF_A_STEP, HELD_OUT, *others]
 
 
 class Metrics:
-    def __init__(self, folder: Path, events: Any) -> None:
-        self._folder, self._events = folder, events
+    def __init__(self, folder: Path, events: Any, columns: list[str]) -> None:
+        self._folder, self._events, self._columns = folder, events, columns
         self._losses: dict[str, dict[int, float]] = {"loss": {}, HELD_OUT: {}}
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         with (self._folder / TABLE).open("a", encoding="utf-8") as file:
-            cells = (f"{values[name]:.10g}" if name in values else "" for name in _COLUMNS[1:])
+            cells = (f"{values[name]:.10g}" if name in values else "" for name in self._columns[1:])
             print(step, *cells, sep=",", file=file)
         self.show(step, values)
 
@@ -59,14 +57,17 @@ class Metrics:
         axes.plot([*training], [*training.values()], linewidth=1, label="training")
         if held_out:
             axes.plot([*held_out], [*held_out.values()], "o-", label="held out")
-        axes.set(xlabel="Step", ylabel="Loss for each target token")
+        unit = "pair" if "margin" in self._columns else "target token"
+        axes.set(xlabel="Step", ylabel=f"Loss for each {unit}")
         axes.legend()
         with drafting(self._folder) as draft:
             figure.savefig(draft / PLOT)
 
 
 @contextmanager
-def opened_metrics(folder: Path, steps: int, loss_before: float | None) -> Iterator[Metrics]:
+def opened_metrics(
+    folder: Path, steps: int, loss_before: float | None, means: Sequence[str]
+) -> Iterator[Metrics]:
     """With so many steps. A killed run may have written more after its checkpoint."""
     from tensorboardX.event_file_writer import EventsWriter  # It is slow to import.
 
@@ -77,14 +78,14 @@ def opened_metrics(folder: Path, steps: int, loss_before: float | None) -> Itera
     )
     rows = [*csv.DictReader(lines[: 1 + steps])]
     with drafting(folder) as draft, (draft / TABLE).open("w", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, _columns(means), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
     (folder / EVENTS).mkdir(exist_ok=True)
     for path in (folder / EVENTS).glob("events.out.tfevents.*"):
         path.unlink()
     with closing(EventsWriter(str((folder / EVENTS / "events").absolute()))) as events:
-        metrics = Metrics(folder, events)
+        metrics = Metrics(folder, events, _columns(means))
         if loss_before is not None:
             metrics.show(0, {HELD_OUT: loss_before})
         for row in rows:

@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 from ... import Error
 from .._adapters import save_adapter
 from .._data.batches import batches
+from .._data.dataset import sequences_of
 from .._data.tokenizing import Example
 from .._errors import Stopped
 from .._export.merged import save_merged
-from .._generation import Generator, Sampling
+from .._generation import Generator
 from .._reporting import log, progress
+from .._sampling import Sampling
 from .memory import readable
 from .metrics import HELD_OUT, Metrics, opened_metrics
 from .run_folder import RunFolder
@@ -56,6 +58,7 @@ class Run:
         self._options, self._is_chat = options, is_chat
         self._ranks, self._steps = trainer.ranks, trainer.settings.steps or 0
         self._metrics: Metrics | None = None  # Only the first rank has them.
+        self._latest: dict[str, float] = {}  # the means of the last evaluation
 
     def to_the_end(self, training: Sequence[Example], held_out: Sequence[Example]) -> Result:
         folder, trainer = self._folder, self._trainer
@@ -65,17 +68,22 @@ class Run:
             trainer.precision = folder.record.get("precision_now", trainer.precision)
             log.info("Resuming after step %s.", f"{start:,}")
         else:
-            loss = self._loss(held_out, 0) if held_out else None
+            loss = self._evaluate(held_out, 0)["loss"] if held_out else None
             if loss is not None:
                 log.info("Held-out loss before: %.4f", loss)
             folder.update(held_out_loss_before=loss, answer_before=self._answer(sample))
         with ExitStack() as stack:
             if not self._ranks.rank:
-                metrics = opened_metrics(folder.path, start, folder.record["held_out_loss_before"])
+                metrics = opened_metrics(
+                    folder.path,
+                    start,
+                    folder.record["held_out_loss_before"],
+                    trainer.objective.names,
+                )
                 self._metrics = stack.enter_context(metrics)
             loss = self._train(training, held_out, stack.enter_context(_noting_signals()))
             if start == self._steps:  # It was stopped between its last checkpoint and its end.
-                loss = self._loss(held_out, start) if held_out else None
+                loss = self._evaluate(held_out, start)["loss"] if held_out else None
                 self._publish()
         if loss is None or loss <= self._best_loss:
             folder.drop_best()
@@ -101,21 +109,26 @@ class Run:
             for step, batch in zip(range(start + 1, steps + 1), stream, strict=False):
                 values = self._step(step, batch)
                 if is_evaluated := bool(held_out) and (step % every == 0 or step == steps):
-                    loss = values[HELD_OUT] = self._loss(held_out, step)
+                    means = self._evaluate(held_out, step)
+                    values |= {f"held_out_{name}": x for name, x in means.items()}
+                    loss = values[HELD_OUT]
                     if step < steps and loss < self._best_loss:
                         folder.save_best(step, loss, self._save_weights)
                 elif step == steps:  # Only a further loss shows what the last step has done.
-                    self._loss(batch, step)
+                    self._evaluate(batch, step)
                 if self._metrics:
                     self._metrics.add(step, values)
                 speed, peak = values["tokens_per_second"], readable(values["peak_bytes"])
                 bar.set_postfix_str(
-                    f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s, {peak}", refresh=False
+                    f"loss {values['loss']:.3f}{_of_pairs(values)}, {speed:,.0f} tokens/s, {peak}",
+                    refresh=False,
                 )
                 try:
                     bar.update()
                     if is_evaluated and step < steps:
-                        log.info("Held-out loss at step %s: %.4f", f"{step:,}", loss)
+                        log.info(
+                            "Held-out loss at step %s: %.4f%s", f"{step:,}", loss, _of_pairs(means)
+                        )
                 finally:  # A Ctrl-C also ends a `tee` that the bar goes to, and then that raises.
                     is_due = time.monotonic() - saved_at >= 60 * self._options.checkpoint_minutes
                     if any(gather(bool(signals) or is_due or step == steps)):
@@ -135,13 +148,14 @@ class Run:
     def _step(self, step: int, batch: Sequence[Example]) -> dict[str, float]:
         began = time.perf_counter()
         result = self._trainer.step(step - 1, batch)
-        speed = sum(len(x.tokens) for x in batch) / (time.perf_counter() - began)
+        speed = sum(len(x.tokens) for x in sequences_of(batch)) / (time.perf_counter() - began)
         peak = self._trainer.model.compute.stats().peak_bytes
-        return dict(result._asdict(), tokens_per_second=speed, peak_bytes=peak)
+        return dict(result, tokens_per_second=speed, peak_bytes=peak)
 
-    def _loss(self, examples: Sequence[Example], step: int) -> float:
-        if isfinite(loss := self._trainer.mean_loss(examples)):
-            return loss
+    def _evaluate(self, examples: Sequence[Example], step: int) -> dict[str, float]:
+        self._latest = self._trainer.evaluate(examples)
+        if isfinite(loss := self._latest["loss"]):
+            return self._latest
         if step:
             raise Error(f"after step {step:,} the loss is {loss}. {LOWER_THE_RATE}")
         raise Error(f"before any training the loss is {loss}, so the model's weights are damaged")
@@ -186,7 +200,7 @@ class Run:
         folder, result = self._folder, result_in(self._folder)
         peak = readable(self._trainer.model.compute.stats().peak_bytes)
         if result.loss_after is not None and result.loss_before is not None:
-            log.info("Held-out loss after: %.4f", result.loss_after)
+            log.info("Held-out loss after: %.4f%s", result.loss_after, _of_pairs(self._latest))
             if result.loss_after > result.loss_before:
                 log.warning(
                     "That is worse than before. Try fewer steps, or a lower --learning-rate."
@@ -235,6 +249,15 @@ class Run:
             else f'vkcompute generate {name} "Some text" --raw'
         )
         return trying, f"vkcompute export {name} --out model.gguf"
+
+
+def _of_pairs(means: dict[str, float]) -> str:
+    """What DPO shows after a loss."""
+    return (
+        f", margin {means['margin']:.3f}, accuracy {means['accuracy']:.0%}"
+        if "margin" in means
+        else ""
+    )
 
 
 def _prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:

@@ -18,6 +18,7 @@ from .metrics import EVENTS, TABLE
 # In format 1, copies of a row could lie on both sides of the split, and there was no `best`.
 _FORMAT = 2
 _RECORD, _CHECKPOINT, _BEST = "run.json", "resume-", "best"
+REFERENCE = "reference.npz"
 
 
 class RunFolder:
@@ -43,7 +44,9 @@ class RunFolder:
         if not record["step"]:
             # It starts again, and what it has kept as its best is still its own to replace.
             best = {_BEST: None} if _BEST in record else {}
-            require_empty(path, but=[_RECORD, TABLE, EVENTS, f"{_CHECKPOINT}[0-9]*", *best])
+            require_empty(
+                path, but=[_RECORD, REFERENCE, TABLE, EVENTS, f"{_CHECKPOINT}[0-9]*", *best]
+            )
             return new | best
         return record
 
@@ -93,6 +96,8 @@ class RunFolder:
             is_ours = path.name[len(_CHECKPOINT) :].isdigit()
             if is_ours and (path != self.checkpoint or self.record["finished"]):
                 shutil.rmtree(path)
+        if self.record["finished"]:
+            (self.path / REFERENCE).unlink(missing_ok=True)
 
     def save_checkpoint(self, step: int, save: Callable[[Path], None], **changes: Any) -> None:
         """The changes reach the record together with the step."""

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     alpha: float = 32
     targets: str = ALL_LINEAR  # or names with commas between them
     dropout: float = 0.0
+    beta: float | None = None  # DPO's. It has one exactly if the examples are pairs.
 
     @property
     def target_names(self) -> list[str]:
@@ -108,7 +109,7 @@ _SWITCH = _Rule("true or false", lambda x: isinstance(x, bool))
 _PATH = _Rule("a name or a path", lambda x: isinstance(x, str | os.PathLike) and x != "")
 _RULES = {
     **dict.fromkeys(("steps", "batch_size", "max_length", "rank", "eval_every"), _COUNT),
-    **dict.fromkeys(("epochs", "learning_rate", "alpha", "max_memory"), _POSITIVE),
+    **dict.fromkeys(("epochs", "learning_rate", "alpha", "beta", "max_memory"), _POSITIVE),
     **dict.fromkeys(
         ("full", "minimize", "gradient_checkpointing", "dry_run", "skip_bad_rows"), _SWITCH
     ),

@@ -1,34 +1,26 @@
 """The steps of a fine-tuning run, and the state that it resumes from."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from math import isfinite
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ... import Array, Error, Parameter, autocast, nn, no_grad, optim
+from ... import Array, Error, Parameter, nn, no_grad, optim
 from ...optim import schedules
-from .._data.batches import micro_batches
-from .._data.dataset import target_count
 from .._data.tokenizing import Example
 from .._files import write_tensors
 from .._models.causal_lm import CausalLM
 from .._reporting import log
+from .objectives import Preference, objective_of
 from .ranks import Ranks
 from .settings import Plan, Settings
 
 _WARM_UP_SHARE, _LAST_RATE_SHARE = 0.05, 0.1
 LOWER_THE_RATE = "Try a lower --learning-rate, with another --out."
 _WEIGHTS, _OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
-
-
-class StepResult(NamedTuple):
-    loss: float
-    learning_rate: float
-    grad_norm: float
 
 
 def _schedule(peak: float, steps: int) -> Any:
@@ -57,11 +49,6 @@ def prepare(model: CausalLM, settings: Settings, plan: Plan) -> dict[str, Parame
     return trained
 
 
-def summed_loss(model: CausalLM, precision: str, tokens: Any, labels: Any) -> Array:
-    with nullcontext() if precision == "float32" else autocast(precision):
-        return model.loss(tokens, labels, reduction="sum")
-
-
 class Trainer:
     """In float16, a step that overflows is taken again: with a lower loss scale, or in bfloat16."""
 
@@ -71,6 +58,7 @@ class Trainer:
         """The settings have no defaults left to fill in."""
         assert settings.steps and settings.learning_rate and settings.max_length
         self.model, self.settings, self.precision = model, settings, precision
+        self.objective = objective_of(settings)
         self.ranks, share_size = ranks, settings.share_size(ranks.count)
         self._batch_limits = share_size, plan.micro_batch_tokens, settings.max_length
         self._parameters = prepare(model, settings, plan)
@@ -91,20 +79,28 @@ class Trainer:
         self._add_gradients: Any = None
 
     def _captured(self) -> Any:
-        def add_gradients(tokens: Any, labels: Any, factor: Any) -> Array:
-            loss = summed_loss(self.model, self.precision, tokens, labels)
+        def add_gradients(factor: Any, *arrays: Any) -> tuple[Array, ...]:
+            sums = self.objective.sums(self.model, self.precision, *arrays)
             if self._minimizes:  # Then the plan has made the whole batch one micro-batch.
-                self._optimizer.minimize(loss * factor)
+                self._optimizer.minimize(sums[0] * factor)
             else:
-                loss.backward(factor)
-            return loss
+                sums[0].backward(factor)
+            return sums
 
         return self.model.compute.capture(add_gradients, static=True)
 
-    def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, Any]]:
+    def _micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, ...]]:
         """Those of this rank, which may have none."""
-        for tokens, labels in micro_batches(self.ranks.share_of(examples), *self._batch_limits):
-            yield self.model.embedding.page_in(tokens), labels
+        own = self.ranks.share_of(examples)
+        for arrays in self.objective.micro_batches(own, *self._batch_limits):
+            self.model.page_in(arrays[0])
+            yield arrays
+
+    def _means(self, sums: Sequence[Sequence[Array]], count: int) -> dict[str, float]:
+        """From the sums of this rank's micro-batches."""
+        names = self.objective.names
+        of_ranks = self.ranks.gather([sum(float(x[i]) for x in sums) for i in range(len(names))])
+        return {name: sum(x[i] for x in of_ranks) / count for i, name in enumerate(names)}
 
     def _leave_float16(self) -> None:
         log.warning(
@@ -113,47 +109,66 @@ class Trainer:
         )
         self.precision, self._add_gradients = "bfloat16", None
 
-    def step(self, number: int, examples: Sequence[Example]) -> StepResult:
-        """Each target of the batch has the same weight, whichever rank or micro-batch has it."""
+    def step(self, number: int, examples: Sequence[Example]) -> dict[str, float]:
+        """Returns the objective's means, the learning rate and the gradient's norm."""
         while True:
             result, loss_scale = self._attempt(number, examples)
-            if isfinite(result.loss) and isfinite(result.grad_norm):
+            loss, grad_norm = result["loss"], result["grad_norm"]
+            if isfinite(loss) and isfinite(grad_norm):
                 return result
             if self.precision != "float16":
                 raise Error(
-                    f"step {number + 1} has a loss of {result.loss} and a gradient norm of "
-                    f"{result.grad_norm}. {LOWER_THE_RATE}"
+                    f"step {number + 1} has a loss of {loss} and a gradient norm of "
+                    f"{grad_norm}. {LOWER_THE_RATE}"
                 )
             # The optimizer has skipped it and lowered the scale, which helps only the gradients.
-            if not isfinite(result.loss) or loss_scale <= 1:
+            if not isfinite(loss) or loss_scale <= 1:
                 self._leave_float16()
 
-    def _attempt(self, number: int, examples: Sequence[Example]) -> tuple[StepResult, float]:
+    def _attempt(self, number: int, examples: Sequence[Example]) -> tuple[dict[str, float], float]:
         if self._add_gradients is None:
             self._add_gradients = self._captured()
-            self.model.train()
+            self.model.train(self.objective.uses_dropout)
         nn.manual_seed(
             self.settings.seed << 32 | number + 1
         )  # So that a resumed run drops the same.
-        now, count = self._optimizer.settings(), target_count(examples)
+        now, count = self._optimizer.settings(), self.objective.count(examples)
         factor = np.float32(now["grad_scale"] * self.ranks.count / count)
-        losses = [self._add_gradients(*own, factor) for own in self._micro_batches(examples)]
+        sums = [self._add_gradients(factor, *own) for own in self._micro_batches(examples)]
         if not self._minimizes:
             self._average_gradients()
             self._optimizer.step()
-        loss = sum(self.ranks.gather(sum(map(float, losses)))) / count
-        return StepResult(loss, now["lr"], float(self._optimizer.grad_norm or 0)), now["grad_scale"]
+        others = dict(learning_rate=now["lr"], grad_norm=float(self._optimizer.grad_norm or 0))
+        return self._means(sums, count) | others, now["grad_scale"]
 
-    def mean_loss(self, examples: Sequence[Example]) -> float:
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        """The objective's means."""
         self._add_gradients = None  # This frees the recordings' memory.
-        loss_of = partial(summed_loss, self.model.eval(), self.precision)
+        sums_of = partial(self.objective.sums, self.model.eval(), self.precision)
         with no_grad():
-            own = sum(float(loss_of(*batch)) for batch in self._micro_batches(examples))
-        total = sum(self.ranks.gather(own))
-        if not isfinite(total) and self.precision == "float16":
+            sums = [sums_of(*arrays) for arrays in self._micro_batches(examples)]
+        means = self._means(sums, self.objective.count(examples))
+        if not isfinite(means["loss"]) and self.precision == "float16":
             self._leave_float16()
-            return self.mean_loss(examples)
-        return total / target_count(examples)
+            return self.evaluate(examples)
+        return means
+
+    def scores(self, pairs: Sequence[Example]) -> list[float]:
+        """As the model is now, in the micro-batches that a step would take."""
+        objective = self.objective
+        assert isinstance(objective, Preference)
+        found, own = dict[int, float](), self.ranks.share_of(pairs)
+        places = {id(pair): place for place, pair in enumerate(pairs)}
+        with no_grad():
+            for group, tokens, labels in objective.pairs(own, *self._batch_limits):
+                self.model.page_in(tokens)
+                scores = objective.scores(self.model.eval(), self.precision, tokens, labels).numpy()
+                found |= {places[id(pair)]: float(scores[i]) for i, pair in enumerate(group)}
+        found = {place: x for of_rank in self.ranks.gather(found) for place, x in of_rank.items()}
+        if not all(map(isfinite, found.values())) and self.precision == "float16":
+            self._leave_float16()
+            return self.scores(pairs)
+        return [found[place] for place in range(len(pairs))]
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / _WEIGHTS, {name: p.numpy() for name, p in self._parameters.items()})

@@ -8,20 +8,19 @@ from functools import reduce
 from math import pi
 from typing import Any
 
-import numpy as np
 import torch
 
 from ... import nn, ops
 from ..._array import arithmetic
 from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record
-from ..._array.modes import ValueCheck
 from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
 from ..._array.ranges import check_values
-from ..._base.dtypes import FLOAT32, INT32, HostArray
+from ..._base.dtypes import FLOAT32, INT32
 from ..._base.tensor import Shape
 from ..._engine.backend import Backend
 from ..._kernels.elementwise import Function
+from ..._kernels.value_check import ValueCheck
 from ...nn._losses import SOFTPLUS
 from ...nn._random import uniform
 
@@ -46,14 +45,10 @@ def same(x: Array, *_: object) -> Array:
 
 
 def check(condition: Array | bool, message: str = "an assertion in the model failed") -> None:
-    def verify(values: HostArray) -> None:
-        if not values.all():
-            raise ValueError(message)
-
     if isinstance(condition, Array):
-        check_values(tensor_of(condition), ValueCheck(lambda _: False, verify))
-    else:
-        verify(np.array(condition))
+        check_values(tensor_of(condition != 0), ValueCheck(1, 1, ValueError, message))
+    elif not condition:
+        raise ValueError(message)
 
 
 def _checked(function: Function, operation: Callable[..., Array], a: Any, b: Any) -> Array:

@@ -13,14 +13,14 @@ from ... import ops
 from ..._array.array import Array, backend_of, tensor_of
 from ..._array.autograd import record, unchanged
 from ..._array.compute import compute_on
-from ..._array.indexing import along, checked_positions, gathered, on_axis, scatter, slice_of
-from ..._array.modes import ValueCheck
+from ..._array.indexing import along, checked_positions, gathered, on_axis, scattered, slice_of
 from ..._array.operands import converted, filled, is_integer, is_mask, result_type
 from ..._array.ranges import check_values
 from ..._array.shapes import axes_of_array
-from ..._base.dtypes import INT32, HostArray
+from ..._base.dtypes import INT32
 from ..._base.tensor import Shape, broadcast_shape, row_major
 from ..._engine.trace import local
+from ..._kernels.value_check import ValueCheck
 
 Indices = Sequence[Array | None]
 
@@ -140,25 +140,6 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     return taken.reshape(index.shape)
 
 
-def _scattered(x: Array, axis: int, indices: Array, values: Array, adds: bool) -> Array:
-    """Of checked indices that have x's rank."""
-    if adds and is_integer(x):  # The kernel adds floats, which hold sums of a few bits exactly.
-        low, high = ((values & 255) * 1.0, (values - (values & 255)) / 256.0)
-        zeros = filled(backend_of(x), x.shape, 0.0)
-        sums = [converted(_scattered(zeros, axis, indices, z, True), INT32) for z in (low, high)]
-        return x + sums[0] + 256 * sums[1]
-    result = converted(x, result_type(x))
-    scatter(tensor_of(result), values, indices, axis, adds)
-
-    def to_old(g: Array, indices: Array) -> Array:
-        return g if adds else _scattered(g, axis, indices, filled(backend_of(g), (), 0.0), False)
-
-    def to_values(g: Array, indices: Array) -> Array:
-        return gathered(g, indices, axis)
-
-    return record(result, (x, to_old, indices), (values, to_values, indices))
-
-
 def scatter_along(x: Array, axis: int, index: Array, values: Any, adds: bool = False) -> Array:
     if not index.size:
         return x
@@ -167,7 +148,7 @@ def scatter_along(x: Array, axis: int, index: Array, values: Any, adds: bool = F
     else:
         values = filled(backend_of(x), (), values, result_type(x))
     part = _trimmed(x, index, axis)
-    written = _scattered(part, axis, checked_positions(x, index, axis), values, adds)
+    written = scattered(part, checked_positions(x, index, axis), values, axis, adds)
     if part.shape == x.shape:
         return written
     result = _copy_of(x, written)
@@ -177,13 +158,8 @@ def scatter_along(x: Array, axis: int, index: Array, values: Any, adds: bool = F
 
 def _from_the_front(index: Array, length: int) -> Array:
     """Checked, with negative indices counted from the end."""
-
-    def verify(values: HostArray) -> None:
-        if (wrong := values[(values < -length) | (values >= length)]).size:
-            raise IndexError(f"index {wrong[0]} is out of range for an axis of length {length}")
-
-    tensor = tensor_of(index)
-    check_values(tensor, ValueCheck(lambda b: b.lowest >= -length and b.highest < length, verify))
+    tensor, message = tensor_of(index), f"index {{}} is out of range for an axis of length {length}"
+    check_values(tensor, ValueCheck(-length, length - 1, IndexError, message))
     bounds = tensor.storage.bounds
     if bounds is not None and bounds.lowest >= 0 and local.trace is None:
         return index
@@ -227,8 +203,8 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = Fals
         return ops.where(mask, x + values if accumulate else values, x).reshape(x.shape)
     picked = _AdvancedIndex(x, indices)
     values = ops.broadcast_to(values, broadcast_shape(values.shape, picked.shape))
-    table = _scattered(
-        picked.table, picked.axis, picked.positions, values.reshape(picked.flat_shape), accumulate
+    table = scattered(
+        picked.table, picked.positions, values.reshape(picked.flat_shape), picked.axis, accumulate
     )
     return table.reshape(picked.moved).transpose([*map(picked.order.index, range(x.ndim))])
 
