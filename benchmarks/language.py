@@ -114,12 +114,7 @@ def random_lora_race(gpu, peer, shape, length, *limits):
 
 
 def show_costs(gpu, source):
-    model, tokenizer = lm.load(source, gpu)
-    counts = [gpu.stats().dispatches]
-    for tokens in (2, 3):
-        lm.generate(model, tokenizer, "One, two, three,", tokens)
-        counts.append(gpu.stats().dispatches)
-    print(f"A generated token takes {np.diff(counts, 2)[0]} dispatches.")
+    model, _ = lm.load(source, gpu)
     step = stepping(lm.add_lora(model), np.arange(256)[None])
     step()
     with gpu.profile() as times:

@@ -9,6 +9,7 @@ layout(constant_id = 2) const bool IS_FIRST = true;  // It reads values, which a
 layout(constant_id = 3) const bool IS_LAST = true;  // It writes only positions.
 layout(constant_id = 4) const bool INTEGERS = false;
 layout(constant_id = 5) const bool DESCENDING = false;
+layout(constant_id = 6) const bool ONLY_FIRST = false;  // k is 1, so a plain search will do.
 
 // Between passes an element is two words: its key, and its first position in the row.
 layout(binding = 0, std430) writeonly buffer Target { uint target[]; };
@@ -30,8 +31,34 @@ uint key_at(uint at) {
     return DESCENDING ? ~key : key;
 }
 
-void main() {
-    uint index = (first_group + gl_WorkGroupID.x) * gl_WorkGroupSize.x + gl_LocalInvocationID.x;
+uint position_at(uint line, uint own) {
+    return IS_FIRST ? own : source[2 * (line + own) + 1];
+}
+
+void store(uint row, uint place, uint key, uint position) {
+    uint at = target_offset + row * target_width + place;
+    if (IS_LAST) {
+        target[at] = position;
+    } else {
+        target[2 * at] = key;
+        target[2 * at + 1] = position;
+    }
+}
+
+// Of every target_width-th element, so that neighbouring invocations read neighbouring memory.
+void find_first(uint index) {
+    uint row = index / target_width, place = index % target_width;
+    if (row >= rows) return;
+    uint line = source_offset + row * source_width;
+    uvec2 first = uvec2(0xffffffffu);
+    for (uint own = place; own < source_width; own += target_width) {
+        uvec2 found = uvec2(key_at(line + own), position_at(line, own));
+        if (found.x < first.x || (found.x == first.x && found.y < first.y)) first = found;
+    }
+    store(row, place, first.x, first.y);
+}
+
+void merge(uint index) {
     uint row = index / source_width, own = index % source_width;
     if (row >= rows) return;
     uint line = source_offset + row * source_width, key = key_at(line + own);
@@ -46,13 +73,11 @@ void main() {
         }
         place += low - start;
     }
-    if (place >= target_run) return;
-    uint at = target_offset + row * target_width + merged * target_run + place;
-    uint position = IS_FIRST ? own : source[2 * (line + own) + 1];
-    if (IS_LAST) {
-        target[at] = position;
-    } else {
-        target[2 * at] = key;
-        target[2 * at + 1] = position;
-    }
+    if (place < target_run) store(row, merged * target_run + place, key, position_at(line, own));
+}
+
+void main() {
+    uint index = (first_group + gl_WorkGroupID.x) * gl_WorkGroupSize.x + gl_LocalInvocationID.x;
+    if (ONLY_FIRST) find_first(index);
+    else merge(index);
 }

@@ -1,5 +1,7 @@
 """Matrix products, and the other operations under other devices' shapes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -185,3 +187,18 @@ def test_dense_gradients(compute):
     assert_near(p, -layer.weight.grad * torch.eye(5, 9))
     with pytest.raises(ValueError, match="same batch"):
         compute.learning.dense_gradients(delta, inputs[1:])
+
+
+@pytest.mark.with_numba
+@pytest.mark.parametrize("rows", [1, 5, 263])
+def test_a_large_weight_in_16_or_4_bits(compute, rows):
+    weight, x = normal((256, 320)), normal((rows, 320), 1)
+    for packs in (False, True):
+        layer = nn.LinearNF4(weight, packed_scales=packs).to(compute)
+        agrees(
+            compute, layer, partial(F.linear, weight=torch.tensor(layer.dequantize()).double()), x
+        )
+    for dtype in ("float16", "bfloat16"):
+        narrow = compute.array(normal((258 if dtype == "bfloat16" else 210, 336)), dtype)[2:, 16:]
+        wide = torch.tensor(narrow.numpy().astype(float))
+        agrees(compute, lambda x, w=narrow: x @ w.T, lambda x, w=wide: x @ w.T, x)

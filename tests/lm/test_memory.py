@@ -1,6 +1,7 @@
 """The memory that a run needs, and how it is made to fit."""
 
 import gc
+import json
 import re
 import shutil
 import signal
@@ -119,3 +120,42 @@ def test_a_rank_with_room_packs_as_one_without_does(finetune, model, monkeypatch
     monkeypatch.setattr(Ranks, "gather", gather)
     printed = finetune(model, "--quantize", "nf4", "--dry-run")
     assert "To fit, it packs nf4's scales and uses 8-bit optimizer state." in printed
+
+
+def sized(model_type, width, mlp_width, layers, heads, key_heads, vocabulary, **others):
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    sizes = dict(zip(names.split(), (width, mlp_width, layers, heads), strict=True))
+    sizes |= dict(num_key_value_heads=key_heads, vocab_size=vocabulary, dtype="bfloat16")
+    return dict(model_type=model_type, **sizes, **others)
+
+
+E2B = dict(num_kv_shared_layers=20, use_double_wide_mlp=True)
+E2B |= dict(layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7)
+TIED = dict(tie_word_embeddings=True)
+# By its name, a published model's billions of parameters, and its settings.
+PUBLISHED = {
+    "Gemma 2 2B": (2.61, sized("gemma2", 2304, 9216, 26, 8, 4, 256000)),
+    "Gemma 3 4B": (3.88, sized("gemma3_text", 2560, 10240, 34, 8, 4, 262208)),
+    "Gemma 4 E2B": (4.63, sized("gemma4_text", 1536, 6144, 35, 8, 1, 262144, **E2B)),
+    "Granite 3.3 2B": (2.53, sized("granite", 2048, 8192, 40, 32, 8, 49159, **TIED)),
+    "Ministral 8B": (8.02, sized("ministral", 4096, 12288, 36, 32, 8, 131072, head_dim=128)),
+    "Ministral 3 3B": (3.43, sized("ministral3", 3072, 9216, 26, 32, 8, 131072, **TIED)),
+    "OLMo 2 1B": (1.48, sized("olmo2", 2048, 8192, 16, 16, 16, 100352)),
+    "OLMo 3 7B": (7.30, sized("olmo3", 4096, 11008, 32, 32, 32, 100278)),
+    "Phi-4-mini": (3.84, sized("phi3", 3072, 8192, 32, 24, 8, 200064, **TIED)),
+    "Qwen3.5 4B": (4.21, sized("qwen3_5_text", 2560, 9216, 32, 16, 4, 248320, **TIED)),
+    "Qwen3 30B-A3B": (30.5, sized("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128)),
+    "SmolLM3 3B": (3.08, sized("smollm3", 2048, 11008, 36, 16, 4, 128256)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_dry_run_at_a_published_size(finetune, tmp_path, name):
+    billions, settings = PUBLISHED[name]
+    tiny.new_tokenizer().save_pretrained(folder := tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(settings))
+    tiny.write_rows(tmp_path / "rows.jsonl", 2)
+    printed = finetune(folder, "--dry-run", "--max-memory", 200, "--rank", 1)
+    weights = re.search(r"Memory needed: \S+ GB .* \(weights (\S+) GB", printed)[1]
+    assert float(weights) == pytest.approx(2 * billions, 0.01)

@@ -16,7 +16,11 @@ SPECIAL = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-42, -1e-42
 
 
 @settings(max_examples=12)
-@given(st.sampled_from([1, 2, 16, 17, 255, 300, 4100]), st.integers(0, 40), st.booleans())
+@given(
+    st.sampled_from([1, 2, 16, 17, 255, 300, 4100]),
+    st.sampled_from([0, 1, 2, 9, 40]),
+    st.booleans(),
+)
 def test_the_order_is_stable_with_nan_as_the_largest(compute, length, k, integers):
     rng, k = np.random.default_rng(k), min(k, length)
     if integers:

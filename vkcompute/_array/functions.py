@@ -98,7 +98,7 @@ def _silu_slope(x: Any) -> Any:
     return gate * (1 + x * (1 - gate))
 
 
-SILU_TIMES = Function(43, lambda x, factor: x * SIGMOID.numpy(x) * factor)
+SILU_TIMES = Function(43, lambda x, factor: x / (1 + np.exp(-x)) * factor)
 SILU_GRADIENT = Function(44, lambda g, x, factor: g * _silu_slope(x) * factor)
 
 

@@ -152,14 +152,16 @@ def _matmul(
     return record(result, (a, to_a, b, *changes), *edges, (bias, unchanged), (residual, unchanged))
 
 
-def _gated(a: Array, b: Array, gate: Array, low_rank: LowRank | None) -> Array:
-    """With no gradient to serve, the product itself need not be stored."""
+def _only_forward(
+    a: Array, b: Array, gate: Array | None, residual: Array | None, low_rank: LowRank | None
+) -> Array:
+    """Of a matrix b. With no gradient to serve, a gated product itself need not be stored."""
     left, pair = _rows(a), list[Array]()
     if low_rank is not None:
         pair = [_LowRankProducts(low_rank).low(left, low_rank.down), low_rank.up]
-    type_ = float_type(gate, is_product=True)
-    result = product(left, b, _rows(gate), None, pair, 1.0, mode.autocast, type_, GATE)
-    return reshaped(result, gate.shape)
+    type_, role = float_type(gate, residual, is_product=True), TERM if gate is None else GATE
+    result = product(left, b, _rows(gate), _rows(residual), pair, 1.0, mode.autocast, type_, role)
+    return reshaped(result, (*a.shape[:-1], b.shape[1]))
 
 
 def checked_low_rank(a: Array, b: Array, given: Any) -> LowRank:
@@ -194,8 +196,11 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any, gate: An
             raise ValueError(
                 f"a gate needs the product's shape, {shape}, and no residual beside it"
             )
-        if bias is None and b.ndim == 2 <= a.ndim and a.size and not tracks_gradients():
-            return _gated(a, b, gate, low_rank)
+    if residual is not None and not tensor_of(residual).layout.contiguous:
+        residual = record(converted(residual), (residual, unchanged))
+    if bias is None and b.ndim == 2 <= a.ndim and a.size and not tracks_gradients():
+        return _only_forward(a, b, gate, residual, low_rank)
+    if gate is not None:
         return swiglu(gate, linear(a, b, bias, None, low_rank))
 
     if a.ndim == 1 or b.ndim == 1:
@@ -208,8 +213,6 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any, gate: An
         return reshape(linear(a, b, terms[0], terms[1], low_rank), shape)
     if low_rank is not None and bias is not None and bias.ndim > 1:
         bias = broadcast_to(bias, shape)  # The pair has no axes for a batch.
-    if residual is not None and not tensor_of(residual).layout.contiguous:
-        residual = record(converted(residual), (residual, unchanged))
     return _matmul(a, b, bias, residual, low_rank)
 
 

@@ -105,6 +105,7 @@ WORKLOADS: dict[Choice[Any], Workload] = {
     matmul.SHORT: _products([(13, 70, 66), (16, 512, 768), (16, 2048, 8192)]),
     matmul.NARROW: _products(_NARROW),
     matmul.FEW: _products([(1, 300, 70), (1, 768, 2048), (1, 2048, 8192)]),
+    matmul.ONE_ROW: _products([(1, 304, 70), (1, 768, 2048), (1, 2048, 8192)]),
     matmul.FEW_OF_NF4: _one_token_of_nf4,
     **{choice: _products(_IN_16_BITS, dtype) for dtype, choice in matmul.IN_16_BITS.items()},
     **{choice: _products(_NARROW, dtype) for dtype, choice in matmul.NARROW_IN_16_BITS.items()},

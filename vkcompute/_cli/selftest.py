@@ -16,7 +16,7 @@ from .._base.device_info import MatrixShape
 from .._base.dtypes import HostArray
 from .._base.errors import Error
 from .._engine.vulkan import VulkanBackend
-from .._kernels.update.compiled import without_compiling
+from .._kernels.compiling import without_compiling
 from .._vulkan.api import version_name
 from .._vulkan.description import MemoryFlags
 from .candidates import candidate_checks

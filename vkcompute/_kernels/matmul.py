@@ -133,6 +133,7 @@ SMALL = Choice("small product", kernels.for_small, Matmul())
 SHORT = Choice("short product", kernels.for_short, Matmul())
 NARROW = Choice("narrow product", kernels.for_narrow, Matmul())
 FEW = Choice("product of few rows", kernels.for_few_rows, Matmul())
+ONE_ROW = Choice("product of one row", kernels.for_one_row, Matmul())
 FEW_OF_NF4 = Choice("nf4 product of few rows", kernels.for_few_rows_of_nf4)
 # By the name of the factors' type.
 IN_16_BITS = {
@@ -168,17 +169,29 @@ def _units_type(op: Matmul, operands: Sequence[Strided]) -> str | None:
     return types.pop().dtype.name if len(types) == 1 and FLOAT32 not in types else None
 
 
+def _for_plain_rows(op: Matmul, shape: Shape, operands: Sequence[Strided]) -> Choice[Tiling] | None:
+    """The kernels for a weight whose rows lie in whole pieces of eight, as a linear layer's do."""
+    a, b = operands[_A], operands[_B]
+    starts = b.offset, *b.strides[:_INNER]
+    if b.strides[_INNER] != 1 or any(n % 8 for n in (shape[_INNER], *starts)):
+        return None
+    if b.type.block_elements > 1:
+        return FEW_OF_NF4
+    is_plain = a.type is FLOAT32 and a.strides[_INNER] == 1 and op.role != INNER_GROUPS
+    return ONE_ROW if is_plain and not op.rounding and shape[_INNER] % 16 == 0 else None
+
+
 def _kernel_for(plan: Plan, op: Matmul, shape: Shape, operands: Sequence[Strided]) -> Tiling:
-    rows, columns, choose, b = shape[_ROWS], shape[_COLUMNS], plan.gpu.tuning.choose, operands[_B]
+    rows, columns, choose = shape[_ROWS], shape[_COLUMNS], plan.gpu.tuning.choose
     if op.role == ROW_GROUPS:
         rows = -(-rows // prod(shape[:_ROWS]))  # of an average group
     if rows <= (1 if plan.software else _FEW_ROWS):
-        in_words = b.strides[_INNER] == 1 and not any(n % 8 for n in (shape[_INNER], b.offset))
-        if b.type.block_elements > 1 and in_words:
-            kernel = choose(FEW_OF_NF4)
+        if (choice := _for_plain_rows(op, shape, operands)) is not None:
+            kernel = choose(choice)
             if kernel is not AS_FLOAT32 and not _may_be_cut(plan, kernel, shape, operands):
                 return kernel
-        return choose(FEW)
+        # A software driver unpacks nf4 quickly only if all its lanes have work.
+        return choose(SMALL if plan.software and operands[_B].type.block_elements > 1 else FEW)
     if (dtype := _units_type(op, operands)) is not None:
         choices = IN_16_BITS if min(rows, columns) > _NARROW else NARROW_IN_16_BITS
         if (kernel := choose(choices[dtype])) is not AS_FLOAT32:

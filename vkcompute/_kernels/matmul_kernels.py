@@ -73,8 +73,12 @@ def _for_software(d: Description, rows: int) -> Candidates:
     return {f"{rows} rows": Candidate(kernel._replace(longest_inner=4096))}
 
 
+def _has_addresses(d: Description) -> bool:
+    return d.has("bufferDeviceAddress") and d.limits.push_bytes >= 184
+
+
 def _by_address(d: Description, rows: int, across: int, trials: Any, tiles: int = 1) -> Candidates:
-    if not d.has("bufferDeviceAddress") or d.limits.push_bytes < 184:
+    if not _has_addresses(d):
         return {}
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
     tile = tiles * rows, 4 * size * across, 4
@@ -157,6 +161,13 @@ def for_few_rows(d: Description) -> Candidates:
     if d.info.kind == "software":
         return _by_address(d, 1, 16, trials_of(1, 68)) | _for_software(d, 4)
     return _in_teams(d, 32) | _in_teams(d, 64) | _in_teams(d, 16)
+
+
+def for_one_row(d: Description) -> Candidates:
+    if d.info.kind != "software" or not _has_addresses(d) or d.info.subgroup_size < 8:
+        return _OR_AS_FLOAT32
+    kernel = Tiling("matmul-software-row", 8, 1, 32, 16, (1, 8), (), by_address=True)
+    return {"in lanes": Candidate(kernel, trials_of(1, 68))} | _OR_AS_FLOAT32
 
 
 def for_few_rows_of_nf4(d: Description) -> Candidates:

@@ -19,7 +19,7 @@ from .._base.dtypes import NF4, ElementType, HostArray
 from .._base.slices import BLOCK_ELEMENTS
 from .._base.tensor import Layout, strided
 
-_SHARING_A_SCALE = 64
+SHARING_A_SCALE = 64
 _SCALE_SHIFTS = 6 * np.arange(4, dtype=np.uint32)
 _VALUES = np.array(
     [
@@ -30,7 +30,7 @@ _VALUES = np.array(
     ],
     np.float32,
 )
-_PAIRS = np.stack([np.tile(_VALUES, 16), _VALUES.repeat(16)], 1).view(np.uint64)[:, 0]  # by byte
+PAIRS = np.stack([np.tile(_VALUES, 16), _VALUES.repeat(16)], 1).view(np.uint64)[:, 0]  # by byte
 
 
 def _packed(scales: HostArray) -> HostArray:
@@ -54,7 +54,7 @@ def quantize(weights: HostArray, type_: ElementType = NF4) -> HostArray:
     blocks = np.empty((-(-flat.size // size), type_.block_bytes // 4), np.int32)
     for start in range(0, flat.size, BLOCK_ELEMENTS):
         part = flat[start : start + BLOCK_ELEMENTS].astype(np.float32)
-        part = np.pad(part, (0, -part.size % size)).reshape(-1, _SHARING_A_SCALE)
+        part = np.pad(part, (0, -part.size % size)).reshape(-1, SHARING_A_SCALE)
         scales = np.abs(part).max(1, keepdims=True)
         if not np.isfinite(scales).all():
             raise ValueError("weights that are infinite or NaN cannot be quantized")
@@ -74,8 +74,8 @@ def dequantize(blocks: HostArray, type_: ElementType, rows: range, width: int) -
     size = type_.block_elements
     first, skipped = divmod(rows.start * width, size)
     own = blocks.reshape(-1, type_.block_bytes // 4)[first : -(-rows.stop * width // size)]
-    values = _PAIRS.take(own.view(np.uint8)[:, : size // 2]).view(np.float32)
-    values = values.reshape(-1, _SHARING_A_SCALE)
+    values = PAIRS.take(own.view(np.uint8)[:, : size // 2]).view(np.float32)
+    values = values.reshape(-1, SHARING_A_SCALE)
     values *= _scales(own.view(np.uint32)[:, -1:], type_).reshape(-1, 1)
     return values.reshape(-1)[skipped : skipped + len(rows) * width].reshape(-1, width)
 

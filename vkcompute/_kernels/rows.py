@@ -114,14 +114,19 @@ class Softmax(NamedTuple):
         with np.errstate(all="ignore"):
             x = x if mask is None else np.add(x, mask, out=y)
             if visible is not None:
-                x = np.where(np.arange(y.shape[-1]) < visible, x, np.float32(-inf))
+                limits = np.where(
+                    np.arange(y.shape[-1]) < visible, np.float32(inf), np.float32(-inf)
+                )
+                x = np.fmin(
+                    x, limits, out=y
+                )  # A NaN that counts turns infinite, and then NaN again.
             largest = x.max(-1, keepdims=True, initial=_LOWEST if self.allows_empty else -inf)
             np.subtract(x, largest, out=y)
             total = np.exp(y, out=None if self.logarithm else y).sum(-1, keepdims=True)
             if self.logarithm:
                 y -= np.log(total)
             else:
-                y /= np.where(total == 0, np.float32(1), total)
+                y *= 1 / np.where(total == 0, np.float32(1), total)
 
 
 class SoftmaxGradient(NamedTuple):
@@ -304,7 +309,14 @@ class SwigluGradient(NamedTuple):
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (of_gate, of_up), (gate, up, g) = np.split(outputs[0], 2, 1), _as_floats(inputs)
         with np.errstate(all="ignore"):
-            opening = 1 / (1 + np.exp(-gate))
+            opening = np.negative(gate)
+            np.exp(opening, out=opening)
+            opening += 1
+            np.reciprocal(opening, out=opening)
             np.multiply(g, opening, out=of_up)
-            np.multiply(of_up * up, 1 + gate * (1 - opening), out=of_gate)
+            slope = np.subtract(1, opening, out=opening)
+            slope *= gate
+            slope += 1
+            slope *= up
+            np.multiply(of_up, slope, out=of_gate)
             of_up *= gate

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 _WAYS = 16  # runs that a pass merges. A router's 256 experts then take two passes.
+_WAYS_FOR_ONE = 256
 
 
 class Argsort(NamedTuple):
@@ -43,14 +44,14 @@ class Argsort(NamedTuple):
                 else:
                     pairs = plan.allocate((own, length, 2), INT32, ("runs", number % 2))
                     target, after = plan.whole(pairs)[0], (0, length, run)
-                items = own * before[1]
+                items = own * (length if count == 1 else before[1])
                 plan.dispatch(
                     "sort",
-                    (size, _WAYS, number == 0, is_last, *kind),
+                    (size, _WAYS, number == 0, is_last, *kind, count == 1),
                     [target, source],
                     -(-items // size),
                     [own, *after, *before],
-                    traffic=16 * items * _WAYS * before[2].bit_length(),
+                    traffic=16 * own * before[1] * _WAYS * before[2].bit_length(),
                 )
                 source, before = target, after
 
@@ -78,7 +79,7 @@ def _passes(width: int, count: int) -> list[tuple[int, int]]:
     """After each, the length of a row and of its runs. The last run may be shorter."""
     passes, run = list[tuple[int, int]](), 1
     while not passes or width > run:
-        whole, rest = divmod(width, _WAYS * run)
+        whole, rest = divmod(width, (_WAYS if count > 1 else _WAYS_FOR_ONE) * run)
         run = min(_WAYS * run, count)
         passes.append((width := whole * run + min(rest, run), run))
     return passes

@@ -53,8 +53,11 @@ class _InBlocks(NamedTuple):
 
     def _blocks(self, q: Array, k: Array) -> Iterator[_Block]:
         """The last comes first, since it sees the most keys. Keys start at a whole vec4."""
-        for start in reversed(range(0, q.shape[-2], QUERY_BLOCK)):
-            stop = min(start + QUERY_BLOCK, q.shape[-2])
+        # Shorter blocks skip more of the hidden keys, which pays on a processor.
+        is_halved = backend_of(q).info is None and not self.op.later and not self.op.dropout_p
+        size = QUERY_BLOCK // 2 if is_halved else QUERY_BLOCK
+        for start in reversed(range(0, q.shape[-2], size)):
+            stop = min(start + size, q.shape[-2])
             keys = self.op.visible_keys(range(start, stop), k.shape[-2])
             yield _Block(slice(start, stop), slice(min(keys.start, keys.stop - 1) & ~3, keys.stop))
 

@@ -1,53 +1,21 @@
 """Runs the tensors that the compiled loops can take: contiguous, and computed in float32."""
 
-import logging
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import cache
 from itertools import chain
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..._base.dtypes import DType, HostArray, element_type
 from ..._base.threads import Team
+from ..compiling import numba_module
 from .rule import GRADIENTS, MASKS, STATES, WEIGHTS, Columns, Rule, TensorFlags
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
 _CHUNK_ELEMENTS = 2048
-_may_compile = ContextVar("may_compile", default=True)
-
-
-@cache
-def _import_loops() -> ModuleType | None:
-    try:
-        from . import numba_loops as loops
-    except ImportError as error:
-        if error.name != "numba":
-            logging.getLogger("vkcompute").warning("The CPU path is not compiled: %s", error)
-        return None
-    return None if loops.DISABLED else loops
-
-
-def find_loops() -> ModuleType | None:
-    """None without Numba, or if it is switched off."""
-    is_off = os.environ.get("VKCOMPUTE_NUMBA") == "0" or not _may_compile.get()
-    return None if is_off else _import_loops()
-
-
-@contextmanager
-def without_compiling() -> Iterator[None]:
-    """For a few steps of many rules, which NumPy finishes sooner than Numba compiles them."""
-    token = _may_compile.set(False)
-    try:
-        yield
-    finally:
-        _may_compile.reset(token)
 
 
 @cache
@@ -97,7 +65,7 @@ class Compiled:
         self._batches: list[tuple[Team, HostArray]] = []  # each with the tensors of its chunks
         for formats, members in sizes.items():
             loop = None
-            if formats and (loops := find_loops()):
+            if formats and (loops := numba_module("update.numba_loops")):
                 if rule:
                     loop = loops.update_loop(rule, formats, measures)
                 else:

@@ -7,8 +7,8 @@ import numpy as np
 from numba.extending import overload
 
 from .. import random
+from ..numba_pointers import data, inlined, moved
 from . import formats
-from .numba_pointers import data, inlined, moved
 
 _U: Any = np.uint32
 

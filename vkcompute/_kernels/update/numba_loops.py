@@ -4,43 +4,34 @@ They take raw addresses, so that one call without the GIL covers any number of t
 arithmetic is that of the NumPy path, operation for operation.
 """
 
-import hashlib
 import logging
-from collections.abc import Callable
 from functools import cache
-from inspect import getfile
-from pathlib import Path
-from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numba import config, njit, types
+from numba import types
 from numba.core.errors import NumbaError
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from ..._base import threads
-from ..._base.threads import DONE, GONE, HELPING, LINGERING, STARTING, TAKEN
 from .. import random
-from ..random import block_noise, rounding_key
-from . import formats as number_formats
-from . import numba_formats, numba_pointers
-from . import rule as rule_module
-from .formats import finite_size
-from .numba_formats import ACCESS, noise_at, pack, spread_factors
-from .numba_pointers import (
+from ..numba_pointers import (
     CACHE_LINE,
-    add_atomically,
     address,
     as_integers,
     data,
     fetch_ahead,
     inlined,
     moved,
-    read_atomically,
     scratch,
-    write_atomically,
 )
+from ..numba_teams import Loop, all_done, compiled, first_run, next_run
+from ..random import block_noise, rounding_key
+from . import formats as number_formats
+from . import numba_formats
+from . import rule as rule_module
+from .formats import finite_size
+from .numba_formats import ACCESS, noise_at, pack, spread_factors
 from .rule import (
     AVERAGES,
     COMMON_SCALARS,
@@ -53,11 +44,7 @@ from .rule import (
     Rule,
 )
 
-Loop = Callable[..., bool]
-
-DISABLED = bool(config.DISABLE_JIT)
-
-_INLINED = number_formats, random, numba_formats, numba_pointers, rule_module, threads
+_INLINED = number_formats, random, numba_formats, rule_module
 _WHOLE_CHUNK = 2**30
 _F32, _I32 = np.float32, np.int32
 
@@ -65,61 +52,11 @@ _F32, _I32 = np.float32, np.int32
 # whether all the chunks are done. `numbers` are the chunks' sums, or the tensors' step sizes.
 _TABLES = *[types.int64[:, ::1]] * 2, types.uintp[:, ::1], types.float32[:, ::1]
 _SIGNATURE = types.boolean(*_TABLES, *[types.float64[::1]] * 2, types.int64[::1], types.int64)
-_MOST_AT_ONCE, _FEWEST_AT_ONCE = 256, 4  # chunks
-_SPINS = 400_000  # about 0.2 ms, or a few times what it takes to sleep and be woken
-
-
-@inlined
-def _next_run(progress: Any, count: int, finished: int, role: int) -> tuple[int, int]:
-    """The first and the end of this thread's next chunks. Runs get shorter toward the end."""
-    add_atomically(progress, DONE, finished)
-    for _ in range(_SPINS if role == LINGERING else 1):
-        left = count - read_atomically(progress, TAKEN)
-        if left > 0:
-            length = min(max(left // 32, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
-            first = add_atomically(progress, TAKEN, length)
-            if first < count:
-                return first, min(first + length, count)
-    return count, count
-
-
-@inlined
-def _first_run(progress: Any, count: int, role: int) -> Any:
-    if role == STARTING:
-        write_atomically(progress, DONE, 0)
-        write_atomically(progress, TAKEN, 0)  # This lets the helpers in.
-    return _next_run(progress, count, 0, role)
-
-
-@inlined
-def _all_done(progress: Any, count: int, role: int) -> bool:
-    if role >= HELPING:
-        add_atomically(progress, GONE, 1)
-        return False
-    for _ in range(_SPINS):  # noqa: SIM110
-        if read_atomically(progress, DONE) == count:
-            return True
-    return False
-
-
-@cache
-def _sources(*functions: Any) -> list[bytes]:
-    return [Path(getfile(code)).read_bytes() for code in (*_INLINED, *functions)]
 
 
 def _compiled(function: Any, key: tuple[Any, ...] | None, *calls: Any, **options: Any) -> Loop:
-    """With a key, it is cached on disk. `calls` are any further functions that it inlines."""
-    # Numba names a cache file after the function, and notices changes to its own file alone.
-    digest = hashlib.sha256(
-        repr((key, CommonScalars._fields, _sources(*calls))).encode()
-    ).hexdigest()
-    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
-    options |= dict(nogil=True, error_model="numpy", _nrt=False)
-    try:
-        loop: Loop = njit(_SIGNATURE, cache=key is not None, **options)(function)
-    except (OSError, RuntimeError, EOFError, UnpicklingError):  # The cache is unusable.
-        loop = njit(_SIGNATURE, **options)(function)
-    return loop
+    """`calls` are any further functions that it inlines."""
+    return compiled(function, _SIGNATURE, key, (*_INLINED, *calls), **options)
 
 
 @cache
@@ -137,7 +74,7 @@ def squares_loop(gradient_format: str, masked: bool) -> Loop:
         progress: Any,
         role: int,
     ) -> Any:
-        first, end = _first_run(progress, len(chunks), role)
+        first, end = first_run(progress, len(chunks), role)
         while first < end:
             for chunk in range(first, end):
                 tensor, start, stop = chunks[chunk]
@@ -152,8 +89,8 @@ def squares_loop(gradient_format: str, masked: bool) -> Loop:
                         g = g if mask[i] else np.float64(0)
                     total += g * g
                 sums[chunk] = total
-            first, end = _next_run(progress, len(chunks), end - first, role)
-        return _all_done(progress, len(chunks), role)
+            first, end = next_run(progress, len(chunks), end - first, role)
+        return all_done(progress, len(chunks), role)
 
     return _compiled(sum_squares, (gradient_format, masked), fastmath={"reassoc"})
 
@@ -204,7 +141,7 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
         a_levels = as_integers(a_buffer)
         b_levels = as_integers(b_buffer)
         c_levels = as_integers(scratch())
-        first, end = _first_run(progress, len(chunks), role)
+        first, end = first_run(progress, len(chunks), role)
         chunk = first
         while chunk < end:
             tensor, start, stop = chunks[chunk]
@@ -344,9 +281,9 @@ def update_loop(rule: Rule, formats: tuple[str | None, ...], measures: bool) -> 
                     stored[i] = 0
             chunk += 1
             if chunk == end:
-                first, end = _next_run(progress, len(chunks), end - first, role)
+                first, end = next_run(progress, len(chunks), end - first, role)
                 chunk = first
-        return _all_done(progress, len(chunks), role)
+        return all_done(progress, len(chunks), role)
 
     if rule.source is None:
         sums: dict[str, Any] = dict(fastmath={"reassoc"}) if measures else {}

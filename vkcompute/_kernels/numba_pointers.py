@@ -7,8 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from .rule import SCALED_BLOCK
+from .update.rule import SCALED_BLOCK
 
+SCRATCH_FLOATS = SCALED_BLOCK
 # In NumPy's ABI, an array's data pointer is the first field after the object's header.
 _DATA_POINTER = object.__basicsize__
 CACHE_LINE = 64
@@ -26,6 +27,16 @@ def data(context: Any, array_id: Any, dtype: Any) -> Any:
         return builder.load(builder.inttoptr(field, context.get_value_type(pointer).as_pointer()))
 
     return pointer(types.uintp, dtype), generate
+
+
+@intrinsic
+def at_address(context: Any, number: Any, dtype: Any) -> Any:
+    pointer = types.CPointer(dtype.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, dtype), generate
 
 
 @intrinsic
