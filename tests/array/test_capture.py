@@ -223,7 +223,7 @@ def test_indices_computed_in_a_replay_are_checked_after_it(compute, static):
     following = compute.capture(lambda i: table[i + 1], static=static)
     assert [following(np.array([1, 0])).tolist() for _ in range(3)] == [[7, 6]] * 3
     with pytest.raises(IndexError, match="row 2000000001"):
-        following(np.array([0, 2_000_000_000]))
+        following(np.array([0, 2_000_000_000])).numpy()
 
 
 def test_a_call_that_fails_changes_no_array_gradient_or_optimizer(gpu):

@@ -24,7 +24,7 @@ DEVICES = {"software": software, "card": with_matrix_units, "least": SHAPES["lea
 # The rows and the columns of the products that are each choice's.
 RANGES = {
     matmul.LARGE: ((65, 200), (65, 200)),
-    matmul.SMALL: ((5, 16), (1, 150)),
+    matmul.SHORT: ((5, 16), (1, 150)),
     matmul.NARROW: ((33, 200), (1, 32)),
     matmul.FEW: ((1, 1), (1, 300)),
 }
@@ -72,13 +72,13 @@ def test_a_wrong_candidate_is_never_used_and_is_tried_only_once(
     narrowed, description, monkeypatch, caplog, captured
 ):
     def with_a_broken_one(description):
-        right = matmul_kernels.for_small(description)
+        right = matmul_kernels.for_short(description)
         kernel = next(iter(right.values())).settings
         broken = kernel._replace(height=4 * kernel.height)  # It leaves out most tiles.
         return {"broken": Candidate(broken, matmul_kernels.trials_of(13, 68))} | right
 
     monkeypatch.setattr(
-        matmul, "SMALL", Choice("small product", with_a_broken_one, matmul.Matmul())
+        matmul, "SMALL", Choice("short product", with_a_broken_one, matmul.Matmul())
     )
     errors.warn_once.cache_clear()
     a, b, dispatches = normal((13, 8)), normal((8, 68), 1), []
@@ -89,25 +89,25 @@ def test_a_wrong_candidate_is_never_used_and_is_tried_only_once(
         assert_near(results[0], a.astype(float) @ b)
         dispatches.append(work.dispatches)
     assert dispatches == [2, 1]
-    assert '"small product: broken" gives wrong results' in caplog.text
-    monkeypatch.setitem(candidates.WORKLOADS, matmul.SMALL, None)
+    assert '"short product: broken" gives wrong results' in caplog.text
+    monkeypatch.setitem(candidates.WORKLOADS, matmul.SHORT, None)
     with pytest.raises(errors.Error, match="never used"):
-        dict(candidates.candidate_checks(gpu._backend))["small product: broken"](gpu)
+        dict(candidates.candidate_checks(gpu._backend))["short product: broken"](gpu)
 
 
 def test_a_candidate_fails_if_it_leaves_anothers_result_or_does_not_compile(
     narrowed, description, vk, monkeypatch, caplog
 ):
     def three(description):
-        right, other = (x.settings for x in matmul_kernels.for_small(description).values())
+        right, other = (x.settings for x in matmul_kernels.for_short(description).values())
         kernels = dict(right=right, lazy=right._replace(height=64), refused=other)
         return {name: Candidate(x, matmul_kernels.trials_of(13, 68)) for name, x in kernels.items()}
 
-    monkeypatch.setattr(matmul, "SMALL", Choice("small product", three, matmul.Matmul()))
+    monkeypatch.setattr(matmul, "SMALL", Choice("short product", three, matmul.Matmul()))
     backend = narrowed(**software(description))._backend
-    assert backend.tuning.is_right(matmul.SMALL, "right")
+    assert backend.tuning.is_right(matmul.SHORT, "right")
     monkeypatch.setattr(vk, "vkCreateComputePipelines", lambda *_: vk.VK_ERROR_UNKNOWN)
-    assert backend.usable(matmul.SMALL) == dict(right=True, lazy=False, refused=False)
+    assert backend.usable(matmul.SHORT) == dict(right=True, lazy=False, refused=False)
     assert "the driver cannot compile matmul-software" in caplog.text
 
 
@@ -127,7 +127,7 @@ def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
         assert real(gpu, work, 0) > 0
         return 1 / (1 + (kernels[-1][1][1] == 4))
 
-    monkeypatch.setattr(tune, "WORKLOADS", {matmul.SMALL: candidates.WORKLOADS[matmul.SMALL]})
+    monkeypatch.setattr(tune, "WORKLOADS", {matmul.SHORT: candidates.WORKLOADS[matmul.SHORT]})
     monkeypatch.setattr(tune, "_seconds", timed)
     gpu = open_device()
     assert rows_in_use(gpu) == 4
@@ -153,7 +153,7 @@ def test_the_command_tunes_every_choice(gpu, capsys, monkeypatch, tmp_path):
     finally:
         gpu._backend.retune({})
     output = capsys.readouterr().out
-    assert all(name in output for name in ("small product", "optimizer step", str(tmp_path)))
+    assert all(name in output for name in ("short product", "optimizer step", str(tmp_path)))
     assert main(["tune", "--device", "cpu"]) == 1
 
 

@@ -2,31 +2,31 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from importlib import import_module
 from types import ModuleType
 
 _may_compile = ContextVar("may_compile", default=True)
 
 
 @cache
-def _imported(name: str) -> ModuleType | None:
+def _imported(load: Callable[[], ModuleType]) -> ModuleType | None:
     try:
-        is_disabled = import_module("numba").config.DISABLE_JIT
-        return None if is_disabled else import_module(f".{name}", __package__)
+        from numba import config
+
+        return None if config.DISABLE_JIT else load()
     except ImportError as error:
         if error.name != "numba":
             logging.getLogger("vkcompute").warning("The CPU path is not compiled: %s", error)
         return None
 
 
-def numba_module(name: str) -> ModuleType | None:
-    """One of this package's. None without Numba, or if it is switched off."""
+def with_numba(load: Callable[[], ModuleType]) -> ModuleType | None:
+    """The module that `load` imports. None without Numba, or if it is switched off."""
     is_off = os.environ.get("VKCOMPUTE_NUMBA") == "0" or not _may_compile.get()
-    return None if is_off else _imported(name)
+    return None if is_off else _imported(load)
 
 
 @contextmanager

@@ -9,11 +9,17 @@ import numpy as np
 from .._base.dtypes import ElementType, HostArray, element_type, rounded
 from .._base.slices import BLOCK_ELEMENTS, PART_ELEMENTS
 from .._base.threads import Team
-from .compiling import numba_module
+from .compiling import with_numba
 from .nf4 import SHARING_A_SCALE, Quantized, dequantize
 
 _FEW_USES, _FEW_ROWS = 4, 16
 _WORTH_COMPILING = 2**16  # elements of a weight
+
+
+def _load_loops() -> Any:
+    from . import numba_products
+
+    return numba_products
 
 
 def _pieces(count: int, size: int, uses: float = inf) -> list[slice]:
@@ -65,7 +71,7 @@ def _as_weight(b: Any) -> tuple[_Weight, bool] | None:
     else:
         return None
     is_compiled = fits and height * width >= _WORTH_COMPILING
-    loops = numba_module("numba_products") if is_compiled else None
+    loops = with_numba(_load_loops) if is_compiled else None
     return _Weight(values, type_, first, pitch, height, width, loops), is_transposed
 
 

@@ -166,7 +166,7 @@ def for_few_rows(d: Description) -> Candidates:
 def for_one_row(d: Description) -> Candidates:
     if d.info.kind != "software" or not _has_addresses(d) or d.info.subgroup_size < 8:
         return _OR_AS_FLOAT32
-    kernel = Tiling("matmul-software-row", 8, 1, 32, 16, (1, 8), (), by_address=True)
+    kernel = Tiling("matmul-software-addresses-row", 8, 1, 32, 16, (1, 8), (), by_address=True)
     return {"in lanes": Candidate(kernel, trials_of(1, 68))} | _OR_AS_FLOAT32
 
 

@@ -10,12 +10,18 @@ import numpy as np
 
 from ..._base.dtypes import DType, HostArray, element_type
 from ..._base.threads import Team
-from ..compiling import numba_module
+from ..compiling import with_numba
 from .rule import GRADIENTS, MASKS, STATES, WEIGHTS, Columns, Rule, TensorFlags
 
 # A chunk's gradient is still in the cache when it is cleared. Sums are by chunk, so they do not
 # depend on the number of threads.
 _CHUNK_ELEMENTS = 2048
+
+
+def _load_loops() -> Any:
+    from . import numba_loops
+
+    return numba_loops
 
 
 @cache
@@ -65,7 +71,7 @@ class Compiled:
         self._batches: list[tuple[Team, HostArray]] = []  # each with the tensors of its chunks
         for formats, members in sizes.items():
             loop = None
-            if formats and (loops := numba_module("update.numba_loops")):
+            if formats and (loops := with_numba(_load_loops)):
                 if rule:
                     loop = loops.update_loop(rule, formats, measures)
                 else:
