@@ -9,7 +9,7 @@ layout(constant_id = 4) const uint MODE = 0;
 layout(constant_id = 5) const bool CENTRES = true;
 layout(constant_id = 6) const uint PARTS = 1;  // of the rows, for the parameters' gradients
 layout(constant_id = 7) const bool ADDS = false;
-layout(constant_id = 8) const bool ZERO_CENTERED = false;  // The scale is 1 + weight.
+layout(constant_id = 8) const bool ADDS_ONE = false;  // to the weight
 
 const uint FORWARD = 0, INPUT_GRADIENT = 1, PARAMETER_GRADIENTS = 2;
 const uint X = 1, WEIGHT = 2, BIAS = 3, G = 3;
@@ -26,7 +26,7 @@ vec4 standardized(Row row, uint column, vec2 own) {
 vec4 weighted(Row row, uint column, vec4 values) {
     if (!is_given(WEIGHT)) return values;
     vec4 weight = four(row, WEIGHT, column);
-    return values * (ZERO_CENTERED ? 1.0 + weight : weight);
+    return values * (ADDS_ONE ? 1.0 + weight : weight);
 }
 
 void forward(Row row) {

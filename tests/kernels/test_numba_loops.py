@@ -1,6 +1,7 @@
 """The Numba path, beyond what every backend is tested for."""
 
 import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from helpers import EVERYTHING, normal, parameter, run_python, snapshot
 from references import NAMES, richest
 
 from vkcompute import Compute, Parameter, optim
-from vkcompute._base.threads import _pool, shares
+from vkcompute._base.threads import Team, _pool, shares
 from vkcompute._kernels.update.numpy_loops import Blockwise
 
 
@@ -147,3 +148,16 @@ def test_every_weight_is_stepped_once_where_integers_have_32_bits(monkeypatch):
     optim.SGD(list(weights), lr=1, device="cpu").step(gradients=[gradient] * 18)
     assert (weights == -1).all()
     assert shares([2**30] * 8, most=4) == [(0, 2), (2, 4), (4, 6), (6, 8)]
+
+
+def test_ctrl_c_waits_for_a_products_helpers(monkeypatch):
+    cpu, done, real = Compute("cpu"), [], Team.run
+
+    def interrupted(team, job):
+        signal.raise_signal(signal.SIGINT)
+        done.append(real(team, job))
+
+    monkeypatch.setattr(Team, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cpu.ones((1, 256)) @ cpu.ones((256, 256), np.float16).T
+    assert done

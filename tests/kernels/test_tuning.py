@@ -72,13 +72,13 @@ def test_a_wrong_candidate_is_never_used_and_is_tried_only_once(
     narrowed, description, monkeypatch, caplog, captured
 ):
     def with_a_broken_one(description):
-        right = matmul_kernels.for_short(description)
+        right = matmul_kernels.for_small(description)
         kernel = next(iter(right.values())).settings
         broken = kernel._replace(height=4 * kernel.height)  # It leaves out most tiles.
         return {"broken": Candidate(broken, matmul_kernels.trials_of(13, 68))} | right
 
     monkeypatch.setattr(
-        matmul, "SMALL", Choice("short product", with_a_broken_one, matmul.Matmul())
+        matmul, "SHORT", Choice("short product", with_a_broken_one, matmul.Matmul())
     )
     errors.warn_once.cache_clear()
     a, b, dispatches = normal((13, 8)), normal((8, 68), 1), []
@@ -99,11 +99,11 @@ def test_a_candidate_fails_if_it_leaves_anothers_result_or_does_not_compile(
     narrowed, description, vk, monkeypatch, caplog
 ):
     def three(description):
-        right, other = (x.settings for x in matmul_kernels.for_short(description).values())
+        right, other = (x.settings for x in matmul_kernels.for_small(description).values())
         kernels = dict(right=right, lazy=right._replace(height=64), refused=other)
         return {name: Candidate(x, matmul_kernels.trials_of(13, 68)) for name, x in kernels.items()}
 
-    monkeypatch.setattr(matmul, "SMALL", Choice("short product", three, matmul.Matmul()))
+    monkeypatch.setattr(matmul, "SHORT", Choice("short product", three, matmul.Matmul()))
     backend = narrowed(**software(description))._backend
     assert backend.tuning.is_right(matmul.SHORT, "right")
     monkeypatch.setattr(vk, "vkCreateComputePipelines", lambda *_: vk.VK_ERROR_UNKNOWN)
@@ -119,7 +119,7 @@ def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
         return narrowed(**software(description), driver_id=910, **fields)
 
     def rows_in_use(gpu):
-        assert ((gpu.ones((12, 8)) @ gpu.ones((8, 40))).numpy() == 8).all()
+        assert ((gpu.ones((4, 8)) @ gpu.ones((8, 40))).numpy() == 8).all()
         return 4 * kernels[-1][1][1]
 
     def timed(gpu, work, budget, real=tune._seconds):
@@ -127,7 +127,7 @@ def test_tuning_keeps_the_winner_and_ignores_a_damaged_or_outdated_file(
         assert real(gpu, work, 0) > 0
         return 1 / (1 + (kernels[-1][1][1] == 4))
 
-    monkeypatch.setattr(tune, "WORKLOADS", {matmul.SHORT: candidates.WORKLOADS[matmul.SHORT]})
+    monkeypatch.setattr(tune, "WORKLOADS", {matmul.SMALL: candidates.WORKLOADS[matmul.SMALL]})
     monkeypatch.setattr(tune, "_seconds", timed)
     gpu = open_device()
     assert rows_in_use(gpu) == 4

@@ -20,7 +20,7 @@ from vkcompute._array.dry_run import DryRun
 from vkcompute._engine.schedule import Schedule
 from vkcompute.lm._adapters import _tensors
 from vkcompute.lm._export.merged import _as_stored
-from vkcompute.lm._loading import outline
+from vkcompute.lm._loading import nf4_layers, outline
 from vkcompute.lm._models import caches
 from vkcompute.lm._models.lora import adapted_layers
 from vkcompute.lm._training.memory import dry_model
@@ -177,6 +177,34 @@ def test_a_step_with_experts_is_one_recording_that_reads_nothing_back(gpu, folde
     cost = counted(gpu, lambda: [step(tiny.tokens(seed=seed)) for seed in range(9)])
     assert (cost.bytes_downloaded, recordings) == (0, [])
     assert float(step(tiny.tokens())) < first
+
+
+@pytest.mark.parametrize("family", ["qwen3 moe"])
+def test_experts_that_bitsandbytes_left_alone_are_planned_so(folder):
+    model = outline(folder)
+    assert any(".experts." in name for name in nf4_layers(model))
+    model.stored_config["quantization_config"] = dict(load_in_4bit=True)
+    assert nf4_layers(model)
+    assert not any(".experts." in name for name in nf4_layers(model))
+
+
+@pytest.mark.parametrize("family", ["qwen3 moe"])
+def test_the_usual_targets_reach_both_weights_of_the_experts(folder):
+    model = lm.add_lora(lm.load(folder, "cpu")[0], targets="gate_proj, up_proj,down_proj")
+    assert {"gate_up_proj", "down_proj"} <= {x.split(".")[-1] for x in adapted_layers(model)}
+
+
+def test_pefts_patterns_name_layers_of_the_whole_model(tmp_path):
+    folder, ids = tiny.save(tmp_path / "base", "gemma3", vision=True), tiny.tokens()
+    layer = r"^model\.language_model\.layers\.1\.mlp\.down_proj"
+    config = peft.LoraConfig(
+        target_modules=["down_proj"], alpha_pattern={layer: 64}, init_lora_weights=False
+    )
+    theirs = peft.get_peft_model(tiny.theirs(folder), config)
+    theirs.peft_config["default"].init_lora_weights = True
+    theirs.save_pretrained(tmp_path / "adapter")
+    model, _ = lm.load(folder, "cpu", adapter=tmp_path / "adapter")
+    assert_near(model(ids), tiny.logits(theirs, ids), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["plain", "nested"])

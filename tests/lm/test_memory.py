@@ -131,15 +131,17 @@ def sized(model_type, width, mlp_width, layers, heads, key_heads, vocabulary, **
 
 E2B = dict(num_kv_shared_layers=20, use_double_wide_mlp=True)
 E2B |= dict(layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7)
+GEMMA_3 = sized("gemma3_text", 2560, 10240, 34, 8, 4, 262208)
+MINISTRAL_3 = sized("ministral3", 4096, 14336, 34, 32, 8, 131072)
 TIED = dict(tie_word_embeddings=True)
 # By its name, a published model's billions of parameters, and its settings.
 PUBLISHED = {
     "Gemma 2 2B": (2.61, sized("gemma2", 2304, 9216, 26, 8, 4, 256000)),
-    "Gemma 3 4B": (3.88, sized("gemma3_text", 2560, 10240, 34, 8, 4, 262208)),
+    "Gemma 3 4B": (3.88, dict(model_type="gemma3", text_config=GEMMA_3)),
     "Gemma 4 E2B": (4.63, sized("gemma4_text", 1536, 6144, 35, 8, 1, 262144, **E2B)),
     "Granite 3.3 2B": (2.53, sized("granite", 2048, 8192, 40, 32, 8, 49159, **TIED)),
     "Ministral 8B": (8.02, sized("ministral", 4096, 12288, 36, 32, 8, 131072, head_dim=128)),
-    "Ministral 3 3B": (3.43, sized("ministral3", 3072, 9216, 26, 32, 8, 131072, **TIED)),
+    "Ministral 3 8B": (8.49, dict(model_type="mistral3", text_config=MINISTRAL_3)),
     "OLMo 2 1B": (1.48, sized("olmo2", 2048, 8192, 16, 16, 16, 100352)),
     "OLMo 3 7B": (7.30, sized("olmo3", 4096, 11008, 32, 32, 32, 100278)),
     "Phi-4-mini": (3.84, sized("phi3", 3072, 8192, 32, 24, 8, 200064, **TIED)),

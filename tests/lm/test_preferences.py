@@ -93,6 +93,9 @@ def test_ten_steps_have_trls_losses(compute, tmp_path, full):
             rejected=json.dumps([user("Q"), answer("bad")]),
             messages=[user("Q"), answer("good")],
         ),
+        dict(prompt="Q", chosen=[user("Q"), answer("good")], rejected="bad"),
+        dict(prompt="Q", chosen=json.dumps(answer("good")), rejected=json.dumps(answer("bad"))),
+        dict(messages=[user("Q"), answer("good")], chosen="good", rejected="bad"),
         dict(system="", question="Q", chosen="good", rejected="bad"),
         dict(Instruction="Q", Chosen_Response="good", Rejected_Response="bad"),
         dict(
@@ -110,6 +113,18 @@ def test_each_form_of_a_pair_gives_the_tokens_of_its_two_chats(row):
         np.testing.assert_equal((ours.tokens, ours.labels), (expected.tokens, expected.labels))
 
 
+def test_a_prompts_history_comes_before_whole_conversations():
+    history, tokenizer = [user("Hi"), answer("Hello")], tiny.new_tokenizer()
+    rows = [
+        dict(prompt=[*history, user("Q")], chosen="good", rejected="bad"),
+        dict(
+            prompt=history, chosen=[user("Q"), answer("good")], rejected=[user("Q"), answer("bad")]
+        ),
+    ]
+    (plain,), (whole,) = (lm.read_examples([row], tokenizer) for row in rows)
+    np.testing.assert_equal((whole.tokens, whole.labels), (plain.tokens, plain.labels))
+
+
 def test_what_is_no_pair_is_named(model, tmp_path, caplog):
     chat, same = dict(prompt="a", completion="b"), dict(prompt="a", chosen="b", rejected="b")
     apart = dict(chosen=[user("a"), answer("b")], rejected=[user("c"), answer("b")])
@@ -117,6 +132,7 @@ def test_what_is_no_pair_is_named(model, tmp_path, caplog):
         ([*PAIRS, chat], {}, "row 5: it has no chosen and rejected"),
         ([*PAIRS, PAIRS[0] | dict(rejected=None)], {}, "rejected is empty"),
         ([dict(chosen="a", rejected="b")], {}, "no prompt"),
+        ([same | dict(prompt=[user("a"), answer("c")])], {}, "ends with an answer"),
         ([apart], {}, "differ first in an answer"),
         ([same], {}, "two answers are the same"),
         ([chat], dict(beta=0.1), "--beta is for DPO"),
@@ -127,7 +143,8 @@ def test_what_is_no_pair_is_named(model, tmp_path, caplog):
         with pytest.raises(vkc.Error, match=message):
             lm.finetune(model, rows, tmp_path / "out", device="cpu", **options)
     (example,) = lm.read_examples(PAIRS[:1], tiny.new_tokenizer(), columns="completion=chosen")
-    assert example.rejected is None
+    (marked,) = lm.read_examples([chat | dict(chosen=True, rejected=False)], tiny.new_tokenizer())
+    assert example.rejected is marked.rejected is None
 
 
 def test_a_stopped_run_resumes_with_its_scores(finetune, model, tmp_path, monkeypatch):
@@ -146,3 +163,8 @@ def test_a_stopped_run_resumes_with_its_scores(finetune, model, tmp_path, monkey
     for name in ("loss", "margin", "accuracy"):
         assert column(tmp_path / "out", name) == column(tmp_path / "whole", name)
     assert not (tmp_path / "out/reference.npz").exists()
+
+
+def test_in_16_bits_the_first_margin_is_0(model, tmp_path):
+    lm.finetune(model, PAIRS, tmp_path, steps=1, held_out=PAIRS, precision="bfloat16", device="cpu")
+    assert column(tmp_path, "margin") == [0]

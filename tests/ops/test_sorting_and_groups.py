@@ -72,6 +72,17 @@ def test_a_grouped_product(compute, sizes):
     check_groups(compute, sizes, 12, 36)
 
 
+@pytest.mark.with_card
+@pytest.mark.parametrize("sizes", [[2, 2], [41, 2, 37]])
+def test_a_group_starts_anywhere_in_adjacent_rows(compute, sizes):
+    check_groups(compute, sizes, 1, 1)
+    x, weights = normal((8, sum(sizes))), normal((len(sizes), 8, 4), 1)
+    ours, theirs = (
+        lambda x, *rest, f=f: f(x.T, *rest) for f in (ops.grouped_matmul, grouped_in_torch)
+    )
+    agrees(compute, ours, theirs, x, weights, np.cumsum(sizes))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["tiny ranges", "tiny and discrete"])
 def test_groups_and_lines_that_fill_several_bindings(narrowed, description, shape):

@@ -92,7 +92,14 @@ def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
     full = "--full", "--precision", "float16", "--learning-rate", 1e-3
     other_model = both("other")
     other_model[1][0][1] = str(tiny.save(tmp_path / "narrow", dtype="float16", num_hidden_layers=1))
+    pairs = [dict(prompt=f"Say {i}", chosen="yes" * (1 + i % 2), rejected="no") for i in range(8)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+
+    def on_pairs(arguments):
+        return [*arguments[:2], "pairs.jsonl", *arguments[3:]]
+
     commands = {
+        "pairs": [[on_pairs(*x)] for x in both("pairs")],
         "resumed": both("resumed", "--device", gpu.device),
         "stopped": both("stopped", fate=("stopped", 2)),
         "whole": both("whole", *full),
@@ -132,6 +139,8 @@ def test_two_ranks_train_as_one_and_stop_fail_and_resume_together(
     for out in ("one", "resumed", "stopped", "killed"):
         assert main(finetune(out)) == 0
         assert_same_run(tmp_path / out, tmp_path / "one")
+    assert main(on_pairs(finetune("pairs of one"))) == 0
+    assert_same_run(tmp_path / "pairs", tmp_path / "pairs of one")
 
     of_two = load_file("model.safetensors")  # by the example in the docs
     nn.manual_seed(0)

@@ -19,7 +19,6 @@ from .operands import (
     apply,
     arrays,
     as_floats,
-    converted,
     float_type,
     is_integer,
     store,
@@ -159,7 +158,7 @@ def _only_forward(
     left, pair = _rows(a), list[Array]()
     if low_rank is not None:
         pair = [_LowRankProducts(low_rank).low(left, low_rank.down), low_rank.up]
-    type_, role = float_type(gate, residual, is_product=True), TERM if gate is None else GATE
+    type_, role = float_type(residual, is_product=True), TERM if gate is None else GATE
     result = product(left, b, _rows(gate), _rows(residual), pair, 1.0, mode.autocast, type_, role)
     return reshaped(result, (*a.shape[:-1], b.shape[1]))
 
@@ -192,13 +191,13 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any, gate: An
         raise ValueError(f"a bias of shape {bias.shape} does not fit a product of {shape}")
     if gate is not None:
         gate = arrays(a, gate)[1]
-        if residual is not None or gate.shape != shape:
-            raise ValueError(
-                f"a gate needs the product's shape, {shape}, and no residual beside it"
-            )
-    if residual is not None and not tensor_of(residual).layout.contiguous:
-        residual = record(converted(residual), (residual, unchanged))
-    if bias is None and b.ndim == 2 <= a.ndim and a.size and not tracks_gradients():
+        if residual is not None:
+            raise ValueError("a product takes a gate or a residual, not both")
+        if gate.shape != shape:
+            raise ValueError(f"a gate needs the product's shape, {shape}, not {gate.shape}")
+    # In 16 bits a fused gate would skip a rounding, and so differ from the pass with gradients.
+    is_plain = bias is None and b.ndim == 2 <= a.ndim and (gate is None or mode.autocast is None)
+    if is_plain and a.size and not tracks_gradients():
         return _only_forward(a, b, gate, residual, low_rank)
     if gate is not None:
         return swiglu(gate, linear(a, b, bias, None, low_rank))
@@ -228,7 +227,8 @@ def matmul(
     """a @ b + bias + residual in one pass, with NumPy's rules for vectors and batches.
 
     Either operand may be a transposed or sliced view, at no copy. `low_rank` is (down, up, scale),
-    and adds scale · a @ down @ up, as LoRA does. A `gate` makes it `swiglu(gate, the result)`.
+    and adds scale · a @ down @ up, as LoRA does. A `gate`, in the place of a residual, makes it
+    `swiglu(gate, the result)`.
     """
     given = arrays(a, b, *[term for term in (bias, residual) if term is not None])
     bias, residual = (None if x is None else given[i] for i, x in ((2, bias), (-1, residual)))

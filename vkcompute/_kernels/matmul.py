@@ -77,7 +77,7 @@ class Matmul(NamedTuple):
     role: int = TERM
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Any]) -> None:
-        if self.role >= ROW_GROUPS:
+        if self.role in (ROW_GROUPS, INNER_GROUPS):
             return _plan_groups(plan, self, *outputs, *inputs)
         shape, operands = _loops([*outputs, *inputs, *[None] * 4][:7])
         kernel = _kernel_for(plan, self, shape, operands)
@@ -93,7 +93,7 @@ class Matmul(NamedTuple):
             widened(target) if self.adds or target.itemsize == 4 else np.empty(target.shape, "f4")
         )
         with np.errstate(all="ignore"):
-            if self.role >= ROW_GROUPS:
+            if self.role in (ROW_GROUPS, INNER_GROUPS):
                 self._groups_on_cpu(result, a, b, bias)
             elif bias is not None and bias.dtype.kind == "i":
                 count = np.count_nonzero(np.broadcast_to(bias, (len(a), 1)) >= 0)
@@ -311,10 +311,12 @@ def _vec4_axis(op: Matmul, operand: int, offset: int, strides: Shape) -> int:
     outer, inner = _OUTER_AND_INNER.get(operand, (_COLUMNS, _INNER))
     if operand in (_BIAS, _RESIDUAL):
         return _NOWHERE
-    is_shifted = op.role == INNER_GROUPS and operand != _TARGET  # A group may start anywhere.
-    if _has_vec4s(offset, strides, inner) and not is_shifted:
-        return _ALONG_INNER
-    return _ALONG_OUTER if _has_vec4s(offset, strides, outer) else _NOWHERE
+    # A group may start anywhere on the axis that is grouped.
+    grouped = {ROW_GROUPS: _ROWS, INNER_GROUPS: _INNER}.get(op.role)
+    for axis, along in ((inner, _ALONG_INNER), (outer, _ALONG_OUTER)):
+        if axis != grouped and _has_vec4s(offset, strides, axis):
+            return along
+    return _NOWHERE
 
 
 def _multiply(
@@ -365,6 +367,7 @@ def _dispatch(
     steps = {i: [strides[i][axis] for axis in axes] for i, axes in _OUTER_AND_INNER.items()}
     tiles = busy = kernel.tiles(shape[:_RANK])
     groups, rows, depth = shape[1], shape[_ROWS], shape[_INNER] + rank
+    # Offsets need no strides. In their place go the rows or inner indices before this slice.
     if op.role == ROW_GROUPS:  # As `find_group` counts them.
         across, down = -(-shape[_COLUMNS] // kernel.width), rows // kernel.height + groups
         tiles, busy, steps[_BIAS] = across * down, across * min(down, rows), [part.corner[_ROWS], 0]

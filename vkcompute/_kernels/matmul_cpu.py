@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.dtypes import ElementType, HostArray, element_type, rounded
+from .._base.interrupts import held_firmly
 from .._base.slices import BLOCK_ELEMENTS, PART_ELEMENTS
 from .._base.threads import Team
 from .compiling import with_numba
@@ -95,7 +96,9 @@ def multiply_on_cpu(
             result[...] = 0
         a = np.ascontiguousarray(a)
         job = weight.job(range(weight.height), result, a.ctypes.data, len(a))
-        _team(weight.loops.product_loop(weight.type), weight.loops.CHUNKS).run(job)
+        team = _team(weight.loops.product_loop(weight.type), weight.loops.CHUNKS)
+        with held_firmly:  # Its helpers write to the result until all is done.
+            team.run(job)
         return None
     for rows in _pieces(weight.height, weight.width, uses):
         part = rounded(weight.widened(range(weight.height)[rows]), rounding)

@@ -172,11 +172,11 @@ class Normalize(NamedTuple):
 
     centres: bool
     epsilon: float
-    zero_centered: bool = False  # The scale is 1 + weight.
+    adds_one: bool = False  # to the weight
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         shape = outputs[0].layout.shape
-        constants = _FORWARD, self.centres, 1, False, self.zero_centered
+        constants = _FORWARD, self.centres, 1, False, self.adds_one
         operands = _with_statistics(shape, [outputs[0], *inputs], outputs[1])
         for axes, part in _parts(plan, shape, operands, targets=(0, 4)):
             _dispatch(plan, "layer-norm", axes, part, operands, constants, epsilon=self.epsilon)
@@ -193,7 +193,7 @@ class Normalize(NamedTuple):
             factor[...] = 1 / np.sqrt(_row_dots(y, y) / x.shape[1] + self.epsilon)
             y *= factor
             if weight is not None:
-                y *= 1 + weight if self.zero_centered else weight
+                y *= 1 + weight if self.adds_one else weight
             if bias is not None:
                 y += bias
 
@@ -211,13 +211,13 @@ class NormalizeGradient(NamedTuple):
     """
 
     centres: bool
-    zero_centered: bool = False
+    adds_one: bool = False
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         shape = outputs[0].layout.shape
         operands = _with_statistics(shape, [*outputs, *inputs[:3]], inputs[3])
         operands += [x.over(shape) for x in inputs[4:]]
-        constants = _INPUT_GRADIENT, self.centres, 1, len(inputs) > 4, self.zero_centered
+        constants = _INPUT_GRADIENT, self.centres, 1, len(inputs) > 4, self.adds_one
         for axes, part in _parts(plan, shape, operands):
             _dispatch(plan, "layer-norm", axes, part, operands, constants)
 
@@ -225,7 +225,7 @@ class NormalizeGradient(NamedTuple):
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         (result,), (x, weight, g, statistics, *total) = outputs, _as_floats(inputs)
         with np.errstate(all="ignore"):
-            weight = 1 if weight is None else 1 + weight if self.zero_centered else weight
+            weight = 1 if weight is None else 1 + weight if self.adds_one else weight
             np.multiply(g, weight, out=result)
             along = _standardized(x, statistics)
             along *= _row_dots(result, along) / x.shape[1]

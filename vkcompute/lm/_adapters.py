@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import sqrt
 from pathlib import Path, PurePath
 from typing import Any
@@ -79,7 +80,7 @@ class Adapter:
         config, weights, template = (find(source, x) for x in (ADAPTER_CONFIG, _WEIGHTS, TEMPLATE))
         if config is None or weights is None:
             raise InputError(f"{os.fspath(source)} has no {_WEIGHTS if config else ADAPTER_CONFIG}")
-        self._settings = read_json(config)
+        self._settings, self._full_name = read_json(config), partial(_full_name, model)
         for name, value in self._settings.items():
             if (
                 value
@@ -108,6 +109,11 @@ class Adapter:
                 match, values = _KEY.fullmatch(key), file.get_tensor(key)
                 if match and (name := self._own_name(match[1])) in layers:
                     self._factors.setdefault(name, {})[match[2]] = values
+                elif re.search(r"\.experts\.\d+\.", key):
+                    raise InputError(
+                        f"{weights} has a LoRA layer for each expert, as with transformers 4. Load "
+                        "it with peft and transformers 5, and save it again"
+                    )
                 # Training on text leaves the factors of another tower at 0.
                 elif not (match and _is_of_another_tower(model, match[1])) or (
                     match[2] == "B" and values.any()
@@ -162,7 +168,10 @@ class Adapter:
 
     def _own(self, setting: str, pattern: str, layer: str) -> Any:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
-        found = (x for key, x in patterns if re.fullmatch(rf"(.*\.)?({text_name(key)})", layer))
+        names = self._full_name(layer), f"language_model.{layer}", layer  # in transformers 5 and 4
+        found = (
+            x for key, x in patterns if any(re.fullmatch(rf"(.*\.)?({key})", y) for y in names)
+        )
         return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
 
     def check_base_weights(self, paths: Sequence[Path]) -> None:

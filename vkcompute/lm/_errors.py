@@ -2,6 +2,8 @@
 
 from .. import Error
 
+TORCH_ROUTE = "Other models train through torch; see docs/torch.md"
+
 
 class InputError(Error, ValueError):
     """A model, an adapter, a file or a setting cannot be used. The message names the cause."""
@@ -19,4 +21,5 @@ def require_setting(name: str, value: object, *implemented: object) -> None:
         raise InputError(
             f"the model's {name} is {value!r}, which is not implemented; it must be "
             + " or ".join(map(repr, implemented))
+            + f". {TORCH_ROUTE}"
         )

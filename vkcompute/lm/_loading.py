@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from .. import Compute, DeviceInfo, nn
 from ._adapters import Adapter, base_of
-from ._errors import InputError, require_setting
+from ._errors import TORCH_ROUTE, InputError, require_setting
 from ._files import CONFIG, TEMPLATE, Location, find, opened_tensors, read_json, row_reader
 from ._models import relatives
 from ._models.causal_lm import CausalLM, compute_for
@@ -59,7 +59,6 @@ FAMILIES: dict[str, Any] = {
 _WITH_OTHER_TOWERS = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5"
 # The ends of the names of transformers' classes whose weights these take.
 _ARCHITECTURES = "ForCausalLM", "ForConditionalGeneration", "Model"
-_TORCH_ROUTE = "Other models train through torch; see docs/torch.md"
 _VOCABULARIES = "tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json"
 TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -85,10 +84,10 @@ def _require_implemented(settings: dict[str, Any]) -> None:
         known = sorted({x.removesuffix("_text") for x in (*FAMILIES, *_WITH_OTHER_TOWERS)})
         raise InputError(
             f"the model's model_type is {kind!r}, which is not implemented. These are: "
-            f"{', '.join(known)}. {_TORCH_ROUTE}"
+            f"{', '.join(known)}. {TORCH_ROUTE}"
         )
-    for name in (x for x in names if not x.endswith(_ARCHITECTURES) or "Reward" in x):
-        raise InputError(f"the model is a {name}, which does not generate text. {_TORCH_ROUTE}")
+    if others := [x for x in names if not x.endswith(_ARCHITECTURES) or "Reward" in x]:
+        raise InputError(f"the model is a {others[0]}, which does not generate text. {TORCH_ROUTE}")
     # It names remote code. Phi's is what transformers has taken in as its own.
     if kind != "phi3":
         require_setting("auto_map", settings.get("auto_map") or None, None)
@@ -119,8 +118,8 @@ def outline(source: Location) -> CausalLM:
     name = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
     config = whole.text_config if whole.model_type in _WITH_OTHER_TOWERS else whole
     require_setting("text model's model_type", config.model_type, *FAMILIES)
-    if config.tie_word_embeddings != whole.tie_word_embeddings:  # Published ones disagree so.
-        config.tie_word_embeddings = OUTPUT_WEIGHT not in map(text_name, _tensor_names(name))
+    if config.tie_word_embeddings != whole.tie_word_embeddings and (names := _tensor_names(name)):
+        config.tie_word_embeddings = OUTPUT_WEIGHT not in map(text_name, names)  # The files decide.
     model: CausalLM = FAMILIES[config.model_type](config)
     model.source, model.whole_config, model.stored_config = name, whole, settings
     model.generation_config = read_json(path) if path else {}
@@ -128,8 +127,10 @@ def outline(source: Location) -> CausalLM:
 
 
 def _tensor_names(source: str) -> Any:
-    index = None if find(source, WEIGHTS) else find(source, INDEX)
-    return read_json(index).get("weight_map", {}) if index else stored_tensors(source)
+    """If they can be had without downloading the weights."""
+    if Path(source, WEIGHTS).is_file():
+        return stored_tensors(source)
+    return read_json(index).get("weight_map") if (index := find(source, INDEX)) else None
 
 
 def is_stored_in_nf4(model: CausalLM) -> bool:
@@ -137,9 +138,12 @@ def is_stored_in_nf4(model: CausalLM) -> bool:
 
 
 def nf4_layers(model: CausalLM) -> dict[str, Any]:
-    """Those that take 4 bits. Of a model that is stored so, those which its config says are."""
+    """Those that take 4 bits. Of a model that is stored so, those which are."""
     spared = (model.stored_config.get("quantization_config") or {}).get("llm_int8_skip_modules")
     ends = [f".{text_name(name)}." for name in spared or ()]
+    names = _tensor_names(model.source) if is_stored_in_nf4(model) else None
+    if names and not any(".experts." in name and name.endswith(".absmax") for name in names):
+        ends.append(".experts.")  # transformers 5 leaves them as they are, and does not say so.
     layers = target_layers(model).items()
     return {name: x for name, x in layers if not any(end in f".{name}." for end in ends)}
 

@@ -1,8 +1,9 @@
 """The choice of each next token, which is made on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from .. import Array, Compute, ops
 from ._errors import InputError
 
 NOT_FINITE = -1  # in the place of a token
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
 
 
 @dataclass(frozen=True)
@@ -26,25 +31,18 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, is_right, expected in [
-            (
-                "max_tokens",
-                isinstance(self.max_tokens, int) and self.max_tokens > 0,
-                "a whole number above 0",
-            ),
-            ("temperature", 0 <= self.temperature < inf, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            (
-                "top_k",
-                isinstance(self.top_k or 0, int) and (self.top_k or 0) >= 0,
-                "a whole number, or 0 for all",
-            ),
-            ("repetition_penalty", 0 < self.repetition_penalty < inf, "above 0"),
-            ("stop", all(isinstance(x, str) and x for x in self.stops), "text that is not empty"),
-            ("seed", (self.seed or 0) >= 0, "0 or more"),
-        ]:
-            if not is_right:
-                raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+        rules: list[tuple[str, Any, Callable[[Any], bool], str]] = [
+            ("max_tokens", Integral, lambda x: x > 0, "a whole number above 0"),
+            ("temperature", Real, lambda x: 0 <= x < inf, "0 or more"),
+            ("top_p", Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+            ("top_k", Integral | None, lambda x: (x or 0) >= 0, "a whole number, or 0 for all"),
+            ("repetition_penalty", Real, lambda x: 0 < x < inf, "above 0"),
+            ("stop", object, lambda _: all(map(_is_text, self.stops)), "text that is not empty"),
+            ("seed", Integral | None, lambda x: (x or 0) >= 0, "a whole number, 0 or more"),
+        ]
+        for name, kind, is_right, expected in rules:
+            if not isinstance(value := getattr(self, name), kind) or not is_right(value):
+                raise InputError(f"{name} must be {expected}, not {value!r}")
 
     @property
     def stops(self) -> Sequence[str]:
@@ -74,7 +72,7 @@ class Sampler:
         if not sampling.temperature:
             largest, tokens = ops.topk(logits, 1)
         elif sampling.top_k or sampling.top_p < 1:
-            logits, order = ops.topk(logits, min(sampling.top_k or 2**31, logits.shape[1]))
+            logits, order = ops.topk(logits, min(int(sampling.top_k or 2**31), logits.shape[1]))
             largest = logits[:, :1]
             tokens = ops.take_along_axis(order, self._drawn(logits - largest, draws))
         else:

@@ -78,7 +78,10 @@ class Columns:
         self.expected = (
             "messages; prompt and completion; question and answer; text; or chosen and rejected"
         )
-        self.advice = ". To name other columns, add --columns prompt=NAME,completion=NAME"
+        self.advice = (
+            ". To name other columns, add --columns prompt=NAME,completion=NAME, or chosen and "
+            "rejected in the same way"
+        )
         if self._names:
             is_pair = bool(self._names.keys() & _PAIR.keys())
             usual = next(x for x in self._layouts if ("chosen" in x.needed) == is_pair)

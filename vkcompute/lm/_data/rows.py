@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import islice, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from .columns import Columns, normalized
@@ -19,6 +20,8 @@ from .messages import (
 from .records import BadRow, parsed
 
 _LIST_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from)["']""")
+_ANY_KEYS = Columns(reads_marks=False)
 
 
 class Row(NamedTuple):
@@ -48,7 +51,11 @@ def _layout(fields: Mapping[str, Any], columns: Columns) -> dict[str, str]:
     names = tuple(
         name for name, x in fields.items() if not (is_null(x) or (name == "messages" and x == ""))
     )
-    if not (layout := columns.layout(names)):
+    layout = columns.layout(names)
+    if "chosen" in layout and isinstance(fields[layout["chosen"][0]], int | float):
+        # Beside another layout, these are only marks.
+        layout = columns.layout(tuple(x for x in names if x not in layout["chosen"])) or layout
+    if not layout:
         for candidates in columns.layout(tuple(fields)).values():
             if candidates[0] not in names:
                 raise BadRow(f"its {candidates[0]} is empty (null)")
@@ -87,7 +94,7 @@ def read_row(value: Any, columns: Columns) -> Row:
         return Row("text", messages, columns=used, unused=tuple(unused))
     if "chosen" not in given:
         return _conversation(given, layout, columns, unused)
-    prompt, *answers = _pair(given)
+    prompt, *answers = _pair(given, layout, unused)
     chosen, rejected = (
         _conversation(
             given | dict(prompt=prompt, completion=answer),
@@ -101,30 +108,52 @@ def read_row(value: Any, columns: Columns) -> Row:
 
 
 def _messages_or_text(value: Any) -> Any:
-    if isinstance(value, str) and _LIST_IN_A_CELL.match(value):
-        return parsed(value, "messages")
+    if isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value):
+        value = parsed(value, "messages")
     return [value] if isinstance(value, Mapping) else value
 
 
+def _said(message: Any) -> tuple[str, str]:
+    """Who says what, however it is written."""
+    own, _ = read_message(message, _ANY_KEYS, [])
+    return own["role"], own["content"]
+
+
 def _first_roles(*conversations: list[Any]) -> list[str]:
-    return [read_message(x[0], Columns(), [])[0]["role"] for x in conversations if x]
+    return [_said(x[0])[0] for x in conversations if x]
 
 
-def _pair(given: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+def _pair(given: Mapping[str, Any], layout: dict[str, str], unused: list[str]) -> list[Any]:
     """The prompt and the two answers. Whole conversations have the prompt as their start."""
     prompt, chosen, rejected = (
         _messages_or_text(given.get(role)) for role in ("prompt", "chosen", "rejected")
     )
+    answer = _said(chosen[-1])[1] if isinstance(chosen, list) and chosen else chosen
+    if isinstance(prompt, list) and prompt and _said(prompt[-1]) == ("assistant", answer):
+        prompt = prompt[:-1]
     if isinstance(chosen, list) and isinstance(rejected, list):
         turns = zip(chosen[:-1], rejected[:-1], strict=False)
         shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], turns)]
         if {"system", "user"} & {*_first_roles(chosen, rejected)}:
-            prompt, chosen, rejected = shared, chosen[len(shared) :], rejected[len(shared) :]
+            chosen, rejected, said = (
+                chosen[len(shared) :],
+                rejected[len(shared) :],
+                [*map(_said, shared)],
+            )
             if _first_roles(chosen, rejected) != ["assistant"] * 2:
                 raise BadRow("its chosen and rejected conversations must differ first in an answer")
+            if isinstance(prompt, str) and ("user", prompt) not in said:
+                unused.append(layout["prompt"])
+            history = prompt if isinstance(prompt, list) else []
+            prompt = [x for x in history if _said(x) not in said] + shared
     if prompt is None:
-        raise BadRow("it has chosen and rejected answers, but no prompt")
-    return prompt, chosen, rejected
+        raise BadRow(
+            "it has chosen and rejected answers, but no prompt. If both texts start with it, move "
+            "it to a column named prompt"
+        )
+    if isinstance(prompt, list) and _first_roles(prompt[-1:]) == ["assistant"]:
+        raise BadRow("its prompt ends with an answer, which is not the chosen one")
+    return [prompt, chosen, rejected]
 
 
 def _conversation(
@@ -171,4 +200,6 @@ def _turns(given: Mapping[str, Any], layout: Mapping[str, str]) -> tuple[list[An
     if not isinstance(completion, list):
         content = as_text(completion, layout["completion"])
         completion = [dict(role="assistant", content=content, reasoning=given.get("reasoning"))]
+    if len(completion) > len(prompt) and all(map(eq, map(_said, prompt), map(_said, completion))):
+        completion = completion[len(prompt) :]  # It is the whole conversation.
     return prompt, completion

@@ -109,7 +109,9 @@ class KeyValueCache(KeyValues):
         if positions.spans is None:
             return super().attend(q, k, v, positions, how, dropout_p)
         table = positions.rotary.get(how.layer_type or "")
-        return attend_to_cache((q, k, v), self._arrays, table, positions.spans, *how[:3])
+        return attend_to_cache(
+            (q, k, v), self._arrays, table, positions.spans, how.scale, how.window, how.softcap
+        )
 
     def _seen(self, k: Any, v: Any, positions: Positions, window: int | None) -> Any:
         slots, mask = positions.visible[self.window]

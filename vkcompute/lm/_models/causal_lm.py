@@ -152,7 +152,7 @@ class CausalLM(nn.Module):
         found = Positions(
             indices,
             {name: rotary.table(indices, lengths) for name, rotary in self.rotaries.items()},
-            self._query_scale(indices),
+            self.query_scale(indices),
             (steps >= padding[:, None])[..., None] if steps[0] < padding.max() else None,
         )
         if caches and len(steps) == 1:
@@ -170,7 +170,8 @@ class CausalLM(nn.Module):
         """The first block's input, and then any arrays that all the blocks take."""
         return (self.embedding(tokens),)
 
-    def _query_scale(self, indices: Any) -> Any:
+    def query_scale(self, indices: Any) -> Any:
+        """A factor for the queries at these positions, if they have one."""
         return None
 
     def _cache_owners(self) -> Sequence[int]:

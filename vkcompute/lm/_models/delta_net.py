@@ -13,7 +13,7 @@ import numpy as np
 from ... import Array, Compute, autocast, nn, ops
 from .caches import Positions, RecurrentState
 from .causal_lm import split_heads
-from .layers import Linear, placeholder
+from .layers import Linear, placeholder, zeros_like
 
 _CHUNK = 64
 
@@ -67,7 +67,7 @@ def _in_chunks(q: Array, k: Array, v: Array, log_a: Array, beta: Array, memory: 
     keys = (k * to_end).swapaxes(3, 4)
     fading = from_start[..., -1:, :] * np.eye(k.shape[4], dtype=np.float32)
     kept, written = ops.matmul(keys, from_memory, residual=fading), keys @ own
-    memories = [written[0].detach() * 0.0 if memory is None else memory]
+    memories = [zeros_like(written[0]) if memory is None else memory]
     for chunk in range(len(q)):
         memories.append(ops.matmul(kept[chunk], memories[-1], residual=written[chunk]))
 
@@ -88,7 +88,7 @@ def _one_token(q: Array, k: Array, v: Array, log_a: Array, beta: Array, memory: 
 
 def _softplus(x: Array) -> Array:
     """log(1 + eˣ), which is this loss for a target of 0."""
-    return nn.binary_cross_entropy_with_logits(x, x.detach() * 0.0, reduction="none")
+    return nn.binary_cross_entropy_with_logits(x, zeros_like(x), reduction="none")
 
 
 class GatedDeltaNet(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import Array, nn, ops
-from .layers import Linear, Router
+from .layers import Linear, Router, zeros_like
 from .llama import Design, gated
 
 
@@ -26,7 +26,7 @@ class Experts(nn.Module):
         inner = self.gate_up_proj.grouped(ops.take(x, tokens), offsets)
         results = self.down_proj.grouped(gated(self.design, *ops.split(inner, 2, 1)), offsets)
         results = results * ops.take(shares.reshape(-1, 1), order)
-        start = ops.broadcast_to(0.0 * offsets[0], shape) if residual is None else residual
+        start = zeros_like(x) if residual is None else residual
         return ops.scatter_add(start.reshape(x.shape), tokens[:, None], results, 0).reshape(shape)
 
 

@@ -94,6 +94,7 @@ def _per_layer_size(config: Any) -> int:
 
 class Gemma4(Gemma):
     model: Any
+    has_partial_rotary = True
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

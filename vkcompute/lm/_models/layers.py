@@ -12,6 +12,10 @@ def placeholder(*shape: int) -> Parameter:
     return Parameter(np.broadcast_to(np.float32(0), shape))  # It takes no memory.
 
 
+def zeros_like(x: Array) -> Array:
+    return ops.where(False, x.detach(), 0.0)
+
+
 class Embedding(nn.Module):
     """As in torch, looking up the row `padding_idx` gives it no gradient."""
 

@@ -115,7 +115,8 @@ class MLP(nn.Module):
         if design.joined_weights:
             self.gate_up_proj = linear(design.width, 2 * design.mlp_width)
         else:
-            self.gate_proj, self.up_proj = (linear(design.width, design.mlp_width) for _ in "gu")
+            self.gate_proj = linear(design.width, design.mlp_width)
+            self.up_proj = linear(design.width, design.mlp_width)
         self.down_proj = linear(design.mlp_width, design.width)
 
     def forward(self, x: Array, residual: Array | None = None) -> Any:
@@ -130,7 +131,7 @@ class MLP(nn.Module):
 
 class Block(nn.Module):
     def __init__(self, design: Design, **branches: nn.Module) -> None:
-        """The branches are its attention and its MLP, by transformers' names."""
+        """The branches are its attention and then its MLP, by transformers' names."""
         self.design, (self._attention_name, self._mlp_name) = design, branches
         for name, branch in branches.items():
             setattr(self, name, branch)
@@ -172,11 +173,11 @@ class Llama(CausalLM):
     prefix = "model."
     layer_types: tuple[str, ...] = FULL, SLIDING  # that it can have
     embedding_scale = 1.0
+    has_partial_rotary = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
-        for name in ("rope_interleaved", "output_router_logits"):
-            require_setting(name, getattr(config, name, False), False)
+        require_setting("rope_interleaved", getattr(config, "rope_interleaved", False), False)
         designs = [self._design(index) for index in range(config.num_hidden_layers)]
         for design in designs:
             require_setting("layer_types", design.layer_type, *self.layer_types)
@@ -189,10 +190,14 @@ class Llama(CausalLM):
             for x in designs
             if x.has_rotary
         }
+        for rotary in () if self.has_partial_rotary else self.rotaries.values():
+            share = rotary.settings.get("partial_rotary_factor") or 1
+            require_setting("partial_rotary_factor", share, 1)
         shape = config.vocab_size, config.hidden_size
         embedding = Embedding(*shape, config.pad_token_id, self.embedding_scale)
         self.model = Decoder(embedding, [*map(self.block, range(len(designs)), designs)])
         super().__init__(config)
+        self.longest = max([longest, *(x.longest for x in self.rotaries.values())])
 
     def differences(self, index: int) -> dict[str, Any]:
         """The fields of this block's `Design` that do not follow from the usual settings."""

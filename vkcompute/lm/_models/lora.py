@@ -23,8 +23,10 @@ def linear_layers(model: CausalLM) -> dict[str, Any]:
 
 def target_layers(model: CausalLM, targets: str | Sequence[str] = ALL_LINEAR) -> dict[str, Any]:
     layers, chosen = linear_layers(model), set[str]()
-    for target in [targets] if isinstance(targets, str) else targets:
+    for target in map(str.strip, targets.split(",") if isinstance(targets, str) else targets):
         found = {name for name in layers if f".{name}".endswith(f".{target}")}
+        if target in ("gate_proj", "up_proj"):  # As in peft, either means the experts' pair.
+            found |= {name for name in layers if name.endswith(".experts.gate_up_proj")}
         if target == ALL_LINEAR:
             found = {name for name, x in layers.items() if not isinstance(x, Router)}
             found -= {OUTPUT_LAYER, f"{OUTPUT_LAYER}.base_layer"}

@@ -22,7 +22,7 @@ class Mistral(Llama):
 
 
 class Ministral3(Mistral):
-    def _query_scale(self, indices: Any) -> Any:
+    def query_scale(self, indices: Any) -> Any:
         """Beyond the original context, queries grow with the logarithm of their position."""
         rope = self.config.rope_parameters
         contexts = indices // rope["original_max_position_embeddings"]
@@ -54,6 +54,7 @@ class Qwen3Moe(Qwen3):
 
 class Qwen3_5(Qwen3):
     layer_types = FULL, LINEAR
+    has_partial_rotary = True
 
     def ignores(self, name: str) -> bool:
         return name.startswith("model.mtp.")  # which predicts several tokens at once
@@ -128,6 +129,8 @@ class Granite4(Granite):
 
 class Phi3(Llama):
     """Also Phi-3.5 and Phi-4."""
+
+    has_partial_rotary = True
 
     def differences(self, index: int) -> dict[str, Any]:
         return dict(joined_weights=True, residual_dropout=self.config.resid_pdrop)

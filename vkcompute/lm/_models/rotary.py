@@ -74,6 +74,8 @@ class Rotary:
         self.unscaled = rope["rope_theta"] ** (-np.arange(0, self.size, 2) / self.size)
         self.frequencies = self.unscaled * _FACTORS[str(kind)](rope, self.unscaled)
         self.magnitude = _magnitude(rope)
+        # Qwen's recipe for YaRN leaves max_position_embeddings as it was.
+        self.longest = int(original * rope["factor"]) if kind == "yarn" else longest
         # With LongRoPE, all the positions of a longer sequence turn at other speeds.
         self.longest_short = original if kind == "longrope" else inf
 

@@ -43,7 +43,8 @@ def dry_model(
 ) -> CausalLM:
     """As a run would have it, but with zeros that take no memory on a dry run's device."""
     model = type(outline)(outline.config)
-    model.compute, model.stored_config = compute, outline.stored_config
+    model.compute, model.source = compute, outline.source
+    model.stored_config = outline.stored_config
     count, words = nn.LinearNF4(np.zeros((1, 256)), packed_scales=plan.packed_scales).blocks.shape
     for name, old in nf4_layers(model).items() if settings.quantize else ():
         blocks = compute.zeros((-(-old.weight.size * count // 256), words), np.int32)
