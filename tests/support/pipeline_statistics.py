@@ -19,6 +19,7 @@ from vkcompute._array.sparse import SparseGradient
 from vkcompute._cli.candidates import candidate_checks
 from vkcompute._cli.checks import all_checks
 from vkcompute._kernels.tuning import Tuning
+from vkcompute._kernels.value_check import ValueCheck
 from vkcompute._vulkan import loader
 from vkcompute._vulkan.shaders import SHIPPED_DIRECTORY
 from vkcompute.optim._registry import classes
@@ -194,7 +195,7 @@ def candidates(compute):
 def main():
     observer = Observer(loader.load())
     loader.load = lambda: observer.vk
-    Tuning._passes = lambda *arguments: True
+    Tuning._passes = ValueCheck.verify = lambda *arguments: True
     gpu = vkc.Compute("vulkan")
     np.seterr(all="ignore")  # What is read back is whatever the memory held.
     own = {
