@@ -1,6 +1,7 @@
-"""Time a training step of transformers' models after `convert`, with AdamW, on random weights.
+"""Time a training step of transformers' models on the device, with AdamW, on random weights.
 
-MiniLM and ResNet-18 race the same model in torch, and GPT-2 races the one in `lm`.
+`convert` has a static capture, and `on_device` has torch's own loop and optimizer. MiniLM and
+ResNet-18 race the same model in torch, and GPT-2 races the one in `lm`.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from training import known, race, show
 
 import vkcompute as vkc
 from vkcompute import optim
-from vkcompute.torch import convert
+from vkcompute.torch import convert, on_device
 
 RATE = 1e-5
 
@@ -93,10 +94,11 @@ def lm_step(gpu, original, batch):
     return captured(gpu, model, lambda batch: model.loss(*batch.values()), batch)
 
 
-def torch_step(device, original, batch):
+def torch_step(device, original, batch, gpu=None):
     if device == "vulkan":
         import torchvulkan  # noqa: F401
     model = deepcopy(original).to(device)
+    model = on_device(model, gpu) if gpu else model
     form = dict(foreach=True) if device == "vulkan" else dict(fused=True)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, **form)
     step = stepping(optimizer, lambda batch: model(**batch).loss)
@@ -106,7 +108,8 @@ def torch_step(device, original, batch):
 def contenders(gpu, name, peer):
     rival = {f"torch {peer}": partial(torch_step, peer)}
     rival = {"vkcompute.lm": partial(lm_step, gpu)} if name == "GPT-2" else rival
-    return {"vkcompute": partial(converted_step, gpu)} | rival
+    ours = {"vkcompute": partial(converted_step, gpu)}
+    return ours | {"vkcompute on_device": partial(torch_step, "cpu", gpu=gpu)} | rival
 
 
 def growth_of_the_process(make, task):

@@ -178,14 +178,6 @@ def muon_in_full_precision(monkeypatch):
 
 
 @pytest.fixture
-def exports(monkeypatch):
-    """Collects the calls of torch.export."""
-    calls, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(a) or export(*a, **k))
-    return calls
-
-
-@pytest.fixture
 def recordings(monkeypatch):
     """Gets an item for each recording that a captured function makes."""
     made, real = [], capture.Recording

@@ -11,7 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import EVERYTHING, INCREMENT, normal, parameter, run_python, snapshot
+from helpers import (
+    EVERYTHING,
+    INCREMENT,
+    ctrl_c,
+    interrupted_at_line,
+    normal,
+    parameter,
+    run_python,
+    snapshot,
+)
 
 import vkcompute as vkc
 from vkcompute import nn, optim
@@ -23,35 +32,6 @@ def _default_handler():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
-
-
-def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
-
-
-def interrupted_at_line(number, action):
-    """Sends Ctrl-C as the action reaches its nth line of our code. False if it has fewer."""
-    lines = 0
-
-    def trace(frame, event, argument):
-        nonlocal lines
-        if f"{os.sep}vkcompute{os.sep}" not in frame.f_code.co_filename:
-            return None
-        lines += event == "line"
-        if event == "line" and lines == number:
-            ctrl_c()
-        return trace
-
-    previous = sys.gettrace()
-    try:
-        sys.settrace(trace)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    assert lines < number, "the interrupt was lost"
-    return False
 
 
 @pytest.mark.with_numba

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from autodiff import agrees, assert_near
-from helpers import normal
+from helpers import counted, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from shapes import SHAPES
@@ -149,8 +149,33 @@ def test_batch_norm_of_any_shape(cpu, size, switches):
         layers_agree(cpu, *(layer.train(training) for layer in both), x)
 
 
-def test_batch_norm_keeps_its_digits_far_from_zero(cpu):
-    agrees(cpu, *layers(cpu, "BatchNorm2d", 3), 1000 + normal((4, 3, 20, 30)), tolerance=4e-4)
+@pytest.mark.with_card
+@pytest.mark.parametrize(
+    ("shape", "training", "momentum"),
+    [
+        ((37, 5), True, 0.3),
+        ((3, 5, 7), False, 0.3),
+        ((9, 5, 300), True, None),
+        ((2, 5, 8), True, 1),
+    ],
+)
+def test_batch_norm_on_the_device(compute, shape, training, momentum):
+    both = layers(compute, "BatchNorm1d", 5, 0.01, momentum, affine=len(shape) > 2)
+    for seed in range(2):
+        layers_agree(compute, *(layer.train(training) for layer in both), 3 + normal(shape, seed))
+
+
+def test_batch_norm_takes_three_dispatches_forward_and_two_back(gpu):
+    layer, x = nn.BatchNorm2d(8).to(gpu), gpu.array(normal((4, 8, 6, 6)), requires_grad=True)
+    forward = counted(gpu, lambda: layer(x))
+    both = counted(gpu, lambda: layer(x).backward(x.detach()))
+    assert (forward.dispatches, both.dispatches) == (3, 5)
+
+
+def test_batch_norm_keeps_its_digits_far_from_zero(compute):
+    x = 1000 + normal((4, 3, 20, 30))
+    x[0, 0, 0, 0] = 0
+    agrees(compute, *layers(compute, "BatchNorm2d", 3), x, tolerance=4e-4)
 
 
 @given(st.lists(st.integers(1, 9), max_size=3), pairs(1, 3), st.booleans())
@@ -165,7 +190,7 @@ def test_padding_modes(cpu, mode):
     same_as_torch(cpu, (2, 6), "Conv1d", 2, 3, 4, 1, "same", padding_mode=mode)
 
 
-PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE, *_ = LAYERS = [
+PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE, _, BATCH_NORM, _ = LAYERS = [
     ("Conv2d", 4, 4, 3, 1, 1),
     ("Conv2d", 4, 4, 3, 2, 1),
     ("Conv2d", 4, 4, 3, 1, 1, 1, 4),
@@ -187,7 +212,7 @@ def twice(layer):
     return lambda x: layer(x) * layer(x)
 
 
-@each_layer(PLAIN, STRIDED, DEPTHWISE)
+@each_layer(PLAIN, STRIDED, DEPTHWISE, BATCH_NORM)
 def test_a_strided_input_that_is_used_twice(compute, layer):
     def around(module):
         return lambda x: twice(module)(x.swapaxes(2, 3))
@@ -207,14 +232,14 @@ def test_an_empty_batch(compute, layer):
         assert_near(values, theirs.state_dict()[key])
 
 
-@each_layer(PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE)
+@each_layer(PLAIN, STRIDED, DEPTHWISE, MAX, AVERAGE, BATCH_NORM)
 def test_nan_spreads_as_far_as_in_torch(compute, layer):
     x = normal((2, 4, 6, 8))
     x[0, 1, 0, 7] = x[1, 2, 3, 3] = np.nan
     agrees(compute, *layers(compute, *layer), x)
 
 
-@each_layer(DEPTHWISE)
+@each_layer(DEPTHWISE, BATCH_NORM)
 def test_16_bit_weights_and_inputs(compute, layer):
     ours, theirs = layers(compute, *layer)
     x = normal((2, 4, 6, 8)).astype(np.float16)
@@ -245,8 +270,9 @@ def test_the_first_of_equal_elements_gets_the_gradient(compute):
 @pytest.mark.slow
 def test_a_card_with_small_bindings_works_in_pieces(narrowed, description):
     gpu = narrowed(**SHAPES["tiny and discrete"](description))
-    for layer in (PLAIN, STRIDED, MAX):
+    for layer in (PLAIN, STRIDED, MAX, BATCH_NORM):
         same_as_torch(gpu, (2, 4, 24, 24), *layer)
+    same_as_torch(gpu, (2, 2, 9001), "BatchNorm1d", 2)
     assert gpu.stats().dispatches
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -145,3 +146,32 @@ EVERYTHING = dict(
     ema_warmup=True,
     lr_scale=0.5,
 )
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def interrupted_at_line(number, action):
+    """Sends Ctrl-C as the action reaches its nth line of our code. False if it has fewer."""
+    lines = 0
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        if f"{os.sep}vkcompute{os.sep}" not in frame.f_code.co_filename:
+            return None
+        lines += event == "line"
+        if event == "line" and lines == number:
+            ctrl_c()
+        return trace
+
+    previous = sys.gettrace()
+    try:
+        sys.settrace(trace)
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    assert lines < number, "the interrupt was lost"
+    return False

@@ -19,7 +19,7 @@ with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_methods_invocations import op_db
 
-AGREES, REFUSED, NOT_EXPORTED, WRONG = "agree", "refused", "refused by torch.export", "WRONG"
+AGREES, REFUSED, WRONG = "agree", "refused", "WRONG"
 # Their values are random or undefined, so there is nothing to compare.
 UNPREDICTABLE = """rand dropout empty bernoulli multinomial normal uniform cauchy exponential
     geometric rrelu fractional resize multi_head""".split()  # noqa: SIM905
@@ -57,24 +57,18 @@ class Sample(torch.nn.Module):
         return [*leaves_of(self.op(*args, **kwargs))]
 
 
-class Samples(torch.nn.ModuleList):
-    """A trace has a fixed cost, so many share one."""
-
-    def forward(self):
-        return [sample() for sample in self]
-
-
 def samples_of(name, dtype=torch.float32, most=None):
     op, supported = OPERATIONS[name], OPERATIONS[name].supported_dtypes("cpu")
     dtype = dtype if dtype in supported else torch.int64
-    if dtype not in supported:
+    if dtype not in supported or name.startswith("jiterator"):  # Those need CUDA.
         return []
     torch.manual_seed(0)
     has_gradient = op.supports_autograd and dtype.is_floating_point
     found = [*op.sample_inputs("cpu", dtype, requires_grad=has_gradient)]
     found = [sample for sample in found if not sample.kwargs.get("dropout_p")]
     spread = islice(found[::-1], 0, None, -(-len(found) // (most or len(found) or 1)) or 1)
-    return [Sample(op, sample) for sample in spread]
+    # A weight is a copy, and so has nothing beyond its own elements.
+    return [Sample(op, x) for x in spread if x.kwargs.get("storage_offset") != 10]
 
 
 def assert_close(ours, theirs, tolerance=2e-4):
@@ -121,35 +115,15 @@ def raised_by_us(error):
     return is_raise and code.co_filename.startswith(vkc.__path__[0])
 
 
-def in_export(error):
-    frame, names = error.__traceback__, []
-    while frame := frame.tb_next:
-        names.append(frame.tb_frame.f_code.co_name)
-    return "run_decompositions" in names or "_export_for_training" in names
-
-
 def outcomes(samples, compute):
     """Yields each sample, what came of it, and the error if there was one."""
-    try:
-        model = convert(Samples(samples), compute)
-        results = model()
-    except Exception as error:  # noqa: BLE001
-        named = [x for i, x in enumerate(samples) if f" {i} (Sample)" in str(error)]
-        if named or len(samples) == 1:
-            kind = REFUSED if raised_by_us(error) else NOT_EXPORTED if in_export(error) else WRONG
-            yield from ((sample, kind, error) for sample in named or samples)
-            parts = [[x for x in samples if x not in named]] * bool(named)
-        else:
-            parts = samples[::2], samples[1::2]
-        for part in filter(None, parts):
-            yield from outcomes(part, compute)
-        return
-    for i, sample in enumerate(samples):
+    for sample in samples:
         try:
-            compare(sample, model[i], results[i])
+            model = convert(sample, compute)
+            compare(sample, model, model())
             yield sample, AGREES, None
         except Exception as error:  # noqa: BLE001
-            yield sample, WRONG, error
+            yield sample, REFUSED if raised_by_us(error) else WRONG, error
 
 
 def main():

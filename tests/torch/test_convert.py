@@ -1,42 +1,24 @@
-"""What a converted module keeps of the torch module, and what it refuses."""
+"""What a converted module keeps of the torch module, and how it meets our arrays and captures."""
 
 import copy
 import dataclasses
-import random
-import re
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import counted
 from torch import nn as tnn
+from torch_models import Made, close, same_gradients, same_state
 
 import vkcompute as vkc
 from vkcompute import nn, optim
+from vkcompute._base import errors
 from vkcompute.torch import convert
 
-pytestmark = [pytest.mark.slow, pytest.mark.any_driver]
-
-
-class Made(tnn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            is_buffer = type(member) is torch.Tensor
-            self.register_buffer(name, member) if is_buffer else setattr(self, name, member)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
-
-
-def close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs.detach().float(), 1e-4, 1e-5)
-
-
-def same_gradients(ours, theirs):
-    for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
-        assert p.grad is None if q.grad is None else close(p.grad, q.grad) is None
+pytestmark = pytest.mark.any_driver
 
 
 @pytest.fixture(autouse=True)
@@ -87,27 +69,6 @@ def test_modes_dropout_and_statistics_work_in_a_capture(compute):
     close(forward(x), theirs(x))
 
 
-@pytest.mark.vulkan_only
-def test_new_sizes_need_no_new_trace_unless_the_code_depends_on_them(compute, exports):
-    def function(self, x):
-        y = self.linear(x) + torch.arange(x.shape[1])[:, None] / x.shape[0]
-        return y if x.shape[1] < 10 else -y
-
-    theirs = Made(function, linear=tnn.Linear(3, 2))
-    ours = convert(theirs, compute)
-    for batch, length, traces in [
-        (2, 4, 1),
-        (5, 7, 1),
-        (3, 3, 1),
-        (2, 12, 2),
-        (1, 4, 3),
-        (2, 4, 3),
-    ]:
-        x = torch.randn(batch, length, 3)
-        close(ours(x), theirs(x))
-        assert len(exports) == traces, x.shape
-
-
 @dataclasses.dataclass
 class Result:
     total: torch.Tensor
@@ -131,59 +92,99 @@ def test_keywords_nests_and_every_kind_of_array_go_in_and_come_out(compute):
 
 
 @pytest.mark.vulkan_only
-def test_what_stops_a_gradient_or_writes_a_buffer_in_torch_does_so_here(compute):
+def test_buffers_that_are_written_assigned_or_grown_hold_in_a_static_capture(compute):
     def function(self, x):
         y = self.linear(x)
         with torch.no_grad():
-            target = y * 2
             self.mean.lerp_(y.mean(0), 0.5)
             self.latest, self.earlier = y.sum(0), self.latest
+        if len(self.table) < len(x):
+            self.table = torch.arange(len(x))[:, None] * 0.5
         self.calls += 1
-        y[:, 0] *= 3
-        return (
-            (y - target) ** 2 * y.data + y.detach() * self.mean + y * self.earlier
-        ).sum() * self.calls
+        return (y * (self.mean + self.earlier + self.table)).sum() * self.calls
 
-    buffers = {name: torch.zeros(2) for name in ("mean", "latest", "earlier")}
-    theirs = Made(function, linear=tnn.Linear(3, 2), calls=torch.tensor(0), **buffers)
-    ours, x = convert(theirs, compute), torch.randn(4, 3)
-    for _ in range(2):
-        ours(x).backward(), theirs(x).backward()
+    def step(model, x):
+        model.zero_grad()
+        model(x).backward()
+
+    buffers = {name: torch.zeros(2) for name in ("mean", "latest", "earlier", "table")}
+    linear = tnn.utils.spectral_norm(tnn.Linear(3, 2))
+    theirs = Made(function, linear=linear, calls=torch.tensor(0), **buffers)
+    ours = convert(copy.deepcopy(theirs), compute)
+    captured = compute.capture(lambda x: step(ours, x), static=True)
+    for x in torch.randn(8, 4, 3):
+        captured(x), step(theirs, x)
     same_gradients(ours, theirs)
-    for name in buffers:
-        close(getattr(ours, name), getattr(theirs, name))
+    same_state(ours, theirs)
 
 
-@pytest.mark.vulkan_only
-def test_python_state_stays_as_it_was_converted_and_a_change_is_reported(compute, caplog):
-    def function(self, x):
-        self.seen.append(x)
-        self.started = True
-        return x * self.factor
+def test_attributes_are_the_torch_modules_until_they_are_set_on_ours(compute):
+    class Scaled(tnn.Module):
+        temperature = 1.0
 
-    theirs = Made(function, seen=[], started=False, factor=2)
-    ours, theirs.factor = convert(theirs, compute), 3
-    assert float(ours(torch.ones(()))) == 2
-    assert "changes seen" in caplog.text and "changes started" in caplog.text
-    assert (theirs.seen, theirs.started, theirs.factor) == ([], False, 3)
-    with pytest.raises(AttributeError, match="would not see a new factor"):
-        ours.factor = 4
+        def forward(self, x):
+            self.calls += 1
+            return x * self.config.weight / self.temperature
+
+    theirs = Scaled()
+    theirs.config, theirs.calls = SimpleNamespace(weight=0), 0
+    ours = convert(theirs, compute)
+    forward = compute.capture(lambda n: ours(compute.ones(n)).mean())
+    assert float(forward(4)) == 0
+    ours.config.weight = 1
+    assert [float(forward(n)) for n in (4, 1)] == [1, 1] and theirs.calls == 3
+    ours.temperature, ours.calls = 0.5, 10
+    assert float(forward(4)) == 2
+    assert (ours.calls, theirs.calls, theirs.temperature) == (11, 3, 1)
 
 
-def test_an_overridden_train_may_freeze_but_not_change_the_model(gpu):
+def test_weights_in_a_closure_are_ours_and_each_result_may_have_its_own_backward(compute):
+    heads = tnn.ModuleList([tnn.Linear(2, 1), tnn.Linear(2, 1)])
+    weights = [head.weight for head in heads]
+    ours = convert(Made(lambda _, x: [(x * w).sum() for w in weights], heads=heads), compute)
+    for loss in ours(np.array([1.0, 2.0])):
+        loss.backward()
+    assert [head.weight.grad.tolist() for head in ours.heads] == [[[1, 2]]] * 2
+    assert weights[0].grad is None
+
+
+def test_our_checkpoint_and_our_check_of_changed_weights_see_into_it(gpu):
+    theirs = tnn.Sequential(*[x for _ in range(4) for x in (tnn.Linear(8, 8), tnn.Tanh())])
+    ours, found = convert(theirs.append(tnn.Dropout()), gpu), []
+    x = gpu.ones((32768, 8))
+    for call in (ours, partial(nn.checkpoint, ours)):
+        ours.zero_grad(), nn.manual_seed(0), gpu.synchronize()
+        before, loss = gpu.stats().bytes_allocated, call(x).sum()
+        gpu.synchronize()
+        held = gpu.stats().bytes_allocated - before
+        loss.backward()
+        found.append((held, ours[0].weight.grad.numpy()))
+    assert found[1][0] < x.nbytes < found[0][0] / 4
+    np.testing.assert_equal(found[0][1], found[1][1])
+    loss = ours(x).sum()
+    optim.SGD(ours.parameters(), 0.1).step()
+    with pytest.raises(vkc.Error, match="changed in place"):
+        loss.backward()
+
+
+def test_an_optimizer_of_the_original_weights_gets_a_warning(caplog):
+    errors.warn_once.cache_clear()
+    theirs = tnn.Linear(2, 2)
+    convert(theirs, "cpu")(np.ones(2)).sum().backward()
+    torch.optim.SGD(theirs.parameters()).step()
+    assert "its converted copy does not train" in caplog.text
+
+
+def test_an_overridden_train_may_freeze_parts(gpu):
     class Partly(tnn.Sequential):
         def train(self, mode=True):
             super().train(mode)
             self[0].eval().requires_grad_(False)
-            self.scale = 1 if mode else 2
 
     theirs = Partly(tnn.Linear(2, 2), tnn.Linear(2, 2))
-    theirs.scale = 1
     ours = convert(theirs, gpu).train()
     assert [(x.training, x.weight.requires_grad) for x in ours] == [(False, False), (True, True)]
     assert theirs[0].training and theirs[0].weight.requires_grad
-    with pytest.raises(vkc.Error, match="changes scale"):
-        ours.eval()
 
 
 @pytest.mark.vulkan_only
@@ -261,46 +262,35 @@ def test_layers_land_on_the_fused_kernels(compute):
 @pytest.mark.vulkan_only
 def test_torchs_own_transformer_and_lstm_convert(compute):
     def function(self, x):
-        causal = tnn.Transformer.generate_square_subsequent_mask(len(x))
-        return self.encoder(self.lstm(x)[0], causal)
+        return self.encoder(self.lstm(x)[0], self.causal)
 
     encoder = tnn.TransformerEncoder(tnn.TransformerEncoderLayer(4, 2, 6, 0.0), 1, None, False)
-    theirs, x = Made(function, lstm=tnn.LSTM(3, 4), encoder=encoder), torch.randn(3, 1, 3)
-    close(convert(theirs, compute)(x), theirs(x))
+    causal, x = tnn.Transformer.generate_square_subsequent_mask(3), torch.randn(3, 1, 3)
+    theirs = Made(function, lstm=tnn.LSTM(3, 4), encoder=encoder, causal=causal)
+    ours = convert(theirs, compute)
+    close(compute.capture(lambda x: ours(x))(x), theirs(x))
 
 
-class Reverse(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: x.clone())
-    backward = staticmethod(lambda _, g: -g)
+@pytest.mark.no_shader
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: x if x.sum() > 0 else -x,
+        lambda _, x: x[x > 0],
+        lambda _, x: x * len(x.tolist()),
+    ],
+)
+def test_a_read_in_a_capture_names_its_module(compute, function):
+    ours = convert(tnn.Sequential(tnn.Linear(2, 2), Made(function)), compute)
+    with pytest.raises(vkc.Error, match=r"1 \(Made\) needs a tensor's values on the host"):
+        compute.capture(lambda x: ours(x))(np.ones(2))
 
 
-def test_a_refusal_names_every_problem_and_its_module_before_anything_runs(gpu):
-    norm = tnn.BatchNorm1d(3)
-    weight, count = norm.weight, torch.zeros(1)
-    problems = {
-        "the operation aten.sort": lambda _, x: x.sort()[0],
-        "the operation aten.acos": lambda _, x: x.acos(),
-        "control flow or a size that depends on data": lambda _, x: x if x.sum() > 0 else -x,
-        "control flow": lambda _, x: x if x.sum().item() > 0 else -x,
-        "reaches through a closure": lambda _, x: x * weight,
-        "the autograd.Function Reverse": lambda _, x: Reverse.apply(x),
-        "random numbers from Python": lambda _, x: x * random.random(),
-        "random numbers": lambda self, x: x * self.generator.random(),
-        "state in a tensor": lambda _, x: x * count.add_(1),
-        "on integers": lambda _, x: x * (x.long() @ x.long().T).sum(),
-        "grad": lambda _, x: torch.autograd.grad(x.sum(), x)[0],
-        "freezing": lambda _, x: (norm.requires_grad_(False), x)[1],
-        "register_hook": lambda _, x: (x.register_hook(torch.neg), x)[1],
-        "a mask as an index": lambda _, x: x[x > 0],
-    }
-    parts = [Made(function, generator=random.Random()) for function in problems.values()]
-    ours = convert(tnn.Sequential(norm, *parts), gpu)
-    before = gpu.stats().dispatches
-    with pytest.raises(vkc.Error, match="Sequential cannot be converted") as refusal:
-        ours(torch.randn(2, 3))
-    for i, words in enumerate(problems, 1):
-        assert re.search(rf"{words}.*, in .*{i} \(Made\)", str(refusal.value))
-    assert gpu.stats().dispatches == before and not count
+def test_batch_norm_takes_three_dispatches_forward_and_two_back(gpu):
+    layer, x = convert(tnn.BatchNorm2d(8), gpu), gpu.ones((4, 8, 6, 6))
+    forward = counted(gpu, lambda: layer(x))
+    both = counted(gpu, lambda: layer(x).backward(x))
+    assert (forward.dispatches, both.dispatches) == (3, 5)
 
 
 def test_bad_models_and_inputs_get_clear_errors(gpu):
@@ -309,7 +299,7 @@ def test_bad_models_and_inputs_get_clear_errors(gpu):
     hooked.bias.register_hook(torch.neg)
     for model, error, words in [
         (hooked, vkc.Error, "a hook on the gradient of bias"),
-        (aliased, vkc.Error, "the memory of weight for another Parameter"),
+        (aliased, vkc.Error, "weight and bias share memory"),
         (torch.relu, TypeError, "takes a torch.nn.Module"),
         (tnn.Linear(2, 2).double(), TypeError, "weight is torch.float64"),
         (tnn.Linear(2, 2, device="meta"), ValueError, "weight has no values"),
@@ -320,7 +310,6 @@ def test_bad_models_and_inputs_get_clear_errors(gpu):
     for x, error, words in [
         (np.array([1, 5]), IndexError, "5 is out of range"),
         (torch.ones(2, requires_grad=True) * 2, TypeError, "no gradient can flow back"),
-        (object(), TypeError, "cannot take a object"),
     ]:
         with pytest.raises(error, match=words):
             ours(x)

@@ -9,10 +9,13 @@ from vkcompute.torch import convert
 # Those with code of their own in the table, which the tiny models do not reach.
 FLOATS = """div.floor_rounding fmod round.decimals_3 log1p expm1 xlogy max.reduction_with_dim
     std_mean linalg.vector_norm flip unfold diagonal_scatter constant_pad_nd repeat gather
-    scatter_add index_put index_fill __getitem__ addmm"""
+    scatter_add index_put index_fill __getitem__ addmm atan2 asinh erfc lgamma sort topk cumprod
+    cummax nanmedian histc searchsorted scatter_reduce.amax index_reduce.mean masked_scatter cdist
+    cholesky_solve"""
 LAYERS = """softplus elu conv_transpose2d adaptive_max_pool2d interpolate.bilinear embedding
-    cross_entropy binary_cross_entropy instance_norm avg_pool1d"""
-INTEGERS = "div.trunc_rounding remainder bitwise_xor scatter_add char"
+    cross_entropy binary_cross_entropy instance_norm avg_pool1d avg_pool3d max_pool3d conv3d
+    embedding_bag grid_sample pad.replicate interpolate.bicubic"""
+INTEGERS = "div.trunc_rounding remainder bitwise_xor scatter_add char bitwise_left_shift"
 
 
 @pytest.mark.vulkan_only
@@ -43,7 +46,7 @@ class Norms(torch.nn.Module):
 
 class Noise(torch.nn.Module):
     def forward(self, x):
-        return torch.rand_like(x), torch.randn_like(x), torch.bernoulli(x)
+        return torch.rand_like(x), torch.randn_like(x), torch.bernoulli(x), torch.randint_like(x, 3)
 
 
 def test_rounding_and_integer_division_agree(compute):
@@ -62,6 +65,6 @@ def test_random_numbers_have_their_distributions_and_are_new_at_each_replay(comp
     model, x = convert(Noise(), compute), np.full(20_000, 0.2, np.float32)
     draw = compute.capture(lambda x: model(x))
     first, second = (np.array(draw(x)) for _ in range(2))
-    np.testing.assert_allclose(first.mean(1), [0.5, 0, 0.2], atol=0.04)
-    np.testing.assert_allclose(first.std(1), [12**-0.5, 1, 0.4], atol=0.04)
-    assert np.abs(np.corrcoef(first, second) - np.eye(6)).max() < 0.05
+    np.testing.assert_allclose(first.mean(1), [0.5, 0, 0.2, 1], atol=0.04)
+    np.testing.assert_allclose(first.std(1), [12**-0.5, 1, 0.4, (2 / 3) ** 0.5], atol=0.04)
+    assert np.abs(np.corrcoef(first, second) - np.eye(8)).max() < 0.05

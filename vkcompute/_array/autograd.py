@@ -127,13 +127,51 @@ def record_jointly(
     wanted, gradients = [*map(wants_gradient, inputs)], list[Any]()
 
     def own(index: int, gradient: Array, *values: Any) -> Any:
-        gradients[:] = gradients or pull_back(gradient, wanted, *values)
+        if not any(wanted[index + 1 :]):
+            gradients[:] = pull_back(gradient, wanted, *values)
         term, gradients[index] = gradients[index], None
         return term
 
     entries = [(x, partial(own, i)) for i, x in enumerate(inputs) if wanted[i]]
     # The last edge is the first to be taken.
     return record(result, *entries[:-1], *[(*last, *saved) for last in entries[-1:]])
+
+
+class _LastingNode(Node):
+    """No backward pass frees its edges."""
+
+    __slots__ = ("_edges",)
+
+    def __init__(self, edges: list[Edge]) -> None:
+        self._edges, self.serial_number = edges, next(_serial_numbers)
+
+    edges: Any = property(lambda self: [*self._edges], lambda self, _: None)
+
+
+def record_call(
+    inputs: Sequence[Array], sparse: Sequence[bool], pull_back: Callable[[Any], list[Any]]
+) -> Callable[[Array, Any], Array]:
+    """For a function of many results. It returns what records each of them, under a key.
+
+    `pull_back` takes the gradients of those that a backward pass has reached, by their keys, and
+    gives those of the inputs. Each result may have a pass of its own.
+    """
+    reached: dict[Any, Array] = {}
+    nothing = empty(backend_of(inputs[0]), (0,))
+
+    def to_inputs(*_: object) -> list[Any]:
+        gradients = reached.copy()
+        reached.clear()
+        return pull_back(gradients)
+
+    def collect(key: Any, gradient: Array) -> Array:
+        reached[key] = gradient
+        return wrap(nothing)
+
+    call = record_jointly(wrap(nothing), inputs, to_inputs)
+    edges = zip(call._node.edges, sparse, strict=True)
+    call._node = _LastingNode([edge._replace(is_sparse=flag) for edge, flag in edges])
+    return lambda result, key: record(result, (call, partial(collect, key)))
 
 
 def unchanged(gradient: Array) -> Array:

@@ -219,6 +219,25 @@ def backward(self: Array, gradient: Any = None) -> None:
             _accumulate(leaf, total, adopted)
 
 
+class PullBack:
+    """A result's derivative, for another autograd, which may use it more than once.
+
+    It maps the result's gradient to those of the leaves, by their ids, and changes no `grad`.
+    """
+
+    def __init__(self, result: Array) -> None:
+        self._root = source_of(result)
+        self._edges = _edges(self._root)
+
+    def __call__(self, gradient: Array) -> dict[int, Any]:
+        edges: dict[Node, list[Edge]] = {}
+        for node, edge in self._edges:
+            node.edges = edges.setdefault(node, [])
+            node.edges.append(edge)
+        uses = Counter([id(edge.source) for _, edge in self._edges])
+        return {id(leaf): x for leaf, x, _ in _leaf_gradients(self._root, gradient, uses)}
+
+
 class EarlyGradients:
     """A backward pass during which leaves may be changed. Making one only checks the graph."""
 

@@ -233,6 +233,14 @@ def _convolutions(compute: Compute) -> list[HostArray]:
     return [y.numpy(), x.grad.numpy(), gradients]
 
 
+def _batch_norm(compute: Compute) -> list[HostArray]:
+    rng, layer = np.random.default_rng(0), nn.BatchNorm1d(5).to(compute)
+    x = compute.array(rng.normal(3, 2, (7, 5, 1001)), np.float32, requires_grad=True)
+    y = layer(x)
+    (y := y + layer.eval()(x)).backward(rng.standard_normal(x.shape, np.float32))
+    return [np.asarray(z) for z in (y, x.grad, layer.running_var, layer.parameters()[0].grad)]
+
+
 def _network(compute: Compute) -> list[HostArray]:
     rng = np.random.default_rng(0)
     hidden = nn.LayerNorm(24), nn.GELU(), nn.Dropout(0.1, seed=0)
@@ -267,6 +275,7 @@ def all_checks() -> Iterator[tuple[str, Check]]:
     yield "a generated token's attention", _generated_token
     yield "autocast", _autocast
     yield "convolutions and pooling", _convolutions
+    yield "batch norm", _batch_norm
     yield "a captured network", _network
     yield "sparse gradients", _sparse
     for name, cls in classes().items():

@@ -34,7 +34,7 @@ def _team(plan: Plan, rows: int, width: int) -> int:
     return min(plan.workgroup_size, 1 << (-(-width // 16) - 1).bit_length())
 
 
-def _over(shape: Shape, operands: Sequence[Operand | None]) -> list[Strided]:
+def four_operands(shape: Shape, operands: Sequence[Operand | None]) -> list[Strided]:
     return [absent(len(shape)) if x is None else x.over(shape) for x in (*operands, None, None)[:4]]
 
 
@@ -58,7 +58,7 @@ def _parts(
             yield [*rows, columns], part._replace(shape=(*part.shape[:3], columns.length))
 
 
-def _dispatch(
+def dispatch_rows(
     plan: Plan,
     shader: str,
     axes: Sequence[Axis],
@@ -69,8 +69,12 @@ def _dispatch(
     epsilon: float = 0.0,
     geometry: tuple[int, int] | None = None,
     also_aligned: int = 0,
+    extra: tuple[int, int] | None = None,
 ) -> None:
-    """`geometry` is the size of a team and the number of workgroups."""
+    """`geometry` is the size of a team and the number of workgroups.
+
+    `extra` takes the place of the offsets of a fifth and a sixth operand.
+    """
     size, rows, width = plan.workgroup_size, prod(part.shape[:3]), part.shape[3]
     team = _team(plan, rows, width)
     team, groups = geometry or (team, -(-rows * team // size))
@@ -79,15 +83,16 @@ def _dispatch(
         access(x.type, offset, own[3], *own[:3], also_aligned)
         for x, offset, own in zip(operands, part.offsets, zip(*strides, strict=True), strict=False)
     )
-    statistics = part.offsets[4] // 2 if len(operands) > 4 else 0
+    fifth, sixth = (*part.offsets[4:], 0, 0)[:2]
+    statistics, total = extra or (fifth // 2, sixth)
     words = [rows, *part.shape[1:3], width, float_bits(epsilon), statistics, any(part.corner)]
     words += [*part.offsets[:4], *(stride for own in strides for stride in own)]
-    words.append(part.offsets[5] if len(operands) > 5 else 0)
+    words.append(total)
     constants = size, team, nibbles(x.type.code for x in operands[:4]), accesses, *constants
     plan.dispatch(shader, constants, part.regions, groups, words, traffic=24 * rows * width)
 
 
-def _as_floats(inputs: Sequence[Any]) -> list[Any]:
+def as_floats(inputs: Sequence[Any]) -> list[Any]:
     return [None if x is None else x.astype(np.float32, copy=False) for x in inputs]
 
 
@@ -110,7 +115,7 @@ class Softmax(NamedTuple):
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (y,), (x, mask), visible = outputs, _as_floats(inputs[:2]), inputs[2]
+        (y,), (x, mask), visible = outputs, as_floats(inputs[:2]), inputs[2]
         with np.errstate(all="ignore"):
             x = x if mask is None else np.add(x, mask, out=y)
             if visible is not None:
@@ -139,7 +144,7 @@ class SoftmaxGradient(NamedTuple):
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (result,), (y, g) = outputs, _as_floats(inputs)
+        (result,), (y, g) = outputs, as_floats(inputs)
         with np.errstate(all="ignore"):
             if self.logarithm:
                 np.subtract(g, np.exp(y) * g.sum(-1, keepdims=True), out=result)
@@ -152,16 +157,19 @@ def _plan_softmax(
     op: Softmax | SoftmaxGradient, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
 ) -> None:
     shape, is_gradient = outputs[0].layout.shape, isinstance(op, SoftmaxGradient)
-    operands = _over(shape, [*outputs, *inputs])
+    operands = four_operands(shape, [*outputs, *inputs])
     constants = is_gradient, op.logarithm, isinstance(op, Softmax) and op.allows_empty
     for axes, part in _parts(plan, shape, operands):
-        _dispatch(plan, "softmax", axes, part, operands, constants)
+        dispatch_rows(plan, "softmax", axes, part, operands, constants)
 
 
 def _with_statistics(shape: Shape, operands: Sequence[Any], statistics: Operand) -> list[Strided]:
     """A row's two numbers count as if they were spread over its columns."""
     layout = statistics.layout
-    return [*_over(shape, operands), Strided(statistics.slot, layout.type, layout.offset, (2, 0))]
+    return [
+        *four_operands(shape, operands),
+        Strided(statistics.slot, layout.type, layout.offset, (2, 0)),
+    ]
 
 
 class Normalize(NamedTuple):
@@ -179,11 +187,11 @@ class Normalize(NamedTuple):
         constants = _FORWARD, self.centres, 1, False, self.adds_one
         operands = _with_statistics(shape, [outputs[0], *inputs], outputs[1])
         for axes, part in _parts(plan, shape, operands, targets=(0, 4)):
-            _dispatch(plan, "layer-norm", axes, part, operands, constants, epsilon=self.epsilon)
+            dispatch_rows(plan, "layer-norm", axes, part, operands, constants, epsilon=self.epsilon)
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (y, statistics), (x, weight, bias) = outputs, _as_floats(inputs)
+        (y, statistics), (x, weight, bias) = outputs, as_floats(inputs)
         mean, factor = statistics[:, :1], statistics[:, 1:]
         with np.errstate(all="ignore"):
             mean[...] = 0
@@ -219,11 +227,11 @@ class NormalizeGradient(NamedTuple):
         operands += [x.over(shape) for x in inputs[4:]]
         constants = _INPUT_GRADIENT, self.centres, 1, len(inputs) > 4, self.adds_one
         for axes, part in _parts(plan, shape, operands):
-            _dispatch(plan, "layer-norm", axes, part, operands, constants)
+            dispatch_rows(plan, "layer-norm", axes, part, operands, constants)
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (result,), (x, weight, g, statistics, *total) = outputs, _as_floats(inputs)
+        (result,), (x, weight, g, statistics, *total) = outputs, as_floats(inputs)
         with np.errstate(all="ignore"):
             weight = 1 if weight is None else 1 + weight if self.adds_one else weight
             np.multiply(g, weight, out=result)
@@ -250,7 +258,7 @@ class NormalizeParameterGradients(NamedTuple):
         for axes, part in _parts(plan, (rows, width), operands, targets=()):
             part.regions[0] = plan.whole(partials)[0]
             constants = _PARAMETER_GRADIENTS, False, count
-            _dispatch(plan, "layer-norm", axes, part, operands, constants, geometry=geometry)
+            dispatch_rows(plan, "layer-norm", axes, part, operands, constants, geometry=geometry)
         if count > 1:
             stack = partials.layout.shape
             plan_elementwise(
@@ -258,7 +266,7 @@ class NormalizeParameterGradients(NamedTuple):
             )
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (result,), (x, g, statistics) = outputs, _as_floats(inputs)
+        (result,), (x, g, statistics) = outputs, as_floats(inputs)
         with np.errstate(all="ignore"):
             terms = _standardized(x, statistics)
             terms *= g
@@ -280,12 +288,12 @@ class Rope(NamedTuple):
         jumps = tuple(half * step * (i < 2 or table == shape) for i, step in enumerate(steps))
         for axes, part in _parts(plan, shape, operands, (0,), [Axis(2, jumps), Axis(half, steps)]):
             constants = self.gradient, table != shape
-            _dispatch(plan, "rope", axes, part, operands, constants, also_aligned=half)
+            dispatch_rows(plan, "rope", axes, part, operands, constants, also_aligned=half)
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         half = outputs[0].shape[-1] // 2
-        y, x, cos, sin = ((z[..., :half], z[..., -half:]) for z in (*outputs, *_as_floats(inputs)))
+        y, x, cos, sin = ((z[..., :half], z[..., -half:]) for z in (*outputs, *as_floats(inputs)))
         with np.errstate(all="ignore"):
             sin = (-sin[1], -sin[0]) if self.gradient else sin
             np.subtract(x[0] * cos[0], x[1] * sin[0], out=y[0])
@@ -303,11 +311,11 @@ class SwigluGradient(NamedTuple):
         operands = [outputs[0].over(outputs[0].layout.shape), *(x.over(shape) for x in inputs)]
         within = Axis(2, (shape[1], 0, 0, 0)), Axis(shape[1], tuple(x.strides[1] for x in operands))
         for axes, part in _parts(plan, shape, operands, (0,), within):
-            _dispatch(plan, "swiglu-gradient", axes, part, operands, (), also_aligned=shape[1])
+            dispatch_rows(plan, "swiglu-gradient", axes, part, operands, (), also_aligned=shape[1])
 
     @in_float32
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
-        (of_gate, of_up), (gate, up, g) = np.split(outputs[0], 2, 1), _as_floats(inputs)
+        (of_gate, of_up), (gate, up, g) = np.split(outputs[0], 2, 1), as_floats(inputs)
         with np.errstate(all="ignore"):
             opening = np.negative(gate)
             np.exp(opening, out=opening)

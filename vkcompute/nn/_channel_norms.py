@@ -1,26 +1,36 @@
 """BatchNorm and GroupNorm, which have a scale and a shift for each channel, on the second axis."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from .._array.arithmetic import ADD, DIFFERENCE_TIMES, MULTIPLY, MULTIPLY_ADD, SQUARED_DIFFERENCE
+from .._array.arithmetic import ADD, MULTIPLY, MULTIPLY_ADD
 from .._array.array import Array, Parameter, backend_of, tensor_of, wrap
 from .._array.autograd import record, record_jointly, unchanged
 from .._array.in_place import assign
-from .._array.modes import no_grad
-from .._array.operands import apply, arrays, converted, float_type, is_integer, run
-from .._array.reductions import centre
+from .._array.modes import mode
+from .._array.operands import (
+    activation_type,
+    apply,
+    arrays,
+    as_floats,
+    as_row_major,
+    converted,
+    float_type,
+    is_integer,
+    run,
+    type_of,
+)
 from .._base.checks import count, flag, non_negative, up_to_one
-from .._base.dtypes import FLOAT32, INT32
+from .._base.dtypes import FLOAT32
 from .._base.interrupts import held
 from .._base.tensor import empty
+from .._kernels.batch_norm import BatchNorm, BatchNormGradient
 from .._kernels.elementwise import Elementwise
 from ._layers import on_cpu, with_parameter
 from ._module import Module
-from ._normalizing import INVERSE_ROOT_OF_SUM, normalized
+from ._normalizing import normalized
 
 
 def _checked(x: Any, **per_channel: Any) -> list[Any]:
@@ -96,42 +106,44 @@ def batch_norm(
     if not x.size:
         return _scaled(values * 1.0, weight, bias).reshape(x.shape)
 
-    with no_grad():
-        if training:
-            mean = centre(values, (0, 2))
-            variance = apply(SQUARED_DIFFERENCE, values, mean, over=(0, 2), scale=1 / size)
-            if running_mean is not None:
-                unbiased = variance * (size / (size - 1))
-                for old, new in zip(statistics, (mean, unbiased), strict=True):
-                    assign(old, ..., apply(MULTIPLY_ADD, new.reshape(-1) - old, momentum, old))
-        else:
-            mean, variance = (converted(z, FLOAT32).reshape(1, -1, 1) for z in statistics)
-        factor = apply(INVERSE_ROOT_OF_SUM, variance, eps)
-        scale = factor if weight is None else factor * weight[:, None]
-        if bias is None:
-            y = apply(DIFFERENCE_TIMES, values, mean, scale, type_=float_type(x))
-        else:
-            shift = bias[:, None] - mean * scale
-            y = apply(MULTIPLY_ADD, values, scale, shift, type_=float_type(x))
+    return _normalized_channels(
+        values, weight, bias, statistics, BatchNorm(training, eps), momentum
+    ).reshape(x.shape)
 
-    def pull_back(
-        g: Array, wanted: Sequence[bool], x: Array, mean: Array, factor: Array, scale: Array
-    ) -> Any:
-        total = g.sum((0, 2), keepdims=True)
-        along = apply(DIFFERENCE_TIMES, x, mean, g, over=(0, 2)) * factor
-        if not wanted[0]:
-            part = None
-        elif training:
-            slope = apply(MULTIPLY, along * factor, scale, scale=-1 / size)
-            shift = apply(MULTIPLY, total, scale, scale=-1 / size) - mean * slope
-            part = apply(MULTIPLY_ADD, x, slope, shift)
-            run(Elementwise(MULTIPLY_ADD), tensor_of(part), g, scale, part)
-        else:
-            part = g * scale
-        return [part, along.reshape(-1), total.reshape(-1)]
 
-    saved = values, mean, factor, scale
-    return record_jointly(y, (values, weight, bias), pull_back, *saved).reshape(x.shape)
+def _normalized_channels(
+    x: Array, weight: Any, bias: Any, running: list[Any], op: BatchNorm, momentum: float | Array
+) -> Array:
+    backend, shape, type_ = backend_of(x), x.shape, activation_type(x)
+    y, statistics = empty(backend, shape, float_type(x)), empty(backend, (shape[1], 2))
+    inputs = [z if z is None else as_floats(z.detach()) for z in (x, weight, bias)]
+    inputs[1:] = [z if z is None else z[:, None] for z in inputs[1:]]
+    running = [z.detach() for z in running if z is not None]
+    own = [as_row_major(z, FLOAT32) for z in running]
+    if op.training and isinstance(momentum, Array):
+        own, op = [converted(z) for z in own], op._replace(momentum=1.0)
+    elif op.training and running:
+        op = op._replace(momentum=float(momentum))
+    given, written = [z if z is None else tensor_of(z) for z in inputs], [*map(tensor_of, own)]
+    if not op.training:
+        given, written = given + written, []
+    with held:
+        for tensor in written:
+            if mode.checkpoint is not None:
+                mode.checkpoint.note_write(tensor)
+            tensor.storage.changed()
+        backend.launch(op, [y, statistics, *written], given)
+        for old, new in zip(running, own, strict=True) if op.training else ():
+            if new is not old:
+                old[...] = old + momentum * (new - old) if isinstance(momentum, Array) else new
+
+    def pull_back(g: Array, _: object, *saved: Any) -> list[Array]:
+        outputs = [empty(backend, shape, type_), *[empty(backend, shape[1:2]) for _ in range(2)]]
+        given = [z if z is None else tensor_of(z) for z in (*saved[:2], g, saved[2])]
+        backend.launch(BatchNormGradient(op.training), outputs, given)
+        return [wrap(outputs[i]) for i in (0, 2, 1)]
+
+    return record_jointly(wrap(y), (x, weight, bias), pull_back, *inputs[:2], wrap(statistics))
 
 
 class _ChannelNorm(Module):
@@ -226,7 +238,7 @@ class _BatchNorm(_ChannelNorm):
 
 def _plus_one(number: Array) -> Array:
     """`number + 1` would wait for the device, to see that an int64 has not left int32's range."""
-    result = empty(backend_of(number), (), INT32)
+    result = empty(backend_of(number), (), type_of(number))
     run(Elementwise(ADD, integers=True), result, number, 1)
     return wrap(result)
 

@@ -32,7 +32,9 @@ from ._random import generator
 _PADDING_MODES = {"reflect": ("reflect", 1), "replicate": ("edge", None), "circular": ("wrap", 0)}
 
 
-def _margins(padding: Any, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, Shape]:
+def padding_per_side(
+    padding: Any, kernel: Shape, stride: Shape, dilation: Shape
+) -> tuple[Shape, Shape]:
     """The padding before each axis, and after it."""
     if not isinstance(padding, str):
         return (own := per_axis("padding", padding, len(kernel), least=0)), own
@@ -73,7 +75,7 @@ def convolution(
     _check_shapes(x, weight, bias, groups)
     kernel, axes = weight.shape[2:], weight.ndim - 2
     stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
-    before, after = _margins(padding, kernel, stride, dilation)
+    before, after = padding_per_side(padding, kernel, stride, dilation)
 
     def pair(own: Shape, first: int = 1) -> Shape:
         """A line is an image with one row."""
@@ -138,7 +140,7 @@ class _Convolution(Module):
         self.kernel_size = per_axis("kernel_size", kernel_size, self._axes)
         self.stride = per_axis("stride", stride, self._axes)
         self.dilation = per_axis("dilation", dilation, self._axes)
-        before, _ = _margins(padding, self.kernel_size, self.stride, self.dilation)
+        before, _ = padding_per_side(padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else before
         self.padding_mode = choice("padding_mode", padding_mode, ("zeros", *_PADDING_MODES))
         self.groups = count("groups", groups, least=1)
@@ -164,7 +166,7 @@ class _Convolution(Module):
 
     def _padded(self, x: Array) -> Array:
         name, less = _PADDING_MODES[self.padding_mode]
-        margins = _margins(self.padding, self.kernel_size, self.stride, self.dilation)
+        margins = padding_per_side(self.padding, self.kernel_size, self.stride, self.dilation)
         for axis, before, after in zip(range(x.ndim - self._axes, x.ndim), *margins, strict=True):
             if less is not None and after > x.shape[axis] - less:
                 raise ValueError(

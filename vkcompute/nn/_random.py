@@ -1,5 +1,6 @@
 """The random numbers of new weights and of dropout."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from .._array.array import Array, backend_of, wrap
 from .._array.modes import mode, refuse_in_static
 from .._array.operands import apply
 from .._base.dtypes import FLOAT32, INT32
-from .._base.tensor import Shape, iota, row_major
+from .._base.tensor import iota, row_major
 from .._engine.backend import Backend
 from .._kernels.elementwise import Function
 from .._kernels.random import NOISE_STEP, random_bits
@@ -59,8 +60,9 @@ def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | in
     return new_key() if mode.checkpoint is None else mode.checkpoint.remembered(new_key)
 
 
-def uniform(backend: Backend, shape: Shape) -> Array:
+def uniform(backend: Backend, size: Sequence[int]) -> Array:
     """From 0 to just below 1."""
+    shape = tuple(size)
     positions, key = wrap(iota(backend, shape, row_major(shape))), dropout_key(backend, None)
     return apply(
         RANDOM_24_BITS, positions, key, integers=True, type_=FLOAT32, scale=1 / _RESOLUTION

@@ -1,6 +1,6 @@
-"""Running a torch module on our operations.
+"""Running a torch module's own Python on our operations.
 
-`module` mirrors its weights. For each kind of call, `tracing` has torch.export turn its forward
-pass into a graph, while `hazards` looks for what a graph would lose. `program` runs that graph,
-with `fusions` applied, through the `table` of operations.
+Within a `call`, every `tensor` holds an array. Whole layers are `fused`, as are the formulas that
+`fusions` recognizes. All other operations, forward and backward, reach `dispatch` below torch's
+autograd, and run through the `table`. `module` is `convert`, and `on_device` builds on `call` too.
 """

@@ -1,34 +1,46 @@
 """torch's elementwise operations, with its arguments, where they differ from ours.
 
-A function here may return any type. `as_type` then gives its result the one that torch would.
+They need no derivatives, which torch has. A function here may return any type, and `as_type` then
+gives its result the one that torch would.
 """
 
 from collections.abc import Callable
 from functools import reduce
-from math import pi
+from math import nan, pi
 from typing import Any
 
 import torch
 
-from ... import nn, ops
+from ... import ops
 from ..._array import arithmetic
 from ..._array.array import Array, backend_of, tensor_of
-from ..._array.autograd import record
-from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
+from ..._array.operands import (
+    apply,
+    as_floats,
+    converted,
+    filled,
+    is_integer,
+    is_mask,
+    operands,
+    type_of,
+)
 from ..._array.ranges import check_values
-from ..._base.dtypes import FLOAT32, INT32
+from ..._base.dtypes import FLOAT16, FLOAT32, INT32, named_type, operand_values
+from ..._base.errors import Error
 from ..._base.tensor import Shape
 from ..._engine.backend import Backend
 from ..._kernels.elementwise import Function
 from ..._kernels.value_check import ValueCheck
-from ...nn._losses import SOFTPLUS
 from ...nn._random import uniform
 
+NARROW_FLOATS = {torch.float16: FLOAT16, torch.bfloat16: named_type("bfloat16")}
 
-def as_type(x: Array, dtype: torch.dtype) -> Array:
-    """Floats of any width, masks, or integers that wrap around as a narrow type's would."""
+
+def as_type(x: Array, dtype: torch.dtype, rounds: bool = False) -> Array:
+    """Floats of any width unless it `rounds`, masks, or integers that wrap around if narrow."""
     if dtype.is_floating_point:
-        return as_floats(x)
+        type_ = NARROW_FLOATS.get(dtype, FLOAT32)
+        return converted(x, type_) if rounds and type_of(x) is not type_ else as_floats(x)
     if dtype == torch.bool:
         return x if is_mask(x) else x != 0
     if not is_integer(x):
@@ -38,10 +50,6 @@ def as_type(x: Array, dtype: torch.dtype) -> Array:
         return x
     limits = torch.iinfo(dtype)
     return ((x - limits.min) & (limits.max - limits.min)) + limits.min
-
-
-def same(x: Array, *_: object) -> Array:
-    return x
 
 
 def check(condition: Array | bool, message: str = "an assertion in the model failed") -> None:
@@ -65,31 +73,29 @@ def mul(a: Any, b: Any) -> Array:
     return _checked(arithmetic.MULTIPLY, arithmetic.multiply, a, b)
 
 
-def times(x: Array, factor: float) -> Array:
-    return x if factor == 1 else mul(x, factor)
-
-
-def _scaled(x: Any, alpha: float) -> Any:
-    return times(x, alpha) if isinstance(x, Array) else x * alpha
+def times(x: Any, factor: float) -> Any:
+    return x if factor == 1 else mul(x, factor) if isinstance(x, Array) else x * factor
 
 
 def add(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.ADD, arithmetic.add, a, _scaled(b, alpha))
+    return _checked(arithmetic.ADD, arithmetic.add, a, times(b, alpha))
 
 
 def sub(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, _scaled(b, alpha))
+    return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, times(b, alpha))
 
 
 def pow(base: Any, exponent: Any) -> Array:
     a, b = operands(base, exponent)
     if not (is_integer(a) and is_integer(b)):
         return arithmetic.power(a, b)
+    if isinstance(b, Array) or b < 0:
+        raise Error("on the device, an integer's power must be a plain natural number")
     return reduce(mul, [a] * min(b, 32 + b % 2), full_like(a, 1))  # Beyond that, only 1 stays.
 
 
 def _stepwise(function: Function, x: Array) -> Array:
-    return x if is_integer(x) else record(apply(function, x), (x, lambda g: g * 0.0))
+    return x if is_integer(x) else apply(function, x)
 
 
 def floor(x: Array) -> Array:
@@ -132,81 +138,85 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     return arithmetic.subtract(towards_zero, (a - towards_zero * b) * b < 0)
 
 
-def remainder(a: Any, b: Any) -> Array:
-    return arithmetic.subtract(a, div(a, b, "floor") * b)
+def remainder(rounding: str, a: Any, b: Any) -> Array:
+    return arithmetic.subtract(a, div(a, b, rounding) * b)
 
 
-def fmod(a: Any, b: Any) -> Array:
-    return arithmetic.subtract(a, div(a, b, "trunc") * b)
-
-
-def bitwise_xor(a: Any, b: Any) -> Array:
-    return arithmetic.subtract(a | b, a & b)
-
-
-def logical(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    return lambda a, b: operation(as_type(a, torch.bool), as_type(b, torch.bool))
-
-
-def _with_slope(values: Array, x: Array, slope: Callable[[Array], Array]) -> Array:
-    """For a formula whose own derivative would be inexact, or NaN in a branch that is not taken."""
-    return record(values.detach(), (x, lambda g, x: g * slope(x), x))
+def power_of_two(n: Any) -> Any:
+    return ops.take([2**i for i in range(31)], n) if isinstance(n, Array) else 2**n
 
 
 def log1p(x: Array) -> Array:
-    t = x.detach() / (x.detach() + 2.0)
+    t = x / (x + 2.0)
     series = 2 * t * (1 + t**2 * (1 / 3 + t**2 * (1 / 5 + t**2 * (1 / 7))))
-    values = ops.where(abs(t) < 0.125, series, ops.log(x.detach() + 1.0))
-    return _with_slope(values, x, lambda x: 1 / (x + 1))
+    return ops.where(abs(t) < 0.125, series, ops.log(x + 1.0))
 
 
 def expm1(x: Array) -> Array:
-    return _with_slope(ops.tanh(x.detach() / 2) * (ops.exp(x.detach()) + 1), x, ops.exp)
+    return ops.tanh(x / 2) * (ops.exp(x) + 1)
 
 
-def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
-    scaled = times(x, beta)
-    smooth = _with_slope(apply(SOFTPLUS, scaled), scaled, nn.sigmoid)
-    return ops.where(scaled > threshold, x, times(smooth, 1 / beta))
+def atan2(y: Array, x: Any = 1.0) -> Array:
+    """The series of an angle that has been halved twice, within the first eighth of a turn."""
+    small, large = ops.minimum(abs(y), abs(x)), ops.maximum(abs(y), abs(x))
+    t = ops.where(small == large, small != 0, small / large)
+    for _ in range(2):
+        t = t / (1 + ops.sqrt(1 + t**2))
+    angle = 4 * t * (1 - t**2 * (1 / 3 - t**2 * (1 / 5 - t**2 * (1 / 7 - t**2 / 9))))
+    angle = ops.where(abs(y) > abs(x), pi / 2 - angle, angle)
+    return ops.where(y < 0, -1.0, 1.0) * ops.where(x < 0, pi - angle, angle)
 
 
-def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
-    below = alpha * expm1(times(ops.where(x > 0, 0, x), input_scale))
-    return times(ops.where(x > 0, x, below), scale)
+def asinh(x: Array) -> Array:
+    size = abs(as_floats(x))
+    return sign(x) * log1p(size + size / (1 / size + ops.sqrt(1 / size**2 + 1)))
 
 
-def hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
-    return ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x))
+def scaled_erfc(x: Array) -> Array:
+    """exp(x²) · erfc(|x|), from the fit in Numerical Recipes, section 6.2."""
+    t = 2 / (2.0 + abs(x))
+    tail = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (0.17087277 * t - 0.82215223)))
+    fit = 1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (t * tail - 0.18628806)))
+    return t * ops.exp(t * fit - 1.26551223)
 
 
-def xlogy(x: Any, y: Any) -> Array:
-    x, y = operands(x, y)
-    return mul(x, ops.log(ops.where((x == 0) & (y <= 0), 1.0, y)))
+def _for_stirling(x: Array) -> tuple[Array, list[Array], Array]:
+    """A value beyond 7, the steps that lead to it, and the angle that reflects a negative x."""
+    z = ops.where(x < 0, 1.0 - x, x)
+    return z + 7.0, [z + float(i) for i in range(7)], pi * (x - round(x))
 
 
-def full(size: Shape, value: float, *, backend: Backend) -> Array:
-    (number,) = operands(filled(backend, (), 0, INT32), value)[1:]
-    type_ = FLOAT32 if isinstance(number, float) else INT32
-    return ops.broadcast_to(filled(backend, (), number, type_), size)
+def lgamma(x: Array) -> Array:
+    z, steps, angle = _for_stirling(x)
+    y = (z - 0.5) * ops.log(z) - z + 0.91893853 + 1 / (12 * z + 0.4 / z) - sum(map(ops.log, steps))
+    return ops.where(x < 0, ops.log(pi / abs(ops.sin(angle))) - y, y)
 
 
-def full_like(x: Array, value: float) -> Array:
-    return full(x.shape, value, backend=backend_of(x))
+def digamma(x: Array) -> Array:
+    z, steps, angle = _for_stirling(x)
+    y = ops.log(z) - (0.5 + 1 / (12 * z + 1.2 / z)) / z - sum(1 / step for step in steps)
+    return ops.where(x < 0, y - pi / ops.where(angle == 0, nan, ops.sin(angle)) * ops.cos(angle), y)
 
 
-def rand(size: Shape, *, backend: Backend) -> Array:
-    return uniform(backend, tuple(size))
+def full(backend: Backend, size: Shape, value: Any = 0) -> Array:
+    if not isinstance(value, Array):
+        number, type_ = operand_values(value)
+        value = filled(backend, (), number.item(), type_)
+    return ops.broadcast_to(value, size)
 
 
-def randn(size: Shape, *, backend: Backend) -> Array:
+def full_like(x: Array, value: Any) -> Array:
+    return full(backend_of(x), x.shape, value)
+
+
+def randn(backend: Backend, size: Shape) -> Array:
     """Box and Muller's transform."""
-    radius = ops.sqrt(abs(2 * ops.log(1 - rand(size, backend=backend))))
-    return radius * ops.cos(pi * rand(size, backend=backend))
+    radius = ops.sqrt(abs(2 * ops.log(1 - uniform(backend, size))))
+    return radius * ops.cos(pi * uniform(backend, size))
 
 
-def rand_like(x: Array) -> Array:
-    return rand(x.shape, backend=backend_of(x))
-
-
-def randn_like(x: Array) -> Array:
-    return randn(x.shape, backend=backend_of(x))
+def randint(backend: Backend, *args: Any) -> Array:
+    (low, high), size = (0, *args[:-1])[-2:], args[-1]
+    if high - low > 2**24:
+        raise Error("on the device, random integers can take at most 2²⁴ values")
+    return converted(floor(uniform(backend, size) * (high - low)), INT32) + low

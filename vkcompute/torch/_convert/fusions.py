@@ -1,171 +1,125 @@
 """Formulas that models spell out, and for which we have one kernel.
 
-A pattern is a name, which binds what it meets; a number; or a tuple of an operation and the
-patterns of its arguments.
+A pattern is a name, which binds what it meets; a constant; a list of patterns; or a tuple of an
+operation and the patterns of its arguments. Each result remembers the patterns that it has matched.
+A formula's first operations have run by the time that it is recognized, but they leave the backward
+pass, and a capture drops them.
 """
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from math import isclose, pi, sqrt
 from typing import Any
 
 import torch
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import nn
-from ..._array.array import Array
+from ..._base.tensor import broadcasts_to
 from . import layers
+from .fused import fused
+from .tensor import DeviceTensor, is_constant, tensors_in
 
 Bound = dict[str, Any]
-Rewrite = tuple[Callable[..., Any], tuple[Any, ...]] | None
 
 
-def _name(node: Node) -> str:
-    return str(node.target).removeprefix("aten.").partition(".")[0]
+def _rms_norm(x: Any, eps: Any, weight: Any = None) -> Any:
+    fits = weight is None or getattr(weight, "shape", None) == x.shape[-1:]
+    return fits and isinstance(eps, float) and (layers.rms_norm, x, x.shape[-1:], weight, eps)
 
 
-def _matches(pattern: Any, value: Any, bound: Bound) -> Iterator[Bound]:
-    if isinstance(pattern, str):
-        if bound.get(pattern, value) == value:
-            yield bound | {pattern: value}
-    elif isinstance(pattern, list):
-        if isinstance(value, list | tuple) and len(value) == len(pattern):
-            if not pattern:
-                yield bound
-            for first in _matches(pattern[0], value[0], bound) if pattern else ():
-                yield from _matches(pattern[1:], value[1:], first)
-    elif not isinstance(pattern, tuple):
-        if isinstance(value, int | float) and isclose(value, pattern, rel_tol=1e-7):
-            yield bound
-    elif isinstance(value, Node) and _name(value) == pattern[0] and not value.kwargs:
-        yield from _matches([*pattern[1:]], value.args, bound)
-        if pattern[0] in ("add", "mul"):
-            yield from _matches([*pattern[1:]], value.args[::-1], bound)
+def _rope(x: Any, cos: Any, sin: Any, half: Any) -> Any:
+    shape = getattr(cos, "shape", ())
+    fits = isinstance(half, int) and shape[-1:] == x.shape[-1:] == (2 * half,)
+    fits = fits and getattr(sin, "shape", ()) == shape and broadcasts_to(shape, x.shape)
+    return fits and (nn.rope, x, cos, sin)
 
 
-def _shape(node: Any) -> Sequence[Any] | None:
-    """Of a tensor of floats."""
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    return value.shape if isinstance(value, torch.Tensor) and value.is_floating_point() else None
-
-
-def _same(a: Sequence[Any] | None, b: Sequence[Any] | None) -> bool:
-    """For all sizes of the inputs. A plain comparison of symbols would tie the graph to these."""
-    if a is None or b is None or len(a) != len(b):
-        return False
-    return all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
-
-
-def _rms_norm(_: Node, x: Node, eps: Any, weight: Any = None) -> Rewrite:
-    width = (_shape(x) or [])[-1:]
-    if not (width and isinstance(eps, float) and (weight is None or _same(_shape(weight), width))):
-        return None
-    return layers.rms_norm, (x, [-1], weight, eps)
-
-
-def _rope(node: Node, x: Node, cos: Any, sin: Any, half: Any, end: Any, axis: Any) -> Rewrite:
-    shape, angles = _shape(x), _shape(cos)
-    if not (shape and angles and isinstance(half, int) and isinstance(end, int)):
-        return None
-    fits = _same(shape, _shape(node)) and _same(angles, _shape(sin)) and end >= 2 * half
-    fits = fits and _same([shape[-1], angles[-1]], [2 * half] * 2) and axis in (-1, len(shape) - 1)
-    return (nn.rope, (x, cos, sin)) if fits else None
-
-
-def _residual(node: Node, product: Any, residual: Any) -> Rewrite:
-    if not (isinstance(product, Node) and _name(product) == "linear" and len(product.users) == 1):
-        return None
-    if not _same(_shape(product), _shape(residual)) or _in_float32(product) != _in_float32(node):
-        return None
-    return layers.linear, (*(*product.args, None)[:3], residual)
-
-
-def _in_float32(node: Node) -> bool:
-    return "in_float32" in node.meta.get("custom", {})
+def _swiglu(gate: Any, up: Any) -> Any:
+    return gate.shape == getattr(up, "shape", None) and (nn.swiglu, gate, up)
 
 
 _CUBIC = "mul", ("add", "x", ("mul", ("pow", "x", 3), 0.044715)), sqrt(2 / pi)
-_UNIT_SQUARES = "mul", "x", ("rsqrt", ("add", ("mean", ("pow", "x", 2), [-1], True), "eps"))
-_TURNED = [("neg", ("slice", "x", "axis", "half", "end")), ("slice", "x", "axis", 0, "half")]
-_FUSIONS: list[tuple[Any, Callable[..., Rewrite]]] = [
-    (
-        ("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1)),
-        lambda _, x: (nn.gelu, (x, "tanh")),
-    ),
+_UNIT_SQUARES = "mul", "x", ("rsqrt", ("add", ("mean", ("pow", "x", 2), -1, True), "eps"))
+_HALVES = [("getitem", "x", [..., [*ends, None]]) for ends in (("half", None), (None, "half"))]
+_TURNED = "cat", [("neg", _HALVES[0]), _HALVES[1]], -1
+# Each with what gives our function and its arguments, or False if they do not fit it.
+_FORMULAS: list[tuple[Any, Callable[..., Any]]] = [
+    (("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1)), lambda x: (nn.gelu, x, "tanh")),
     (("mul", "weight", _UNIT_SQUARES), _rms_norm),
     (_UNIT_SQUARES, _rms_norm),
-    (
-        ("mul", ("silu", "gate"), "up"),
-        lambda _, gate, up: (nn.swiglu, (gate, up)) if _same(_shape(gate), _shape(up)) else None,
-    ),
-    (("add", ("mul", "x", "cos"), ("mul", ("cat", _TURNED, -1), "sin")), _rope),
-    (("add", "product", "residual"), _residual),
+    (("mul", ("silu", "gate"), "up"), _swiglu),
+    (("add", ("mul", "x", "cos"), ("mul", _TURNED, "sin")), _rope),
 ]
+_PATTERNS: dict[str, dict[int, Any]] = defaultdict(dict)  # by the operation, and then by id
 
 
-def _changes_nothing(node: Node) -> bool:
-    """No operation here writes to its input, so a copy is as good as the original."""
-    if _name(node) in ("alias", "clone", "_to_copy"):
-        source: Any = node.args[0]
-        return bool(source.meta["val"].dtype == node.meta["val"].dtype)
-    return False
+def _register(pattern: Any) -> None:
+    if isinstance(pattern, tuple):
+        _PATTERNS[pattern[0]][id(pattern)] = pattern
+    for part in pattern if isinstance(pattern, tuple | list) else ():
+        _register(part)
 
 
-def fuse(graph: torch.fx.Graph, constants: set[Node]) -> None:
-    """What a fusion has replaced stays in the graph, unused. It may add to the constants."""
-    for node in [*graph.nodes]:
-        if _name(node) == "_assert_tensor_metadata":
-            graph.erase_node(node)
-        elif node not in constants and _changes_nothing(node):
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
-    for node in [x for x in reversed(graph.nodes) if x not in constants]:
-        rewrites = (
-            rewrite(node, **bound)
-            for pattern, rewrite in _FUSIONS
-            for bound in _matches(pattern, node, {})
-        )
-        if found := next(filter(None, rewrites), None):
-            node.target, node.args = found
-        elif _name(node) == "scaled_dot_product_attention" and constants & {*node.args[3:4]}:
-            with graph.inserting_before(node):
-                mask = graph.call_function(_simplified, (node.args[3],))
-            node.update_arg(3, mask)
-            node.target = _attention_with_known_mask
-            constants.add(mask)
+_register([pattern for pattern, _ in _FORMULAS])
 
 
-def update_statistics_in_place(graph: torch.fx.Graph, updates: dict[Node, Node]) -> None:
-    """`updates` has the new value of each buffer. Those that BatchNorm can write itself go."""
-    for node in graph.nodes:
-        if _name(node) == "_native_batch_norm_legit_functional":
-            buffers = node.args[3:5]
-            if all(
-                x in updates
-                and len(x.users) == 1
-                and (updates[x].target, updates[x].args) == (operator.getitem, (node, place))
-                for place, x in enumerate(buffers, 3)
-            ):
-                node.target = layers.batch_norm_in_place
-                for x in buffers:
-                    del updates[x]
+def _state(*values: Any) -> object:
+    """A formula holds only if nothing was written to, and no checkpoint starts in its middle."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    versions = [x._version for x in tensors_in(values) if not x.is_inference()]
+    return id(hooks and hooks[0]), torch.is_grad_enabled(), versions
 
 
-def _attention_with_known_mask(
-    q: Array, k: Array, v: Array, mask: Any, *args: Any, **options: Any
-) -> Array:
-    """`mask` is what `_simplified` has returned."""
-    if not isinstance(mask, str):
-        return layers.attention(q, k, v, mask, *args, **options)
-    return layers.attention(q, k, v, None, args[0] if args else 0.0, True, **options)
+def _joined(a: Bound, b: Bound) -> list[Bound]:
+    pairs = [(a[name], b[name]) for name in a.keys() & b.keys()]
+    return (
+        [a | b] if all(x is y or (type(x) is type(y) is int and x == y) for x, y in pairs) else []
+    )
 
 
-def _simplified(mask: torch.Tensor) -> torch.Tensor | str | None:
-    """transformers spells out causal masks for an export. Without one, half the work goes."""
-    if mask.dtype != torch.bool or mask.ndim < 2:
-        return mask
-    if mask.all():
-        return None
-    is_causal = min(mask.shape[-2:]) > 1 and torch.equal(mask, torch.ones_like(mask).tril())
-    return "causal" if is_causal else mask
+def _matches(pattern: Any, value: Any, bound: Bound) -> list[Bound]:
+    if isinstance(pattern, str):
+        return _joined(bound, {pattern: value})
+    if isinstance(pattern, tuple):
+        known = (getattr(value, "matches", None) or {}).get(id(pattern), ())
+        return [x for own, then in known if then == _state(value, own) for x in _joined(bound, own)]
+    if isinstance(pattern, list):
+        value = [value.start, value.stop, value.step] if isinstance(value, slice) else value
+        found = [bound] if isinstance(value, list | tuple) and len(value) == len(pattern) else []
+        for i, part in enumerate(pattern):
+            found = [x for earlier in found for x in _matches(part, value[i], earlier)]
+        return found
+    are_numbers = isinstance(value, int | float) and isinstance(pattern, int | float)
+    return (
+        [bound]
+        if value is pattern or (are_numbers and isclose(value, pattern, rel_tol=1e-7))
+        else []
+    )
+
+
+def _is_for_the_device(tensors: list[DeviceTensor]) -> bool:
+    types = {x.dtype for x in tensors}
+    agree = len(types) == 1 or torch.is_autocast_enabled("cpu")
+    return agree and all(x.is_floating_point for x in types) and not all(map(is_constant, tensors))
+
+
+def with_fusions(call: Any, name: str, operands: list[Any], run: Callable[[], Any]) -> Any:
+    """The result of `run`, or of our kernel where this operation completes a formula."""
+    if (name := name[2:-2] if name.startswith("__") else name) not in _PATTERNS:
+        return run()
+    orders = [operands, operands[::-1]] if name in ("add", "mul") else [operands]
+    found = {
+        key: [bound for order in orders for bound in _matches([*pattern[1:]], order, {})]
+        for key, pattern in _PATTERNS[name].items()
+    }
+    for x in tensors_in(operands):  # Else a chain of results would keep all its operands alive.
+        x.matches = None
+    rewrites = (
+        _is_for_the_device(tensors_in(bound)) and rewrite(**bound)
+        for pattern, rewrite in _FORMULAS
+        for bound in found.get(id(pattern), ())
+    )
+    result = fused(call, *chosen) if (chosen := next(filter(None, rewrites), None)) else run()
+    if isinstance(result, DeviceTensor):
+        result.matches = {key: [(x, _state(result, x)) for x in own] for key, own in found.items()}
+    return result

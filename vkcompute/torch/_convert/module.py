@@ -3,76 +3,45 @@
 from __future__ import annotations
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._array.array import Array, Operators, Parameter
 from ..._array.compute import Compute, backend_behind, named_compute
-from ..._array.modes import outside_capture
-from ..._array.operands import arrays, as_array, backend_for, is_integer, is_mask
+from ..._array.modes import mode, versions
+from ..._array.operands import backend_for
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
 from ..._base.errors import Error, warn_once
-from ..._base.nests import map_nest
-from ..._base.tensor import Shape
+from ..._base.interrupts import held
+from ..._base.nests import leaves_of
 from ...nn import Module, _weights
-from .._tensors import as_numpy
-from .attributes import Snapshot
-from .hazards import Refusal, memory_of, problems_of_weights
-from .program import Program
-from .tracing import Example, ModelState, Slot, free_axes, in_state, trace
+from .._tensors import TRAINABLE, as_numpy, check_module
+from .converted_call import ConvertedCall, overwrite, own_array
+from .tensor import DeviceTensor, Memory, each, is_constant, over
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_MOST_PROGRAMS = 32
-_NARROW = ("uint8", "int8", "int16")
-_OURS = ("training", "_buffers")  # attributes that both kinds of module have
-_TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _example(x: Array, given: Any = None) -> Example:
-    """Whatever the weights' type, activations are float32. Narrow integers wrap around."""
-    dtype = torch.bool if is_mask(x) else torch.int64 if is_integer(x) else torch.float32
-    own = (x if given is None else given).dtype.name
-    return Example(x.shape, getattr(torch, own) if own in _NARROW else dtype, x.requires_grad)
-
-
-class _Traced(NamedTuple):
-    signature: object  # all that the trace depends on, but for the shapes
-    shapes: list[Shape]
-    program: Program
+_OURS = ("_source", "_buffers", "_unsaved_buffers", "forward")
+_copied_weights = WeakTensorKeyDictionary()
 
 
 class _Source:
-    """The torch module as it was when converted, and its programs."""
+    """The torch module, and the members that it had when it was converted."""
 
     def __init__(self, module: torch.nn.Module, compute: Compute) -> None:
-        self._module, self._home, self._snapshot = module, compute, Snapshot(module)
-        self._children, self._tensors = _children_of(module), _tensors_of(module)
-        self._traces = deque[_Traced](maxlen=_MOST_PROGRAMS)
+        self.module, self.home, self.children = module, compute, dict(module._modules)
+        self.parameters, self.buffers = dict(module._parameters), dict(module._buffers)
 
     def __deepcopy__(self, memo: object) -> _Source:
         return self
-
-
-def _children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Unlike `named_children`, it has one that is shared under each of its names."""
-    found = module.named_modules(remove_duplicate=False)
-    return {name: child for name, child in found if name and "." not in name}
-
-
-def _tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
-        **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    }
 
 
 class Converted(Module):
@@ -80,102 +49,105 @@ class Converted(Module):
 
     _source: _Source
 
-    def _mirrored(self, prefix: str = "") -> Iterator[tuple[str, Converted]]:
-        yield prefix[:-1], self
-        for name, original in self._source._children.items():
-            child = getattr(self, name, None)
-            if not isinstance(child, Converted) or child._source._module is not original:
-                raise Error(
-                    f"{prefix}{name} was replaced after the conversion, and the forward pass would "
-                    "not call it; change the torch model, and convert that"
-                )
-            yield from child._mirrored(f"{prefix}{name}.")
+    def _mirrored(self, prefix: str = "") -> Iterator[Converted]:
+        yield self
+        for name, original in self._source.children.items():
+            if original is not None:
+                child = vars(self).get(name)
+                if not isinstance(child, Converted) or child._source.module is not original:
+                    raise Error(
+                        f"{prefix}{name} was replaced after the conversion, and the forward pass "
+                        "would not call it; change the torch model, and convert that"
+                    )
+                yield from child._mirrored(f"{prefix}{name}.")
 
-    def _state(self) -> tuple[dict[str, Array], ModelState]:
-        """Its arrays under each of their names, and what a trace may know of it."""
-        modules, tied = [*self._mirrored()], dict[int, tuple[Any, list[str]]]()
-        for path, module in modules:
-            for name in module._source._tensors:
-                value = getattr(module, name)
-                tied.setdefault(id(value), (value, []))[1].append(f"{path}.{name}".lstrip("."))
-        by_name, tensors = dict[str, Array](), []
-        for value, names in tied.values():
-            (array,) = arrays(value)
-            by_name |= dict.fromkeys(names, array)
-            tensors.append((tuple(names), _example(array)))
-        training = tuple((path, module.training) for path, module in modules)
-        return by_name, ModelState(training, tuple(tensors))
+    def _new_call(self, arguments: Any) -> tuple[ConvertedCall, list[tuple[Converted, Any]]]:
+        """With each of our modules, and the attributes that it lends to its torch module."""
+        modules = [*{id(x): x for x in self._mirrored()}.values()]
+        values = [*leaves_of(arguments), *(x for own in modules for x in vars(own).values())]
+        placed = [x for x in values if isinstance(x, Operators)]
+        backend = backend_for(placed) if placed else backend_behind(self._source.home)
+        call = ConvertedCall(backend, self._source.module)
+        return call, [(module, module._lend_to(call)) for module in modules]
 
-    def _with_original(self, state: ModelState, use: Callable[[], Any]) -> Any:
-        snapshots = [module._source._snapshot for _, module in self._mirrored()]
-        return outside_capture(partial(in_state, state, snapshots, use))
+    def _lend_to(self, call: ConvertedCall) -> dict[str, Any]:
+        """Our weights and buffers, our mode, and any attribute that has been set here."""
+        source, own = self._source, vars(self).copy()
+        names = dict.fromkeys([*source.buffers, *self._buffers, *self._unsaved_buffers])
+        parameters, buffers = (
+            {name: call.stand_in(own.pop(name, None)) for name in kind}
+            for kind in (source.parameters, names)
+        )
+        for name, x in (source.parameters | source.buffers).items():
+            if x is not None:
+                call.originals[id(x)] = parameters.get(name, buffers.get(name))
+        is_sparse = getattr(source.module, "sparse", False) is True
+        for key in map(id, map(vars(self).get, source.parameters)):
+            call.sparse[key] = is_sparse and call.sparse.get(key, True)
+        call.modules[source.module] = {
+            name: call.stand_in(x) if isinstance(x, Operators) else x
+            for name, x in own.items()
+            if name not in _OURS and name not in source.children
+        } | dict(_modules=source.children, _parameters=parameters, _buffers=buffers)
+        return call.modules[source.module]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the torch module takes, with NumPy, torch or device arrays for tensors."""
-        given: list[Any] = []
-        arguments = map_nest(partial(_with_slot, given), (args, dict(sorted(kwargs.items()))))
-        weights, state = self._state()
-        placed = [*weights.values(), *(x for x in given if isinstance(x, Operators))]
-        backend = backend_for(placed) if placed else backend_behind(self._source._home)
-        inputs = [as_array(backend, x) for x in given]
-        program = self._program(state, arguments, [*map(_example, inputs, given)])
-        return program.run(backend, weights, inputs)
+        call, lent = self._new_call((args, kwargs))
+        before = [(vars(x._source.module).copy(), own["_buffers"].copy()) for x, own in lent]
+        with held:
+            results = call.forward(args, kwargs)
+            assigned = []  # All are read first, since one's old value may be another's new.
+            for (module, own), (attributes, buffers) in zip(lent, before, strict=True):
+                module._keep_attributes(own)
+                for name, x in own["_buffers"].items():
+                    if x is not buffers.get(name):
+                        assigned.append((module, name, x, each(own_array, each(call.take, x))))
+                if mode.capture is not None and mode.capture.is_static:
+                    _forget_replaced_tensors(vars(module._source.module), attributes)
+            for module, name, x, array in assigned:
+                module._assign_buffer(name, x, array)
+        return results
 
-    def _program(self, state: ModelState, arguments: Any, examples: list[Example]) -> Program:
-        model, traces = self._source._module, self._source._traces
-        # By its text, 1 is not 1.0 or True, and NaN is NaN.
-        signature = state, repr(arguments), [(len(x.shape), *x[1:]) for x in examples]
-        shapes, alike = [x.shape for x in examples], [x for x in traces if x.signature == signature]
-        for traced in alike:
-            if traced.program.fits(shapes):
-                return traced.program
-        tensors = [x for _, own in self._mirrored() for x in own._source._tensors.values()]
-        originals = {*map(memory_of, tensors)} - {None}
-        free = free_axes(shapes, [x.shapes for x in alike])
-        program: Program = self._with_original(
-            state, lambda: Program(model, trace(model, originals, arguments, examples, free))
-        )
-        traces.appendleft(_Traced(signature, shapes, program))
-        if len(traces) == _MOST_PROGRAMS:
-            warn_once(
-                f"{type(model).__name__} has been traced {_MOST_PROGRAMS} times. Pass numbers that "
-                "change as arrays, write x.shape[0] for len(x), and pad inputs to fewer shapes."
-            )
-        return program
+    def _assign_buffer(self, name: str, tensor: Any, array: Any) -> None:
+        old = vars(self).get(name)
+        if old is not None and array is not None and old.shape == array.shape:
+            return overwrite(old, array)
+        # A cache has grown. The torch module gets it too, since it may have noted the new size.
+        vars(self)[name], self._source.module._buffers[name] = array, tensor
+        if name not in self._buffers + self._unsaved_buffers:
+            vars(self)["_unsaved_buffers"] += (name,)
+        versions.assignments += 1
+
+    def _keep_attributes(self, attributes: dict[str, Any]) -> None:
+        """Those that have been set here, as the model's code has left them."""
+        for name in attributes.keys() & vars(self).keys() - {"_buffers"}:
+            if not isinstance(attributes[name], DeviceTensor):
+                vars(self)[name] = attributes[name]
+
+    def __getattr__(self, name: str) -> Any:
+        """Plain attributes, such as a config, are the torch module's until they are set here."""
+        module = vars(self)["_source"].module if "_source" in vars(self) else None
+        value = len if name.startswith("_") else getattr(module, name, len)
+        if callable(value) or isinstance(value, torch.Tensor):
+            raise AttributeError(f"the converted {type(module).__name__} has no attribute {name!r}")
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         source = vars(self).get("_source")
-        if source and name in source._snapshot.attributes and name not in _OURS:
-            raise AttributeError(
-                f"the forward pass would not see a new {name}; set it on the torch model, and "
-                "convert that"
-            )
+        if source and isinstance(getattr(type(source.module), name, None), property):
+            raise AttributeError(f"{name} is a property; set it on the torch model")
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
         """As the torch module's own, which may freeze some parts, or keep them in evaluation."""
-        original, mode = self._source._module, flag("mode", mode)
+        original, mode = self._source.module, flag("mode", mode)
         if all(type(x).train is torch.nn.Module.train for x in original.modules()):
             return super().train(mode)
-
-        def effects() -> tuple[dict[str, bool], dict[str, bool]]:
-            modules = dict(original.named_modules(remove_duplicate=False))
-            before = {path: Snapshot(module) for path, module in modules.items()}
-            original.train(mode)
-            for path, snapshot in before.items():
-                for name, _ in snapshot.changes():
-                    raise Error(
-                        f"train({mode}) changes {f'{path}.{name}'.lstrip('.')}, which the forward "
-                        "pass would not see; call it on the torch model, and convert that"
-                    )
-            trained = {name: p.requires_grad for name, p in original.named_parameters()}
-            return {path: module.training for path, module in modules.items()}, trained
-
-        training, trained = self._with_original(self._state()[1], effects)
-        for path, module in self._mirrored():
-            module.training = training[path]
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad = trained.get(name, parameter.requires_grad)
+        call, lent = self._new_call(())
+        call.train(mode)
+        for module, attributes in lent:
+            module._keep_attributes(attributes)
         return self
 
     def state_dict(self) -> dict[str, HostArray]:
@@ -188,55 +160,62 @@ class Converted(Module):
 
     def __getitem__(self, key: int | str) -> Any:
         """As in a Sequential, ModuleList or ModuleDict."""
-        names = [*(self._source._children or self._source._tensors)]
+        names = [*(self._source.children or self._source.parameters)]
         return getattr(self, key if isinstance(key, str) else names[key])
 
     def __repr__(self) -> str:
-        return f"convert({self._source._module!r})"
+        return f"convert({self._source.module!r})"
 
 
-def _with_slot(arrays: list[Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        if value.grad_fn is not None:
-            raise TypeError("no gradient can flow back into torch; detach() this input")
-        value = as_numpy(value)
-    if isinstance(value, Operators | np.ndarray | np.generic):
-        arrays.append(value)
-        return Slot(len(arrays) - 1)
-    if value is None or isinstance(value, int | float | str | slice | torch.dtype):
-        return value
-    raise TypeError(
-        f"a converted model cannot take a {type(value).__name__}, only arrays, numbers, strings "
-        "and None, or tuples, lists and dicts of them"
-    )
+def _forget_replaced_tensors(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    """Such as weight_norm's, which no replay would renew. To use one is then an error."""
+    for name, x in attributes.items():
+        old = before.get(name)
+        if type(x) is type(old) is DeviceTensor and x is not old and not is_constant(x):
+            with torch._C.DisableTorchFunction():
+                attributes[name] = over(Memory(x.memory.backend, x.numel()), x.dtype, x.shape)
+
+
+def _warn_of_wrong_weights(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    weights = [x for group in optimizer.param_groups for x in group["params"]]
+    if all(x.grad is None for x in weights) and any(x in _copied_weights for x in weights):
+        warn_once(
+            "This optimizer has the weights of a torch model, which its converted copy does not "
+            "train. Give the copy's parameters to vkcompute.optim, or use vkcompute.torch.on_device"
+        )
+
+
+_watch_optimizers = cache(partial(register_optimizer_step_pre_hook, _warn_of_wrong_weights))
+
+
+def _check_weights(module: torch.nn.Module) -> None:
+    first_at: dict[int, str] = {}
+    for name, x in module.named_parameters():
+        if x.numel() and (first := first_at.setdefault(x.data_ptr(), name)) != name:
+            raise Error(f"{first} and {name} share memory; assign one Parameter to both")
+        if x._backward_hooks or x._post_accumulate_grad_hooks:
+            raise Error(f"a hook on the gradient of {name} would not run on its converted copy")
+        _copied_weights[x] = None
+    _watch_optimizers()
 
 
 def _placed(name: str, tensor: torch.Tensor, compute: Compute) -> Array | Parameter:
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ValueError(f"{name} has no values yet; load the weights, or run a lazy module once")
-    if tensor.is_complex() or (is_parameter and tensor.dtype not in _TRAINABLE):
-        raise TypeError(
-            f"{name} is {tensor.dtype}, but weights must be float32, float16 or bfloat16"
-        )
     try:
         values = as_numpy(tensor.cpu())
-        if tensor.dtype not in (*_TRAINABLE, torch.bool):
+        if tensor.dtype not in (*TRAINABLE, torch.bool):
             values = operand_values(values)[0]
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot convert {name}: {error}") from None
-    array = compute.array(values)
+    array, is_parameter = compute.array(values), isinstance(tensor, torch.nn.Parameter)
     return Parameter(array, requires_grad=tensor.requires_grad) if is_parameter else array
 
 
 def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None = None) -> Module:
     """An `nn.Module` on the device that computes as the torch module does, with copied weights.
 
-    It has the same names, and starts in the same mode. The first call traces the forward pass, and
-    refuses it if any part cannot run on the device.
+    It has the same names, and starts in the same mode. Each call runs the torch module's own code.
     """
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}")
+    check_module(module, "convert")
     compute = named_compute(device)
     saved, made = module.state_dict(keep_vars=True), dict[int, Any]()
 
@@ -244,19 +223,17 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None =
         if id(original) not in made:
             own = made[id(original)] = Converted()
             own._source, own.training = _Source(original, compute), original.training
-            for name, tensor in _tensors_of(original).items():
-                if id(tensor) not in made:
+            for name, tensor in (original._parameters | original._buffers).items():
+                if tensor is not None and id(tensor) not in made:
                     made[id(tensor)] = _placed(prefix + name, tensor, compute)
-                setattr(own, name, made[id(tensor)])
-            buffers = [x for x, _ in original.named_buffers(recurse=False, remove_duplicate=False)]
-            own._buffers = tuple(name for name in buffers if prefix + name in saved)
-            own._unsaved_buffers = tuple(name for name in buffers if prefix + name not in saved)
-            for name, child in _children_of(original).items():
-                setattr(own, name, mirror(child, f"{prefix}{name}."))
+                vars(own)[name] = made.get(id(tensor))
+            own._buffers = tuple(name for name in original._buffers if prefix + name in saved)
+            own._unsaved_buffers = tuple(x for x in original._buffers if prefix + x not in saved)
+            for name, child in original._modules.items():
+                vars(own)[name] = None if child is None else mirror(child, f"{prefix}{name}.")
         result: Converted = made[id(original)]
         return result
 
     converted = mirror(module, "")
-    if problems := [*problems_of_weights(module)]:
-        raise Refusal(module, problems)
+    _check_weights(module)
     return converted

@@ -8,9 +8,12 @@ import torch
 
 from ... import ops
 from ..._array import arithmetic, reductions
-from ..._array.array import Array
-from ..._array.operands import as_floats, is_integer, is_mask
-from .elementwise import as_type, sign, times
+from ..._array.array import Array, backend_of
+from ..._array.compute import compute_on
+from ..._array.indexing import along, gathered, on_axis
+from ..._array.operands import as_floats, converted, is_integer, is_mask
+from ..._array.sorting import first_in_order
+from .elementwise import as_type, full_like, mul, times
 
 Dims = int | Sequence[int] | None
 
@@ -42,63 +45,63 @@ def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
 sum, mean = summing(reduction(reductions.sum_of)), reduction(reductions.mean_of)
 amax, amin = reduction(reductions.max_of), reduction(reductions.min_of)
 argmax = reduction(reductions.argmax_of)
-
-
-def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return argmax(-x, dim, keepdim)
+argmin = reduction(lambda x, *args, **options: reductions.argmax_of(-x, *args, **options))
 
 
 def any(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return x != 0 if dim == [] else sum(as_type(x, torch.bool), dim, keepdim) > 0
 
 
-def with_position(find: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    """`max` or `min` along an axis. Among ties, the whole gradient goes to the first."""
-
-    def pick(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-        position = find(x, dim, True)
-        value = ops.take_along_axis(x, position, dim) if x.ndim else x
-        return (
-            (value, position)
-            if keepdim or not x.ndim
-            else (value.squeeze(dim), position.squeeze(dim))
-        )
-
-    return pick
+def extreme(of_all: Any, find: Any, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
+    """`max` or `min`. Along an axis, it also gives the position of the first among ties."""
+    if dim is None:
+        return of_all(x)
+    position = find(x, dim, True)
+    both = ops.take_along_axis(x, position, dim) if x.ndim else x, position
+    return both if keepdim or not x.ndim else tuple(z.squeeze(dim) for z in both)
 
 
 def var(
     x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Array:
+) -> Any:
     biased = x.var(axes(x, dim), keepdims=keepdim)
     count = x.size // max(1, biased.size)
     freedom = count - (1 if correction is None else correction)
     return times(biased, count / freedom if freedom > 0 else inf if count else nan)
 
 
-def _root(total: Array, order: float = 2) -> Array:
-    """As in torch's norms, its gradient at 0 is 0."""
-    safe = ops.where(total == 0, 1.0, total)
-    return ops.where(total == 0, 0.0, ops.sqrt(safe) if order == 2 else safe ** (1 / order))
+def topk(x: Array, k: int, dim: int = -1, largest: bool = True, *_: object) -> tuple[Array, Array]:
+    if not x.ndim:
+        return x, full_like(x, 0)
+    positions = first_in_order(x, k, dim % x.ndim, largest)
+    return gathered(x, positions, dim % x.ndim), positions
 
 
-def std(x: Array, dim: Dims = None, **options: Any) -> Array:
-    return _root(var(x, dim, **options))
+def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    return topk(x, x.shape[dim] if x.ndim else 1, dim, descending)
 
 
-def with_mean(spread: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    return lambda x, dim=None, keepdim=False, **options: (
-        spread(x, dim, keepdim=keepdim, **options),
-        mean(x, dim, keepdim),
-    )
+def scan(combine: Callable[..., Array], x: Array, dim: int) -> Array:
+    """At each turn, an element takes in the one that is twice as far back."""
+    x, axis = converted(x), dim % x.ndim
+    for step in (2**i for i in range((x.shape[axis] - 1).bit_length())):
+        later = along(x, axis, slice(step, None))
+        later[...] = combine(along(x, axis, slice(-step)), later)
+    return x
 
 
-def vector_norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:
-    if abs(ord) == inf:
-        return (amax if ord > 0 else amin)(abs(x), dim, keepdim)
-    if ord in (0, 1):
-        return sum(abs(x) if ord else abs(sign(x)), dim, keepdim)
-    if ord == 2:
-        return _root(sum(x**2, dim, keepdim))
-    powers = ops.where(x == 0, 0.0 if ord > 0 else inf, ops.where(x == 0, 1.0, abs(x)) ** ord)
-    return _root(sum(powers, dim, keepdim), ord)
+def running(pick: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
+    """`cummax` or `cummin`. Among ties it takes the last."""
+    if not x.ndim:
+        return x, full_like(x, 0)
+    values = scan(pick, x, dim)
+    steps = on_axis(compute_on(backend_of(x)).arange(x.shape[dim]), dim % x.ndim, x.ndim)
+    return values, scan(ops.maximum, ops.where((values == x) | (x != x), steps, 0), dim)
+
+
+def prod(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    if dim is None or not x.ndim:
+        x, dim, keepdim = x.reshape(-1), 0, False
+    ones = ops.pad(x, [(int(i == dim % x.ndim), 0) for i in range(x.ndim)], constant_values=1)
+    last = along(scan(mul, ones, dim), dim % x.ndim, slice(-1, None))
+    return last if keepdim else last.squeeze(dim)

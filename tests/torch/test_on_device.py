@@ -1,0 +1,223 @@
+"""An `on_device` module is still an ordinary torch module."""
+
+import copy
+import gc
+import inspect
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import counted
+from torch import nn as tnn
+from torch_models import Made, close, same_gradients, same_state
+
+import vkcompute as vkc
+from vkcompute.torch import AdamW, on_device
+
+pytestmark = pytest.mark.any_driver
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def convnet(place):
+    model = place(
+        tnn.Sequential(
+            *(tnn.Conv2d(1, 4, 3), tnn.BatchNorm2d(4), tnn.ReLU(inplace=True), tnn.MaxPool2d(2)),
+            *(tnn.Flatten(), tnn.Linear(36, 3), tnn.LogSoftmax(1)),
+        )
+    )
+    optimizer = torch.optim.Adadelta(model.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+    for _ in range(5):
+        optimizer.zero_grad()
+        F.nll_loss(model(torch.randn(8, 1, 8, 8)), torch.randint(3, (8,))).backward()
+        tnn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), schedule.step()
+    return model
+
+
+def vae(place):
+    def function(m, x):
+        mean, log_variance = m.encoder(x).chunk(2, 1)
+        z = mean + torch.randn_like(mean) * torch.exp(0.5 * log_variance)
+        return torch.sigmoid(m.decoder(z)), mean, log_variance
+
+    model = place(Made(function, encoder=tnn.Linear(200, 4), decoder=tnn.Linear(2, 200)))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for x in torch.rand(5, 8, 200):
+        optimizer.zero_grad()
+        y, mean, log_variance = model(x)
+        divergence = -0.5 * torch.sum(1 + log_variance - mean.pow(2) - log_variance.exp())
+        (F.binary_cross_entropy(y, x, reduction="sum") + divergence).backward()
+        optimizer.step()
+    return model
+
+
+def gan(place):
+    generator = place(tnn.Sequential(tnn.ConvTranspose2d(3, 2, 4, 2), tnn.Tanh()))
+    critic = place(
+        tnn.Sequential(tnn.Conv2d(2, 4, 3), tnn.LeakyReLU(0.2, True), tnn.Conv2d(4, 1, 2))
+    )
+    first, second = (torch.optim.SGD(x.parameters(), 0.1) for x in (critic, generator))
+    for real in torch.rand(5, 6, 2, 4, 4):
+        fake = generator(torch.randn(6, 3, 1, 1))
+        first.zero_grad()
+        (F.softplus(-critic(real)).mean() + F.softplus(critic(fake)).mean()).backward(
+            retain_graph=True
+        )
+        first.step()
+        for weights in critic.parameters():
+            weights.data.clamp_(-0.2, 0.2)
+        second.zero_grad()
+        F.softplus(-critic(fake)).mean().backward()
+        second.step()
+    return tnn.ModuleList([generator, critic])
+
+
+@pytest.mark.vulkan_only
+@pytest.mark.parametrize("loop", [convnet, vae, gan])
+def test_a_loop_needs_one_more_line(compute, loop):
+    theirs = loop(lambda model: model)
+    torch.manual_seed(0)
+    ours = loop(lambda model: on_device(model, compute))
+    same_state(ours, theirs, 1e-3)
+    assert {type(p.grad) for p in ours.parameters()} == {torch.Tensor}
+
+
+def test_weights_go_up_only_when_they_have_changed_in_any_way(gpu, tmp_path):
+    torch.save(tnn.Linear(64, 64, bias=False).state_dict(), tmp_path / "weights")
+    model, x = tnn.Linear(64, 64, bias=False), torch.ones(64)
+    model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    weight = on_device(model, gpu).weight
+
+    def stepping(optimizer):
+        weight.grad = torch.ones(64, 64)
+        return optimizer.step
+
+    def check(goes_up):
+        sent = counted(gpu, lambda: close(model(x), F.linear(x, model.weight))).bytes_uploaded
+        assert sent == x.nbytes + goes_up * weight.nbytes
+
+    check(goes_up=True)
+    for change in [
+        lambda: weight.data.mul_(2),
+        lambda: weight.data[3].zero_(),
+        lambda: setattr(weight, "data", torch.randn(64, 64)),
+        lambda: model.load_state_dict({"weight": torch.randn(64, 64)}),
+        stepping(torch.optim.AdamW([weight], fused=True)),
+    ]:
+        check(goes_up=False)
+        change()
+        check(goes_up=True)
+    shared, step = weight.detach().numpy(), stepping(AdamW([weight], device="cpu"))
+    for change in (lambda: shared.fill(1), step, lambda: shared.fill(2), step):
+        change()
+        check(goes_up=True)
+
+
+def test_a_custom_backward_pass_runs_on_the_device_with_the_weights_there(gpu):
+    class InChunks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, g):
+            total = torch.zeros(len(g), 200)
+            for columns in (slice(100), slice(100, None)):
+                total += g[:, columns] @ ctx.saved_tensors[0][:, columns].T
+            return total, None
+
+    frozen = tnn.Parameter(torch.randn(200, 200), requires_grad=False)
+    model = on_device(Made(lambda m, x: InChunks.apply(x, m.frozen).sum(), frozen=frozen), gpu)
+    x = torch.ones(100, 200, requires_grad=True)
+    model(x)
+    work = counted(gpu, lambda: model(x).backward())
+    assert (work.bytes_uploaded, work.bytes_downloaded) == (x.nbytes + 4, x.nbytes + 4)
+    close(x.grad[0], frozen.sum(1))
+
+
+def test_only_the_results_that_are_used_come_down(gpu):
+    model = on_device(Made(lambda _, x: {"loss": x.sum(), "large": x * 2}), gpu)
+    x, found = torch.ones(5000, requires_grad=True), {}
+    assert counted(gpu, lambda: found.update(model(x))).bytes_downloaded == 4
+    assert type(found["loss"]) is torch.Tensor and found["large"].shape == x.shape
+    assert counted(gpu, lambda: model(found["large"])).bytes_uploaded == 0
+    found["large"][0] = 5
+    assert model(found["large"])["loss"] == 10_003
+    found["large"].sum().backward()
+    assert x.grad[:2].tolist() == [0, 2] and np.asarray(found["large"].detach())[0] == 5
+
+
+def test_gradients_pass_through_what_a_hook_or_attribute_has_kept(compute):
+    def run(model):
+        kept = []
+        model[0].register_forward_hook(lambda _, __, y: kept.append(y))
+        loss = model(torch.ones(2, 3)).sum()
+        kept[0].retain_grad()
+        (slope,) = torch.autograd.grad(loss, kept[0], retain_graph=True)
+        (loss + kept[0].pow(2).sum()).backward()
+        return slope, kept[0].grad
+
+    theirs = tnn.Sequential(tnn.Linear(3, 4), tnn.GELU(), tnn.LayerNorm(4), tnn.Linear(4, 1))
+    ours = on_device(copy.deepcopy(theirs), compute)
+    for pair in zip(run(ours), run(theirs), strict=True):
+        close(*pair)
+    same_gradients(ours, theirs)
+
+
+def test_a_copy_stays_on_the_device_and_a_pickle_is_plain(gpu):
+    model, x, file = on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu), torch.ones(2), io.BytesIO()
+    assert [*inspect.signature(model[0].forward).parameters] == ["input"]
+    twin = copy.deepcopy(on_device(model, gpu))
+    twin[0].bias.data += 1
+    assert counted(gpu, lambda: close(twin(x), model(x) + 1)).dispatches == 2
+    torch.save(model, file)
+    assert b"vkcompute" not in file.getvalue()
+    close(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_16_bits_give_torchs_types(compute, autocast):
+    theirs = tnn.Sequential(tnn.Linear(8, 8), tnn.SiLU(), tnn.Linear(8, 2))
+    theirs = theirs if autocast else theirs.bfloat16()
+    ours, x = (
+        on_device(copy.deepcopy(theirs), compute),
+        torch.randn(4, 8, dtype=theirs[0].bias.dtype),
+    )
+    with torch.autocast("cpu", enabled=autocast):
+        y, expected = ours(x), theirs(x)
+    y.sum().backward(), expected.sum().backward()
+    assert (y.dtype, ours[0].bias.grad.dtype) == (torch.bfloat16, x.dtype)
+    close(y, expected, tolerance=2e-2)
+    same_gradients(ours, theirs, 2e-2)
+
+
+def test_its_device_memory_goes_with_it(gpu):
+    gc.collect()
+    before, model = gpu.stats().bytes_allocated, on_device(tnn.Linear(512, 512), gpu)
+    model(torch.ones(512)).sum().backward()
+    assert 2**20 <= gpu.stats().bytes_allocated - before < 2**21
+    del model
+    gc.collect()
+    assert gpu.stats().bytes_allocated == before
+
+
+def test_bad_models_and_second_derivatives_get_clear_errors():
+    for model, error, words in [
+        (torch.relu, TypeError, "on_device takes a torch.nn.Module"),
+        (tnn.Linear(2, 2).double(), TypeError, "weight is torch.float64"),
+        (tnn.LazyLinear(2), ValueError, "weight has no values"),
+    ]:
+        with pytest.raises(error, match=words):
+            on_device(model, "cpu")
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(vkc.Error, match="no second derivative"):
+        torch.autograd.grad(on_device(tnn.Linear(2, 1), "cpu")(x), x, create_graph=True)

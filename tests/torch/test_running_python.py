@@ -1,0 +1,323 @@
+"""A model's own Python runs as it does in torch, by both routes."""
+
+import copy
+import logging
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import counted, interrupted_at_line
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn as tnn
+from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
+from torch_models import Made, close, same_gradients, same_state
+
+import vkcompute as vkc
+from vkcompute import nn
+from vkcompute._base import errors
+from vkcompute.torch import convert, on_device
+
+pytestmark = pytest.mark.any_driver
+
+
+@pytest.fixture(params=[convert, on_device])
+def route(request):
+    torch.manual_seed(0)
+    nn.manual_seed(0)
+    return request.param
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        of_weight = torch.zeros(weight.shape)
+        of_weight[1:] += (x.T @ g)[1:]
+        return -g @ weight.T, of_weight
+
+
+def control_flow(m, y):
+    while y.abs().max() > 0.2:
+        y = y / 2
+    return (
+        y * len(y.flatten().tolist())
+        if y.sum().item() > 0
+        else torch.tensor([y.sum().detach()]) * y
+    )
+
+
+def sizes_from_data(m, y):
+    y = y.clone()
+    y[y < -0.1] = y[y < -0.1] * 2
+    rows = y[:, 0].gt(0).nonzero()[:, 0]
+    return y[rows].sum() + y.masked_select(y > 0).sum() * len(y.argmax(1).unique())
+
+
+def writes_through_views(m, y):
+    out = torch.empty(6, 4, device=y.device)
+    column, earlier = out[:, 1], y.clone()
+    for i, row in enumerate(y):
+        out[i] = row + (out[i - 1] if i else 0)
+    out.T[2:].mul_(3)
+    y.T.relu().T.view(-1)[::2].zero_()
+    y.unsqueeze_(0).add_(1)
+    return out + column[:, None] + earlier * y
+
+
+def buffers(m, y):
+    with torch.no_grad():
+        before = m.mean.clone()
+        m.mean.lerp_(y.mean(0), 0.5)
+        m.latest, m.earlier = y.sum(0), m.latest
+        m.linear.weight.data = m.linear.weight.data.clamp(-0.4, 0.4)
+    m.calls += 1
+    return (y * y.data + y.detach() * m.mean + y * m.earlier + before * y) * m.calls
+
+
+def hooked(m, y):
+    y.register_hook(lambda g: g.clamp(-0.5, 0.5))
+    (slope,) = torch.autograd.grad(m.other(y).tanh().sum(), y, retain_graph=True)
+    return y * slope
+
+
+def packed(m, y):
+    sequences = rnn.pack_padded_sequence(
+        y.view(3, 2, 4), torch.tensor([2, 3]), enforce_sorted=False
+    )
+    return rnn.pad_packed_sequence(m.gru(sequences)[0])[0]
+
+
+def checkpointed(reentrant, m, y):
+    def block(h):
+        h = m.other(h) * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return F.silu(m.other(h)) * F.linear(h, m.other.weight)
+
+    return checkpoint(block, checkpoint(block, y, use_reentrant=reentrant), use_reentrant=reentrant)
+
+
+def counting(m, y):
+    m.config.steps += 1
+    return y * m.config.steps
+
+
+def into_a_given_tensor(m, y):
+    out = torch.empty(0)
+    torch.add(y.detach(), 2, out=out)
+    return out * y
+
+
+ZEROS = {name: partial(torch.zeros, 4) for name in ("mean", "latest", "earlier")}
+OTHER = dict(other=partial(tnn.Linear, 4, 4))
+CASES = {
+    "control flow": (control_flow, {}),
+    "sizes from data": (sizes_from_data, {}),
+    "writes through views": (writes_through_views, {}),
+    "buffers": (buffers, ZEROS | dict(calls=partial(torch.tensor, 0))),
+    "hooks and grad": (hooked, OTHER),
+    "Function": (lambda m, y: Reverse.apply(y, m.other.weight), OTHER),
+    "packed": (packed, dict(gru=partial(tnn.GRU, 4, 3, bidirectional=True))),
+    "checkpoint": (partial(checkpointed, False), OTHER),
+    "reentrant checkpoint": (partial(checkpointed, True), OTHER),
+    "a counter": (counting, dict(config=partial(SimpleNamespace, steps=0))),
+    "out": (into_a_given_tensor, {}),
+    "batch norm": (
+        lambda m, y: m.n(y**2).relu_(),
+        dict(n=partial(tnn.BatchNorm1d, 4, momentum=None)),
+    ),
+    "spectral norm": (
+        lambda m, y: m.other(y),
+        dict(other=lambda: tnn.utils.parametrizations.spectral_norm(tnn.Linear(4, 4))),
+    ),
+    "attention": (
+        lambda m, y: m.attend(y, y, y, need_weights=False)[0],
+        dict(attend=partial(tnn.MultiheadAttention, 4, 2)),
+    ),
+    "distributions": (lambda m, y: torch.distributions.Gamma(2.0, y.exp()).log_prob(y**2), {}),
+}
+
+
+def model_of(name):
+    function, members = CASES[name]
+    members = {key: make() for key, make in members.items()}
+    return Made(lambda m, x: function(m, m.linear(x)), linear=tnn.Linear(3, 4), **members)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results_gradients_and_state_are_torchs(compute, route, name):
+    theirs = model_of(name)
+    ours = route(copy.deepcopy(theirs), compute)
+    for _ in range(3):
+        x = torch.randn(6, 3)
+        y, expected = ours(x), theirs(x)
+        close(y, expected)
+        (y**2).sum().backward(), (expected**2).sum().backward()
+    same_gradients(ours, theirs)
+    same_state(ours, theirs)
+
+
+VIEWS = [
+    lambda x: x.transpose(0, -1),
+    lambda x: x[1:],
+    lambda x: x[..., ::2],
+    lambda x: x.reshape(-1, 1),
+    lambda x: x.clone(),
+    lambda x: x.contiguous(),
+    lambda x: x * 2,
+    lambda x: x.movedim(0, -1),
+]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from(VIEWS), st.booleans()), max_size=7))
+def test_views_and_writes_share_memory_as_in_torch(steps):
+    def function(_, x):
+        tensors = [x + 0]
+        for source, view, writes in steps:
+            tensors.append(view(tensors[source % len(tensors)]))
+            if writes:
+                tensors[-1].mul_(3).add_(1)
+        return torch.cat([z.flatten() for z in tensors])
+
+    x = torch.arange(24.0).view(2, 3, 4).requires_grad_()
+    results = [model(x) for model in (on_device(Made(function), "cpu"), Made(function))]
+    close(*results)
+    close(*[torch.autograd.grad((y**2).sum(), x)[0] for y in results])
+
+
+def test_a_write_to_an_argument_reaches_the_caller(compute, route):
+    def function(_, state, x):
+        state += x
+        return state.sum()
+
+    model = route(Made(function), compute)
+    for state in [torch.zeros(2), *([np.zeros(2), compute.zeros(2)] if route is convert else [])]:
+        assert [float(model(state, torch.ones(2))) for _ in range(3)] == [2, 4, 6]
+        assert state.tolist() == [3, 3]
+
+
+def test_unix_times_are_not_rounded(route):
+    model = route(Made(lambda _, t: t - t[:1]), "cpu")
+    with pytest.raises(ValueError, match=r"1700000005\.0 would be rounded"):
+        model(torch.tensor([0, 5, 30], dtype=torch.float64) + 1.7e9)
+    assert model(torch.tensor([0.5, 5, 30], dtype=torch.float64)).tolist() == [0, 4.5, 29.5]
+
+
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
+def test_torchs_blocks_without_gradients_hold(compute, route, block):
+    theirs, x = model_of("attention"), torch.randn(6, 3)
+    ours = route(copy.deepcopy(theirs), compute)
+    with block():
+        y = ours(x)
+    assert not y.requires_grad
+    close(y, theirs(x))
+    assert ours(x).requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_saves_memory_and_draws_the_same_dropout(gpu, route, reentrant):
+    def function(m, x, call):
+        return call(m.layers, m.first(x)).sum()
+
+    layers = tnn.Sequential(*[x for _ in range(6) for x in (tnn.GELU(), tnn.Dropout(0.1))])
+    original, found = Made(function, first=tnn.Linear(2, 256), layers=layers), []
+    for call in (lambda f, x: f(x), partial(checkpoint, use_reentrant=reentrant)):
+        model, before = route(copy.deepcopy(original), gpu), gpu.stats().bytes_allocated
+        torch.manual_seed(1), nn.manual_seed(1)
+        loss = model(torch.ones(1024, 2), call)
+        gpu.synchronize()
+        held = gpu.stats().bytes_allocated - before
+        loss.backward()
+        found.append((held, model.first.weight.grad))
+    assert found[1][0] < 1.5 * 2**20 and found[0][0] > 10 * 2**20
+    close(found[1][1], found[0][1])
+
+
+def test_a_sparse_embedding_has_a_sparse_gradient(compute, route):
+    theirs = Made(lambda m, i: m.table(i) * m.table(i + 1), table=tnn.Embedding(9, 2, sparse=True))
+    ours, ids = route(copy.deepcopy(theirs), compute), torch.tensor([1, 2, 2])
+    ours(ids).sum().backward(), theirs(ids).sum().backward()
+    same_gradients(ours, theirs)
+    gradient = ours.table.weight.grad
+    assert gradient.is_sparse if route is on_device else len(gradient.indices) == 6
+
+
+def test_what_the_model_keeps_works_outside(compute, route):
+    def function(m, x):
+        m.kept = m.linear(x)
+        return m.kept.sum()
+
+    theirs, x = Made(function, linear=tnn.Linear(3, 4)), torch.randn(2, 3)
+    expected = theirs.linear(x).detach()
+    route(theirs, compute)(x)
+    assert theirs.kept.shape == (2, 4) and "tensor(" in repr(theirs.kept)
+    close(torch.cat([theirs.kept, copy.deepcopy(theirs.kept)]), expected.repeat(2, 1))
+    assert type(theirs.kept + 1) is torch.Tensor
+
+
+def test_an_operation_that_we_lack_is_named_with_its_module(route):
+    for function, words in [
+        (lambda _, x: torch.linalg.qr(x)[0], "the operation aten.linalg_qr"),
+        (lambda _, x: torch.fft.rfft(x).abs(), "the operation aten._fft_r2c"),
+        (lambda _, x: (x * 1j).abs(), "complex numbers"),
+    ]:
+        model = route(tnn.Sequential(tnn.Linear(2, 2), tnn.Sequential(Made(function))), "cpu")
+        with pytest.raises(vkc.Error, match=rf"1\.0 \(Made\) uses {words}"):
+            model(torch.ones(2, 2))
+
+
+def test_large_work_on_the_host_is_announced(route, caplog):
+    errors.warn_once.cache_clear()
+    model = route(Made(lambda _, x: x.unique().sum()), "cpu")
+    model(torch.ones(100))
+    assert not caplog.text
+    with caplog.at_level(logging.WARNING):
+        model(torch.ones(100_000))
+    assert "(Made) runs aten._unique2 on the host" in caplog.text
+
+
+def test_upsampling_costs_no_more_than_its_pixels(gpu, route, monkeypatch):
+    monkeypatch.setattr(torch, "eye", None)
+    theirs, x = tnn.Upsample(scale_factor=2, mode="bilinear"), torch.randn(1, 1, 2, 8000)
+    ours = route(copy.deepcopy(theirs), gpu)
+    assert counted(gpu, lambda: close(ours(x), theirs(x))).bytes_uploaded < 8 * x.nbytes
+
+
+def torchs_modes():
+    stacks = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    switches = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    others = torch.compiler.is_compiling(), torch.backends.mkldnn.enabled
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return stacks, switches, repr(keys), others, hooks, torch._C._is_torch_function_enabled()
+
+
+def test_nothing_stays_switched_on_after_an_error_or_ctrl_c(route):
+    def function(m, x):
+        y = F.gelu(m.norm(m.lstm(x)[0]))
+        y[0] += torch.arange(2)
+        return Reverse.apply(y, y[:2]).sum()
+
+    theirs = Made(function, lstm=tnn.LSTM(2, 2), norm=tnn.LayerNorm(2))
+    weights, before, x = [*theirs.parameters()], torchs_modes(), torch.ones(2, 2)
+    expected, model = theirs(x).detach(), route(theirs, "cpu")
+    with pytest.raises(RuntimeError, match="input_size"):
+        model(torch.ones(2, 5))
+    model(x).backward()
+    line = 1
+    while interrupted_at_line(line, lambda: model(x).backward()):
+        assert torchs_modes() == before, line
+        assert all(p is q for p, q in zip(theirs.parameters(), weights, strict=True)), line
+        line += 1 + line // 25
+    assert line > 5000
+    close(model(x), expected)
+    assert type(torch.ones(2)) is torch.Tensor

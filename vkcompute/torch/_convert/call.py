@@ -1,0 +1,234 @@
+"""A call of a torch model, in which its tensors are on the device, and their life after it."""
+
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._array.modes import in_mode, mode
+from ..._base.errors import Error
+from ..._base.interrupts import held
+from ..._engine.backend import Backend
+from .._tensors import plainly
+from . import tensor
+from .dispatch import dispatch
+from .formulas import ABOVE_AUTOGRAD
+from .fused import fused
+from .fusions import with_fusions
+from .table import LAYERS
+from .tensor import DeviceTensor, download, each, is_constant, is_small, tensors_in, to_device
+
+# These concern a tensor's form or its place in the graph, and not its values.
+_ABOUT_THE_TENSOR = """size dim numel nelement stride storage_offset element_size is_contiguous
+    is_floating_point is_complex is_inference __len__ __hash__ register_hook retain_grad
+    requires_grad_ __get__ __set__""".split()  # noqa: SIM905
+_PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_READING = "tolist numpy __array__ __float__ __int__ __index__ __repr__ __format__ __reduce_ex__"
+_WRAPPERS = ("torch.nn.functional", "torch.autograd")
+
+
+class _Local(threading.local):
+    call: Any = None
+
+
+local = _Local()
+
+
+class Call:
+    """Ordinary tensors that it meets go to the device, and get back what is written to them."""
+
+    draws_on_host = True  # small tensors of random numbers, which are then torch's own
+
+    def __init__(self, backend: Backend, module: Any = None) -> None:
+        self.backend, self.module, self.decomposing = backend, module, list[Any]()
+        self._taken: dict[int, tuple[torch.Tensor, DeviceTensor]] = {}
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Whatever stops the function, torch's modes and ours are then as they were."""
+        depth = torch._C._len_torch_function_stack()
+        with held, mode.no_grad, torch._C._EnableTorchFunction():
+            try:
+                if _FUNCTIONS not in map(torch._C._get_function_stack_at, range(depth)):
+                    torch._C._push_on_torch_function_stack(_FUNCTIONS)
+                result = self.with_factories(in_mode, function, autocast=None)
+            finally:
+                while torch._C._len_torch_function_stack() > depth:
+                    torch._C._pop_torch_function_stack()
+            self._write_back()
+        return result
+
+    def with_factories(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls it so that even operations without a tensor, such as `zeros`, come to us."""
+        depth, outer = torch._C._len_torch_dispatch_stack(), local.call
+        try:
+            local.call = self
+            if not depth or torch._C._get_dispatch_stack_at(depth - 1) is not _OPERATIONS:
+                torch._C._push_on_torch_dispatch_stack(_OPERATIONS)
+            return function(*args, **kwargs)
+        finally:
+            local.call = outer
+            while torch._C._len_torch_dispatch_stack() > depth:
+                torch._C._pop_torch_dispatch_stack(None)
+
+    @plainly
+    def random_key(self, draw: Callable[[], Any]) -> Any:
+        """From torch's generator, which its checkpointing and a resumed run set back."""
+        return int(torch.randint(2**31, ()))
+
+    def place_tensor(self, x: torch.Tensor) -> Any:
+        is_known = not (isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse) and is_small(
+            x
+        )
+        return (tensor.constant if is_known else to_device)(self.backend, x)
+
+    def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
+        """The tensor that stands for this one during the call."""
+        if isinstance(x, DeviceTensor):
+            if x.twin is None and x.memory.backend is self.backend:
+                return x
+            x = twin_of(x)
+        if id(x) not in self._taken:
+            with DisableTorchFunction(), torch._C._InferenceMode(False):  # It turns gradients on.
+                self._taken[id(x)] = x, tensor.transfer(x, place or self.place_tensor, download)
+        return self._taken[id(x)][1]
+
+    @plainly
+    def _write_back(self) -> None:
+        for x, own in [pair for pair in self._taken.values() if pair[1].memory.is_written]:
+            own.memory.is_written, is_weight = False, x.is_leaf and x.requires_grad
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
+                x.copy_(tensor.transfer(own, self.read, partial(to_device, self.backend)))
+
+    def read(self, x: torch.Tensor) -> Any:
+        if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
+            if any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in _frames()):
+                return plainly(torch.tensor)(False)  # nn.Transformer is right without knowing.
+            raise Error(
+                f"{self.place()} needs a tensor's values on the host, for control flow, a size or "
+                "state that is no buffer. A capture cannot record that; call the model outside it"
+            )
+        return download(x)
+
+    def place(self) -> str:
+        """The module whose code is running, or else the part of a backward pass."""
+        names = {x: name for name, x in self.module.named_modules()} if self.module else {}
+        for frame in _frames():
+            if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+                return f"{names.get(module) or 'the model itself'} ({type(module).__name__})"
+        node = torch._C._current_autograd_node()
+        return f"the derivative {node.name()}" if node else "the model"
+
+
+def _frames() -> list[Any]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
+@cache
+def _name(func: Any) -> str | None:
+    """None if it needs no values. A property has its own name."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES_WITH_VALUES:
+        return f"{name[2:5]}_{func.__self__.__name__}"
+    return None if name in _ABOUT_THE_TENSOR else name
+
+
+def _layer(call: Call, name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = tensors_in((args, kwargs)) if name in LAYERS and "out" not in kwargs else []
+    if any(x.dtype.is_floating_point and not (is_constant(x) and is_small(x)) for x in tensors):
+        first = [kwargs.pop("input")] if "input" in kwargs else []
+        return fused(call, LAYERS[name], *first, *args, **kwargs)
+    return func(*args, **kwargs)
+
+
+class _Functions(TorchFunctionMode):
+    """Sees torch's functions as the model calls them, above autograd."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call, name, kwargs = local.call, _name(func), kwargs or {}
+        if inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
+            with self:  # The layers that it calls, or that a checkpoint runs again, must come here.
+                return redispatch_function(func, types, *each(call.take, (args, kwargs)))
+        with DisableTorchFunctionSubclass():
+            if name is None:
+                return func(*args, **kwargs)
+            (own, options), run = each(call.take, (args, kwargs)), partial(_layer, call, name, func)
+            run = partial(ABOVE_AUTOGRAD[name], run) if name in ABOVE_AUTOGRAD else run
+            result = with_fusions(
+                call, name, [*own, *options.values()], partial(run, *own, **options)
+            )
+            return args[0] if own and result is own[0] else result  # as in `self.count += 1`
+
+
+class _Operations(TorchDispatchMode):
+    _should_skip_dynamo = classmethod(lambda _: False)  # It takes seconds to import.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with DisableTorchFunction():
+            return dispatch(local.call, func, args, kwargs or {})
+
+
+_FUNCTIONS, _OPERATIONS = _Functions(), _Operations()
+
+
+def twin_of(x: DeviceTensor) -> Any:
+    """The ordinary tensor that takes its place from now on. Gradients pass through it."""
+    if x.twin is None:
+        with held, DisableTorchFunction(), torch._C._InferenceMode(x.is_inference()):
+            x.twin = tensor.transfer(x, download, partial(to_device, x.memory.backend))
+    return x.twin
+
+
+def in_backward_pass(values: Any) -> list[DeviceTensor]:
+    """A model's own tensors among these, if its backward pass is what uses them now."""
+    is_running = torch._C._current_graph_task_id() != -1
+    return [x for x in tensors_in(values, DeviceTensor) if not x.is_result] if is_running else []
+
+
+def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if func is torch.autograd.grad:
+        return redispatch_function(func, types, args, kwargs)
+    if _name(func) is None:
+        with DisableTorchFunctionSubclass():
+            twin = getattr(args[0], "twin", None)
+            is_replaced = twin is not None and (twin.is_leaf or args[0].is_result)
+            return func(twin if is_replaced else args[0], *args[1:], **kwargs)
+    if own := in_backward_pass((args, kwargs)):
+        return Call(own[0].memory.backend).run(partial(func, *args, **kwargs))
+    return func(*each(twin_of, args, DeviceTensor), **each(twin_of, kwargs, DeviceTensor))
+
+
+def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """The derivatives of an `on_device` model come this way."""
+    kwargs, node = kwargs or {}, torch._C._current_autograd_node()
+    with DisableTorchFunction():
+        if type(getattr(node, "variable", None)) is torch.nn.Parameter:  # Its grad stays ordinary.
+            return func(*each(download, args), **kwargs)
+        backend = tensors_in((args, kwargs), DeviceTensor)[0].memory.backend
+        return dispatch(local.call or Call(backend), func, args, kwargs)
+
+
+def _reading(name: str, x: DeviceTensor, *args: Any, **kwargs: Any) -> Any:
+    is_inside = x.twin is None and (local.call or in_backward_pass(x))
+    plain = (local.call.read if local.call else download)(x) if is_inside else twin_of(x)
+    return plainly(getattr(plain, name))(*args, **kwargs)
+
+
+for _attribute, _method in {
+    "__torch_function__": classmethod(_function_outside),
+    "__torch_dispatch__": classmethod(_operation_outside),
+    "__deepcopy__": lambda x, _: x.detach().clone(),
+    **{
+        name: lambda *args, _name=name, **kwargs: _reading(_name, *args, **kwargs)
+        for name in _READING.split()
+    },
+}.items():
+    setattr(DeviceTensor, _attribute, _method)

@@ -1,0 +1,245 @@
+"""A call of a converted model: our arrays go in and come out, and so do their gradients."""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from ..._array.array import Array, Operators, Parameter, tensor_of
+from ..._array.autograd import preserve_saved, record_call, save, wants_gradient
+from ..._array.modes import mode, no_grad, tracks_gradients
+from ..._array.operands import as_array, converted, is_integer, is_mask
+from ..._array.sparse import SparseGradient
+from ..._base.errors import Error
+from ..._base.interrupts import held
+from ..._base.nests import map_nest
+from ..._engine.backend import Backend
+from .._tensors import as_numpy, plainly, refuse_rounding
+from . import tensor
+from .call import Call, local
+from .tensor import DeviceTensor, Memory, array_of, is_constant, mutable_storages, over
+
+_NARROW = ("uint8", "int8", "int16")
+_MISSING = object()
+_lock = threading.RLock()  # A call borrows the user's module.
+
+
+class Outputs(dict[str, Any]):
+    """In the place of a dataclass, or of transformers' ModelOutput, and read in the same ways."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the model's output has {[*self]}, but no {name!r}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return (*self.values(),)[key] if isinstance(key, int | slice) else super().__getitem__(key)
+
+
+def _is_cache(value: object) -> bool:
+    """transformers returns one unasked, and it serves only generation."""
+    return type(value).__name__.endswith("Cache")
+
+
+def _as_nest(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        remake: Any = getattr(value, "_make", list if isinstance(value, list) else tuple)
+        return remake([*map(_as_nest, value)])
+    if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        items = (value if isinstance(value, Mapping) else vars(value)).items()
+        kind = dict if type(value) is dict else Outputs
+        return kind({key: _as_nest(x) for key, x in items if not _is_cache(x)})
+    if value is None or isinstance(value, torch.Tensor | int | float | str) or _is_cache(value):
+        return None if _is_cache(value) else value
+    raise Error(
+        f"a converted model cannot return a {type(value).__name__}, only tensors and numbers, or "
+        "tuples, lists, dicts and dataclasses of them"
+    )
+
+
+@plainly
+def own_array(x: Any) -> Any:
+    """For the caller, who may write to it."""
+    if type(x.memory.array) is SparseGradient and x.shape == x.memory.array.shape:
+        return x.memory.array
+    storage = tensor_of(array := array_of(x)).storage
+    if storage in mutable_storages or array.nbytes > storage.nbytes:
+        array = converted(array)
+    mutable_storages.add(tensor_of(array).storage)
+    return array
+
+
+@plainly
+def _pack(x: Any) -> Any:
+    """Our autograd then notices a change, and `nn.checkpoint` can drop the value."""
+    if not isinstance(x, DeviceTensor):
+        return x
+    if is_constant(x):
+        return tensor.constant(x.memory.backend, tensor.host_view(x))
+    return over(Memory(x.memory.backend, x.numel(), save(array_of(x))), x.dtype, x.shape)
+
+
+@torch.enable_grad()  # `nn.checkpoint` may run the model again here.
+def _unpack(x: Any) -> Any:
+    if isinstance(x, DeviceTensor) and not is_constant(x):
+        x.memory.whole()
+    return x
+
+
+def _swap(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """Exchanges those values that we have a name for."""
+    for name, value in ours.items():
+        ours[name] = theirs.pop(name, _MISSING)
+        if value is not _MISSING:
+            theirs[name] = value
+
+
+class _Entry(torch.autograd.Function):
+    """Makes the tensors whose gradients go back to our autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, tensors: Any) -> Any:
+        ctx.call = weakref.ref(local.call)
+        ctx.set_materialize_grads(False)
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *terms: Any) -> Any:
+        if local.call is None or local.call is not ctx.call():
+            raise Error(
+                "a converted model has kept a tensor from an earlier call, and no gradient can "
+                "pass through that; return it, or detach() it"
+            )
+        totals = local.call.gradients  # A reentrant checkpoint comes here more than once.
+        for i, term in enumerate(terms):
+            if term is not None:
+                totals[i] = local.call.take(term) if totals[i] is None else totals[i] + term
+        return None, None
+
+
+class ConvertedCall(Call):
+    """`modules` has the attributes that each torch module is to have during the call."""
+
+    draws_on_host = False
+
+    def __init__(self, backend: Backend, module: torch.nn.Module) -> None:
+        super().__init__(backend, module)
+        self.modules: dict[torch.nn.Module, dict[str, Any]] = {}
+        self.originals: dict[int, Any] = {}  # for weights that a list or closure has
+        self.sparse: dict[int, bool] = {}  # by the id of a weight, whether its gradient will be
+        self._keys: dict[int, Any] = {}
+        self._given: dict[int, tuple[Any, Array, DeviceTensor]] = {}
+
+    def stand_in(self, x: Any) -> Any:
+        """For one of the caller's arrays, or of ours."""
+        if not isinstance(x, Operators | np.ndarray | np.generic | torch.Tensor):
+            return x
+        if id(x) not in self._given:
+            if getattr(x, "grad_fn", None) is not None:
+                raise TypeError("no gradient can flow back into torch; detach() this input")
+            values: Any = as_numpy(x) if isinstance(x, torch.Tensor) else x
+            if not isinstance(values, Operators):
+                refuse_rounding(np.asarray(values))
+            array = as_array(self.backend, values)
+            # Whatever the weights' type, the model sees float32. Narrow integers wrap around.
+            dtype = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"
+            dtype = getattr(torch, values.dtype.name if values.dtype.name in _NARROW else dtype)
+            own = over(Memory(self.backend, array.size, array.detach()), dtype, array.shape)
+            own._is_param = isinstance(x, Parameter)
+            own.memory.is_mutable = tensor_of(array).layout.contiguous
+            mutable_storages.add(tensor_of(array).storage)
+            self._given[id(x)] = values, array, own
+        return self._given[id(x)][2]
+
+    def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
+        return super().take(self.originals.get(id(x), x), place)
+
+    def random_key(self, draw: Callable[[], Any]) -> Any:
+        """Ours, so that a static replay draws anew. torch's number only names it."""
+        if (name := super().random_key(draw)) not in self._keys:
+            self._keys[name] = draw()
+        return self._keys[name]
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        narrow: Any = mode.autocast and getattr(torch, mode.autocast.dtype.name)
+        with _lock, held, ExitStack() as stack:
+            for module, attributes in self.modules.items():
+                _swap(attributes, vars(module))
+                stack.callback(_swap, attributes, vars(module))
+            stack.enter_context(torch.autocast("cpu", narrow, bool(narrow), cache_enabled=False))
+            stack.enter_context(saved_tensors_hooks(_pack, _unpack))
+            if mode.capture is not None:  # Then transformers does not read its masks.
+                stack.enter_context(torch.compiler._compile_session_context())
+            return super().run(function)
+
+    def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        weights = len(self._given)
+        args, kwargs = map_nest(self.stand_in, (args, kwargs))
+        given, self._given = [*self._given.values()], {}
+        tracks = tracks_gradients() and torch.is_grad_enabled()
+        wanted = [x for x in given if tracks and wants_gradient(x[1])]
+        self.gradients: list[Any] = [None] * len(wanted)  # in case its own code calls backward
+
+        def call() -> Any:
+            if wanted:
+                anchor = plainly(torch.zeros)((), requires_grad=True)
+                _Entry.apply(anchor, [own for *_, own in wanted])
+            return map_nest(partial(tensor.each, self.take), _as_nest(self.module(*args, **kwargs)))
+
+        with held, torch.set_grad_enabled(tracks):
+            results = self.run(call)
+            with torch._C.DisableTorchFunction():
+                sparse = [self.sparse.get(id(values), False) for values, *_ in wanted]
+                inputs, backward = [x[1] for x in wanted], partial(self._backward, len(wanted))
+                output = partial(self._output, wanted and record_call(inputs, sparse, backward))
+                results = map_nest(output, results)
+                for i, (values, array, own) in enumerate(given):
+                    if own.memory.is_written:
+                        _write_back(values, array, own, output if i >= weights else None)
+        return results
+
+    def train(self, mode: bool) -> None:
+        """The torch module's own method, which may freeze weights."""
+        weights = [(x, own) for x, _, own in self._given.values() if isinstance(x, Parameter)]
+        for x, own in weights:
+            own.requires_grad = x.requires_grad
+        self.run(partial(self.module.train, mode))
+        for x, own in weights:
+            x.requires_grad = own.requires_grad
+
+    def _output(self, record: Any, x: Any) -> Any:
+        if not isinstance(x, DeviceTensor):
+            return x
+        if not (x.requires_grad and record):
+            return own_array(x)
+        return record(own_array(x), (get_gradient_edge(x.view_as(x)), x.dtype))
+
+    def _backward(self, count: int, reached: dict[Any, Array]) -> list[Any]:
+        self.gradients = totals = [None] * count
+        terms = [tensor.from_array(gradient, dtype) for (_, dtype), gradient in reached.items()]
+        self.run(partial(torch.autograd.backward, [root for root, _ in reached], terms))
+        self.gradients = []
+        return [x if x is None else own_array(x) for x in totals]
+
+
+def overwrite(array: Array, values: Array) -> None:
+    with no_grad():
+        preserve_saved(tensor_of(array).storage)
+        array[...] = values
+
+
+def _write_back(values: Any, array: Array, own: DeviceTensor, output: Any) -> None:
+    """What the model has written to a weight, a buffer or an input. Only the last has `output`."""
+    if output and own.requires_grad and isinstance(values, Array):
+        array[...] = output(own)
+    elif tensor_of(new := array_of(own)).storage is not tensor_of(array).storage:
+        overwrite(array, new)
+    if isinstance(values, np.ndarray) and values.flags.writeable:
+        values[...] = array.numpy()

@@ -1,0 +1,221 @@
+"""Where each of torch's operations runs, once torch's autograd has seen it.
+
+A view is only new strides. A write is a new value that takes the old one's place. A new value comes
+from the host if it is a small constant, else from the table, or else from a decomposition.
+"""
+
+import re
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from ..._array.modes import in_mode
+from ..._array.sparse import SparseGradient, summed
+from ..._base.errors import Error, warn_once
+from .._tensors import plainly
+from . import tensor
+from .elementwise import as_type
+from .formulas import FORMULAS, aten
+from .fused import Keeper
+from .table import FACTORIES, TABLE
+from .tensor import DeviceTensor, each, is_constant, is_dense, is_small, tensors_in
+
+_IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
+_WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_put_impl"}
+# Python needs their results, or those results' sizes.
+_READS = re.compile(r"_local_scalar_dense|nonzero|bincount|repeat_interleave|_?unique.*")
+# Others of torch's kernels for all devices may read memory, of which our tensors have none.
+_SAFE_KERNELS = re.compile(r"_foreach_.*|.*_(copy|scatter)")
+
+
+class Unsupported(Error):
+    pass
+
+
+@cache
+def _route(func: Any) -> Any:
+    """How this overload runs, as a function of the call and its arguments."""
+    name = func.overloadpacket.__name__
+    if func._can_decompose():  # Under inference_mode, and within decompositions, it comes whole.
+        return lambda call, args, kwargs: call.with_factories(func.decompose, *args, **kwargs)
+    if name == "lift_fresh":
+        return lambda call, args, _: call.place_tensor(args[0])
+    if func.is_view or torch.Tag.inplace_view in func.tags:
+        return partial(_view, func)
+    outs = [x.name for x in func._schema.arguments if x.is_out]
+    if outs or (name.endswith("_") and func._schema.is_mutable):
+        return partial(_write, name if outs else _WITHOUT_WRITING.get(name, name[:-1]), outs)
+    if name.endswith("_like") or name.startswith("new_"):
+        return partial(_make_like, func, name.removesuffix("_like").removeprefix("new_"))
+    return partial(_compute, func, name if func.namespace == "aten" else str(func))
+
+
+def dispatch(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _route(func)(call, args, kwargs)
+
+
+def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(x := args[0], DeviceTensor):
+        return func(*args, **kwargs)
+    if func.__name__.startswith(("resize_", "set_")):
+        _refuse(call, func)
+    try:
+        views = plainly(func)(*args, **kwargs)  # Without its elements, torch works out the strides.
+    except RuntimeError:
+        if func is not aten.view.default or x.is_contiguous():
+            raise
+        return x.contiguous().view(args[1])  # Our layers' strides are not always torch's.
+    if any(z.dtype != x.dtype or z.is_conj() or z.is_neg() for z in tensors_in(views)):
+        return _on_host(call, func, args, kwargs) if is_constant(x) else _refuse(call, func)
+
+    def own(z: torch.Tensor) -> Any:
+        return (
+            z if z is x else tensor.over(x.memory, x.dtype, z.shape, z.stride(), z.storage_offset())
+        )
+
+    with torch._C._InferenceMode(x.is_inference()):
+        return each(own, views)
+
+
+def _write(name: str, outs: list[str], call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    targets = tuple(map(kwargs.pop, outs)) or args[:1]
+    results = call.with_factories(getattr(aten, name), *args, **kwargs)
+    for x, new in zip(tensors_in(targets), tensors_in(results), strict=True):
+        if outs and not x.numel() and isinstance(x, DeviceTensor):
+            x.memory = (new := new.to(x.dtype, copy=True)).memory
+            plainly(setattr)(x, "data", new)
+        elif new.shape != x.shape or not torch.can_cast(new.dtype, x.dtype):
+            raise RuntimeError(
+                f"{name} cannot write {new.dtype}{[*new.shape]} to {x.dtype}{[*x.shape]}"
+            )
+        elif isinstance(x, DeviceTensor):
+            tensor.write(x, new)
+        else:
+            plainly(torch.Tensor.copy_)(x, call.read(new))
+    return None if name.startswith("_foreach") else targets if targets[1:] else targets[0]
+
+
+def _make_like(func: Any, factory: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As the plain factory, which does not need the tensor's values."""
+    given = {x.name: value for x, value in zip(func._schema.arguments, args, strict=False)} | kwargs
+    x, _ = given.pop("self"), given.pop("memory_format", None)
+    given = {"size": x.shape} | given | {"dtype": given.get("dtype") or x.dtype}
+    return call.with_factories(getattr(aten, factory), **given)
+
+
+def _signature(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return torch.Tensor, x.shape, x.stride(), x.dtype
+    return (list, *map(_signature, x)) if isinstance(x, list | tuple) else (type(x), x)
+
+
+def _example(kind: type, *parts: Any) -> Any:
+    if kind is torch.Tensor:
+        return torch.empty_strided(*parts[:2], dtype=parts[2], device="meta")
+    return [_example(*part) for part in parts] if kind is list else parts[0]
+
+
+@lru_cache(maxsize=8192)
+@plainly
+def _expected(func: Any, args: Any, **kwargs: Any) -> Any:
+    """torch checks the arguments, and says what the results' types and strides would be."""
+    options = {name: _example(*x) for name, x in kwargs.items()}
+    options |= {x.name: "meta" for x in func._schema.arguments if x.name == "device"}
+    try:
+        return func(*_example(*args), **options)
+    except NotImplementedError:
+        return None
+
+
+def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = each(call.place_tensor, (args, kwargs))
+    inputs, device = tensors_in((args, kwargs)), str(kwargs.get("device") or "cpu")
+    if _READS.fullmatch(name) or kwargs.get("generator") or device != "cpu":
+        return _on_host(call, func, args, kwargs)
+    if name == "add" and [type(x.memory.array) for x in inputs] == [SparseGradient] * 2:
+        return tensor.from_array(summed(*[x.memory.array for x in inputs]), args[0].dtype)
+    if name in FORMULAS:
+        result = call.with_factories(FORMULAS[name], *args, **kwargs)
+        if result is not NotImplemented:
+            return _unshared(result, inputs)
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    is_known = all(map(is_constant, inputs)) and (call.draws_on_host or not is_random)
+    expected, function = None, TABLE.get(name)
+    if function or is_known:
+        expected = _expected(
+            func, _signature(args), **{k: _signature(x) for k, x in kwargs.items()}
+        )
+    if is_known and all(map(is_small, inputs + tensors_in(expected))):
+        return _on_host(call, func, args, kwargs)
+    try:
+        if any(x.dtype.is_complex for x in inputs + tensors_in(expected)):
+            raise Unsupported(f"{call.place()} uses complex numbers, which vkcompute lacks")
+        if not function:
+            return _unshared(_decomposed(call, func, args, kwargs), inputs)
+    except Unsupported:
+        if not is_known:
+            raise
+        return _on_host(call, func, args, kwargs)
+    args, options = each(tensor.array_of, (args, {k: kwargs[k] for k in kwargs.keys() - _IGNORED}))
+    if name in FACTORIES:
+        args = call.backend, *args
+    elif kwargs.get("dtype") is not None:
+        args = as_type(args[0], kwargs["dtype"], rounds=name == "_to_copy"), *args[1:]
+    work = partial(function, *args, **options)
+    results = in_mode(work, checkpoint=Keeper(call)) if is_random else work()
+    return (
+        tuple(map(_typed, results, expected))
+        if isinstance(expected, tuple)
+        else _typed(results, expected)
+    )
+
+
+def _typed(result: Any, like: Any) -> Any:
+    if like is None:
+        return None
+    strides = like.stride() if not like.is_contiguous() and is_dense(like) else None
+    return tensor.from_array(as_type(result, like.dtype), like.dtype, strides)
+
+
+def _decomposed(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    decomposition, keys = decomposition_table.get(func), torch._C.DispatchKey
+    if func.namespace != "aten" or _SAFE_KERNELS.fullmatch(func.overloadpacket.__name__):
+        for key in (keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional):
+            if not decomposition and func.has_kernel_for_dispatch_key(key):
+                decomposition = partial(func._op_dk, key)
+    # Some lead in a circle, through one of torch's primitives.
+    if decomposition is None or len(call.decomposing) > 16:
+        _refuse(call, func)
+    call.decomposing.append(func)
+    try:
+        return call.with_factories(decomposition, *args, **kwargs)
+    finally:
+        call.decomposing.pop()
+
+
+def _refuse(call: Any, func: Any) -> Any:
+    first, last = (call.decomposing or [func])[0].overloadpacket, func.overloadpacket
+    what = first if first.__name__ == last.__name__ else f"{last} (for {first})"
+    raise Unsupported(f"{call.place()} uses the operation {what}, which vkcompute lacks")
+
+
+def _unshared(results: Any, inputs: list[DeviceTensor]) -> Any:
+    """A decomposition may return a view, where the operation promises a new tensor."""
+
+    def own(x: DeviceTensor) -> torch.Tensor:
+        is_view = x.numel() != x.memory.size or any(x.memory is z.memory for z in inputs)
+        return x.clone() if is_view or not is_dense(x) else x
+
+    return each(own, results)
+
+
+def _on_host(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = each(call.read, (args, kwargs))
+    results = plainly(func)(*args, **kwargs)
+    if func.__name__.startswith("empty"):  # What it holds might not fit int32.
+        plainly(results.zero_)()
+    if not all(map(is_small, tensors_in((args, results)))):
+        warn_once(f"{call.place()} runs {func.overloadpacket} on the host, for a large tensor")
+    return each(lambda x: call.place_tensor(x) if x.is_cpu else x, results)

@@ -1,0 +1,215 @@
+"""Tensors whose elements are in our arrays, with torch's rules for views and writes."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..._array.array import Array, backend_of, tensor_of, wrap
+from ..._array.autograd import CHANGED, preserve_saved
+from ..._array.operands import as_array, converted
+from ..._array.shapes import reshaped
+from ..._array.sparse import SparseGradient, densified
+from ..._base.dtypes import FLOAT32
+from ..._base.errors import Error
+from ..._base.tensor import Storage, permuted, row_major, strided
+from ..._engine.backend import Backend
+from .._tensors import as_numpy, plainly
+from .elementwise import NARROW_FLOATS, as_type
+
+_MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
+# Those that may change in place. All others are shared freely, so a clone costs nothing.
+mutable_storages: WeakSet[Storage] = WeakSet()
+
+
+class Memory:
+    """The elements of a tensor and its views, in the row-major order of `array` or `host`.
+
+    A constant, such as a mask made from positions, is on the `host`, and goes up when it is needed.
+    `array` may also be a sparse gradient, or a value that was saved for a derivative.
+    """
+
+    def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
+        self.backend, self.size, self.array, self.host = backend, size, array, host
+        self.is_mutable = self.is_written = False
+
+    def whole(self) -> Any:
+        if type(self.array) is SparseGradient:
+            self.array = densified(self.array)
+        elif self.array is None and self.host is None:
+            raise Error("a static function keeps no tensor in an attribute; use register_buffer")
+        elif self.array is None:
+            self.array = upload(self.backend, self.host)
+        elif type(self.array) is not Array:
+            if not self.array.is_intact():
+                raise Error(CHANGED)
+            self.array = self.array.unpack()
+        return self.array
+
+
+class DeviceTensor(torch.Tensor):
+    """To torch it is on the CPU. Its `dtype` is torch's, which its array's need not be."""
+
+    memory: Memory
+    twin: Any = None  # the ordinary tensor that has taken its place outside a call
+    is_result = False  # of `on_device`
+    matches: Any = None  # for `fusions`
+
+
+def each(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """Maps the tensors in an operation's arguments or results."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple) and type(value) is not torch.Size:
+        items = [each(function, item, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return (
+        {key: each(function, x, kind) for key, x in value.items()} if type(value) is dict else value
+    )
+
+
+def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
+    each((found := list[Any]()).append, value, kind)
+    return found
+
+
+def is_small(x: torch.Tensor) -> bool:
+    """Whether the host may work it out, if it is a constant."""
+    return x.numel() <= (_MOST_FLOATS if x.dtype.is_floating_point else _MOST_OTHERS)
+
+
+def is_constant(x: Any) -> bool:
+    return x.memory.host is not None
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements fill a range of memory, in any order."""
+    axes = sorted([(s, n) for s, n in zip(x.stride(), x.shape, strict=True) if n > 1])[::-1]
+    return tuple(stride for stride, _ in axes) == row_major(tuple(n for _, n in axes))
+
+
+def over(memory: Memory, dtype: Any, shape: Any, strides: Any = None, offset: Any = 0) -> Any:
+    form = shape, strides or row_major(tuple(shape)), offset
+    options: Any = dict(dtype=dtype, storage_size=memory.size * dtype.itemsize)
+    x = torch.Tensor._make_wrapper_subclass(DeviceTensor, *form, **options)
+    x.memory = memory
+    return x
+
+
+def _in_memory_order(array: Array, strides: Sequence[int] | None) -> Array:
+    tensor = tensor_of(converted(array) if tensor_of(array).storage in mutable_storages else array)
+    if strides is None:
+        return wrap(tensor)
+    order = tuple(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
+    return wrap(tensor.at(permuted(tensor.layout, order)))
+
+
+def from_array(array: Any, dtype: torch.dtype, strides: Any = None) -> Any:
+    """A new tensor, with the strides that torch would give it. No element moves for them yet."""
+    is_sparse = type(array) is SparseGradient
+    backend = backend_of(array.values if is_sparse else array)
+    elements = array if is_sparse else _in_memory_order(array, strides)
+    return over(Memory(backend, prod(array.shape), elements), dtype, array.shape, strides)
+
+
+@plainly
+def constant(backend: Backend, x: torch.Tensor) -> Any:
+    host = x.detach().clone()
+    memory = Memory(backend, x.numel(), host=host.as_strided([x.numel()], [1]))
+    return over(memory, x.dtype, x.shape, host.stride())
+
+
+@plainly
+def upload(backend: Backend, x: torch.Tensor) -> Array:
+    # Through DLPack, torch does not come to think that NumPy shares the tensor's memory.
+    values = as_numpy(from_dlpack(x.detach().to_dense().resolve_neg().cpu()))
+    return wrap(backend.upload(values)) if x.dtype in NARROW_FLOATS else as_array(backend, values)
+
+
+@plainly
+def to_device(backend: Backend, x: torch.Tensor) -> Any:
+    return x if isinstance(x, DeviceTensor) else from_array(upload(backend, x), x.dtype)
+
+
+def array_of(x: DeviceTensor) -> Array:
+    """With no history. Call it where `__torch_function__` is off."""
+    memory, shape, strides, offset = x.memory, tuple(x.shape), x.stride(), int(x.storage_offset())
+    tensor = tensor_of(memory.whole())
+    if not (layout := tensor.layout).contiguous:
+        # A transposed or expanded view has the axes of the whole, and needs no copy.
+        axes = zip(layout.shape, row_major(layout.shape), strict=True)
+        own = dict(zip(axes, layout.strides, strict=True))
+        found = [own.get((n, s)) if n > 1 and s else 0 for n, s in zip(shape, strides, strict=True)]
+        if offset or None in found:
+            is_whole = x.is_contiguous() and x.numel() == memory.size
+            memory.array = reshaped(memory.array, shape) if is_whole else converted(memory.array)
+            return array_of(x)
+        strides = tuple(found)  # type: ignore[arg-type]
+    return wrap(tensor.at(strided(shape, strides, layout.offset + offset, layout.type)))
+
+
+@plainly
+def host_view(x: DeviceTensor) -> Any:
+    return x.memory.host.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+@plainly
+def download(x: torch.Tensor) -> Any:
+    """A new ordinary tensor, with no history. It waits for the device."""
+    if not isinstance(x, DeviceTensor) or is_constant(x):
+        return host_view(x).clone() if isinstance(x, DeviceTensor) else x
+    if type(sparse := x.memory.array) is SparseGradient and x.shape == sparse.shape:
+        rows, values = (torch.from_numpy(z.numpy()) for z in sparse[:2])
+        return torch.sparse_coo_tensor(rows[None], values, x.shape, check_invariants=False).to(
+            x.dtype
+        )
+    array = array_of(x)
+    array = array if tensor_of(array).layout.contiguous else converted(array)
+    result = torch.empty(x.shape, dtype=getattr(torch, array.dtype.name))
+    array.numpy(as_numpy(from_dlpack(result)))
+    return result.to(x.dtype)
+
+
+def writable(x: DeviceTensor) -> Array:
+    """Its array, for a change in place that all its views will see, and nothing else."""
+    memory = x.memory
+    if not memory.is_mutable:
+        type_ = FLOAT32 if x.dtype.is_floating_point else None
+        memory.array, memory.is_mutable = converted(memory.whole(), type_), True
+        mutable_storages.add(tensor_of(memory.array).storage)
+    memory.host, memory.is_written = None, True
+    preserve_saved(tensor_of(memory.array).storage)
+    return array_of(x)
+
+
+def write(x: DeviceTensor, values: DeviceTensor) -> None:
+    """Of values that have its shape."""
+    memory, x.memory.is_written = x.memory, True
+    if is_constant(x) and is_constant(values):
+        plainly(torch.Tensor.copy_)(host_view(x), host_view(values))
+        memory.array = None
+    elif x.numel() == memory.size and is_dense(x) and not memory.is_mutable:
+        array = as_type(array_of(values), x.dtype)
+        memory.array, memory.host = _in_memory_order(array, x.stride()), None
+    else:
+        writable(x)[...] = as_type(array_of(values), x.dtype)
+
+
+class Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, there: Any, back: Any) -> Any:
+        ctx.ways = back, there
+        ctx.set_materialize_grads(False)
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient if gradient is None else transfer(gradient, *ctx.ways), None, None
+
+
+def transfer(x: torch.Tensor, there: Callable[..., Any], back: Callable[..., Any]) -> Any:
+    """The tensor goes one way between the host and the device, and its gradient the other."""
+    return Transfer.apply(x, there, back) if x.requires_grad else there(x)

@@ -1,0 +1,157 @@
+"""A torch module that stays as it is, while its forward and backward passes run on the device.
+
+torch's autograd has one graph, in which a tensor's way to the device, or back, is a node.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._array.array import backend_of
+from .._array.compute import Compute, backend_behind, named_compute
+from .._base.device_info import DeviceInfo
+from .._base.interrupts import held
+from .._base.nests import leaves_of
+from .._engine.backend import Backend
+from ._convert.call import Call, in_backward_pass, local, twin_of
+from ._convert.fused import Fused
+from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
+from ._tensors import check_module, plainly, refuse_rounding
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+_LARGEST_EARLY_RESULT = 1024
+_uploaded = WeakTensorKeyDictionary()
+
+
+def _can_be_watched(x: Any) -> bool:
+    """NumPy, a mapped file or another process could change its memory without a trace."""
+    return x.untyped_storage().resizable() and not x.is_shared()
+
+
+def _stamp(x: torch.Tensor) -> object:
+    version = None if x.is_inference() else x._version
+    return version, x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+@plainly
+def _resident(backend: Backend, x: Any) -> Any:
+    """The array of a weight or buffer, which goes up only if it has changed.
+
+    A write through `.data` raises no version. But any write ends a copy-on-write state, and with no
+    other owner that costs nothing.
+    """
+    stamp, array = _uploaded.pop(x, (None, None))
+    is_unchanged = stamp == _stamp(x) and torch._C._is_cow_tensor(x)  # type: ignore[attr-defined]
+    if not is_unchanged or backend_of(array) is not backend:
+        del array  # Its memory can serve again.
+        array = upload(backend, x)
+    if _can_be_watched(x):
+        x.detach()._lazy_clone()
+        _uploaded[x] = _stamp(x), array
+    return array
+
+
+class _ModuleCall(Call):
+    def __init__(self, backend: Backend, module: torch.nn.Module) -> None:
+        super().__init__(backend, module)
+        self._buffers = {*map(id, module.buffers())}
+
+    def place_tensor(self, x: torch.Tensor) -> Any:
+        is_state = type(x) is torch.nn.Parameter or id(x) in self._buffers
+        is_count = is_small(x) and not x.dtype.is_floating_point
+        if isinstance(x, DeviceTensor) or not is_state or is_count or x.is_sparse:
+            return super().place_tensor(x)
+        return from_array(_resident(self.backend, x), x.dtype)
+
+    def _place_input(self, x: torch.Tensor) -> Any:
+        if x.dtype == torch.float64:
+            refuse_rounding(x.detach().numpy())
+        return to_device(self.backend, x)
+
+    def forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        def own(x: Any) -> Any:
+            return self.take(x) if isinstance(x, torch.Tensor) else x
+
+        def call() -> Any:
+            return forward(self.module, *map(own, args), **{k: own(x) for k, x in kwargs.items()})
+
+        first_node = torch._C._autograd._get_sequence_nr()
+        for x in leaves_of((args, kwargs)):
+            if isinstance(x, torch.Tensor) and x.dtype.is_floating_point:
+                self.take(x, self._place_input)
+        results = self.run(call)
+        with torch._C.DisableTorchFunction():
+            self._follow_custom_functions(results, first_node)
+            if in_backward_pass((args, kwargs)):  # A checkpoint runs a part of the model again.
+                return results
+            is_alone = isinstance(results, torch.Tensor)
+            return tree_map_only(DeviceTensor, partial(_as_result, is_alone), results)
+
+    def _follow_custom_functions(self, results: Any, first_node: int) -> None:
+        """The `backward` of each `autograd.Function` that it has met will be a call too."""
+        waiting = [x.grad_fn for x in leaves_of(results) if isinstance(x, DeviceTensor)]
+        seen, new_call = {None}, partial(_ModuleCall, self.backend, self.module)
+        while waiting:
+            node: Any = waiting.pop()
+            if node not in seen and node._sequence_nr() >= first_node:
+                seen.add(node)
+                waiting += [source for source, _ in node.next_functions]
+                if getattr(node, "_forward_cls", Fused) not in (Fused, Transfer):
+                    node.apply = partial(_custom_backward, new_call, weakref.ref(node))
+
+
+def _custom_backward(new_call: Callable[[], Call], node: Any, *gradients: Any) -> Any:
+    call = new_call()
+    return call.run(partial(type(node()).apply, node(), *gradients))
+
+
+def _as_result(is_alone: bool, x: Any) -> Any:
+    """Of several results, the large ones come down only if they are used."""
+    x = x.clone()  # It costs nothing, and the model may keep the original.
+    x.is_result = True
+    return twin_of(x) if is_alone or x.numel() <= _LARGEST_EARLY_RESULT else x
+
+
+def _is_wrapped(module: torch.nn.Module) -> bool:
+    function = getattr(module.forward, "__func__", None)
+    return function is not None and getattr(function, "_wrapper", None) is function
+
+
+def _wrap_forward(module: torch.nn.Module, compute: Compute, root: Callable[[], Any]) -> None:
+    bound: Any = module.forward
+    inner: Any = getattr(bound, "__func__", lambda _, *args, **kwargs: bound(*args, **kwargs))
+    inner = inner.__wrapped__ if _is_wrapped(module) else inner
+
+    @wraps(inner)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if local.call is not None:
+            return inner(self, *args, **kwargs)
+        if (model := root()) is not None and not _is_wrapped(model):
+            _wrap_forward(model, compute, root)  # TRL gives a model another forward pass.
+        with held:
+            return _ModuleCall(backend_behind(compute), self).forward(inner, args, kwargs)
+
+    # As a method by this name, it follows a deep copy, and a pickle has the class's own.
+    vars(forward)["_wrapper"], forward.__name__ = forward, "forward"
+    module.forward = MethodType(forward, module)
+
+
+def on_device(module: _Module, device: str | DeviceInfo | Compute | None = None) -> _Module:
+    """The same module, whose forward and backward passes now run on the device.
+
+    Its parameters, gradients and results stay tensors on the CPU, so any torch loop can train it.
+    """
+    check_module(module, "on_device")
+    compute = named_compute(device)
+    for x in (*module.parameters(), *module.buffers()):
+        if not (x.is_sparse or x.is_shared() or _can_be_watched(x)):
+            x.data = x.data.clone()  # `from_pretrained` leaves weights in a mapped file.
+    for own in module.modules():
+        _wrap_forward(own, compute, weakref.ref(module))
+    return module
