@@ -11,6 +11,7 @@ import tempfile
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -123,17 +124,43 @@ def growth_of_the_process(make, task):
     return unit * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 
 
+def tiny_lstm():
+    class Tagger(torch.nn.LSTM):
+        def forward(self, x):
+            return transformers.modeling_outputs.TokenClassifierOutput(
+                loss=super().forward(x)[0].square().mean()
+            )
+
+    return Tagger(8, 8, 2), dict(x=np.ones((20, 4, 8), np.float32))
+
+
+def tiny_llama():
+    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+    config, ids = transformers.LlamaConfig(vocab_size=100, **sizes), np.ones((4, 20), np.int64)
+    return built(transformers.AutoModelForCausalLM, config), dict(input_ids=ids, labels=ids)
+
+
+def show_first_steps(gpu):
+    for name, task in dict(LSTM=tiny_lstm, Llama=tiny_llama).items():
+        step = converted_step(gpu, *task())
+        first, second = (timeit(step, number=1) for _ in range(2))
+        print(f"A tiny {name}, converted: {first:.2f} s for its first step, then {second:.2f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
     parser.add_argument("--model", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="of a process for each contender")
+    parser.add_argument("--first", action="store_true", help="time the first steps of tiny models")
     parser.add_argument("--alone", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     gpu = vkc.Compute(arguments.device)
+    if arguments.first:
+        return show_first_steps(gpu)
     peer = gpu.backend == "vulkan" and (same_card(gpu) or (find_spec("torchvulkan") and "vulkan"))
     for name in [arguments.model] if arguments.model else MODELS:
         task = MODELS[name](small=gpu.backend == "cpu" or is_software(gpu))

@@ -28,6 +28,25 @@ vec4 softplus(vec4 x) {
     return max(x, 0.0) + 2.0 * t * (1.0 + s * (1.0 / 3 + s * (0.2 + s * tail)));
 }
 
+// Vulkan's log() is exact near 1 only to an absolute error, so there it is a series.
+vec4 log_of_one_plus(vec4 x) {
+    vec4 t = x / (x + 2.0), s = t * t;
+    vec4 series = 2.0 * t * (1.0 + s * (1.0 / 3 + s * (0.2 + s * (1.0 / 7))));
+    return mix(logarithm(1.0 + x), series, lessThan(abs(x), vec4(0.25)));
+}
+
+// Vulkan's atan() may be off by 4,096 units. This is the series of an angle that is halved twice.
+vec4 angle_of(vec4 y, vec4 x) {
+    vec4 small = min(abs(y), abs(x)), large = max(abs(y), abs(x));
+    vec4 t = mix(small / large, sign(small), equal(small, large));
+    t /= 1.0 + sqrt(1.0 + t * t);
+    t /= 1.0 + sqrt(1.0 + t * t);
+    vec4 s = t * t, angle = 4.0 * t * (1.0 - s * (1.0 / 3 - s * (0.2 - s * (1.0 / 7 - s / 9.0))));
+    angle = mix(angle, 1.57079633 - angle, greaterThan(abs(y), abs(x)));
+    angle = mix(angle, 3.14159265 - angle, lessThan(floatBitsToInt(x), ivec4(0)));
+    return keeping_nans(mix(angle, -angle, lessThan(floatBitsToInt(y), ivec4(0))), x, y);
+}
+
 vec4 binary_cross_entropy(vec4 logit, vec4 target, vec4 positive_weight) {
     return (1.0 - target) * softplus(logit) + positive_weight * target * softplus(-logit);
 }
@@ -123,6 +142,10 @@ vec4 float_function(vec4 a, vec4 b, vec4 c) {
     case 47: return floor(a);  // FLOOR
     case 48: return roundEven(a);  // ROUND
     case 49: return softplus(a);  // SOFTPLUS
+    case 50: return mix(a, vec4(0), bvec4(if_ordered(lessThanEqual(b, c), b, c)));  // THRESHOLD_GRADIENT
+    case 51: return log_of_one_plus(a);  // LOG1P
+    case 52: return hyperbolic_tangent(0.5 * a) * (exponential(a) + 1.0);  // EXPM1
+    case 53: return angle_of(a, b);  // ATAN2
     default: return a;
     }
 }

@@ -48,6 +48,9 @@ def log(x: Any) -> Array:
     return _unary(LOG, x, DIVIDE, in_float32=True)
 
 
+# torch's models use these, and bring their own derivatives.
+LOG1P, EXPM1, ATAN2 = Function(51, np.log1p), Function(52, np.expm1), Function(53, np.arctan2)
+
 SQRT = Function(20, np.sqrt)
 
 
@@ -133,6 +136,7 @@ def _gated(gate: Array, up: Any) -> Array:
 
 RELU = Function(25, lambda x: np.maximum(x, 0))
 RELU_GRADIENT = Function(30, lambda g, y: np.where(y != 0, g, 0))
+THRESHOLD_GRADIENT = Function(50, lambda g, x, threshold: np.where(x <= threshold, 0, g))
 
 
 def relu(x: Any) -> Array:

@@ -15,10 +15,10 @@ from ._images import per_axis
 Sizes = Sequence[int] | int
 
 
-def padded(x: Array, pairs: Sequence[tuple[int, int]], value: float = 0) -> Array:
+def _padded(x: Array, pairs: Sequence[tuple[int, int]]) -> Array:
     """Before and after each of the last axes. A negative width cuts."""
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + [*pairs]
-    x = pad(x, np.maximum(pairs, 0).reshape(-1, 2), constant_values=value)
+    x = pad(x, np.maximum(pairs, 0).reshape(-1, 2))
     return slice_of(x, [slice(max(0, -a), b if b < 0 else None) for a, b in pairs])
 
 
@@ -42,7 +42,7 @@ def convolution(
         return _convolution.convolution(x, weight, bias, stride, padding, dilation, groups)
     stride, dilation = per_axis("stride", stride, 3), per_axis("dilation", dilation, 3)
     sides = _convolution.padding_per_side(padding, weight.shape[2:], stride, dilation)
-    x, taps = padded(x, [*zip(*sides, strict=True)]), np.arange(weight.shape[2]) * dilation[0]
+    x, taps = _padded(x, [*zip(*sides, strict=True)]), np.arange(weight.shape[2]) * dilation[0]
     starts = np.arange(0, x.shape[-3] - taps[-1], stride[0])
     slices = take(x, starts[:, None] + taps, -3).swapaxes(-4, -5)
     images = slices.reshape(prod(slices.shape[:-4]), x.shape[-4] * len(taps), *x.shape[-2:])
@@ -72,7 +72,7 @@ def transposed_convolution(
     spread = filled(backend_of(x), (*x.shape[:-axes], *lengths), 0.0)
     spread[(..., *[slice(None, None, step) for step in stride])] = x
     margins = [d * (k - 1) - p for d, k, p in zip(dilation, kernel, padding, strict=True)]
-    spread = padded(spread, [(n, n + more) for n, more in zip(margins, extra, strict=True)])
+    spread = _padded(spread, [(n, n + more) for n, more in zip(margins, extra, strict=True)])
     grouped = flip(weight, range(2, 2 + axes)).reshape(groups, inputs // groups, outputs, *kernel)
     mirrored = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
     return convolution(spread, mirrored, bias, 1, 0, dilation, groups)

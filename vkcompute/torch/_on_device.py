@@ -19,10 +19,11 @@ from .._base.device_info import DeviceInfo
 from .._base.interrupts import held
 from .._base.nests import leaves_of
 from .._engine.backend import Backend
+from ._checks import check_module, refuse_rounding
 from ._convert.call import Call, in_backward_pass, local, twin_of
 from ._convert.fused import Fused
 from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
-from ._tensors import check_module, plainly, refuse_rounding
+from ._tensors import plainly
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _LARGEST_EARLY_RESULT = 1024

@@ -14,7 +14,6 @@ from .._base.nests import map_nest
 from .._update.operands import VIEWERS
 from .._update.sparse import SPARSE_VIEWERS
 
-TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -26,31 +25,6 @@ def plainly(function: _Function) -> _Function:
             return function(*args, **kwargs)
 
     return cast(_Function, call)
-
-
-def check_module(module: Any, function: str) -> None:
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(f"{function} takes a torch.nn.Module, not {type(module).__name__}")
-    for name, x in (*module.named_parameters(), *module.named_buffers()):
-        if torch.nn.parameter.is_lazy(x) or x.is_meta:
-            raise ValueError(
-                f"{name} has no values yet; load the weights, or run a lazy module once"
-            )
-        if x.is_complex() or (isinstance(x, torch.nn.Parameter) and x.dtype not in TRAINABLE):
-            raise TypeError(
-                f"{name} is {x.dtype}, but weights must be float32, float16 or bfloat16"
-            )
-
-
-def refuse_rounding(values: HostArray) -> None:
-    """Of a model's input. Beyond 2²⁴ float32 skips whole numbers, which would lose Unix times."""
-    if values.dtype == np.float64:
-        large = values[(abs(values) > 2**24) & (abs(values) < np.finfo(np.float32).max)]
-        for x in large[large != large.astype(np.float32)][:1]:
-            raise ValueError(
-                f"the float64 input {x} would be rounded to {np.float32(x):.1f}, since the device "
-                "works in float32. Subtract an offset first, or pass it as float32"
-            )
 
 
 def as_numpy(tensor: torch.Tensor) -> HostArray:

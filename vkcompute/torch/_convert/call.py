@@ -3,9 +3,9 @@
 import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from functools import cache, partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -109,7 +109,9 @@ class Call:
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
-            if any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in _frames()):
+            if any(
+                frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in walk_stack(None)
+            ):
                 return plainly(torch.tensor)(False)  # nn.Transformer is right without knowing.
             raise Error(
                 f"{self.place()} needs a tensor's values on the host, for control flow, a size or "
@@ -120,15 +122,11 @@ class Call:
     def place(self) -> str:
         """The module whose code is running, or else the part of a backward pass."""
         names = {x: name for name, x in self.module.named_modules()} if self.module else {}
-        for frame in _frames():
+        for frame, _ in walk_stack(sys._getframe()):
             if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
                 return f"{names.get(module) or 'the model itself'} ({type(module).__name__})"
         node = torch._C._current_autograd_node()
         return f"the derivative {node.name()}" if node else "the model"
-
-
-def _frames() -> list[Any]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
 
 
 @cache

@@ -21,7 +21,8 @@ from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._base.nests import map_nest
 from ..._engine.backend import Backend
-from .._tensors import as_numpy, plainly, refuse_rounding
+from .._checks import refuse_rounding
+from .._tensors import as_numpy, plainly
 from . import tensor
 from .call import Call, local
 from .tensor import DeviceTensor, Memory, array_of, is_constant, mutable_storages, over

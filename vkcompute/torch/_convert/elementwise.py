@@ -14,16 +14,8 @@ import torch
 from ... import ops
 from ..._array import arithmetic
 from ..._array.array import Array, backend_of, tensor_of
-from ..._array.operands import (
-    apply,
-    as_floats,
-    converted,
-    filled,
-    is_integer,
-    is_mask,
-    operands,
-    type_of,
-)
+from ..._array.functions import LOG1P
+from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
 from ..._array.ranges import check_values
 from ..._base.dtypes import FLOAT16, FLOAT32, INT32, named_type, operand_values
 from ..._base.errors import Error
@@ -40,7 +32,7 @@ def as_type(x: Array, dtype: torch.dtype, rounds: bool = False) -> Array:
     """Floats of any width unless it `rounds`, masks, or integers that wrap around if narrow."""
     if dtype.is_floating_point:
         type_ = NARROW_FLOATS.get(dtype, FLOAT32)
-        return converted(x, type_) if rounds and type_of(x) is not type_ else as_floats(x)
+        return converted(x, type_) if rounds and x.dtype != type_.dtype else as_floats(x)
     if dtype == torch.bool:
         return x if is_mask(x) else x != 0
     if not is_integer(x):
@@ -102,18 +94,9 @@ def floor(x: Array) -> Array:
     return _stepwise(arithmetic.FLOOR, x)
 
 
-def ceil(x: Array) -> Array:
-    return -floor(-x)
-
-
-def trunc(x: Array) -> Array:
-    return ops.where(x < 0, ceil(x), floor(x))
-
-
 def round(x: Array, decimals: int = 0) -> Array:
-    return (
-        round(x * 10.0**decimals) / 10.0**decimals if decimals else _stepwise(arithmetic.ROUND, x)
-    )
+    scale = 10.0**decimals
+    return round(x * scale) / scale if decimals else _stepwise(arithmetic.ROUND, x)
 
 
 def sign(x: Array) -> Array:
@@ -146,30 +129,9 @@ def power_of_two(n: Any) -> Any:
     return ops.take([2**i for i in range(31)], n) if isinstance(n, Array) else 2**n
 
 
-def log1p(x: Array) -> Array:
-    t = x / (x + 2.0)
-    series = 2 * t * (1 + t**2 * (1 / 3 + t**2 * (1 / 5 + t**2 * (1 / 7))))
-    return ops.where(abs(t) < 0.125, series, ops.log(x + 1.0))
-
-
-def expm1(x: Array) -> Array:
-    return ops.tanh(x / 2) * (ops.exp(x) + 1)
-
-
-def atan2(y: Array, x: Any = 1.0) -> Array:
-    """The series of an angle that has been halved twice, within the first eighth of a turn."""
-    small, large = ops.minimum(abs(y), abs(x)), ops.maximum(abs(y), abs(x))
-    t = ops.where(small == large, small != 0, small / large)
-    for _ in range(2):
-        t = t / (1 + ops.sqrt(1 + t**2))
-    angle = 4 * t * (1 - t**2 * (1 / 3 - t**2 * (1 / 5 - t**2 * (1 / 7 - t**2 / 9))))
-    angle = ops.where(abs(y) > abs(x), pi / 2 - angle, angle)
-    return ops.where(y < 0, -1.0, 1.0) * ops.where(x < 0, pi - angle, angle)
-
-
 def asinh(x: Array) -> Array:
     size = abs(as_floats(x))
-    return sign(x) * log1p(size + size / (1 / size + ops.sqrt(1 / size**2 + 1)))
+    return sign(x) * apply(LOG1P, size + size / (1 / size + ops.sqrt(1 / size**2 + 1)))
 
 
 def scaled_erfc(x: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -117,10 +118,6 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return values[mask.reshape(-1).cumsum(0)].view(x.shape).where(mask, x)
 
 
-def _leading(values: Any, shape: Any) -> Any:
-    return values.new_zeros(shape).put_(torch.arange(len(values)), values)
-
-
 def _cholesky_solve(b: Any, factor: Any, upper: bool = False) -> Any:
     lower = factor.mT if upper else factor
     return _solve_triangular(lower.mT, _solve_triangular(lower, b, upper=False), upper=True)
@@ -136,7 +133,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     ),
     "masked_select": lambda *both: (pair := torch.broadcast_tensors(*both))[0][pair[1]],
     "masked_scatter": _masked_scatter,
-    "masked_scatter_backward": lambda g, mask, shape: _leading(g.masked_select(mask), shape),
+    "masked_scatter_backward": lambda g, mask, shape: aten.constant_pad_nd(
+        found := g.masked_select(mask), [0, prod(shape) - len(found)]
+    ).view(shape),
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
@@ -146,9 +145,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "select_scatter": partial(_written, aten.select),
     "diagonal_scatter": partial(_written, aten.diagonal),
     "as_strided_scatter": partial(_written, aten.as_strided),
-    "addbmm": lambda x, a, b, **options: x.addmm(
-        a.transpose(0, 1).flatten(1), b.flatten(0, 1), **options
-    ),
+    "addbmm": lambda x, a, b, **k: x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **k),
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
     "cholesky_inverse": lambda x, *upper: _cholesky_solve(torch.eye(x.shape[-1]), x, *upper),
@@ -213,29 +210,18 @@ def _embedding_bag(_: Any, weight: Any, indices: Any, offsets: Any, *args: Any) 
     if by_frequency or sparse:
         raise Error("vkcompute has no EmbeddingBag with sparse or scale_grad_by_freq")
     bags = torch.searchsorted(offsets, torch.arange(len(indices)), right=True) - 1
-    count, rows = len(offsets) - has_last, weight[indices]
+    count, rows, reduce = len(offsets) - has_last, weight[indices], ("sum", "mean", "amax")[mode]
     bags = bags if padding is None else bags.where(indices != padding % len(weight), count)
-    rows, empty = (
-        rows if factors is None else rows * factors[:, None],
-        weight.new_zeros(count + 1, weight.shape[1]),
-    )
-    reduce = ("sum", "mean", "amax")[mode]
-    return (
-        empty.scatter_reduce(0, bags[:, None].expand_as(rows), rows, reduce, include_self=False)[
-            :count
-        ],
-        None,
-        None,
-        None,
-    )
+    rows = rows if factors is None else rows * factors[:, None]
+    empty, bags = weight.new_zeros(count + 1, weight.shape[1]), bags[:, None].expand_as(rows)
+    return empty.scatter_reduce(0, bags, rows, reduce, include_self=False)[:count], None, None, None
 
 
 def _distances(run: Any, a: Any, b: Any, p: float = 2, compute_mode: str = "if_necessary") -> Any:
     if p == 2 and max(a.shape[-2], b.shape[-2]) > 25 and not compute_mode.startswith("donot"):
         return run(a, b)  # as a matrix product
-    return torch.linalg.vector_norm(
-        a[..., None, :] - b[..., None, :, :], p if a.numel() * b.numel() else 2, -1
-    )
+    differences = a[..., None, :] - b[..., None, :, :]
+    return differences.norm(p if differences.numel() else 2, -1)
 
 
 def _set_data(_: Any, x: Any, values: Any) -> None:
@@ -263,9 +249,8 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "bilinear": lambda _, a, b, w, bias=None: (
         torch.einsum("...i,oij,...j->...o", a, w, b) + (0 if bias is None else bias)
     ),
-    **dict.fromkeys(
-        ["grid_sampler", "grid_sampler_2d"], partial(_decomposed, aten.grid_sampler_2d)
-    ),
+    "grid_sampler": partial(_decomposed, aten.grid_sampler_2d),
+    "grid_sampler_2d": partial(_decomposed, aten.grid_sampler_2d),
     "multi_margin_loss": partial(_decomposed, aten.multi_margin_loss),
     "cdist": _distances,
     "pdist": lambda _, x, p=2: torch.sub(*x[torch.triu_indices(len(x), len(x), 1)]).norm(p, -1),

@@ -7,21 +7,15 @@ from typing import Any
 from ... import ops
 from ..._array.array import Array, backend_of, tensor_of
 from ..._array.indexing import checked_positions, gathered, on_axis, scattered, slice_of
-from ..._array.operands import as_array, converted, filled, is_integer, result_type
+from ..._array.operands import as_array, converted, filled, result_type
 from ..._array.ranges import check_values
-from ..._array.shapes import axes_of_array
 from ..._base.dtypes import INT32
 from ..._base.errors import Error
 from ..._base.tensor import broadcast_shape, row_major
 from ..._engine.trace import local
 from ..._kernels.value_check import ValueCheck
-from ...nn._convolution_forms import padded
 
 Indices = Sequence[Array | None]
-
-
-def _axis(x: Array, dim: int) -> int:
-    return axes_of_array(x, dim)[0]
 
 
 def on_scalars(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -29,7 +23,7 @@ def on_scalars(function: Callable[..., Array]) -> Callable[..., Array]:
 
     def call(x: Array, dim: int, *others: Any, **options: Any) -> Array:
         given = [z.reshape(1) if isinstance(z, Array) and not z.ndim else z for z in (x, *others)]
-        result = function(given[0], _axis(given[0], dim), *given[1:], **options)
+        result = function(given[0], dim % given[0].ndim, *given[1:], **options)
         return result if x.ndim or result.size != 1 else result.reshape(())
 
     return call
@@ -41,11 +35,6 @@ def cat(parts: Sequence[Array], dim: int = 0) -> Array:
     return kept[0] if len(kept) == 1 else ops.concatenate(kept, dim)
 
 
-def constant_pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
-    pairs = [*zip(pad[::2], pad[1::2], strict=True)][::-1]
-    return padded(x, pairs, int(value) if is_integer(x) else value)
-
-
 def _trimmed(x: Array, like: Array, but: int | None) -> Array:
     return slice_of(x, [slice(None if i == but else n) for i, n in enumerate(like.shape)])
 
@@ -54,7 +43,7 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     if not index.size:
         return filled(backend_of(x), index.shape, 0)
     x, positions = (z if z.ndim else z.reshape(1) for z in (x, index))
-    taken = ops.take_along_axis(_trimmed(x, positions, _axis(x, dim)), positions, dim)
+    taken = ops.take_along_axis(_trimmed(x, positions, dim % x.ndim), positions, dim)
     return taken.reshape(index.shape)
 
 
@@ -93,10 +82,8 @@ class _AdvancedIndex:
 
     def __init__(self, x: Array, indices: Indices) -> None:
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
-        others, lengths = (
-            [i for i in range(x.ndim) if i not in given],
-            tuple(x.shape[i] for i in given),
-        )
+        others = [i for i in range(x.ndim) if i not in given]
+        lengths = tuple(x.shape[i] for i in given)
         # As in NumPy, the result's new axes come first if a slice parts the arrays.
         self.axis = min(given) if max(given) - min(given) < len(given) else 0
         self.order = [*others[: self.axis], *given, *others[self.axis :]]
@@ -121,14 +108,13 @@ def index(x: Array, indices: Indices) -> Array:
 def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = False) -> Array:
     picked = _AdvancedIndex(x, indices)
     values = ops.broadcast_to(values, broadcast_shape(values.shape, picked.shape))
-    table = scattered(
-        picked.table, picked.positions, values.reshape(picked.flat_shape), picked.axis, accumulate
-    )
+    values = values.reshape(picked.flat_shape)
+    table = scattered(picked.table, picked.positions, values, picked.axis, accumulate)
     return table.reshape(picked.moved).transpose([*map(picked.order.index, range(x.ndim))])
 
 
 def searchsorted(
-    edges: Array, x: Any, *, right: bool = False, side: Any = None, **options: Any
+    edges: Array, x: Any, right: bool = False, side: str = "", **options: Any
 ) -> Array:
     """By bisection. `options` are `sorter` and `out_int32`."""
     if options.get("sorter") is not None:

@@ -16,7 +16,6 @@ from ..._base.tensor import broadcast_shape
 from ...nn._normalizing import normalized
 from .._tensors import plainly
 from .elementwise import times
-from .indexing import on_scalars
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -44,7 +43,7 @@ def embedding(weight: Array, indices: Array, padding: int = -1, *switches: bool)
 
 
 def softmax(function: Any, x: Array, dim: int, dtype: Any = None) -> Array:
-    return on_scalars(function)(x, dim) if x.size else x * 1.0
+    return function(x, dim) if x.size and x.ndim else function(x.reshape(1))[0] if x.size else x
 
 
 def _last_axes(x: Array, shape: Sequence[int]) -> int:

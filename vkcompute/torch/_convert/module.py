@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._array.array import Array, Operators, Parameter
 from ..._array.compute import Compute, backend_behind, named_compute
@@ -18,11 +15,12 @@ from ..._array.operands import backend_for
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
-from ..._base.errors import Error, warn_once
+from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._base.nests import leaves_of
 from ...nn import Module, _weights
-from .._tensors import TRAINABLE, as_numpy, check_module
+from .._checks import TRAINABLE, check_copied_weights, check_module
+from .._tensors import as_numpy
 from .converted_call import ConvertedCall, overwrite, own_array
 from .tensor import DeviceTensor, Memory, each, is_constant, over
 
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _OURS = ("_source", "_buffers", "_unsaved_buffers", "forward")
-_copied_weights = WeakTensorKeyDictionary()
 
 
 class _Source:
@@ -176,29 +173,6 @@ def _forget_replaced_tensors(attributes: dict[str, Any], before: dict[str, Any])
                 attributes[name] = over(Memory(x.memory.backend, x.numel()), x.dtype, x.shape)
 
 
-def _warn_of_wrong_weights(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    weights = [x for group in optimizer.param_groups for x in group["params"]]
-    if all(x.grad is None for x in weights) and any(x in _copied_weights for x in weights):
-        warn_once(
-            "This optimizer has the weights of a torch model, which its converted copy does not "
-            "train. Give the copy's parameters to vkcompute.optim, or use vkcompute.torch.on_device"
-        )
-
-
-_watch_optimizers = cache(partial(register_optimizer_step_pre_hook, _warn_of_wrong_weights))
-
-
-def _check_weights(module: torch.nn.Module) -> None:
-    first_at: dict[int, str] = {}
-    for name, x in module.named_parameters():
-        if x.numel() and (first := first_at.setdefault(x.data_ptr(), name)) != name:
-            raise Error(f"{first} and {name} share memory; assign one Parameter to both")
-        if x._backward_hooks or x._post_accumulate_grad_hooks:
-            raise Error(f"a hook on the gradient of {name} would not run on its converted copy")
-        _copied_weights[x] = None
-    _watch_optimizers()
-
-
 def _placed(name: str, tensor: torch.Tensor, compute: Compute) -> Array | Parameter:
     try:
         values = as_numpy(tensor.cpu())
@@ -235,5 +209,5 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None =
         return result
 
     converted = mirror(module, "")
-    _check_weights(module)
+    check_copied_weights(module)
     return converted

@@ -9,6 +9,7 @@ from ... import nn, ops
 from ..._array import functions
 from ..._array.array import backend_of
 from ..._array.compute import compute_on
+from ..._array.functions import ATAN2, EXPM1, LOG1P
 from ..._array.operands import apply
 from ...nn import _channel_norms, _convolution_forms, _pooling_forms
 from ...nn._losses import SOFTPLUS
@@ -16,6 +17,8 @@ from ...nn._random import uniform
 from . import elementwise as each
 from . import indexing, layers, reductions
 from .indexing import on_scalars
+
+expm1, log1p = partial(apply, EXPM1), partial(apply, LOG1P)
 
 
 def _by_name(rows: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +75,7 @@ _OPERATIONS = {
     "addmm baddbmm": layers.addmm,
     # Activations
     **_of(nn, "relu sigmoid silu"),
-    "threshold_backward": lambda g, x, threshold: ops.where(x <= threshold, 0.0, g),
+    "threshold_backward": partial(apply, functions.THRESHOLD_GRADIENT),
     "softshrink_backward hardshrink_backward": lambda g, x, size: ops.where(abs(x) <= size, 0.0, g),
     "sigmoid_backward": partial(apply, functions.SIGMOID_GRADIENT),
     "tanh_backward": partial(apply, functions.TANH_GRADIENT),
@@ -82,7 +85,11 @@ _OPERATIONS = {
     # Arithmetic
     **_of(operator, "neg abs"),
     **_of(ops, "sqrt rsqrt exp log sin cos tanh erf maximum minimum"),
-    **_of(each, "add sub mul div pow floor ceil trunc round expm1 log1p asinh lgamma digamma"),
+    **_of(each, "add sub mul div pow floor round asinh lgamma digamma"),
+    "ceil": lambda x: -each.floor(-x),
+    "trunc": lambda x: each.floor(abs(x)) * each.sign(x),
+    "expm1": expm1,
+    "log1p": log1p,
     "floor_divide": partial(each.div, rounding_mode="floor"),
     "remainder": partial(each.remainder, "floor"),
     "fmod": partial(each.remainder, "trunc"),
@@ -91,14 +98,14 @@ _OPERATIONS = {
     "log2": lambda x: ops.log(x) / log(2),
     "log10": lambda x: ops.log(x) / log(10),
     "tan": lambda x: ops.sin(x) / ops.cos(x),
-    "atan atan2": each.atan2,
-    "asin": lambda x: each.atan2(x, ops.sqrt((1.0 - x) * (1.0 + x))),
-    "acos": lambda x: each.atan2(ops.sqrt((1.0 - x) * (1.0 + x)), x),
+    "atan atan2": lambda y, x=1.0: apply(ATAN2, y, x),
+    "asin": lambda x: apply(ATAN2, x, ops.sqrt((1.0 - x) * (1.0 + x))),
+    "acos": lambda x: apply(ATAN2, ops.sqrt((1.0 - x) * (1.0 + x)), x),
     "angle": lambda x: ops.where(x != x, x, pi * (x < 0)),
-    "sinh": lambda x: (each.expm1(x) - each.expm1(-x)) / 2,
+    "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
     "acosh": lambda x: each.asinh(ops.sqrt(x - 1.0) * ops.sqrt(x + 1.0)),
-    "atanh": lambda x: (each.log1p(x) - each.log1p(-x)) / 2,
+    "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "erfc": lambda x: abs(2.0 * (x < 0) - each.scaled_erfc(x) * ops.exp(-(x**2))),
     "special_erfcx": lambda x: abs(ops.where(x < 0, 2 * ops.exp(x**2), 0) - each.scaled_erfc(x)),
     "hypot": lambda a, b: ops.sqrt(a**2 + b**2),
@@ -137,7 +144,6 @@ _OPERATIONS = {
     "clone _to_copy": lambda x: x,
     "copy fill": lambda x, values, *_: each.full_like(x, values),
     "flip": _convolution_forms.flip,
-    "constant_pad_nd": indexing.constant_pad,
     "index _unsafe_index": indexing.index,
     "index_put _unsafe_index_put": indexing.index_put,
     "index_select": on_scalars(lambda x, dim, index: ops.take(x, index, dim)),

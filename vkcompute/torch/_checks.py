@@ -1,0 +1,65 @@
+"""The models and inputs that `convert` and `on_device` refuse, and a mistake that they warn of."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._base.dtypes import HostArray
+from .._base.errors import Error, warn_once
+
+TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+_copied_weights = WeakTensorKeyDictionary()
+
+
+def check_module(module: Any, function: str) -> None:
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{function} takes a torch.nn.Module, not {type(module).__name__}")
+    for name, x in (*module.named_parameters(), *module.named_buffers()):
+        if torch.nn.parameter.is_lazy(x) or x.is_meta:
+            raise ValueError(
+                f"{name} has no values yet; load the weights, or run a lazy module once"
+            )
+        if x.is_complex() or (isinstance(x, torch.nn.Parameter) and x.dtype not in TRAINABLE):
+            raise TypeError(
+                f"{name} is {x.dtype}, but weights must be float32, float16 or bfloat16"
+            )
+
+
+def check_copied_weights(module: torch.nn.Module) -> None:
+    """For what a copy of them would lose. From now on, to step the originals is a mistake."""
+    first_at: dict[int, str] = {}
+    for name, x in module.named_parameters():
+        if x.numel() and (first := first_at.setdefault(x.data_ptr(), name)) != name:
+            raise Error(f"{first} and {name} share memory; assign one Parameter to both")
+        if x._backward_hooks or x._post_accumulate_grad_hooks:
+            raise Error(f"a hook on the gradient of {name} would not run on its converted copy")
+        _copied_weights[x] = None
+    _watch_optimizers()
+
+
+@cache
+def _watch_optimizers() -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        weights = [x for group in optimizer.param_groups for x in group["params"]]
+        if all(x.grad is None for x in weights) and any(x in _copied_weights for x in weights):
+            warn_once(
+                "This optimizer has the weights of a torch model, which its converted copy does "
+                "not train. Give the copy's parameters to vkcompute.optim, or use on_device."
+            )
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def refuse_rounding(values: HostArray) -> None:
+    """Of a model's input. Beyond 2²⁴ float32 skips whole numbers, which would lose Unix times."""
+    if values.dtype == np.float64:
+        large = values[(abs(values) > 2**24) & (abs(values) < np.finfo(np.float32).max)]
+        for x in large[large != large.astype(np.float32)][:1]:
+            raise ValueError(
+                f"the float64 input {x} would be rounded to {np.float32(x):.1f}, since the device "
+                "works in float32. Subtract an offset first, or pass it as float32"
+            )
