@@ -2,7 +2,7 @@
 
 Without the validation layer, tests run unvalidated. Without a device, an optional package or a
 program, a test skips when it first uses that, and its neighbours in the file still run. In CI these
-are failures; docs/architecture.md has the exceptions.
+are failures; docs/contributing.md has the exceptions.
 """
 
 import builtins

@@ -22,6 +22,7 @@ from .fused import Keeper
 from .table import FACTORIES, TABLE
 from .tensor import DeviceTensor, each, is_constant, is_dense, is_small, tensors_in
 
+_HOST = torch.device("cpu")
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
 _WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_put_impl"}
 # Python needs their results, or those results' sizes.
@@ -131,8 +132,8 @@ def _expected(func: Any, args: Any, **kwargs: Any) -> Any:
 
 def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = each(call.place_tensor, (args, kwargs))
-    inputs, device = tensors_in((args, kwargs)), str(kwargs.get("device") or "cpu")
-    if _READS.fullmatch(name) or kwargs.get("generator") or device != "cpu":
+    inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
+    if _READS.fullmatch(name) or kwargs.get("generator") or is_elsewhere:
         return _on_host(call, func, args, kwargs)
     if name == "add" and [type(x.memory.array) for x in inputs] == [SparseGradient] * 2:
         return tensor.from_array(summed(*[x.memory.array for x in inputs]), args[0].dtype)
