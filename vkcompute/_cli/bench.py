@@ -61,9 +61,9 @@ def _bandwidths(compute: Compute, n: int) -> tuple[float, float]:
     """That of a copy, and the better of that and w −= lr·g, since a copy may use only one core."""
     source, target = (tensor_of(compute.array(np.ones(n, np.float32))) for _ in range(2))
     copy = _median_seconds(compute, lambda: backend_behind(compute).copy(source, target))
-    return 8 * n / copy, max(
-        8 * n / copy, _STEPS["SGD"][2] * n / _step_seconds(compute, "SGD", [n])
-    )
+    copying = 8 * n / copy
+    stepping = _STEPS["SGD"][2] * n / _step_seconds(compute, "SGD", [n])
+    return copying, max(copying, stepping)
 
 
 def _workloads(largest: int) -> Iterator[tuple[str, str, Sequence[int]]]:

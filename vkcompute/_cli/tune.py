@@ -20,7 +20,8 @@ _MOST_RESULTS = 4  # Only an optimizer's step has more, and that is never droppe
 
 def _seconds(gpu: Compute, work: Callable[[], object], budget: float) -> float:
     """Of one run. A static function leaves out Python's share, from its third call on."""
-    work(), work()
+    work()
+    work()
     gpu.synchronize()
     start, runs = time.perf_counter(), 0
     while not runs or time.perf_counter() - start < budget:

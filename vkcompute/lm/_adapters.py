@@ -17,7 +17,9 @@ from ._errors import InputError
 from ._files import (
     ADAPTER_CONFIG,
     CONFIG,
+    RUN_RECORD,
     TEMPLATE,
+    TOKENIZER_CONFIG,
     Location,
     find,
     fingerprint,
@@ -69,7 +71,7 @@ def _record_of_run(source: Location) -> dict[str, Any]:
     """Of the run whose folder this is, or whose `best` or checkpoint. Empty for other adapters."""
     folder = Path(source).expanduser()
     is_inside = re.fullmatch(r"best|resume-\d+", folder.name)
-    path = (folder.parent if is_inside else folder) / "run.json"
+    path = (folder.parent if is_inside else folder) / RUN_RECORD
     return read_json(path) if path.is_file() else {}
 
 
@@ -92,7 +94,7 @@ class Adapter:
         self.weights, self._run = weights, record.get("identity", {})
         self._base_digest = record.get("weights")
         # Other trainers save their tokenizer beside the adapter.
-        self._tokenizer = read_json(path) if (path := find(source, "tokenizer_config.json")) else {}
+        self._tokenizer = read_json(path) if (path := find(source, TOKENIZER_CONFIG)) else {}
         if template:
             self._tokenizer["chat_template"] = template.read_text("utf-8-sig")
         self._factors: dict[str, dict[str, Any]] = {}
@@ -124,7 +126,10 @@ class Adapter:
         if not self._factors:
             raise InputError(f"{weights} holds no tensors")
         for name, factors in self._factors.items():
-            shapes, rank = {k: x.shape for k, x in factors.items()}, self._own("r", "rank", name)
+            shapes, rank = (
+                {k: x.shape for k, x in factors.items()},
+                self._layer_setting("r", "rank", name),
+            )
             layer, groups = layers[name], layers[name].groups or 1
             needed = dict(
                 A=(groups * rank, layer.in_features),
@@ -135,9 +140,8 @@ class Adapter:
                     f"the adapter does not fit this model: for {name} it has the shapes {shapes} "
                     f"and needs {needed}"
                 )
-            factors["B"] = np.moveaxis(factors["B"].reshape(-1, rank, groups), 2, 0).reshape(
-                -1, rank
-            )
+            by_group = np.moveaxis(factors["B"].reshape(-1, rank, groups), 2, 0)
+            factors["B"] = by_group.reshape(-1, rank)
         self._check_base(model, [name for name, x in layers.items() if not x.groups])
 
     def _own_name(self, name: str) -> str:
@@ -166,7 +170,7 @@ class Adapter:
         if PurePath(base).name.lower() != PurePath(model.source).name.lower():
             log.warning("The adapter was trained on %s, and is used on %s.", base, model.source)
 
-    def _own(self, setting: str, pattern: str, layer: str) -> Any:
+    def _layer_setting(self, setting: str, pattern: str, layer: str) -> Any:
         patterns = (self._settings.get(f"{pattern}_pattern") or {}).items()
         names = self._full_name(layer), f"language_model.{layer}", layer  # in transformers 5 and 4
         found = (
@@ -175,7 +179,7 @@ class Adapter:
         return next(found, self._settings.get(setting, 8))  # 8 is peft's default for both.
 
     def check_base_weights(self, paths: Sequence[Path]) -> None:
-        """It only warns, since an adapter may suit a relative of its model."""
+        """Warns if it was trained on other weights. It may still suit a relative of its model."""
         if self._base_digest not in (None, fingerprint(paths)):
             log.warning(
                 "The adapter was trained on other weights than those in %s.", paths[0].parent
@@ -186,7 +190,7 @@ class Adapter:
         name = max(self._factors, key=lambda name: self._factors[name]["B"].shape[1])
         return dict(
             rank=self._factors[name]["B"].shape[1],
-            alpha=self._own("lora_alpha", "alpha", name),
+            alpha=self._layer_setting("lora_alpha", "alpha", name),
             targets=",".join(sorted(self._factors)),
             dropout=self._settings.get("lora_dropout") or 0.0,
             quantize=self.quantize,
@@ -194,7 +198,7 @@ class Adapter:
         )
 
     def change_tokenizer(self, model: CausalLM, tokenizer: Any) -> None:
-        """To the chat template and the end token that it was trained with."""
+        """Gives the tokenizer the chat template and end token that the adapter was trained with."""
         template, end = (self._tokenizer.get(name) for name in ("chat_template", "eos_token"))
         if isinstance(template, list):
             template = {x["name"]: x["template"] for x in template}.get("default")
@@ -216,7 +220,7 @@ class Adapter:
         self._check_output_weight(model)
         layers, adapted = linear_layers(model), {}
         for name, factors in self._factors.items():
-            rank, alpha = factors["B"].shape[1], self._own("lora_alpha", "alpha", name)
+            rank, alpha = factors["B"].shape[1], self._layer_setting("lora_alpha", "alpha", name)
             alpha *= sqrt(rank) if self._settings.get("use_rslora") else 1
             adapted[name] = LoRA(layers[name], rank, alpha, self._settings.get("lora_dropout") or 0)
             state = {f"lora_{letter}.weight": values for letter, values in factors.items()}
@@ -229,12 +233,12 @@ def _is_of_another_tower(model: CausalLM, name: str) -> bool:
 
 
 def _full_name(model: CausalLM, name: str) -> str:
-    """In the model that transformers makes of the whole checkpoint."""
+    """A layer's name in the model that transformers makes of the whole checkpoint."""
     return re.sub(r"^model\.", "model.language_model.", name) if model.has_other_towers else name
 
 
 def _targets(model: CausalLM, layers: dict[str, LoRA]) -> dict[str, list[str]]:
-    """The last parts of the names, if those pick no other layers."""
+    """peft's settings that name these layers, by their last parts if those pick no others."""
     # In transformers these are bare weights, and no layers.
     bare = {name: name for name, x in layers.items() if x.base_layer.groups}
     routers = (name for name, x in layers.items() if isinstance(x.base_layer, Router))
@@ -253,9 +257,8 @@ def _tensors(model: CausalLM, layers: dict[str, LoRA]) -> Iterator[tuple[str, An
     for name, layer in layers.items():
         up, groups = layer.lora_B.weight.numpy(), layer.base_layer.groups
         if groups:  # `Adapter._own_name` undoes this.
-            up = np.moveaxis(up.reshape(groups, -1, layer.rank), 0, 2).reshape(
-                -1, layer.rank * groups
-            )
+            by_group = up.reshape(groups, -1, layer.rank)
+            up = np.moveaxis(by_group, 0, 2).reshape(-1, layer.rank * groups)
             experts = name.rpartition(".")[0]
             is_inner = name.endswith("gate_up_proj") and f"{experts}.down_proj" in layers
             name = f"{experts}.base_layer" if is_inner else experts
@@ -264,7 +267,7 @@ def _tensors(model: CausalLM, layers: dict[str, LoRA]) -> Iterator[tuple[str, An
 
 
 def refuse_to_mix(folder: Location, other: str = ADAPTER_CONFIG) -> None:
-    """transformers would add an adapter to the model beside it, even to a merged one."""
+    """Keeps models and adapters apart. transformers would apply one even to a merged model."""
     if (Path(folder).expanduser() / other).exists():
         raise InputError(
             f"{os.fspath(folder)} has {other}; a model and an adapter need a folder each"

@@ -21,6 +21,8 @@ from ._errors import InputError
 
 Location = str | os.PathLike[str]
 CONFIG, ADAPTER_CONFIG, TEMPLATE = "config.json", "adapter_config.json", "chat_template.jinja"
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+RUN_RECORD = "run.json"
 
 
 def find(source: Location, name: str) -> Path | None:
@@ -54,7 +56,7 @@ def find(source: Location, name: str) -> Path | None:
 
 
 def _is_known_to_lack(repository: str, name: str) -> bool:
-    """Without the hub. Its cache remembers the files that were asked for in vain."""
+    """Whether the hub's local cache shows that the repository has no such file."""
     if not isinstance(try_to_load_from_cache(repository, name), str | None):
         return True
     # `hf download` asks for none, so offline the files that it fetched are taken to be all.
@@ -125,7 +127,7 @@ def decoded(
 
 
 def fingerprint(paths: Sequence[Path]) -> str:
-    """Of samples from all over the files, since to read them whole once more would be slow."""
+    """A hash of samples from all over the files, since to read them whole again would be slow."""
     total = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size

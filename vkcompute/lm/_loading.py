@@ -12,7 +12,18 @@ from transformers import AutoConfig, AutoTokenizer
 from .. import Compute, DeviceInfo, nn
 from ._adapters import Adapter, base_of
 from ._errors import TORCH_ROUTE, InputError, require_setting
-from ._files import CONFIG, TEMPLATE, Location, find, opened_tensors, read_json, row_reader
+from ._files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    RUN_RECORD,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    Location,
+    find,
+    opened_tensors,
+    read_json,
+    row_reader,
+)
 from ._models import relatives
 from ._models.causal_lm import CausalLM, compute_for
 from ._models.gemma4 import Gemma4
@@ -65,13 +76,13 @@ TOKENIZER_FILES = (
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     TEMPLATE,
 )
 
 
 def config_from(settings: dict[str, Any]) -> Any:
-    """From a copy, since it edits nested settings. transformers writes infinity as an object."""
+    """transformers' config, from a copy that it may edit. Its files have infinity as an object."""
     copy = json.loads(
         json.dumps(settings), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x
     )
@@ -106,7 +117,7 @@ def _require_implemented(settings: dict[str, Any]) -> None:
 def outline(source: Location) -> CausalLM:
     """The model with the shapes of its weights, for which none have to be downloaded."""
     if (path := find(source, CONFIG)) is None:
-        is_run = Path(source, "run.json").expanduser().is_file()
+        is_run = Path(source, RUN_RECORD).expanduser().is_file()
         advice = ". It holds a run with no result yet, which its command resumes" if is_run else ""
         raise InputError(f"{os.fspath(source)} has no {CONFIG}{advice}")
     _require_implemented(settings := read_json(path))
@@ -114,7 +125,7 @@ def outline(source: Location) -> CausalLM:
         whole = config_from(settings)
     except (StrictDataclassError, ValueError, KeyError) as error:
         raise InputError(f"{path} has a wrong setting: {error}") from error
-    folder, path = Path(source).expanduser(), find(source, "generation_config.json")
+    folder, path = Path(source).expanduser(), find(source, GENERATION_CONFIG)
     name = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
     config = whole.text_config if whole.model_type in _WITH_OTHER_TOWERS else whole
     require_setting("text model's model_type", config.model_type, *FAMILIES)
@@ -127,7 +138,7 @@ def outline(source: Location) -> CausalLM:
 
 
 def _tensor_names(source: str) -> Any:
-    """If they can be had without downloading the weights."""
+    """A dict keyed by the stored tensors' names, or None if that would take a download."""
     if Path(source, WEIGHTS).is_file():
         return stored_tensors(source)
     return read_json(index).get("weight_map") if (index := find(source, INDEX)) else None
@@ -138,7 +149,7 @@ def is_stored_in_nf4(model: CausalLM) -> bool:
 
 
 def nf4_layers(model: CausalLM) -> dict[str, Any]:
-    """Those that take 4 bits. Of a model that is stored so, those which are."""
+    """The layers to keep in 4 bits. If the model is stored in nf4, those that its files have so."""
     spared = (model.stored_config.get("quantization_config") or {}).get("llm_int8_skip_modules")
     ends = [f".{text_name(name)}." for name in spared or ()]
     names = _tensor_names(model.source) if is_stored_in_nf4(model) else None
@@ -231,7 +242,7 @@ def _joined(parts: list[Tensor], shape: tuple[int, ...]) -> Any:
 
 
 def _nf4_blocks(parts: list[Any], layer: Any, packed_scales: bool) -> Any:
-    """bitsandbytes' own, where they can be taken as they are."""
+    """A layer's nf4 blocks: bitsandbytes' own where they can be taken, and else made anew."""
     are_whole = len(parts) == 1 or not any(np.prod(x.shape) % 64 for x in parts)
     if all(isinstance(x, StoredNF4) for x in parts) and are_whole and not packed_scales:
         return np.concatenate([x.blocks() for x in parts])
@@ -241,7 +252,7 @@ def _nf4_blocks(parts: list[Any], layer: Any, packed_scales: bool) -> Any:
 
 
 def _narrowed(values: Any, dtype: Any) -> Any:
-    """A matrix with a value beyond the type's range stays as it is."""
+    """A matrix in this type, unless it has a value beyond its range. Others stay as they are."""
     if dtype is None or values.ndim < 2:
         return values
     with np.errstate(over="ignore"):

@@ -138,9 +138,8 @@ def text_name(name: str) -> str:
 def _forms(model: CausalLM) -> Iterator[tuple[str, Parameter, list[dict[str, tuple[int, ...]]]]]:
     """Each weight, with the ways to store it: the names and shapes of its rows' parts."""
     layers = dict(model.named_modules())
-    for name, weight in (
-        dict(model.named_parameters()) | {OUTPUT_WEIGHT: model.output_weight}
-    ).items():
+    weights = dict(model.named_parameters()) | {OUTPUT_WEIGHT: model.output_weight}
+    for name, weight in weights.items():
         layer = layers[own := name.rpartition(".")[0]]
         if not (isinstance(layer, Linear) and layer.groups):
             yield name, weight, [{name: weight.shape}]

@@ -27,13 +27,13 @@ def batches(
 
 
 def bucket(length: int, longest: int) -> int:
-    """The length that it is padded to. There are four to each doubling, so recordings are few."""
+    """The padded length of a sequence. There are four to each doubling, so recordings are few."""
     step = max(8, 1 << max(0, (length - 1).bit_length() - 3))
     return min(-(-length // step) * step, longest)
 
 
 def micro_batch_rows(batch_size: int, length: int, most_tokens: int) -> int:
-    """As few micro-batches as may be, and then as little padding."""
+    """The rows of a micro-batch: for the fewest micro-batches, and then the least padding."""
     count = -(-batch_size // max(1, most_tokens // length))
     return -(-batch_size // count)
 

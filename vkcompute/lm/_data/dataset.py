@@ -28,10 +28,9 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
 _LONG_TOKEN = 16  # characters
 _MOST_NAMED = 5  # rows, in a note or an error
 _CHUNK_CHARACTERS = 2**20  # that are tokenized at once
-_EXCLUDED, _MASKED = (
-    "Left out, being marked as not to be learnt",
-    "With an answer marked as not to be learnt",
-)
+# Remarks on a row.
+_EXCLUDED = "Left out, being marked as not to be learnt"
+_MASKED = "With an answer marked as not to be learnt"
 RAW_PROMPT = "Spelling a special token in a prompt, where it counts as that token"
 
 
@@ -73,7 +72,7 @@ class _Pending(NamedTuple):
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """It would walk all the rows again and again, for a sixth of the time."""
+    """The collector would walk all the rows again and again, and take a sixth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -197,7 +196,7 @@ class Dataset:
         return _Pending(place, row, remarks, texts, threads)
 
     def _turns_that_may_fit(self, row: Row, remarks: set[str]) -> Row:
-        """By a low estimate of their tokens. The others need not be rendered."""
+        """The row without the turns that surely lie beyond the length, which need no rendering."""
         tokens = 0
         for index, message in enumerate(row.messages[:-1] if len(row.messages) > 3 else ()):
             # A template may drop the reasoning of earlier answers.
@@ -238,10 +237,8 @@ class Dataset:
         return [tokenizing.completion(encoded[texts[0]], last)]
 
     def _add(self, pending: _Pending, encoded: Mapping[str, list[int]]) -> None:
-        sides, remarks = (
-            [pending, pending.rejected] if pending.rejected else [pending],
-            pending.remarks,
-        )
+        sides = [pending, pending.rejected] if pending.rejected else [pending]
+        remarks = pending.remarks
         own, *rejected = kept = [self._cut(self._examples(x, encoded), remarks) for x in sides]
         if not all(kept):
             remarks.add("Left out, having no target")
@@ -255,7 +252,7 @@ class Dataset:
             self.rows.append([own[0]._replace(rejected=rejected[0][0])])
 
     def _cut(self, examples: list[Example], remarks: set[str]) -> list[Example]:
-        """To the longest length. Those that have no target then are left out."""
+        """The examples, cut to the longest length. Those that have no target then are left out."""
         length = self._max_length
         if any(len(x.tokens) > length for x in examples):
             remarks.add(self._truncated)
@@ -265,10 +262,8 @@ class Dataset:
         return [x for x in examples if x.is_target[1:].any()]
 
     def _add_passage(self, tokens: list[int], is_last: bool) -> None:
-        start, tokens = (
-            self._tokenizing.start[:1],
-            tokens + self._tokenizing.end if is_last else tokens,
-        )
+        start = self._tokenizing.start[:1]
+        tokens = tokens + self._tokenizing.end if is_last else tokens
         # A piece begins with the model's start token or else with the last of the piece before,
         # so that each token is a target once.
         step = self._max_length - 1

@@ -122,7 +122,8 @@ def _json_rows(text: str, _: Columns) -> Iterator[tuple[int, Any]]:
 
     at, line, counted = after(_SPACE, 0), 1, 0
     is_open = text.startswith("[", at) and not _CHATS_AS_LISTS.match(text, at)
-    at = after(_SPACE, at + is_open)
+    if is_open:
+        at = after(_SPACE, at + 1)
     while at < len(text):
         line, counted = line + text.count("\n", counted, at), at
         if is_open and text[at] == "]":
@@ -137,7 +138,8 @@ def _json_rows(text: str, _: Columns) -> Iterator[tuple[int, Any]]:
             if value != {}:
                 yield line, value
         at = after(_SPACE, end)
-        at = after(_SPACE, at + text.startswith(",", at))
+        if text.startswith(",", at):
+            at = after(_SPACE, at + 1)
     if is_open:
         raise _UnreadableError(
             line, "the file ends before its list does, so it may have been cut short"

@@ -121,9 +121,8 @@ def _function(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise BadRow(f"{what} must be a JSON object, in braces")
     whole = dict(value) if "function" in value else dict(type="function", function=value)
-    if not isinstance(whole["function"], Mapping) or not isinstance(
-        whole["function"].get("name"), str
-    ):
+    function = whole["function"]
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadRow(f"{what} needs the name of its function")
     _as_json(whole, "tools")
     return whole if "type" in whole else dict(type="function") | whole
@@ -144,7 +143,7 @@ def _tool_call(value: Any) -> dict[str, Any]:
 
 
 def read_message(value: Any, columns: Columns, unused: list[str]) -> tuple[Message, bool]:
-    """Also whether it is learnt. Keys that have no use are added to `unused`."""
+    """The message for a template, and whether it is learnt. Unknown keys go to `unused`."""
     if (
         type(value) is dict
         and value.keys() == _USUAL_KEYS
@@ -156,10 +155,8 @@ def read_message(value: Any, columns: Columns, unused: list[str]) -> tuple[Messa
     fields = fields_of(value, "a message")
     for key in columns.ignored:
         fields.pop(key, None)
-    speaker, content = (
-        fields.get("role") or fields.get("from"),
-        fields.get("content", fields.get("value")),
-    )
+    speaker = fields.get("role") or fields.get("from")
+    content = fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or fields.get("function_call")
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
     if speaker is None or (content is None and not calls and not reasoning):

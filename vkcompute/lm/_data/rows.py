@@ -135,11 +135,8 @@ def _pair(given: Mapping[str, Any], layout: dict[str, str], unused: list[str]) -
         turns = zip(chosen[:-1], rejected[:-1], strict=False)
         shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], turns)]
         if {"system", "user"} & {*_first_roles(chosen, rejected)}:
-            chosen, rejected, said = (
-                chosen[len(shared) :],
-                rejected[len(shared) :],
-                [*map(_said, shared)],
-            )
+            chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
+            said = [*map(_said, shared)]
             if _first_roles(chosen, rejected) != ["assistant"] * 2:
                 raise BadRow("its chosen and rejected conversations must differ first in an answer")
             if isinstance(prompt, str) and ("user", prompt) not in said:
@@ -173,15 +170,15 @@ def _conversation(
         elif messages[0]["content"] != system:
             raise BadRow("it has one system message in a column, and another in messages")
     added = len(messages) - len(read)
-    masked = (i + added for i, (_, counts) in enumerate(read) if i < len(context) or not counts)
+    masked = (i + added for i, (_, learnt) in enumerate(read) if i < len(context) or not learnt)
     tools = read_tools(given.get("tools"))
-    is_pair = "prompt" in given and not any(
+    are_texts = "prompt" in given and not any(
         isinstance(given[x], list) for x in ("prompt", "completion")
     )
     needs_template = (
         added or tools or given.get("reasoning") or layout.get("prompt") == "instruction"
     )
-    kind = "completion" if is_pair and not needs_template else "chat"
+    kind = "completion" if are_texts and not needs_template else "chat"
     return Row(kind, messages, frozenset(masked), tools, tuple(layout.values()), tuple(unused))
 
 

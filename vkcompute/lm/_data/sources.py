@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._errors import InputError
-from .._files import ADAPTER_CONFIG, CONFIG, Location
+from .._files import ADAPTER_CONFIG, CONFIG, RUN_RECORD, Location
 from .columns import Columns
 from .files import PLAIN_SUFFIXES, SUFFIXES, read_file, suffix_of, without_nulls
 from .records import Record
@@ -22,7 +22,7 @@ _SPLITS = {
     "test": "test",
 }
 # A folder with one of these holds a run or a model, and no data.
-_NOT_DATA = "run.json", CONFIG, ADAPTER_CONFIG
+_NOT_DATA = RUN_RECORD, CONFIG, ADAPTER_CONFIG
 
 
 class Rows(NamedTuple):

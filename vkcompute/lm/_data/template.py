@@ -118,9 +118,8 @@ class ChatTemplate:
         # are left out, and the last prompt of each text shows whether that made a difference.
         for thread, last in self._threads(row, 0, _MOST_MESSAGES, remarks):
             if last > _MOST_MESSAGES and len(thread) > 1:
-                prompt = "".join(part for turn in thread for part in turn)[
-                    : -len(thread[-1].answer)
-                ]
+                text = "".join(part for turn in thread for part in turn)
+                prompt = text[: -len(thread[-1].answer)]
                 if prompt != self.render(row.messages[:last], row.tools):
                     yield from (x for x, _ in self._threads(row, done, inf, remarks))
                     return
@@ -188,9 +187,8 @@ class ChatTemplate:
         system = context[0]["content"] if context[0]["role"] == "system" else None
         situation = system, bool(tools), len(context), context[-1]["role"], prompt[-_OPENING:]
         if situation not in self._leads:
-            lead, found, _ = self._written(context, tools, prompt, _ANSWER).partition(
-                _ANSWER["content"]
-            )
+            written = self._written(context, tools, prompt, _ANSWER)
+            lead, found, _ = written.partition(_ANSWER["content"])
             self._leads[situation] = lead if found else None
         return self._leads[situation]
 
@@ -276,7 +274,7 @@ def _left_out(messages: Sequence[Message], tools: list[Any] | None, text: str) -
 
 
 def read_template(path: Location, tokenizer: Any) -> str:
-    """From a user's file."""
+    """The chat template in a user's file, once it has rendered a message."""
     if not os.path.isfile(path := Path(path).expanduser()):
         raise InputError(f"--chat-template must be a file, and {str(path)[:80]!r} is none")
     template = decoded(path.read_bytes(), path)

@@ -164,7 +164,7 @@ class Tokenizing:
         return Example.of(tokens, [slice(len(prompt), None)])
 
     def disguised(self, value: Any) -> Any:
-        """Of messages or tools."""
+        """Messages or tools, with each special token that they spell in its disguise."""
         if isinstance(value, str):
             return self.special.sub(
                 lambda x: chr(_DISGUISE + ord(x[0][0])) + x[0][1:], checked(value)

@@ -21,8 +21,8 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-class Description:
-    """Making one writes the settings. `weights` then has the tensors by GGUF's names."""
+class Export:
+    """A model on its way to GGUF. `writer` has its settings, and `weights` its tensors by name."""
 
     def __init__(self, model: Any) -> None:
         if model.config.model_type not in _ARCHITECTURES:
@@ -44,7 +44,7 @@ class Description:
             self.weights[f"{names[layer]}.{kind}"] = weight
 
     def change(self, end: str | tuple[str, ...], change: Callable[[Any], Any]) -> None:
-        """Of the weights whose names end so."""
+        """Applies a function to each weight whose name has this end, when that is read."""
         for name, weight in self._weights.items():
             if name.endswith(end):
                 self._weights[name] = _changed(weight, change)
@@ -80,7 +80,7 @@ def _changed(weight: Weight, change: Callable[[Any], Any], shape: tuple[int, ...
 
 
 def _part(whole: Weight, index: int, count: int) -> Weight:
-    """Of the rows of a matrix, or of each in a stack."""
+    """One of `count` equal parts of a matrix's rows, or of those of each matrix in a stack."""
     *stack, rows, columns = whole.shape
     shape = *stack, rows // count, columns
     return _changed(whole, lambda values: np.split(values, count, -2)[index], shape)
@@ -91,14 +91,14 @@ def _one_or_each(values: list[int]) -> Any:
 
 
 def _decoder(
-    it: Description, *rope_types: str, activation: str = "silu", biases: bool = False
+    export: Export, *rope_types: str, activation: str = "silu", biases: bool = False
 ) -> None:
     """What all of Llama's relatives share."""
-    writer, designs = it.writer, it.designs
+    writer, designs = export.writer, export.designs
     usual = next((x for x in designs if x.layer_type == FULL), designs[0])
     if usual.activation.startswith("gelu") != (activation == "gelu"):
         _refuse(f"the activation {usual.activation}")
-    if not biases and it.has("_proj.bias"):
+    if not biases and export.has("_proj.bias"):
         _refuse("attention_bias")
     writer.add_feed_forward_length(_one_or_each([x.mlp_width for x in designs]))
     writer.add_head_count(usual.heads)
@@ -107,16 +107,16 @@ def _decoder(
     writer.add_value_length(usual.head_size)
     writer.add_layer_norm_rms_eps(usual.epsilon)
     if usual.zero_centered_norms:
-        it.change(("layernorm.weight", "_norm.weight", "model.norm.weight"), lambda x: x + 1)
-    if (rotary := it.model.rotaries.get(usual.layer_type)) is None:
+        export.change(("layernorm.weight", "_norm.weight", "model.norm.weight"), lambda x: x + 1)
+    if (rotary := export.model.rotaries.get(usual.layer_type)) is None:
         _refuse("no rotary positions")
     if (kind := rotary.settings["rope_type"]) not in ("default", *rope_types):
         _refuse(f"the rope_type {kind}")
-    _rotary(it, rotary)
+    _rotary(export, rotary)
 
 
-def _rotary(it: Description, rotary: Any) -> None:
-    writer, rope, kind = it.writer, rotary.settings, rotary.settings["rope_type"]
+def _rotary(export: Export, rotary: Any) -> None:
+    writer, rope, kind = export.writer, rotary.settings, rotary.settings["rope_type"]
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(rotary.size)
     if kind in ("linear", "yarn"):
@@ -132,14 +132,14 @@ def _rotary(it: Description, rotary: Any) -> None:
                 _refuse(f"YaRN with {name} {rope[name]}")
     elif kind == "longrope":
         for length in ("long", "short"):
-            it.add(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"]))
+            export.add(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"]))
     elif kind in ("llama3", "proportional"):  # These divide the frequencies, some of which are 0.
-        it.add("rope_freqs.weight", rotary.unscaled / rotary.frequencies.clip(1e-30, None))
+        export.add("rope_freqs.weight", rotary.unscaled / rotary.frequencies.clip(1e-30, None))
 
 
-def _without_windows(it: Description) -> None:
-    if (window := min(x.window or it.context for x in it.designs)) < it.context:
-        it.context = window
+def _without_windows(export: Export) -> None:
+    if (window := min(x.window or export.context for x in export.designs)) < export.context:
+        export.context = window
         log.warning(
             "llama.cpp has no sliding window for this model, so the file's context is the "
             "window, %s tokens.",
@@ -155,15 +155,15 @@ def _period(are_special: list[bool], what: str) -> int:
     return period
 
 
-def _with_windows(it: Description, pattern: Any = None) -> None:
-    if (window := max(x.window or 0 for x in it.designs)) == 0:
+def _with_windows(export: Export, pattern: Any = None) -> None:
+    if (window := max(x.window or 0 for x in export.designs)) == 0:
         return
-    if (rope := it.model.rotaries[SLIDING].settings)["rope_type"] != "default":
+    if (rope := export.model.rotaries[SLIDING].settings)["rope_type"] != "default":
         _refuse(f"the rope_type {rope['rope_type']} in blocks with a sliding window")
-    are_full = [not x.window for x in it.designs]
-    it.writer.add_sliding_window(window)
-    it.writer.add_sliding_window_pattern(pattern or _period(are_full, "full attention"))
-    it.writer.add_rope_freq_base_swa(rope["rope_theta"])
+    are_full = [not x.window for x in export.designs]
+    export.writer.add_sliding_window(window)
+    export.writer.add_sliding_window_pattern(pattern or _period(are_full, "full attention"))
+    export.writer.add_rope_freq_base_swa(rope["rope_theta"])
 
 
 def _interleaved(values: Any, head_size: int) -> Any:
@@ -171,72 +171,72 @@ def _interleaved(values: Any, head_size: int) -> Any:
     return values.reshape(-1, 2, head_size // 2, *values.shape[1:]).swapaxes(1, 2)
 
 
-def _llama(it: Description) -> None:
-    has_factors = it.writer.arch != "smollm3"
-    _decoder(it, "linear", "yarn", *(["llama3"] if has_factors else []), biases=True)
-    _without_windows(it)
-    if any(x.size != it.designs[0].head_size for x in it.model.rotaries.values()):
+def _llama(export: Export) -> None:
+    has_factors = export.writer.arch != "smollm3"
+    _decoder(export, "linear", "yarn", *(["llama3"] if has_factors else []), biases=True)
+    _without_windows(export)
+    if any(x.size != export.designs[0].head_size for x in export.model.rotaries.values()):
         _refuse("a partial_rotary_factor")
     ends = tuple(f"{x}_proj.{kind}" for x in "qk" for kind in ("weight", "bias"))
-    it.change(ends, partial(_interleaved, head_size=it.designs[0].head_size))
+    export.change(ends, partial(_interleaved, head_size=export.designs[0].head_size))
 
 
-def _ministral3(it: Description) -> None:
-    _llama(it)
-    it.writer.add_attn_temperature_scale(it.config.rope_parameters["llama_4_scaling_beta"])
+def _ministral3(export: Export) -> None:
+    _llama(export)
+    export.writer.add_attn_temperature_scale(export.config.rope_parameters["llama_4_scaling_beta"])
 
 
-def _smollm3(it: Description) -> None:
-    _llama(it)
-    if [x.has_rotary for x in it.designs] != [i % 4 != 3 for i in range(len(it.designs))]:
+def _smollm3(export: Export) -> None:
+    _llama(export)
+    if [x.has_rotary for x in export.designs] != [i % 4 != 3 for i in range(len(export.designs))]:
         _refuse("no_rope_layers other than every fourth")
 
 
-def _granite(it: Description) -> None:
-    _llama(it)
-    it.writer.add_attention_scale(it.config.attention_multiplier)
-    it.writer.add_embedding_scale(it.config.embedding_multiplier)
-    it.writer.add_residual_scale(it.config.residual_multiplier)
-    it.writer.add_logit_scale(it.config.logits_scaling)
-    it.move("shared_mlp.input_linear.weight", "ffn_gate.weight", "ffn_up.weight")
-    it.move("shared_mlp.output_linear.weight", "ffn_down.weight")
+def _granite(export: Export) -> None:
+    _llama(export)
+    export.writer.add_attention_scale(export.config.attention_multiplier)
+    export.writer.add_embedding_scale(export.config.embedding_multiplier)
+    export.writer.add_residual_scale(export.config.residual_multiplier)
+    export.writer.add_logit_scale(export.config.logits_scaling)
+    export.move("shared_mlp.input_linear.weight", "ffn_gate.weight", "ffn_up.weight")
+    export.move("shared_mlp.output_linear.weight", "ffn_down.weight")
 
 
-def _require_plain_heads(it: Description) -> None:
-    if it.designs[0].heads * it.designs[0].head_size != it.config.hidden_size:
+def _require_plain_heads(export: Export) -> None:
+    if export.designs[0].heads * export.designs[0].head_size != export.config.hidden_size:
         _refuse("a head_dim of its own")
 
 
-def _qwen2(it: Description) -> None:
-    _decoder(it, "linear", "yarn", biases=True)
-    _without_windows(it)
-    _require_plain_heads(it)
+def _qwen2(export: Export) -> None:
+    _decoder(export, "linear", "yarn", biases=True)
+    _without_windows(export)
+    _require_plain_heads(export)
 
 
-def _qwen3(it: Description) -> None:
-    _decoder(it, "linear", "yarn")
-    _without_windows(it)
+def _qwen3(export: Export) -> None:
+    _decoder(export, "linear", "yarn")
+    _without_windows(export)
 
 
-def _experts(it: Description, count: int, active: int) -> None:
-    it.writer.add_expert_count(count)
-    it.writer.add_expert_used_count(active)
-    it.writer.add_expert_feed_forward_length(it.config.moe_intermediate_size)
-    move = partial(it.move, shape=lambda shape: (count, shape[0] // count, shape[1]))
+def _experts(export: Export, count: int, active: int) -> None:
+    export.writer.add_expert_count(count)
+    export.writer.add_expert_used_count(active)
+    export.writer.add_expert_feed_forward_length(export.config.moe_intermediate_size)
+    move = partial(export.move, shape=lambda shape: (count, shape[0] // count, shape[1]))
     move("experts.gate_up_proj.weight", "ffn_gate_exps.weight", "ffn_up_exps.weight")
     move("experts.down_proj.weight", "ffn_down_exps.weight")
 
 
-def _qwen3_moe(it: Description) -> None:
-    _qwen3(it)
-    if it.has("mlp.up_proj.weight") or not it.config.norm_topk_prob:
-        _refuse("blocks without experts" if it.config.norm_topk_prob else "no norm_topk_prob")
-    _experts(it, it.config.num_experts, it.config.num_experts_per_tok)
+def _qwen3_moe(export: Export) -> None:
+    _qwen3(export)
+    if export.has("mlp.up_proj.weight") or not export.config.norm_topk_prob:
+        _refuse("blocks without experts" if export.config.norm_topk_prob else "no norm_topk_prob")
+    _experts(export, export.config.num_experts, export.config.num_experts_per_tok)
 
 
-def _qwen3_5(it: Description) -> None:
-    _decoder(it, "yarn")
-    writer, config = it.writer, it.config
+def _qwen3_5(export: Export) -> None:
+    _decoder(export, "yarn")
+    writer, config = export.writer, export.config
     heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
     if config.linear_key_head_dim != config.linear_value_head_dim:
         _refuse("linear attention whose keys and values differ in size")
@@ -245,7 +245,7 @@ def _qwen3_5(it: Description) -> None:
     writer.add_ssm_group_count(key_heads)
     writer.add_ssm_time_step_rank(heads)
     writer.add_ssm_inner_size(values := heads * config.linear_value_head_dim)
-    are_full = [x.layer_type == FULL for x in it.designs]
+    are_full = [x.layer_type == FULL for x in export.designs]
     writer.add_full_attention_interval(_period(are_full, "full attention"))
     sections = config.rope_parameters.get("mrope_section", [11, 11, 10])
     writer.add_rope_dimension_sections([*sections, 0][:4])
@@ -257,71 +257,71 @@ def _qwen3_5(it: Description) -> None:
         return np.concatenate([others, own])
 
     layers = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d"
-    it.change((*(f"{x}.weight" for x in layers), ".A_log", ".dt_bias"), tiled)
-    it.change("out_proj.weight", lambda x: tiled(x.T).T)
-    it.move(".A_log", "ssm_a", change=lambda x: -np.exp(x))
-    it.move(".dt_bias", "ssm_dt.bias")
-    it.move("conv1d.weight", "ssm_conv1d.weight", shape=lambda shape: shape[::2])
-    it.move("post_attention_layernorm.weight", "post_attention_norm.weight")
+    export.change((*(f"{x}.weight" for x in layers), ".A_log", ".dt_bias"), tiled)
+    export.change("out_proj.weight", lambda x: tiled(x.T).T)
+    export.move(".A_log", "ssm_a", change=lambda x: -np.exp(x))
+    export.move(".dt_bias", "ssm_dt.bias")
+    export.move("conv1d.weight", "ssm_conv1d.weight", shape=lambda shape: shape[::2])
+    export.move("post_attention_layernorm.weight", "post_attention_norm.weight")
 
 
-def _olmo(it: Description) -> None:
-    _decoder(it, "linear", "yarn")
-    _with_windows(it)
-    _require_plain_heads(it)
-    it.untie()
-    if len({x.settings["rope_theta"] for x in it.model.rotaries.values()}) > 1:
+def _olmo(export: Export) -> None:
+    _decoder(export, "linear", "yarn")
+    _with_windows(export)
+    _require_plain_heads(export)
+    export.untie()
+    if len({x.settings["rope_theta"] for x in export.model.rotaries.values()}) > 1:
         _refuse("another rope_theta in blocks with a sliding window")
 
 
-def _phi3(it: Description) -> None:
-    _decoder(it, "longrope")
-    _without_windows(it)
-    _require_plain_heads(it)
+def _phi3(export: Export) -> None:
+    _decoder(export, "longrope")
+    _without_windows(export)
+    _require_plain_heads(export)
 
 
-def _gemma(it: Description, blocks_of_27b: int, queries: str) -> None:
+def _gemma(export: Export, blocks_of_27b: int, queries: str) -> None:
     """llama.cpp knows the scale of the scores by the model's size. Any other goes into a weight."""
-    design, is_27b = it.designs[0], len(it.designs) == blocks_of_27b
-    _with_windows(it)
+    design, is_27b = export.designs[0], len(export.designs) == blocks_of_27b
+    _with_windows(export)
     built_in = (design.width // design.heads if is_27b else design.head_size) ** -0.5
-    it.change(queries, lambda x: x * (design.scale / built_in))
+    export.change(queries, lambda x: x * (design.scale / built_in))
 
 
-def _gemma2(it: Description) -> None:
-    _decoder(it, activation="gelu")
-    _gemma(it, 46, "q_proj.weight")
-    if it.has("lm_head.weight"):
+def _gemma2(export: Export) -> None:
+    _decoder(export, activation="gelu")
+    _gemma(export, 46, "q_proj.weight")
+    if export.has("lm_head.weight"):
         _refuse("an output layer that is not its embedding")
-    if not (it.designs[0].softcap and it.model.logit_softcap and it.designs[0].window):
+    if not (export.designs[0].softcap and export.model.logit_softcap and export.designs[0].window):
         _refuse("no soft caps or no sliding window")
-    it.writer.add_attn_logit_softcapping(it.designs[0].softcap)
-    it.writer.add_final_logit_softcapping(it.model.logit_softcap)
+    export.writer.add_attn_logit_softcapping(export.designs[0].softcap)
+    export.writer.add_final_logit_softcapping(export.model.logit_softcap)
 
 
-def _gemma3(it: Description) -> None:
-    _decoder(it, "linear", activation="gelu")
-    _gemma(it, 62, "q_norm.weight")
-    it.writer.add_final_logit_softcapping(it.model.logit_softcap or 0.0)
+def _gemma3(export: Export) -> None:
+    _decoder(export, "linear", activation="gelu")
+    _gemma(export, 62, "q_norm.weight")
+    export.writer.add_final_logit_softcapping(export.model.logit_softcap or 0.0)
 
 
-def _gemma4(it: Description) -> None:
-    _decoder(it, "proportional", activation="gelu")
-    writer, config = it.writer, it.config
-    if not (sliding := [x for x in it.designs if x.window]):
+def _gemma4(export: Export) -> None:
+    _decoder(export, "proportional", activation="gelu")
+    writer, config = export.writer, export.config
+    if not (sliding := [x for x in export.designs if x.window]):
         _refuse("no sliding window")
-    _with_windows(it, [bool(x.window) for x in it.designs])
+    _with_windows(export, [bool(x.window) for x in export.designs])
     writer.add_key_length_swa(sliding[0].head_size)
     writer.add_value_length_swa(sliding[0].head_size)
     writer.add_rope_dimension_count_swa(sliding[0].head_size)
-    writer.add_final_logit_softcapping(it.model.logit_softcap or 0.0)
+    writer.add_final_logit_softcapping(export.model.logit_softcap or 0.0)
     writer.add_shared_kv_layers(config.num_kv_shared_layers)
     writer.add_embedding_length_per_layer_input(getattr(config, "hidden_size_per_layer_input", 0))
-    it.move(".layer_scalar", "layer_output_scale.weight")
-    if it.has("router.scale"):
-        _experts(it, config.num_experts, config.top_k_experts)
-        it.move("router.scale", "ffn_gate_inp.scale")
-        it.move("router.per_expert_scale", "ffn_down_exps.scale")
+    export.move(".layer_scalar", "layer_output_scale.weight")
+    if export.has("router.scale"):
+        _experts(export, config.num_experts, config.top_k_experts)
+        export.move("router.scale", "ffn_gate_inp.scale")
+        export.move("router.per_expert_scale", "ffn_down_exps.scale")
 
 
 def _with_queries_times(values: Any, factor: float) -> Any:
@@ -329,8 +329,8 @@ def _with_queries_times(values: Any, factor: float) -> Any:
     return values
 
 
-def _gpt2(it: Description) -> None:
-    writer, config, blocks = it.writer, it.config, it.model.blocks
+def _gpt2(export: Export) -> None:
+    writer, config, blocks = export.writer, export.config, export.model.blocks
     if config.activation_function == "gelu":
         _refuse("the exact gelu, and not gelu_new")
     writer.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
@@ -340,14 +340,14 @@ def _gpt2(it: Description) -> None:
         # llama.cpp has only the usual scale, so any other goes into the queries.
         factor = block.attn.scoring.scale * block.attn.head_size**0.5
         ends = tuple(f".{index}.attn.c_attn.{x}" for x in ("weight", "bias"))
-        it.change(ends, partial(_with_queries_times, factor=factor))
+        export.change(ends, partial(_with_queries_times, factor=factor))
     names = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output"}
     for own, name in (names | {"mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}).items():
-        it.move(f"{own}.weight", f"{name}.weight", shape=lambda x: x[::-1], change=np.transpose)
+        export.move(f"{own}.weight", f"{name}.weight", shape=lambda x: x[::-1], change=np.transpose)
 
 
 # By transformers' model_type: llama.cpp's name, and what describes it.
-_ARCHITECTURES: dict[str, tuple[str, Callable[[Description], None]]] = {
+_ARCHITECTURES: dict[str, tuple[str, Callable[[Export], None]]] = {
     "gemma2": ("gemma2", _gemma2),
     "gemma3_text": ("gemma3", _gemma3),
     "gemma4_text": ("gemma4", _gemma4),

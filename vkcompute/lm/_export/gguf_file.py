@@ -13,7 +13,7 @@ from .._errors import InputError
 from .._files import Location
 from .._models.causal_lm import CausalLM
 from .._reporting import progress
-from .gguf_architectures import Description
+from .gguf_architectures import Export
 from .gguf_tokenizer import GGUFTokenizer
 from .weights import Weight
 
@@ -63,13 +63,13 @@ def save_gguf(model: CausalLM, tokenizer: Any, path: Location, quantize: str | N
         raise InputError(
             f"{path} is a folder; give the name of a file, such as {path / 'model.gguf'}"
         )
-    described = Description(model)
-    writer = described.writer
+    export = Export(model)
+    writer = export.writer
     GGUFTokenizer(model, tokenizer).write_to(writer)
     writer.add_file_type(_FILE_TYPES[chosen])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     narrow = chosen if chosen in (Type.F16, Type.BF16) else narrow
-    tensors = [(*item, _type_for(*item, narrow, chosen)) for item in described.weights.items()]
+    tensors = [(*item, _type_for(*item, narrow, chosen)) for item in export.weights.items()]
     for name, weight, type_ in tensors:
         shape = gguf.quant_shape_to_byte_shape(weight.shape, type_)
         writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), type_)

@@ -125,9 +125,8 @@ class GGUFTokenizer:
         )
         for token in self._added:
             text = re.escape(token["content"])
-            for option, pattern in dict(
-                lstrip=rf"\s{text}", rstrip=rf"{text}\s", single_word=""
-            ).items():
+            patterns = dict(lstrip=rf"\s{text}", rstrip=rf"{text}\s", single_word="")
+            for option, pattern in patterns.items():
                 if token[option] and (chat is None or re.search(pattern, chat)):
                     _refuse(f"the option {option} on its token {token['content']}")
 

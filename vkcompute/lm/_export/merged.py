@@ -11,7 +11,17 @@ from ..._base.files import drafting
 from .._adapters import refuse_to_mix
 from .._data.tokenizing import Tokenizing
 from .._errors import InputError
-from .._files import CONFIG, TEMPLATE, Location, find, read_json, write_json, write_tensors
+from .._files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    Location,
+    find,
+    read_json,
+    write_json,
+    write_tensors,
+)
 from .._loading import TOKENIZER_FILES, config_from, load_tokenizer
 from .._models.causal_lm import CausalLM
 from .._models.layers import LoRA
@@ -19,7 +29,7 @@ from .._weight_files import INDEX, WEIGHTS, StoredNF4, dtype_of, stored_tensors
 from .weights import merged_weights
 
 _SHARD_BYTES = 2 * 10**9  # Each is whole in the host's memory as it is written.
-_NAMED_TEMPLATES, _TOKENIZER_CONFIG = "additional_chat_templates", "tokenizer_config.json"
+_NAMED_TEMPLATES = "additional_chat_templates"
 _PROCESSOR_FILES = [f"{x}processor_config.json" for x in ("", "pre", "video_pre")]
 
 
@@ -76,13 +86,13 @@ def _write_weights(model: CausalLM, folder: Path) -> None:
 
 
 def _config(model: CausalLM) -> dict[str, Any]:
-    """The base's own. transformers would write it anew, in a form that other programs misread."""
+    """The base's config.json with any changes. Other programs misread what transformers writes."""
     # Its weights are plain now, and the folder does not get the code that an auto_map names.
     dropped = "quantization_config", "auto_map"
     settings = {name: x for name, x in model.stored_config.items() if name not in dropped}
-    stored, now = config_from(settings).get_text_config().to_dict(), model.config.to_dict()
-    names = (name for name in now if name[0] != "_" and name not in dropped)
-    changes = {name: now[name] for name in names if now[name] != stored.get(name)}
+    stored, current = config_from(settings).get_text_config().to_dict(), model.config.to_dict()
+    names = (name for name in current if name[0] != "_" and name not in dropped)
+    changes = {name: current[name] for name in names if current[name] != stored.get(name)}
     is_tied = model.config.tie_word_embeddings
     if is_tied and isinstance(model.lm_head, LoRA):
         is_tied = changes["tie_word_embeddings"] = False
@@ -93,7 +103,7 @@ def _config(model: CausalLM) -> dict[str, Any]:
 
 
 def _generation_config(model: CausalLM, tokenizer: Any) -> dict[str, Any]:
-    """It lists every token at which `generate` stops."""
+    """The contents of generation_config.json, with every token at which `generate` stops."""
     listed, settings = model.end_tokens(), model.generation_config
     ends = [*dict.fromkeys(listed + Tokenizing(tokenizer).ends(bool(tokenizer.chat_template)))]
     if ends == listed and "eos_token_id" in settings:
@@ -118,7 +128,7 @@ def _write_tokenizer(model: CausalLM, tokenizer: Any, folder: Path) -> None:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
     if not is_same:
-        path, templates = folder / _TOKENIZER_CONFIG, tokenizer.chat_template
+        path, templates = folder / TOKENIZER_CONFIG, tokenizer.chat_template
         if isinstance(templates, dict):
             templates = [dict(name=name, template=x) for name, x in templates.items()]
         elif templates:
@@ -141,7 +151,7 @@ def save_merged(model: CausalLM, tokenizer: Any, folder: Location) -> None:
             if path := find(model.source, name):
                 shutil.copyfile(path, draft / name)
         write_json(draft / CONFIG, _config(model))
-        write_json(draft / "generation_config.json", _generation_config(model, tokenizer))
+        write_json(draft / GENERATION_CONFIG, _generation_config(model, tokenizer))
         written = {path.relative_to(draft) for path in draft.rglob("*")}
     # Those of an earlier model could be loaded in the place of these.
     stale = (

@@ -51,19 +51,19 @@ class KeyValues:
         self._is_shared = is_shared
 
     def attend(
-        self, q: Array, k: Any, v: Any, positions: Positions, how: Scoring, dropout_p: float
+        self, q: Array, k: Any, v: Any, positions: Positions, scoring: Scoring, dropout_p: float
     ) -> Array:
         """From (batch, length, heads, head size) to (batch, length, width).
 
         A layer that shares an earlier one's keys and values has None for its own.
         """
-        table = positions.rotary.get(how.layer_type or "")
+        table = positions.rotary.get(scoring.layer_type or "")
         q = _rotated(q, table).swapaxes(1, 2)
         if k is not None:
             k, v = _rotated(k, table).swapaxes(1, 2), v.swapaxes(1, 2)
-        k, v, visibility = self._seen(k, v, positions, how.window)
+        k, v, visibility = self._seen(k, v, positions, scoring.window)
         heads = nn.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout_p, scale=how.scale, softcap=how.softcap, **visibility
+            q, k, v, dropout_p=dropout_p, scale=scoring.scale, softcap=scoring.softcap, **visibility
         )
         return heads.swapaxes(1, 2).reshape(q.shape[0], q.shape[2], -1)
 
@@ -104,13 +104,19 @@ class KeyValueCache(KeyValues):
         return steps % self.capacity, np.where(is_seen, np.float32(0), np.float32(-np.inf))
 
     def attend(
-        self, q: Array, k: Any, v: Any, positions: Positions, how: Scoring, dropout_p: float
+        self, q: Array, k: Any, v: Any, positions: Positions, scoring: Scoring, dropout_p: float
     ) -> Array:
         if positions.spans is None:
-            return super().attend(q, k, v, positions, how, dropout_p)
-        table = positions.rotary.get(how.layer_type or "")
+            return super().attend(q, k, v, positions, scoring, dropout_p)
+        table = positions.rotary.get(scoring.layer_type or "")
         return attend_to_cache(
-            (q, k, v), self._arrays, table, positions.spans, how.scale, how.window, how.softcap
+            (q, k, v),
+            self._arrays,
+            table,
+            positions.spans,
+            scoring.scale,
+            scoring.window,
+            scoring.softcap,
         )
 
     def _seen(self, k: Any, v: Any, positions: Positions, window: int | None) -> Any:

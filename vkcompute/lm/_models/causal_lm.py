@@ -26,7 +26,7 @@ def split_heads(x: Array, head_size: int) -> Array:
 
 
 def default_device() -> str:
-    """As for optimizers."""
+    """VKCOMPUTE_DEVICE, or else "auto", as for optimizers."""
     return os.environ.get("VKCOMPUTE_DEVICE", "").strip() or "auto"
 
 
@@ -203,7 +203,7 @@ class CausalLM(nn.Module):
         return x
 
     def _uploaded(self, positions: Positions) -> Positions:
-        """Once for all the blocks."""
+        """The positions on the device, uploaded once for all the blocks."""
 
         def upload(x: Any) -> Any:
             if isinstance(x, dict):

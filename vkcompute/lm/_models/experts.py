@@ -37,7 +37,7 @@ def choose(scores: Array, count: int, sums_to_1: bool = True) -> tuple[Array, Ar
 
 
 class MixtureOfExperts(nn.Module):
-    """Qwen3's."""
+    """Qwen3's: a router, and the experts that it chooses among."""
 
     def __init__(self, design: Design, config: Any) -> None:
         self.experts = Experts(design, config.num_experts, config.moe_intermediate_size)

@@ -16,7 +16,12 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 # The names of a block's norms: before and after its attention, and before and after its MLP.
 NORMS_BEFORE = "input_layernorm", None, "post_attention_layernorm", None
 NORMS_AFTER = None, "post_attention_layernorm", None, "post_feedforward_layernorm"
-NORMS_AROUND = "input_layernorm", NORMS_AFTER[1], "pre_feedforward_layernorm", NORMS_AFTER[3]
+NORMS_AROUND = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    "pre_feedforward_layernorm",
+    "post_feedforward_layernorm",
+)
 _SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new")
 
 

@@ -16,7 +16,7 @@ def adapted_layers(model: CausalLM) -> dict[str, LoRA]:
 
 
 def linear_layers(model: CausalLM) -> dict[str, Any]:
-    """Of the blocks, and the output layer."""
+    """The blocks' linear layers and the output layer, by name."""
     kinds = Linear, LinearNF4
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
 
@@ -40,7 +40,7 @@ def target_layers(model: CausalLM, targets: str | Sequence[str] = ALL_LINEAR) ->
 
 
 def untrained(layers: dict[str, Any], rank: int, alpha: float, dropout: float) -> dict[str, LoRA]:
-    """They change nothing yet."""
+    """A LoRA layer around each of these. Its B is 0, so it changes nothing yet."""
     adapted = {name: LoRA(layer, rank, alpha, dropout) for name, layer in layers.items()}
     for layer in adapted.values():
         layer.lora_B.weight.data.write(0)

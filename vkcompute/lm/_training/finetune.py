@@ -33,7 +33,9 @@ from .run_folder import RunFolder
 from .settings import Options, Plan, Settings, flag, given_settings, part_of
 from .trainer import Trainer, frozen_dtype
 
-_LORA_RATE, _FULL_RATE, _DPO_LORA_RATE, _DPO_FULL_RATE, _BETA = 2e-4, 2e-5, 1e-5, 1e-6, 0.1
+_LORA_RATE, _FULL_RATE = 2e-4, 2e-5
+_DPO_LORA_RATE, _DPO_FULL_RATE = 1e-5, 1e-6
+_BETA = 0.1
 _DATA, _WEIGHTS, _ADAPTER = "the data's digest", "the weights' digest", "the first adapter's digest"
 _SHOWN_CHARACTERS = 1000  # at each end of an example
 
@@ -84,21 +86,21 @@ class _Job:
             settings.seed,
             self._is_format_1,
         )
-        rates = _LORA_RATE, _FULL_RATE
+        rate = _FULL_RATE if settings.full else _LORA_RATE
         if self._examples.are_pairs:
             if given.get("dropout"):
                 raise InputError("DPO takes no --dropout, whose noise would swamp its margins")
             settings = settings._replace(beta=settings.beta or _BETA)
-            rates = _DPO_LORA_RATE, _DPO_FULL_RATE
+            rate = _DPO_FULL_RATE if settings.full else _DPO_LORA_RATE
         elif settings.beta is not None:
             raise InputError("--beta is for DPO, and the data has no chosen and rejected answers")
         size = min(settings.batch_size, len(self._examples.training))
+        steps_in_an_epoch = ceil(len(self._examples.training) / size)
         self._settings = settings._replace(
-            steps=settings.steps
-            or ceil(settings.epochs * ceil(len(self._examples.training) / size)),
+            steps=settings.steps or ceil(settings.epochs * steps_in_an_epoch),
             batch_size=size,
             max_length=self._examples.max_length,
-            learning_rate=settings.learning_rate or rates[settings.full],
+            learning_rate=settings.learning_rate or rate,
         )
         self._check_identity(counts_epochs="steps" not in given)
         if record.get("adapts_output"):
@@ -127,7 +129,7 @@ class _Job:
         return settings._replace(quantize=None) if settings.quantize == "none" else settings
 
     def _check_identity(self, counts_epochs: bool) -> None:
-        """That is all that decides the result. Only a run with the same one is resumed."""
+        """A run's identity is all that decides its result. Only one with the same is resumed."""
         folder, identity = self._folder, {flag(k): x for k, x in self._settings._asdict().items()}
         del identity["--epochs"]
         identity[_ADAPTER] = fingerprint([self._adapter.weights]) if self._adapter else None
@@ -210,10 +212,10 @@ class _Job:
         return True
 
     def _check_weights(self) -> str:
-        """Returns their digest."""
-        now = fingerprint(weight_files(self._model.source))
-        self._folder.require_same(_WEIGHTS, self._folder.record.get("weights", now), now)
-        return now
+        """Refuses other weights than the run began with. Returns their digest."""
+        found = fingerprint(weight_files(self._model.source))
+        self._folder.require_same(_WEIGHTS, self._folder.record.get("weights", found), found)
+        return found
 
     def _precision(self) -> str | None:
         """None leaves it to the device. A run that resumes keeps its own."""
@@ -239,7 +241,7 @@ class _Job:
             log.info("%s:\n\n%s\n", what, text)
 
     def _plan(self, machine: Machine) -> Plan:
-        """Reports it, with its memory, and raises if that is too much."""
+        """Chooses the plan, reports it with its memory, and raises if that is too much."""
         settings, record = self._settings, self._folder.record
         lengths = {
             bucket(n, self._examples.max_length)

@@ -11,7 +11,7 @@ from .._data.tokenizing import KEPT_APART, Example, Tokenizing
 
 
 def columns(reading: Reading) -> Columns:
-    """It knew fewer of them, and no marks."""
+    """The columns as format 1 read them: it knew fewer, and no marks on what is not learnt."""
     known = Columns(reading.columns, reads_marks=False)
     known.ignored |= {"tools", "functions", "system_prompt", "rejected", "rejected_response"}
     return known

@@ -35,7 +35,9 @@ class Estimate(NamedTuple):
 
 
 def readable(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e8)}f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
 
 
 def dry_model(
@@ -51,9 +53,8 @@ def dry_model(
         replace(model, name, LinearNF4(old, blocks))
     for table in model.lookup_tables if plan.embedding_on_host else ():
         table.keep_on_host(np.zeros, plan.micro_batch_tokens)
-    stored = str(outline.whole_config.dtype or model.config.dtype or "float32").removeprefix(
-        "torch."
-    )
+    stored = str(outline.whole_config.dtype or model.config.dtype or "float32")
+    stored = stored.removeprefix("torch.")
     for parameter in model.parameters():
         dtype = frozen_dtype(settings, precision) if parameter.ndim > 1 else None
         parameter.data = compute.zeros(parameter.shape, dtype or stored)
@@ -137,9 +138,9 @@ class Memory:
     def describe(self, plan: Plan, precision: str, is_resumed: bool) -> Iterator[str]:
         longest, size = max(self._lengths), self.estimate(plan)
         rows = self._objective.sequences * self._rows(plan, longest)
-        how = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
-        how += "" if precision == "float32" else f", in {precision}"
-        yield f"The longest micro-batch is {rows} x {longest:,} tokens{how}."
+        details = ", with gradient checkpointing" if plan.gradient_checkpointing else ""
+        details += "" if precision == "float32" else f", in {precision}"
+        yield f"The longest micro-batch is {rows} x {longest:,} tokens{details}."
         if savings := plan.savings():
             listed = " and ".join(filter(None, [", ".join(savings[:-1]), savings[-1]]))
             yield f"{'As before' if is_resumed else 'To fit'}, it {listed}."
@@ -194,11 +195,8 @@ class Memory:
         return has_room and any(map(self._fits, smallest))
 
     def _estimate(self, plan: Plan, traces: bool = True) -> Estimate:
-        settings, precision, dry_run = (
-            self._settings,
-            self._machine.precision,
-            self._machine.dry_run(),
-        )
+        settings, precision = self._settings, self._machine.precision
+        dry_run = self._machine.dry_run()
         model = dry_model(self._model, dry_run.compute, settings, plan, precision)
         weights = dry_run.compute.stats().bytes_allocated
         trained = prepare(model, settings, plan).values()

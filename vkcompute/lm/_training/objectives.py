@@ -48,7 +48,9 @@ class Preference(NextToken):
     *margin* is beta times how far that has risen since the run began.
     """
 
-    names, sequences, uses_dropout = ("loss", "margin", "accuracy"), 2, False
+    names = "loss", "margin", "accuracy"
+    sequences = 2
+    uses_dropout = False
 
     def __init__(self, beta: float) -> None:
         self.beta = beta
@@ -68,10 +70,10 @@ class Preference(NextToken):
 
     def micro_batches(self, examples: Sequence[Example], *limits: int) -> Iterator[tuple[Any, ...]]:
         for pairs, tokens, labels in self.pairs(examples, *limits):
-            reference, counts = np.zeros((2, len(tokens) // 2), np.float32)
+            reference, weights = np.zeros((2, len(tokens) // 2), np.float32)
             reference[: len(pairs)] = [self.reference[id(pair)] for pair in pairs]
-            counts[: len(pairs)] = 1
-            yield tokens, labels, reference, counts
+            weights[: len(pairs)] = 1
+            yield tokens, labels, reference, weights
 
     def like_a_micro_batch(self, rows: int, length: int) -> tuple[Any, ...]:
         return *super().like_a_micro_batch(2 * rows, length), *np.zeros((2, rows), np.float32)
@@ -82,10 +84,10 @@ class Preference(NextToken):
         return losses[1::2] - losses[::2]
 
     def sums(self, model: CausalLM, precision: str, *arrays: Any) -> tuple[Array, ...]:
-        tokens, labels, reference, counts = arrays
+        tokens, labels, reference, weights = arrays
         margins = self.beta * (self.scores(model, precision, tokens, labels) - reference)
         # A row that only fills the micro-batch has a margin of 0, and a weight of 0 too.
-        loss = nn.binary_cross_entropy_with_logits(margins, counts, counts, reduction="sum")
+        loss = nn.binary_cross_entropy_with_logits(margins, weights, weights, reduction="sum")
         return loss, margins.detach().sum(), ops.where(margins > 0, 1.0, 0.0).sum()
 
 

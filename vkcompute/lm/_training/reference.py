@@ -47,7 +47,7 @@ def score_reference(
 
 
 def _read(folder: RunFolder, key: str) -> list[float]:
-    """None are taken from an attempt with other settings."""
+    """The saved scores, unless they are from an attempt with other settings."""
     if not (path := folder.path / REFERENCE).is_file():
         return []
     with np.load(path) as file:

@@ -183,7 +183,7 @@ class Run:
         self._publish()
 
     def _publish(self) -> None:
-        """So that the run's own folder can be used at any time."""
+        """Writes the weights and the plot to the run's folder, so it can be used at any time."""
         if not self._ranks.rank:
             self._save_weights(self._folder.path)
         if self._metrics:
@@ -212,13 +212,13 @@ class Run:
                 self._tokenizer.decode(x, skip_special_tokens=True)
                 for x in _prompt_and_answer(sample)
             )
+            if len(prompt) > _SAMPLE_CHARACTERS:
+                prompt = f"...{prompt[-_SAMPLE_CHARACTERS:]}"
+            if len(expected) > _SAMPLE_CHARACTERS:
+                expected = f"{expected[:_SAMPLE_CHARACTERS]}..."
             texts = {
-                "Prompt": prompt
-                if len(prompt) <= _SAMPLE_CHARACTERS
-                else f"...{prompt[-_SAMPLE_CHARACTERS:]}",
-                "Expected": expected
-                if len(expected) <= _SAMPLE_CHARACTERS
-                else f"{expected[:_SAMPLE_CHARACTERS]}...",
+                "Prompt": prompt,
+                "Expected": expected,
                 "Before": folder.record.get("answer_before"),
                 "After": self._answer(sample),
             }
@@ -261,7 +261,7 @@ def _of_pairs(means: dict[str, float]) -> str:
 
 
 def _prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
-    """Its first. Of a text that is all targets, the prompt is the start."""
+    """The tokens of its first turn. Of a text that is all targets, the prompt is the start."""
     is_target = example.is_target.tolist()
     start = is_target.index(True) or min(len(is_target) // 2, _SAMPLE_TOKENS)
     stop = [*is_target, False].index(False, start)
@@ -269,7 +269,7 @@ def _prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
 
 
 def _sample(held_out: Sequence[Example]) -> Example | None:
-    """The one of median length."""
+    """The held-out example of median length, to show the model's answer before and after."""
     return sorted(held_out, key=lambda x: len(x.tokens))[len(held_out) // 2] if held_out else None
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from ..._base.files import drafting, has_drafts, locked
 from .._errors import InputError
-from .._files import read_json, require_empty, write_json
+from .._files import RUN_RECORD, read_json, require_empty, write_json
 from .metrics import EVENTS, TABLE
 
 # In format 1, copies of a row could lie on both sides of the split, and there was no `best`.
 _FORMAT = 2
-_RECORD, _CHECKPOINT, _BEST = "run.json", "resume-", "best"
+_CHECKPOINT, _BEST = "resume-", "best"
 REFERENCE = "reference.npz"
 
 
@@ -34,8 +34,8 @@ class RunFolder:
         new = dict(vkcompute_run=_FORMAT, step=0, finished=False)
         if path is None:  # A dry run needs none.
             return new
-        if not (path / _RECORD).is_file() or "vkcompute_run" not in (
-            record := read_json(path / _RECORD)
+        if not (path / RUN_RECORD).is_file() or "vkcompute_run" not in (
+            record := read_json(path / RUN_RECORD)
         ):
             require_empty(path)
             return new
@@ -45,7 +45,7 @@ class RunFolder:
             # It starts again, and what it has kept as its best is still its own to replace.
             best = {_BEST: None} if _BEST in record else {}
             require_empty(
-                path, but=[_RECORD, REFERENCE, TABLE, EVENTS, f"{_CHECKPOINT}[0-9]*", *best]
+                path, but=[RUN_RECORD, REFERENCE, TABLE, EVENTS, f"{_CHECKPOINT}[0-9]*", *best]
             )
             return new | best
         return record
@@ -91,7 +91,7 @@ class RunFolder:
         if not self._writes:
             return
         with drafting(self.path) as draft:
-            write_json(draft / _RECORD, self.record)
+            write_json(draft / RUN_RECORD, self.record)
         for path in [*self.path.glob(f"{_CHECKPOINT}*")]:
             is_ours = path.name[len(_CHECKPOINT) :].isdigit()
             if is_ours and (path != self.checkpoint or self.record["finished"]):

@@ -161,9 +161,8 @@ def given_settings(keywords: Mapping[str, Any], config: Location | None) -> dict
         overridden = {"steps", "epochs"} if given.keys() & {"steps", "epochs"} else set()
         stored = _read_config(Path(config).expanduser())
         given = {name: x for name, x in stored.items() if name not in overridden} | given
-    for name, what in dict(
-        model="a model", data="data", out="--out, a folder for the result"
-    ).items():
+    needed = dict(model="a model", data="data", out="--out, a folder for the result")
+    for name, what in needed.items():
         if name not in given and not (name == "out" and given.get("dry_run")):
             raise InputError(f"finetune needs {what}")
     if "steps" in given and "epochs" in given:

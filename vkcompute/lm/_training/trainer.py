@@ -129,17 +129,18 @@ class Trainer:
         if self._add_gradients is None:
             self._add_gradients = self._captured()
             self.model.train(self.objective.uses_dropout)
-        nn.manual_seed(
-            self.settings.seed << 32 | number + 1
-        )  # So that a resumed run drops the same.
-        now, count = self._optimizer.settings(), self.objective.count(examples)
-        factor = np.float32(now["grad_scale"] * self.ranks.count / count)
+        # Each step has its own seed, so that a resumed run makes the same choices in dropout.
+        nn.manual_seed((self.settings.seed << 32) | (number + 1))
+        scheduled, count = self._optimizer.settings(), self.objective.count(examples)
+        factor = np.float32(scheduled["grad_scale"] * self.ranks.count / count)
         sums = [self._add_gradients(factor, *own) for own in self._micro_batches(examples)]
         if not self._minimizes:
             self._average_gradients()
             self._optimizer.step()
-        others = dict(learning_rate=now["lr"], grad_norm=float(self._optimizer.grad_norm or 0))
-        return self._means(sums, count) | others, now["grad_scale"]
+        others = dict(
+            learning_rate=scheduled["lr"], grad_norm=float(self._optimizer.grad_norm or 0)
+        )
+        return self._means(sums, count) | others, scheduled["grad_scale"]
 
     def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
         """The objective's means."""
