@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """It loads on first use, which keeps the import short."""
+        """Imports `nn` on first use, which keeps `import vkcompute` short."""
         if name == "nn":
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

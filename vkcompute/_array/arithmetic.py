@@ -66,7 +66,7 @@ _OVERFLOW = (
 
 
 def check_no_overflow(result: Array, in_floats: Array) -> None:
-    """Integers that have wrapped around are off by 2³² or more."""
+    """Compares integers with the same result in floats. One that has wrapped is off by 2³²."""
     error = apply(SQUARED_DIFFERENCE, in_floats, result)
     overflowed = apply(LESS, 2.0**62, error, over=range(error.ndim), type_=INT32)
     check_values(tensor_of(overflowed), ValueCheck(0, 0, ValueError, _OVERFLOW))
@@ -96,12 +96,13 @@ def _stays_small(function: Function, inputs: Sequence[Any], over: Sequence[int])
 
 
 def _picked(function: Function, *inputs: Any, among: Sequence[Any]) -> Array:
+    """For a function whose result has the type of the inputs that it picks `among`."""
     type_ = result_type(*among)
     return apply(function, *inputs, integers=type_.is_integer, type_=type_)
 
 
 def add_into(total: Array, term: Array) -> Array:
-    """With no history, and no check."""
+    """Adds in place, with no history and no check."""
     run(Elementwise(ADD), tensor_of(total), total, term)
     return total
 

@@ -108,7 +108,9 @@ class Compute:
     ) -> Array:
         """As NumPy's: `arange(n)` counts from 0 to n − 1. By default it is int32 or float32."""
         start, stop = (0, start) if stop is None else (start, stop)
-        finite("start", start), finite("stop", stop), positive("the size of step", abs(step))
+        finite("start", start)
+        finite("stop", stop)
+        positive("the size of step", abs(step))
         values = np.arange(start, stop, step)
         return self.array(operand_values(values)[0] if dtype is None else values, dtype)
 

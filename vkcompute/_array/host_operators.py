@@ -81,7 +81,7 @@ def call_torch_function(
 
 
 def _as_tensor(like: Any, ours: Any) -> Any:
-    """It keeps its type, so that torch refuses to put floats in integers."""
+    """Our array as torch's, in its own type, so that torch refuses to put floats in integers."""
     return sys.modules["torch"].as_tensor(np.asarray(ours), device=like.device)
 
 
@@ -103,7 +103,7 @@ def _owner(host: Any) -> Any:
 
 
 def _refuse_if_alive(host: Callable[[], Any]) -> None:
-    """If it was the function's own, such as a total that starts at zero, nobody can miss it."""
+    """Raises if the host array has outlived the call. A local total may go without its update."""
     if host() is not None:
         raise Error(
             "a captured function cannot change a host array in place with a device array, as with "

@@ -101,11 +101,8 @@ def _write(
             storage.changed()
         if tracked:
             needed = [] if indices is None else [indices]
-            old = (
-                []
-                if indices is None and region.size == whole.size
-                else [(base, to_old_contents, *needed)]
-            )
+            replaces_all = indices is None and region.size == whole.size
+            old = [] if replaces_all else [(base, to_old_contents, *needed)]
             rewrite_history(base, *old, (values, to_values, *needed))
 
 
@@ -180,9 +177,8 @@ def update(x: Any, operation: Callable[[Any, Any], Any], other: Any, may_grow: b
     data = x.data if isinstance(x, Parameter) else x
     result = operation(data if data is x or not may_grow else x, other)
     if isinstance(result, Array) and (may_grow or (wants_gradient(result) and data is x)):
-        fits = result.shape == data.shape and (result.dtype.kind == "i") == (
-            data.dtype.kind in "biu"
-        )
+        is_same_kind = (result.dtype.kind == "i") == (data.dtype.kind in "biu")
+        fits = result.shape == data.shape and is_same_kind
         if may_grow:
             is_weights = data is not x or is_leaf(base_of(x))
         else:

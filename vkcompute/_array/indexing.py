@@ -105,7 +105,8 @@ def gathered(table: Array, indices: Array, axis: int, unique: bool = False) -> A
     """Of checked indices that have the table's rank. `unique` says that no line repeats one."""
     source, backend = tensor_of(table), backend_of(table)
     shape = tuple(indices.shape[i] if i == axis else n for i, n in enumerate(table.shape))
-    result = empty(backend, shape, (result_type if is_integer(table) else activation_type)(table))
+    type_ = result_type(table) if is_integer(table) else activation_type(table)
+    result = empty(backend, shape, type_)
     check_fits_int32(source)
     if result.size:
         backend.launch(Gather(axis), [result], [source, tensor_of(indices)])
@@ -169,7 +170,7 @@ def scatter_add(x: Any, indices: Any, values: Any, axis: int) -> Array:
 
 def take(table: Any, indices: Any, axis: int = 0) -> Array:
     """The table's rows, or its slices along another axis, at indices that are not negative."""
-    table = arrays(table, *[indices] * isinstance(indices, Operators))[0]
+    table = (arrays(table, indices) if isinstance(indices, Operators) else arrays(table))[0]
     if not table.ndim:
         raise ValueError("a single number has no rows to take")
     (axis,) = axes_of_array(table, [axis])
@@ -193,16 +194,15 @@ def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Array:
 
 def front_first(index: Index, count: int, rank: int) -> list[int]:
     """The order in which the axes of a `take` come out. `count` of them are the positions'."""
-    own = range(index.axis, index.axis + count * index.to_front)
-    return [*own, *(axis for axis in range(rank) if axis not in own)]
+    front = range(index.axis, index.axis + count) if index.to_front else ()
+    return [*front, *(axis for axis in range(rank) if axis not in front)]
 
 
 def item_at(self: Any, index: Any) -> Array:
     """Integers, slices, None and `...` give a view. An array of integers gives a copy."""
     parts = parsed(index, len(self.shape))
-    x = slice_of(
-        arrays(self, *[parts.positions] * isinstance(parts.positions, Array))[0], parts.items
-    )
+    placed = arrays(self, parts.positions) if isinstance(parts.positions, Array) else arrays(self)
+    x = slice_of(placed[0], parts.items)
     if parts.positions is None:
         return x
     result = take(x, parts.positions, parts.axis)

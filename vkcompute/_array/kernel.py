@@ -80,9 +80,9 @@ def _specialization(shader: Shader, given: Mapping[int | str, object]) -> dict[i
         if constant.id in values:
             raise ValueError(f"specialization constant {key!r} is given by its id and by its name")
         checked = _checked(f"specialization constant {key}", constant.scalar, (), value)
-        values[constant.id] = checked.astype(
-            "u4" if constant.scalar == "?" else checked.dtype
-        ).tobytes()
+        if constant.scalar == "?":  # A VkBool32 has four bytes.
+            checked = checked.astype("u4")
+        values[constant.id] = checked.tobytes()
     return values
 
 

@@ -183,7 +183,8 @@ def linear(a: Array, b: Array, bias: Any, residual: Any, low_rank: Any, gate: An
     if is_integer(a) and is_integer(b):
         raise TypeError("matmul is in float32; convert one of its integer operands with astype")
     low_rank = None if low_rank is None else checked_low_rank(a, b, low_rank)
-    batch, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), b.shape[-1:] * (b.ndim > 1)
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    columns = b.shape[-1:] if b.ndim > 1 else ()
     shape = (*batch, *a.shape[-2:-1], *columns)
     if residual is not None and residual.shape != shape:
         raise ValueError(f"the residual has shape {residual.shape}, and the product {shape}")

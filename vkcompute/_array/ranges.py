@@ -81,7 +81,7 @@ def _origin(trace: Trace, tensor: Tensor) -> tuple[int, Layout]:
 
 
 def lasting_bounds(tensor: Tensor) -> Bounds | None:
-    """A replay may find other values in an array from outside it."""
+    """Its bounds, or None for an array from outside a trace, which a replay may find changed."""
     is_fixed = local.trace is None or tensor.storage.memory is UNALLOCATED
     return tensor.storage.bounds if is_fixed else None
 

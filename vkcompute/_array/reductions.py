@@ -107,7 +107,7 @@ def argmax_of(self: Any, axis: int | None = None, *, keepdims: bool = False) -> 
     (x,) = arrays(self)
     axes = axes_of_array(x, None if axis is None else [axis])
     lengths = tuple(n if i in axes else 1 for i, n in enumerate(x.shape))
-    strides = tuple(stride * (i in axes) for i, stride in enumerate(row_major(lengths)))
+    strides = tuple(stride if i in axes else 0 for i, stride in enumerate(row_major(lengths)))
     is_largest = apply(IS_EXTREME, x, extreme(x, axes), integers=is_integer(x), type_=INT32)
     inputs = is_largest, wrap(iota(backend_of(x), x.shape, strides)), prod(lengths) - 1
     result = apply(WHERE, *inputs, over=axes, reduction=MIN, integers=True)
@@ -121,9 +121,9 @@ def _scan(x: Array, axis: int, backwards: bool = False) -> Array:
     tensor_of(sums).storage.changed()
     length = x.shape[axis]
     strides = [1 << level for level in range(max(0, length.bit_length() - 1))]
-    for stride, first in [(s, 2 * s - 1) for s in strides] + [
-        (s, 3 * s - 1) for s in strides[::-1]
-    ]:
+    up_sweep = [(stride, 2 * stride - 1) for stride in strides]
+    down_sweep = [(stride, 3 * stride - 1) for stride in reversed(strides)]
+    for stride, first in up_sweep + down_sweep:
         if targets := range(first, length, 2 * stride):
             start, stop = (
                 (length - 1 - targets[-1], length - first) if backwards else (first, length)

@@ -43,7 +43,8 @@ def _strides_after_reshape(array: Array, shape: Shape) -> Shape | None:
         else:
             runs[0][0] //= length
             strides.append(prod(runs[0]))
-            runs = runs[runs[0][0] == 1 :]
+            if runs[0][0] == 1:
+                del runs[0]
     return tuple(strides)
 
 
@@ -71,7 +72,7 @@ def reshape(x: Any, shape: Any) -> Array:
 
 
 def reshaped(x: Array, shape: Shape) -> Array:
-    """With no history, and quicker than `reshape`, which a model would call thousands of times."""
+    """As `reshape`, with no history. It is quicker, and a model calls it thousands of times."""
     tensor = tensor_of(x)
     if not tensor.layout.contiguous:
         return reshape(wrap(tensor), shape)
@@ -103,7 +104,7 @@ def broadcast_to(x: Any, shape: int | Sequence[int]) -> Array:
 
 def transpose(x: Any, axes: Any = None) -> Array:
     (x,) = arrays(x)
-    order = axes_of_array(x, axes)[:: -1 if axes is None else 1]
+    order = tuple(reversed(range(x.ndim))) if axes is None else axes_of_array(x, axes)
     if len(order) != x.ndim:
         raise ValueError(
             f"transpose needs the order of all {x.ndim} axes, not {axes}; swapaxes swaps two"

@@ -69,7 +69,7 @@ def take_sparsely(table: Array, positions: Any) -> Array:
 
 
 def add_to_dense(total: Array, gradient: SparseGradient) -> Array:
-    """In place."""
+    """Adds a sparse gradient to a dense one, in place."""
     _, indices, values = arrays(total, gradient.indices, gradient.values)
     scatter(tensor_of(total), values, on_axis(indices, 0, total.ndim), 0, adds=True)
     return total

@@ -113,7 +113,7 @@ def real_array(name: str, values: object) -> HostArray:
 
 
 def saved_array(name: str, values: Any) -> HostArray:
-    """It may be a torch tensor, on a GPU or of a type that NumPy lacks."""
+    """A saved value as NumPy's. It may be a torch tensor: on a GPU, sparse, or of 16 bits."""
     if hasattr(values, "is_floating_point"):
         values = values.detach().cpu().to_dense()
         if values.is_floating_point() and values.element_size() == 2:

@@ -82,7 +82,7 @@ def _where_supported() -> Iterator[None]:
 
 
 def _own_prefix() -> str:
-    """It names the machine, since on a network's share a lock may be unseen by the others."""
+    """The start of this machine's drafts' names. On a network share, others may miss its locks."""
     return f"{_PREFIX}{zlib.crc32(os.fsencode(platform.node())):08x}-"
 
 
@@ -96,7 +96,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _lock(path: Path) -> Any:
-    """It is held until it is released, or the process ends."""
+    """Takes a file lock without waiting. It is held until it is released, or the process ends."""
     from filelock import FileLock  # It is slow to import.
 
     return FileLock(path).acquire(timeout=0)
@@ -132,10 +132,13 @@ def has_drafts(folder: Path) -> bool:
 
 
 def _clear_dead_drafts(parent: Path) -> None:
-    """As far as it can: they may be another user's, or another save may be clearing them."""
+    """Errors are ignored: a draft may be another user's, or another save may be clearing it."""
     with suppress(OSError):
         for name in os.listdir(parent):
             if name.startswith(_PREFIX) and name.endswith(_SUFFIX):
                 with suppress(OSError):
                     if _is_dead(draft := parent / name):
-                        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+                        if draft.is_dir():
+                            shutil.rmtree(draft)
+                        else:
+                            draft.unlink()

@@ -53,7 +53,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 def strided(shape: Shape, strides: Shape, offset: int, type_: ElementType) -> Layout:
     """An axis of length 1 gets a stride of 0, so that it broadcasts as it is."""
     own, dense_strides = (
-        tuple([stride * (n > 1) for n, stride in zip(shape, given, strict=True)])
+        tuple([stride if n > 1 else 0 for n, stride in zip(shape, given, strict=True)])
         for given in (strides, row_major(shape))
     )
     size = prod(shape)

@@ -237,8 +237,8 @@ class Stream:
             ]
             if backend.pools.heaps.imports_refused and self.imported:
                 return False
-            for each in passes:
-                for recording, storages in zip(each.recordings, arguments, strict=True):
+            for pass_ in passes:
+                for recording, storages in zip(pass_.recordings, arguments, strict=True):
                     recording.bind(storages)
             _Run(backend, self.waves, columns, memories, arguments, argument).go_through(passes)
             return True
@@ -288,17 +288,20 @@ class _Run:
 
     def go_through(self, passes: Sequence[Pass]) -> None:
         count, slots = len(self._waves), len(self._slots)
-        for each in passes:
+        for pass_ in passes:
             for index in range(count + slots):
-                if index >= slots and each.writes:
-                    retry(partial(self._collect, each, self._waves[index - slots]))
+                if index >= slots and pass_.writes:
+                    retry(partial(self._collect, pass_, self._waves[index - slots]))
                 if index < count:
-                    launch = partial(self._launch, each, index)
-                    retry(launch) if index and each.writes else launch()
+                    launch = partial(self._launch, pass_, index)
+                    if index and pass_.writes:
+                        retry(launch)
+                    else:
+                        launch()
 
-    def _launch(self, each: Pass, index: int) -> None:
-        wave, recording, queue = self._waves[index], each.recordings[index], self._backend.queue
-        if mirrors := [mirror for mirror in wave.mirrors if mirror.column in each.reads]:
+    def _launch(self, pass_: Pass, index: int) -> None:
+        wave, recording, queue = self._waves[index], pass_.recordings[index], self._backend.queue
+        if mirrors := [mirror for mirror in wave.mirrors if mirror.column in pass_.reads]:
             queue.wait(self._last_submissions[wave.slot])
             with np.errstate(all="ignore"):
                 for mirror in mirrors:
@@ -310,8 +313,8 @@ class _Run:
         recording.submit(self._arguments[index], values, hold=(self._slots, recording.staging))
         self._last_submissions[wave.slot] = queue.submitted
 
-    def _collect(self, each: Pass, wave: Wave) -> None:
-        if mirrors := [mirror for mirror in wave.mirrors if mirror.column in each.writes]:
+    def _collect(self, pass_: Pass, wave: Wave) -> None:
+        if mirrors := [mirror for mirror in wave.mirrors if mirror.column in pass_.writes]:
             self._backend.queue.wait(self._last_submissions[wave.slot])
             block, offset, size = self._slots[wave.slot].spans[0]
             block.invalidate(offset, size)

@@ -151,6 +151,6 @@ class VulkanBackend(TunedGpu, Planner, Backend):
 
     @exclusive
     def synchronize(self) -> None:
-        self.queue.wait(self.queue.submitted + 1)
+        self.queue.wait(self.queue.submitted + 1)  # As `finish`, which would be one more call.
         if self.flag.may_be_set:
             self.flag.raise_if_set()

@@ -38,7 +38,7 @@ def _pieces(plan: Plan, x: Operand, y: Operand, windows: Windows, depth: int) ->
 def _unfolded_pieces(
     plan: Plan, x: Operand, y: Operand, windows: Windows, groups: int, upside_down: bool = False
 ) -> Iterator[tuple[Piece, Grid, Operand]]:
-    """Each matrix takes the place of the one before."""
+    """Each piece, with its grid and its unfolded matrix, which overwrites the one before."""
     depth = unfolded_depth(x.layout.shape, y.layout.shape, windows)
     for piece in _pieces(plan, x, y, windows, depth):
         pixels, counts = part(x, piece.pixels), part(y, piece.results).layout.shape[2:]
@@ -233,9 +233,6 @@ class WeightGradient(NamedTuple):
         result[...] = 0
         with np.errstate(all="ignore"):
             for x, g, windows in _host_pieces(images, gradient, self.windows):
-                taps = _host_unfolded(rounded(x, self.rounding), g, windows, self.groups).swapaxes(
-                    1, 2
-                )
-                result += (_host_matrices(rounded(g, self.rounding), self.groups) @ taps).reshape(
-                    result.shape
-                )
+                taps = _host_unfolded(rounded(x, self.rounding), g, windows, self.groups)
+                matrices = _host_matrices(rounded(g, self.rounding), self.groups)
+                result += (matrices @ taps.swapaxes(1, 2)).reshape(result.shape)

@@ -17,7 +17,7 @@ _BITS = {1: UINT8, 2: INT16}
 
 
 def _is_one_run(target: Operand, source: Operand) -> bool:
-    """Metal copies only whole words."""
+    """Whether a buffer copy can do it: both are contiguous, and in whole words, as Metal needs."""
     layouts = target.layout, source.layout
     counts = [count * x.type.itemsize for x in layouts for count in (x.offset, x.size)]
     return (
@@ -52,7 +52,10 @@ class Copy(NamedTuple):
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         (target,), (source,) = outputs, inputs
-        (_plan_transfer if _is_one_run(target, source) else _plan_shader)(plan, target, source)
+        if _is_one_run(target, source):
+            _plan_transfer(plan, target, source)
+        else:
+            _plan_shader(plan, target, source)
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[HostArray]) -> None:
         outputs[0][...] = inputs[0]

@@ -77,9 +77,9 @@ class CrossEntropy(NamedTuple):
         self, weights: Any, gradient: Any, losses: Any, logits: Any, labels: Any, factors: Any
     ) -> None:
         classes, smoothing = logits.shape[1], self.smoothing
-        counts = (labels >= 0) & (labels < classes)
-        end = len(np.trim_zeros(counts, "b"))  # Sorted labels have all that are ignored after it.
-        logits, labelled = widened(logits[:end]), (np.arange(end), (labels * counts)[:end])
+        is_counted = (labels >= 0) & (labels < classes)
+        end = len(np.trim_zeros(is_counted, "b"))  # Sorted labels have the ignored ones last.
+        logits, labelled = widened(logits[:end]), (np.arange(end), (labels * is_counted)[:end])
         if self.softcap:
             logits = self.softcap * (squashed := np.tanh(logits / self.softcap))
         weights = np.ones(classes, np.float32) if weights is None else weights
@@ -92,7 +92,7 @@ class CrossEntropy(NamedTuple):
         totals = slopes.sum(1)
         if losses is not None:
             losses[:end] = mass * np.log(totals) - expected
-            losses[~counts] = 0
+            losses[~is_counted] = 0
         if gradient is not None:
             factors = np.full(end, self.scale, np.float32) if factors is None else factors[:end]
             slopes *= (factors * mass / totals)[:, None]
@@ -103,7 +103,7 @@ class CrossEntropy(NamedTuple):
                 slopes *= 1 - squashed * squashed
             if not is_wide:
                 gradient[:end] = slopes
-            gradient[~counts] = 0
+            gradient[~is_counted] = 0
 
 
 def _by_rank(outputs: Sequence[Any], ranks: Sequence[int]) -> tuple[Any, Any]:

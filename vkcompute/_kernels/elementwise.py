@@ -40,13 +40,6 @@ COPY = Function(0, lambda x: x)
 ADD = Function(1, np.add)
 
 
-def _plan(
-    op: Elementwise, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]
-) -> None:
-    shape = broadcast_shape(*(x.layout.shape for x in (*outputs, *inputs)))
-    plan_elementwise(op, plan, shape, [x.over(shape) for x in (*outputs, *inputs)])
-
-
 class Elementwise(NamedTuple):
     """target = scale · reduction(function(inputs)), computed in int32 or else in float32.
 
@@ -60,7 +53,8 @@ class Elementwise(NamedTuple):
     scale: float = 1.0
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        _plan(self, plan, outputs, inputs)
+        shape = broadcast_shape(*(x.layout.shape for x in (*outputs, *inputs)))
+        plan_elementwise(self, plan, shape, [x.over(shape) for x in (*outputs, *inputs)])
 
     def on_cpu(self, outputs: Sequence[HostArray], inputs: Sequence[Any]) -> None:
         target = _unrepeated(outputs[0])
@@ -221,7 +215,7 @@ def _dispatch(
                 for x, offset, own in zip(operands, part.offsets, strides, strict=True)
             )
             vec4s = prod(shape[:-1]) * -(-shape[-1] // 4)
-            constants = (size, op.function.code, op.integers, op.reduction * loops, loops)
+            constants = size, op.function.code, op.integers, op.reduction if loops else SUM, loops
             words = [vec4s, per_invocation, *shape[1:], steps, float_bits(op.scale)]
             words += chain(part.offsets, *(axis.strides for axis in axes))
             words += [part.corner[-1] > 0, *loop.strides[1:]]

@@ -46,9 +46,11 @@ def _plan(
     )
     operands = [x.over(table.layout.shape if x is table else shape) for x in (outputs[0], *inputs)]
     others = axes_of(shape, operands)
-    (count, strides), own = others.pop(axis), 1 if gathers else 0
-    positions = Axis(count, tuple(s * (i != own) for i, s in enumerate(strides)))
-    rows = Axis(table.layout.shape[axis], tuple(s * (i == own) for i, s in enumerate(strides)))
+    count, strides = others.pop(axis)
+    table_at = 1 if gathers else 0  # among the operands
+    positions = Axis(count, tuple(0 if i == table_at else s for i, s in enumerate(strides)))
+    row_strides = tuple(s if i == table_at else 0 for i, s in enumerate(strides))
+    rows = Axis(table.layout.shape[axis], row_strides)
     # Four neighbours share an invocation if they share an index.
     has_last = any(n > 1 for n in shape[axis + 1 :])
     others = merged(others)

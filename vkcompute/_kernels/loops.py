@@ -94,7 +94,8 @@ def slices(
             start = type_.bytes_for(first - first % alignment(type_))
             stop = type_.bytes_for(first + extent(shape, strides))
             region, copies = plan.binding(slot, start, stop, purpose=("window", index))
-            copies_back += copies * (index in targets)
+            if index in targets:
+                copies_back += copies
             part.regions.append(region)
             part.offsets.append(first - type_.elements_in(start))
         yield part

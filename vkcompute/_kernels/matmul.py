@@ -375,13 +375,14 @@ def _dispatch(
         depth, steps[_BIAS] = depth // groups + kernel.depth, [part.corner[_INNER], 0]
     words += chain(*steps.values())
     results = busy * kernel.height * kernel.width  # A tile costs as much if it is ragged.
+    loads_of_b = busy * kernel.width * depth if kernel.height < 32 else 0
     plan.dispatch(
         kernel.shader,
         constants,
         regions,
         tiles,
         words,
-        traffic=4 * (results + busy * kernel.width * depth * (kernel.height < 32)),
+        traffic=4 * (results + loads_of_b),
         flop=2 * results * depth,
         by_address=kernel.by_address,
     )

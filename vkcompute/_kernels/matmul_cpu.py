@@ -59,7 +59,7 @@ class _Weight(NamedTuple):
 
 
 def _as_weight(b: Any) -> tuple[_Weight, bool] | None:
-    """Also whether b is its transpose."""
+    """b as a `_Weight`, and whether b is the transpose of that. None if it cannot be one."""
     if type(b) is Quantized:
         shape, strides, first, type_ = b.layout[:4]
         is_transposed, values = strides[1] > strides[0], b.blocks
@@ -78,7 +78,7 @@ def _as_weight(b: Any) -> tuple[_Weight, bool] | None:
 
 @cache
 def _team(loop: Any, chunks: int) -> Team:
-    """Its helpers linger, since a token's products follow each other closely."""
+    """A team whose helpers spin between runs, since a token's products follow each other."""
     return Team(loop, np.full(chunks, 2**21 // chunks))
 
 

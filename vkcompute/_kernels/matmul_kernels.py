@@ -54,7 +54,7 @@ _OR_AS_FLOAT32 = {"as float32": Candidate(AS_FLOAT32)}
 def _for_gpus(
     description: Description, across: int, blocks: tuple[int, int], depth: int = 16, size: int = 0
 ) -> Candidates:
-    """Its strips are padded if there is room."""
+    """One tiling of matmul-gpu.comp. Its strips in shared memory are padded if there is room."""
     size = size or workgroup_size(description)
     down = size // across * blocks[0]
     padding = int((down + across * blocks[1] + 1) * depth <= 1024)
@@ -83,7 +83,7 @@ def _by_address(d: Description, rows: int, across: int, trials: Any, tiles: int 
     size, blocks = 1 if rows == 1 else _lanes(d), (-(-rows // 4), across)
     tile = tiles * rows, 4 * size * across, 4
     constants = min(4, rows), tiles
-    shader = "matmul-software-addresses" + "-wide" * d.has("shaderInt64")
+    shader = "matmul-software-addresses" + ("-wide" if d.has("shaderInt64") else "")
     kernel = Tiling(shader, size, *tile, blocks, constants, True)
     return {f"{kernel.height}x{kernel.width} by address": Candidate(kernel, trials)}
 

@@ -60,6 +60,6 @@ def units_for(d: Description, dtype: str) -> MatrixUnits | None:
 def in_order(
     d: Description, on_units: dict[str, _Candidate], others: dict[str, _Candidate]
 ) -> dict[str, _Candidate]:
-    """The default comes first."""
+    """Both sets of candidates. Those on matrix units come first where they are known to pay."""
     is_default = d.driver_id in _KNOWN_DRIVERS and not d.has_slow_matrices
     return on_units | others if is_default else others | on_units

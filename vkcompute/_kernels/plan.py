@@ -79,7 +79,8 @@ class Plan:
         layout, index = dense(shape, type_), len(self.scratch)
         if purpose is not None:
             index = self._shared_scratch.setdefault(purpose, index)
-        self.scratch += [0] * (index == len(self.scratch))
+        if index == len(self.scratch):
+            self.scratch.append(0)
         self.scratch[index] = max(self.scratch[index], layout.size * type_.itemsize)
         return Operand(self.operand_count + index, layout)
 
@@ -173,10 +174,8 @@ class Plan:
             own = push
             for slot, word, is_integer in numbers:
                 value = operands[slot]
-                bits = (int(value) % 2**32 if is_integer else float_bits(value)).to_bytes(
-                    4, "little"
-                )
-                own = own[: 4 + 4 * word] + bits + own[8 + 4 * word :]
+                bits = int(value) % 2**32 if is_integer else float_bits(value)
+                own = own[: 4 + 4 * word] + bits.to_bytes(4, "little") + own[8 + 4 * word :]
             bindings, across_the_bus = [], False
             for region in bound:
                 span = operands[region.slot].spans[region.span]

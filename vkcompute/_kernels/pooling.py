@@ -82,7 +82,8 @@ class AveragePool(NamedTuple):
 
     def _lengths(self, size: Shape, counts: Shape, axis: int) -> Any:
         kernel, stride, padding, _ = (field[axis] for field in self.windows)
-        starts, margin = np.arange(counts[axis]) * stride - padding, padding * self.counts_padding
+        starts = np.arange(counts[axis]) * stride - padding
+        margin = padding if self.counts_padding else 0
         ends = np.minimum(starts + kernel, size[axis] + margin)
         return (ends - np.maximum(starts, -margin)).astype(np.float32)
 

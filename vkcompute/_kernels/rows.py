@@ -119,12 +119,10 @@ class Softmax(NamedTuple):
         with np.errstate(all="ignore"):
             x = x if mask is None else np.add(x, mask, out=y)
             if visible is not None:
-                limits = np.where(
-                    np.arange(y.shape[-1]) < visible, np.float32(inf), np.float32(-inf)
-                )
-                x = np.fmin(
-                    x, limits, out=y
-                )  # A NaN that counts turns infinite, and then NaN again.
+                is_visible = np.arange(y.shape[-1]) < visible
+                limits = np.where(is_visible, np.float32(inf), np.float32(-inf))
+                # A visible NaN turns infinite here, and NaN again when the largest is subtracted.
+                x = np.fmin(x, limits, out=y)
             largest = x.max(-1, keepdims=True, initial=_LOWEST if self.allows_empty else -inf)
             np.subtract(x, largest, out=y)
             total = np.exp(y, out=None if self.logarithm else y).sum(-1, keepdims=True)
@@ -281,11 +279,11 @@ class Rope(NamedTuple):
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         *outer, width = shape = outputs[0].layout.shape
         table = *outer, inputs[1].layout.shape[-1]
-        operands = [x.over(shape) for x in (*outputs, inputs[0])] + [
-            x.over(table) for x in inputs[1:]
-        ]
+        operands = [x.over(shape) for x in (*outputs, inputs[0])]
+        operands += [x.over(table) for x in inputs[1:]]
         steps, half = tuple(x.strides[-1] for x in operands), width // 2
-        jumps = tuple(half * step * (i < 2 or table == shape) for i, step in enumerate(steps))
+        # From the first half of a row to the second. A table of half the width serves both.
+        jumps = tuple(half * step if i < 2 or table == shape else 0 for i, step in enumerate(steps))
         for axes, part in _parts(plan, shape, operands, (0,), [Axis(2, jumps), Axis(half, steps)]):
             constants = self.gradient, table != shape
             dispatch_rows(plan, "rope", axes, part, operands, constants, also_aligned=half)

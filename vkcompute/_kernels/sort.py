@@ -76,7 +76,7 @@ def _keys(x: HostArray) -> Any:
 
 
 def _passes(width: int, count: int) -> list[tuple[int, int]]:
-    """After each, the length of a row and of its runs. The last run may be shorter."""
+    """After each pass, the length of a row and of its sorted runs. The last run may be shorter."""
     passes, run = list[tuple[int, int]](), 1
     while not passes or width > run:
         whole, rest = divmod(width, (_WAYS if count > 1 else _WAYS_FOR_ONE) * run)

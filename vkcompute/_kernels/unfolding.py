@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def _cuts(length: int, most: int) -> list[slice]:
-    """As few as may be, and of nearly the same length."""
+    """The fewest slices of up to `most` that cover the length, all nearly equal."""
     step = -(-length // -(-length // max(1, most)))
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
@@ -97,7 +97,7 @@ class Grid(NamedTuple):
 
 
 def _overlapping_pitch(windows: Windows, width: int, rows: int, count: int) -> int | None:
-    """It is None where windows cannot overlap, or where that would waste too many columns."""
+    """The pitch of a `Grid` whose windows overlap. None if they cannot, or would waste much."""
     kernel, stride, before, dilation = (field[1] for field in windows)
     span = (count - 1) * stride + kernel
     shared = max(0, min(before, span - before - width))  # One row's last zeros start the next.
@@ -119,10 +119,8 @@ def unfolded(
     """A matrix for each group. With `upside_down`, the kernel's rows are in reverse order."""
     (images, channels, *size), (rows, columns) = x.layout.shape, counts
     (height, width), share = windows.kernel, channels // groups
-    depth, pitch = (
-        windows.taps * share,
-        _overlapping_pitch(windows, size[1], images * rows, columns),
-    )
+    depth = windows.taps * share
+    pitch = _overlapping_pitch(windows, size[1], images * rows, columns)
     grid, step, spacing = Grid(images, rows, columns, pitch or columns), depth, depth
     if pitch:  # Copy each column of pixels as if it were a window.
         spacing, stride = height * share, windows.stride[1]

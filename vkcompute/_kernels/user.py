@@ -18,12 +18,8 @@ class UserKernel(SingleUse):
 
     def __init__(self, pipeline: Pipeline, groups: Shape, push: bytes, workload: Hashable) -> None:
         """Calls of one size and with an equal `workload` are expected to take equally long."""
-        self.data = self.pipeline, self.groups, self.push, self.workload = (
-            pipeline,
-            groups,
-            push,
-            workload,
-        )
+        self.pipeline, self.groups, self.push, self.workload = pipeline, groups, push, workload
+        self.data = pipeline, groups, push, workload
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         """Each buffer is bound at its own length, so that GLSL's length() is right."""

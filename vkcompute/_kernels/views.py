@@ -18,7 +18,8 @@ def reshaped(x: Operand, shape: Shape) -> Operand:
 def part(x: Operand, index: tuple[Any, ...]) -> Operand:
     """The index has slices for the last axes, and may start with an ellipsis."""
     shape, strides, shift = [*x.layout.shape], [*x.layout.strides], 0
-    for axis in range(-len(index) + (index[0] is ...), 0):
+    count = len(index) - 1 if index[0] is ... else len(index)
+    for axis in range(-count, 0):
         own = range(shape[axis])[index[axis]]
         shift += own.start * strides[axis]
         shape[axis], strides[axis] = len(own), own.step * strides[axis]

@@ -61,7 +61,7 @@ class DirectCalls:
     def _repeat(
         self, rule: AnyRule, given: Sequence[Any], row: Any, clears: bool, structure: Any
     ) -> bool:
-        """Device arrays that lie where those of the last such call did need no checks."""
+        """Repeats the last such call unchecked, if its arrays lay where these do. Else False."""
         if mode.capture is not None:
             return False
         layouts: list[object] = []

@@ -190,7 +190,7 @@ def check_capturable(operands: Sequence[Any]) -> None:
 
 
 def note_changes(values: Iterable[Any]) -> None:
-    """Of arrays or tensors. Floats have no bounds to forget."""
+    """Raises the versions of changed arrays or tensors. Floats have no bounds to forget."""
     for value in values:
         if type(value) is Tensor:
             value.storage.version += 1
@@ -245,6 +245,7 @@ def _owner(array: HostArray) -> int:
 
 
 def plainly_apart(operands: Sequence[Any]) -> bool:
+    """A quick proof that no two share memory. False only means that they might."""
     owners = {
         id(x.storage) if type(x) is Tensor else id(x) if x.base is None else _owner(x)
         for x in operands

@@ -164,7 +164,7 @@ class Heaps:
         return block
 
     def free_bytes(self) -> int:
-        """That arrays can still take without a spill."""
+        """The bytes that arrays can still take without spilling to another heap."""
         return sum(
             min(self._available(heap), self._budget(heap) if self.heeds_budget else 2**63)
             for heap in self._device.description.own_heaps
@@ -182,7 +182,7 @@ class Heaps:
         return int(budget.heapBudget[heap] - budget.heapUsage[heap])
 
     def forget_refusals(self) -> None:
-        """Other programs may have given memory back since."""
+        """Lets each heap be tried in full again, since other programs may have freed memory."""
         self._ceilings = list(self._sizes)
 
     def import_block(self, address: int, size: int) -> Block | None:

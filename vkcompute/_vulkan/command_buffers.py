@@ -17,7 +17,7 @@ class Recorder:
     def __init__(self, device: Device) -> None:
         vk = device.vk
         self.device = device
-        self.command_buffers = 0
+        self.command_buffers = 0  # those that exist, for the tests of leaks
         # They are used again, since validation layer 1.3.239 leaks for those that are freed.
         self.spare_handles: list[Handle] = []
         self.pool = device.create(

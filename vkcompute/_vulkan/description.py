@@ -263,7 +263,7 @@ def _describe(
 def _has_slow_matrices(
     vendor: int, driver_id: int, found: Collection[str], query: Any, version: int
 ) -> bool:
-    """No property names an architecture, but these came with the matrix units that pay."""
+    """No property names an architecture, so it looks for features that came with fast units."""
     if driver_id in _AMD_OWN_DRIVERS:  # RDNA3 and later
         dots = query("VkPhysicalDeviceShaderIntegerDotProductProperties", version >= VERSION_1_3)
         has_dots = dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
@@ -291,7 +291,7 @@ def _limits(limits: Any, allocation_size: int) -> Limits:
 def _matrix_shapes(
     instance: Instance, handle: Handle, found: Collection[str]
 ) -> tuple[MatrixShape, ...]:
-    """Those that one subgroup multiplies, in types that NumPy has, or bfloat16."""
+    """The cooperative matrices that one subgroup multiplies, of NumPy's types or bfloat16."""
     if features.COOPERATIVE_MATRIX not in found:
         return ()
     types = _COMPONENT_TYPES | (

@@ -49,8 +49,11 @@ class Instance:
         offered = vk.enumerate("vkEnumerateInstanceExtensionProperties", vk.NULL)
         # Without this extension and its flag, the loader hides MoltenVK.
         portable = any(vk.text(item.extensionName) == _PORTABILITY for item in offered)
-        extensions = [_PORTABILITY] * portable + _VALIDATION_EXTENSIONS * self.validating
-        layers = [_VALIDATION_LAYER] * self.validating
+        extensions = [_PORTABILITY] if portable else []
+        layers = []
+        if self.validating:
+            extensions += _VALIDATION_EXTENSIONS
+            layers.append(_VALIDATION_LAYER)
         hazards = vk.struct(
             "VkValidationFeaturesEXT",
             enabledValidationFeatureCount=1,

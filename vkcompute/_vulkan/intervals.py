@@ -32,7 +32,10 @@ class Intervals:
     def _assign(self, start: int, end: int, inside: bool) -> None:
         # A point is in the set when an odd number of edges lie before it.
         first, last = bisect_left(self._edges, start), bisect_right(self._edges, end)
-        self._edges[first:last] = [start] * (first % 2 != inside) + [end] * (last % 2 != inside)
+        edges = [start] if first % 2 != inside else []
+        if last % 2 != inside:
+            edges.append(end)
+        self._edges[first:last] = edges
 
 
 class FreeList:

@@ -47,7 +47,8 @@ class Device:
         vk, description = self.vk, self.description
         enabled, extensions = features.request(vk, description.info.features, description.version)
         # The specification demands that a device which offers the subset has it enabled.
-        extensions += [PORTABILITY_SUBSET] * description.is_portability_subset
+        if description.is_portability_subset:
+            extensions.append(PORTABILITY_SUBSET)
         queue = vk.struct(
             "VkDeviceQueueCreateInfo",
             queueFamilyIndex=description.queue_family,

@@ -55,7 +55,7 @@ def _check_limits(shader: Shader, description: Description) -> None:
 
 
 def _check_matrices(shader: Shader, info: DeviceInfo) -> None:
-    """Drivers do not check these, and crash or give wrong products."""
+    """Refuses cooperative matrices that the device lacks. Drivers crash or give wrong products."""
     if shader.local_size[0] % info.subgroup_size:
         raise ShaderError(
             f"{shader.name} uses cooperative matrices, so its local_size_x must be a multiple of "

@@ -37,7 +37,7 @@ def largest_block(limits: Limits) -> int:
 def split(size: int, largest: int) -> list[int]:
     """The sizes of the spans that hold `size` bytes."""
     whole, rest = divmod(padded(size), largest)
-    return [largest] * whole + [rest] * (rest > 0)
+    return [largest] * whole + ([rest] if rest else [])
 
 
 _ADDRESS = struct.Struct("<II").pack
@@ -113,7 +113,7 @@ class Pool:
 
     @property
     def spare_bytes(self) -> int:
-        """Those of the empty blocks at home."""
+        """The bytes of the empty blocks in the home heaps."""
         return sum(block.size for block in self._blocks if not block.bytes_in_use)
 
     def allocate(self, sizes: Sequence[int], spill: bool) -> list[list[Span]] | None:

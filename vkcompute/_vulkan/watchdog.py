@@ -132,6 +132,6 @@ class Speeds:
             self._saved = learnt
 
     def forget(self) -> None:
-        """After the loss of the device, since too long a submit may have caused it."""
+        """Drops what it has learnt once the device is lost, as a long submit may be the cause."""
         self._speedups = {}
         self.save()

@@ -104,7 +104,8 @@ def scaled_dot_product_attention(
     is 1 / √size by default. With `softcap`, a score s becomes softcap · tanh(s / softcap) before
     the mask is added.
     """
-    q, k, v, *mask = arrays(query, key, value, *[attn_mask] * (attn_mask is not None))
+    mask = [] if attn_mask is None else [attn_mask]
+    q, k, v, *mask = arrays(query, key, value, *mask)
     _check_shapes(q, k, v)
     op = _settings(q.shape[-1], dropout_p, is_causal, scale, window, softcap)
     if q.ndim == 2:

@@ -114,13 +114,13 @@ class _InBlocks(NamedTuple):
             for x, type_, is_wanted in zip((q, k, v), types, wanted, strict=False)
         )
         d_mask = wrap(backend_of(q).zeros(mask.shape)) if wanted[3] else None
-        is_set = blocks[0].keys != slice(0, k.shape[-2])  # Otherwise the first block sets them all.
-        for total in (dk, dv) if is_set else ():
+        adds = blocks[0].keys != slice(0, k.shape[-2])  # Otherwise the first block sets them all.
+        for total in (dk, dv) if adds else ():
             if total is not None:
                 store(tensor_of(total), 0.0)
         for block in blocks:
-            self._add_gradients(block, g, (q, k, v, mask, key), (dq, dk, dv, d_mask), is_set)
-            is_set = True
+            self._add_gradients(block, g, (q, k, v, mask, key), (dq, dk, dv, d_mask), adds)
+            adds = True
         return [dq, dk, dv, d_mask]
 
     def _add_gradients(self, block: _Block, g: Array, inputs: Any, totals: Any, adds: bool) -> None:

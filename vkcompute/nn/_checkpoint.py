@@ -181,7 +181,7 @@ class _Argument:
         self.saved, self._has_gradient = save(array), array.requires_grad
 
     def array(self) -> Array:
-        """It needs a history, so that the second run saves the same values as the first."""
+        """The argument again, with a history if it had one, so that both runs save the same."""
         array: Array = self.saved.unpack()
         if self._has_gradient:
             rewrite_history(array)
@@ -195,7 +195,7 @@ def _kept(argument: Any) -> Any:
 
 
 class _SecondRun:
-    """It has the first run's random numbers."""
+    """The run in `backward()`, which really saves. It reuses the first run's random numbers."""
 
     def __init__(self, first: _FirstRun, arguments: Any) -> None:
         given = [tensor_of(x).storage for x in leaves_of(arguments) if isinstance(x, Array)]

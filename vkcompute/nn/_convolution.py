@@ -41,7 +41,7 @@ def padding_per_side(
     is_same = choice("padding", padding, ("same", "valid")) == "same"
     if is_same and max(stride) > 1:
         raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
-    totals = [is_same * d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
+    totals = [d * (k - 1) if is_same else 0 for k, d in zip(kernel, dilation, strict=True)]
     return tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
 
 
@@ -70,8 +70,11 @@ def convolution(
     x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Array:
     """As torch's conv1d or conv2d, by the number of the weight's axes. The bias may be None."""
-    x, weight, *terms = arrays(x, weight, *[bias] * (bias is not None))
-    bias, groups = terms[0] if terms else None, count("groups", groups, least=1)
+    if bias is None:
+        x, weight = arrays(x, weight)
+    else:
+        x, weight, bias = arrays(x, weight, bias)
+    groups = count("groups", groups, least=1)
     _check_shapes(x, weight, bias, groups)
     kernel, axes = weight.shape[2:], weight.ndim - 2
     stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
@@ -110,14 +113,10 @@ def _convolve(
         return computed(WeightGradient(*settings), shapes[1], packed(g), images)
 
     images, filters, shape = packed(x), packed(weight), (len(x), len(weight), *counts)
-    given = images, filters, _or_none(bias)
+    given = images, filters, None if bias is None else packed(bias)
     y = computed(Convolve(*settings), shape, *given, type_=float_type(is_product=True))
     terms = [] if bias is None else [(bias.reshape(-1, 1, 1), unchanged)]
     return record(y, (x, to_x, filters), (weight, to_weight, images), *terms)
-
-
-def _or_none(x: Array | None) -> Array | None:
-    return None if x is None else packed(x)
 
 
 class _Convolution(Module):
@@ -185,7 +184,7 @@ class _Convolution(Module):
         return (
             f"{self.in_channels}, {self.out_channels}, {self.kernel_size}"
             + "".join(f", {name}={getattr(self, name)!r}" for name in changed)
-            + ", bias=False" * (self.bias is None)
+            + (", bias=False" if self.bias is None else "")
         )
 
 

@@ -28,9 +28,11 @@ def window_counts(size: Shape, windows: Windows, after: Shape, ceil_mode: bool =
     ):
         if max(padded := before + length + end, stride) > _LONGEST:
             raise ValueError(f"a stride, or a length with its padding, must be at most {_LONGEST}")
-        own = (padded - extent + (stride - 1) * ceil_mode) // stride + 1
-        counts.append(own - (ceil_mode and (own - 1) * stride >= before + length))
-        if counts[-1] < 1:
+        fitting = (padded - extent + (stride - 1 if ceil_mode else 0)) // stride + 1
+        if ceil_mode and (fitting - 1) * stride >= before + length:
+            fitting -= 1  # As in torch, no window starts after the image.
+        counts.append(fitting)
+        if fitting < 1:
             raise ValueError(
                 f"a window that spans {extent} does not fit an axis of {length}, which is {padded} "
                 "with its padding"

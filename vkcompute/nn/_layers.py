@@ -131,7 +131,8 @@ class Linear(Module):
         return matmul(x, weight.T, self.bias, residual=residual)
 
     def _arguments(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+        bias = ", bias=False" if self.bias is None else ""
+        return f"{self.in_features}, {self.out_features}{bias}"
 
 
 class Embedding(Module):
@@ -152,10 +153,11 @@ class Embedding(Module):
 
     def forward(self, indices: Any) -> Array:
         indices, table = with_parameter(indices, self.weight)
-        return (take_sparsely if self.sparse else take)(table, indices)
+        return take_sparsely(table, indices) if self.sparse else take(table, indices)
 
     def _arguments(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}" + ", sparse=True" * self.sparse
+        sparse = ", sparse=True" if self.sparse else ""
+        return f"{self.num_embeddings}, {self.embedding_dim}{sparse}"
 
 
 class _Norm(Module):

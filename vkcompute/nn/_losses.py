@@ -59,7 +59,7 @@ def _check_reduction(reduction: str) -> None:
 
 
 def _checked_labels(labels: Array, classes: int, ignore_index: int) -> Array:
-    """In one row, with those that are ignored out of range, where the kernel skips them."""
+    """The labels as flat int32. Ignored ones are negative, and so the kernel skips them."""
     (ignored,) = integers("ignore_index", [ignore_index])
     check_indices(tensor_of(labels), classes, "label", ignored)
     flat = as_row_major(labels, INT32)
@@ -88,20 +88,23 @@ def cross_entropy(
     """
     _check_reduction(reduction)
     op = CrossEntropy(up_to_one("label_smoothing", label_smoothing))
-    logits, labels, *given = arrays(logits, labels, *[weight] * (weight is not None))
+    if weight is None:
+        logits, labels = arrays(logits, labels)
+    else:
+        logits, labels, weight = arrays(logits, labels, weight)
     if not logits.ndim or logits.shape[:-1] != labels.shape or not logits.shape[-1]:
         raise ValueError(
             f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}; they need "
             "the labels' shape and then an axis of classes"
         )
     classes = logits.shape[-1]
-    if given and given[0].shape != (classes,):
+    if weight is not None and weight.shape != (classes,):
         raise ValueError(
-            f"weight needs one number for each of {classes} classes, not shape {given[0].shape}"
+            f"weight needs one number for each of {classes} classes, not shape {weight.shape}"
         )
-    if given and wants_gradient(given[0]):
+    if wants_gradient(weight):
         raise ValueError("the class weights get no gradient; detach() them")
-    weights = as_row_major(given[0], FLOAT32) if given else None
+    weights = None if weight is None else as_row_major(weight, FLOAT32)
     flat = _checked_labels(labels, classes, ignore_index)
     logits = logits if logits.ndim == 2 else logits.reshape(-1, classes)
     rows = as_row_major(logits, FLOAT32 if is_integer(logits) else type_of(logits))
@@ -228,11 +231,11 @@ def _for_each_row(
 
 def _targets_first(labels: Array) -> Array:
     """A new place for each row, as a column. Those that are ignored come last."""
-    counts = labels >= 0
-    before = cumsum(counts) - 1
+    is_target = labels >= 0
+    before = cumsum(is_target) - 1
     positions = wrap(iota(backend_of(labels), labels.shape, (1,)))
     last = apply(SUBTRACT, before + labels.size, positions, integers=True)
-    return apply(WHERE, counts, before, last, integers=True)[:, None]
+    return apply(WHERE, is_target, before, last, integers=True)[:, None]
 
 
 def _moved(rows: Array, places: Array, type_: ElementType) -> Array:

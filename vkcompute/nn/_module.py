@@ -216,6 +216,7 @@ class Module:
         return self.load_state_dict(_weights.read(path), strict)
 
     def _arguments(self) -> str:
+        """What its repr shows in brackets, as torch's `extra_repr`."""
         return ""
 
     def __repr__(self) -> str:

@@ -30,7 +30,7 @@ INVERSE_ROOT_OF_SUM = Function(38, lambda a, b: 1 / np.sqrt(a + b))
 
 
 def _in_one_pass(x: Array, width: int) -> bool:
-    """Other rows take several passes of the elementwise kernel."""
+    """Whether the fused kernels take rows this wide. Others take several elementwise passes."""
     return bool(x.size) and width <= backend_of(x).widest_row
 
 
@@ -106,10 +106,8 @@ def normalized(
         return gradients
 
     backend, inputs = backend_of(x), [*map(matrix, (x, weight, bias))]
-    target, statistics = (
-        empty(backend, inputs[0].shape, type_),
-        empty(backend, (x.size // width, 2)),
-    )
+    target = empty(backend, inputs[0].shape, type_)
+    statistics = empty(backend, (x.size // width, 2))
     given = [None if z is None else tensor_of(z) for z in inputs]
     backend.launch(Normalize(centres, eps, zero_centered), [target, statistics], given)
     result = wrap(target.at(dense(shape, type_)))

@@ -137,9 +137,8 @@ def adaptive_average_pool(x: Any, sizes: Any) -> Array:
                 f"an axis of {pair[0]} is too long to be pooled to {pair[1]} uneven parts"
             )
     y = _averaged(y, AdaptiveAveragePool(), (*front, height, across))
-    return _averaged(y, AdaptiveAveragePool(), (*front, down, across)).reshape(
-        *leading, down, across
-    )
+    y = _averaged(y, AdaptiveAveragePool(), (*front, down, across))
+    return y.reshape(*leading, down, across)
 
 
 class MaxPool2d(Module):

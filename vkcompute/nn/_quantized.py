@@ -78,4 +78,5 @@ class LinearNF4(Module):
         return x, wrap(tensor_of(blocks).at(strided(shape, strides, 0, self._type)))
 
     def _arguments(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+        bias = ", bias=False" if self.bias is None else ""
+        return f"{self.in_features}, {self.out_features}{bias}"

@@ -46,7 +46,7 @@ def generator() -> np.random.Generator:
 
 
 def dropout_key(backend: Backend, own: np.random.Generator | None) -> Array | int:
-    """A new one. In a capture it is data, and a static replay draws it anew."""
+    """A new key for random numbers. In a capture it is data, and a static replay draws it anew."""
 
     def draw(_: object = None) -> Any:
         key = (own or generator()).integers(-(2**31), 2**31, dtype=np.int32)

@@ -180,7 +180,7 @@ class Core:
         )
 
     def entries(self) -> list[Entry]:
-        """All of them, up to date."""
+        """The parameters' entries, after any edit of the groups, and with the last step counted."""
         self.refresh()
         self.timeline.settle()
         return self.parameters.entries
@@ -288,7 +288,7 @@ class Core:
 
 
 def _without_frozen_integers(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Any]]:
-    """A quantized model has such parameters. They are refused only if they get a gradient."""
+    """Each entry with its weights, but for frozen integers, which a quantized model has."""
     for entry, weights in zip(entries, weights_of(entries), strict=True):
         frozen = not entry.is_array and getattr(entry.parameter, "requires_grad", True) is False
         if not (frozen and weights.dtype.kind in "biu"):

@@ -249,7 +249,7 @@ class Rprop(Optimizer):
     def scalars(group: Settings, now: StepState) -> tuple[float, ...]:
         # A size is 0 before its first step, which a mask may put off, or if it may shrink to 0.
         starts = "step_size" in now.untouched or group["step_sizes"][0] > 0
-        return RpropScalars(group["lr"] * starts, *group["etas"], *group["step_sizes"])
+        return RpropScalars(group["lr"] if starts else 0.0, *group["etas"], *group["step_sizes"])
 
 
 class Lion(Optimizer):

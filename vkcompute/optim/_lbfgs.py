@@ -158,7 +158,7 @@ def _refuse_groups(group_count: int) -> None:
 
 
 class _Step:
-    """It works on its own copy of the state, which the optimizer gets only at the end."""
+    """One call of `step`. It works on a copy of the state, which the optimizer gets at the end."""
 
     def __init__(self, core: Core, closure: Callable[[], Any], gradients: Gradients | None) -> None:
         self._core, self._closure, self._given = core, closure, gradients
@@ -329,7 +329,7 @@ class _Step:
 
 
 def dot(a: Vector, b: Vector) -> Any:
-    """It stays on the device."""
+    """The dot product, which is not read back from the device."""
     return apply(MULTIPLY, a, b, over=[0]) if isinstance(a, Array) else np.vdot(a, b)
 
 
@@ -339,7 +339,7 @@ def plus(a: Vector, factor: Any, b: Vector) -> Vector:
 
 
 def largest(a: Vector) -> float:
-    """Of the magnitudes."""
+    """The largest magnitude."""
     return float(abs(a).max()) if a.size else 0.0
 
 
@@ -348,7 +348,7 @@ def vector_dtype(weights: Sequence[Any]) -> DType:
 
 
 class Flat:
-    """Its tensors are operands of an update: `Tensor`s on Vulkan, or NumPy arrays."""
+    """Joins tensors into one vector, and back. They are `Tensor`s on Vulkan, or NumPy arrays."""
 
     def __init__(self, backend: Backend, weights: Sequence[Any]) -> None:
         self._backend, self.dtype = backend, vector_dtype(weights)

@@ -45,7 +45,7 @@ class _Search:
         return self.count <= self._budget
 
     def is_too_high(self, trial: Trial) -> bool:
-        """So is a loss that is NaN."""
+        """Whether it fails the condition of sufficient decrease, as a loss of NaN does."""
         return not trial.loss <= self.start.loss + _DECREASE * trial.t * self.start.slope
 
     def is_flat(self, trial: Trial) -> bool:

@@ -206,7 +206,8 @@ class Optimizer(Algorithm):
                 entry.mask = None
             else:
                 self._core.set_mask(entry, mask)
-            self._core.parameters.version += entry.mask is not before
+            if entry.mask is not before:
+                self._core.parameters.version += 1
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

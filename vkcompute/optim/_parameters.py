@@ -155,10 +155,8 @@ class Parameters:
         self.entries += entries
         self.by_id |= {id(entry.parameter): entry for entry in entries}
         self._by_name |= {entry.name: entry for entry in entries if entry.name is not None}
-        self.assignments_are_counted &= {type(entry.parameter) for entry in entries} <= {
-            Array,
-            Parameter,
-        }
+        types = {type(entry.parameter) for entry in entries}
+        self.assignments_are_counted &= types <= {Array, Parameter}
 
     def _describe(
         self, groups: Sequence[Settings], first_group: int = 0, first_entry: int = 0

@@ -109,7 +109,7 @@ def _flat(group: Settings, names: tuple[str, ...]) -> dict[str, float]:
 
 
 def _try_out(rule: Rule, scalars: Any) -> None:
-    """An error in the middle of a step would leave it half done."""
+    """Runs a user's Python rule once, since an error within a step would leave that half done."""
     assert rule.function is not None
     with np.errstate(all="ignore"):
         results = rule.function(

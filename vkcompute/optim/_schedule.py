@@ -251,7 +251,7 @@ class LossScale(Stateful):
         self._caught_up()
 
     def _caught_up(self, new_round: bool = False) -> float:
-        """It changes only between rounds, so that all optimizers unscale by what the loss had."""
+        """The scale. It changes only between rounds, so all optimizers undo what the loss had."""
         changes = {}
         for timeline, (good, skipped) in self._seen.items():
             timeline.settle()

@@ -266,9 +266,8 @@ class GroupReader:
         contents = [*group, *group.values()]
         if len(contents) != len(self._contents) or not all(map(is_, contents, self._contents)):
             self.checked(group)
-            if not any(value is _UNSEEN for value in self._given) and group.keys() >= {
-                *self._defaults
-            }:
+            is_complete = group.keys() >= self._defaults.keys()
+            if is_complete and not any(value is _UNSEEN for value in self._given):
                 self._contents = contents
         if not self._scheduled:
             return self._checked

@@ -53,7 +53,7 @@ def _advance(core: Core, group: Settings, before: Progress) -> tuple[Hyperparame
 
 
 def _reaches_all_rows(config: GroupConfig) -> bool:
-    """An average or a velocity moves every row, and rows share the scales of 8-bit codes."""
+    """Whether even a sparse step moves all rows: for an average, a velocity or 8-bit scales."""
     average, *states = config.arrays
     has_codes = any(states) and config.state_dtype == "int8"
     return bool(average) or "momentum_buffer" in states or has_codes

@@ -100,7 +100,8 @@ class Optimizer(thinc.optimizers.Optimizer):
         finite("learn_rate", self.learn_rate)  # Some of Thinc's schedules end below 0.
         for name in ("L2", "eps", "grad_clip"):
             non_negative(name, getattr(self, name) or 0.0)
-        below_one("beta1", self.b1), below_one("beta2", self.b2)
+        below_one("beta1", self.b1)
+        below_one("beta2", self.b2)
 
     def _checked(self, label: str, weights: Any, gradient: Any) -> tuple[Any, Any]:
         self._check_settings()

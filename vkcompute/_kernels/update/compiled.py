@@ -26,7 +26,7 @@ def _load_loops() -> Any:
 
 @cache
 def _name(dtype: DType) -> str:
-    return dtype.name
+    return dtype.name  # NumPy works it out anew each time, which is slow.
 
 
 def _formats(arrays: Sequence[Any]) -> tuple[str | None, ...] | None:
@@ -39,7 +39,7 @@ def _formats(arrays: Sequence[Any]) -> tuple[str | None, ...] | None:
 
 
 def _chunks(sizes: dict[int, int]) -> HostArray:
-    """Of these tensors. Each is a tensor, a start and a stop."""
+    """The chunks of tensors of these sizes. A row has the tensor's index, a start and a stop."""
     whole = np.array([(tensor, 0, n) for tensor, n in sizes.items()], np.int64)
     counts = -(-whole[:, 2] // _CHUNK_ELEMENTS)
     chunks = np.repeat(whole, counts, axis=0)
@@ -84,7 +84,7 @@ class Compiled:
                 self.rest += members
 
     def _sums(self, columns: Columns, table: HostArray, roots: HostArray, count: int) -> HostArray:
-        """So many for each tensor. Those of the tensors in `rest` are 0."""
+        """`count` sums for each tensor. Those of the tensors in `rest` are 0."""
         totals, ids = np.zeros((count, len(roots))), _ids(columns)
         for team, tensors in self._batches:
             sums = team.run(ids, table, roots, np.empty(count * len(tensors))).reshape(-1, count)

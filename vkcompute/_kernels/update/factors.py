@@ -34,7 +34,7 @@ class AdafactorScalars(NamedTuple):
 
 
 def _part_counts(shape: Shape) -> tuple[int, int]:
-    """Those of all the rows, and the bands into which the matrices are cut for their columns."""
+    """How many partial sums the rows have in all, and how many bands give the columns' sums."""
     count, height, width = as_matrices(shape)
     of_a_row, bands = min(-(-width // 128), _MOST_PARTS), min(-(-height // 64), _MOST_PARTS)
     return count * height * of_a_row, count * bands

@@ -85,7 +85,7 @@ class Blockwise:
             self._update(row, *numbers, flags, start, scales, *block)
             if flags.clear_gradient:
                 block[GRADIENTS][...] = 0
-            for column in (GRADIENTS, WEIGHTS)[not flags.clear_gradient :]:
+            for column in (GRADIENTS, WEIGHTS) if flags.clear_gradient else (WEIGHTS,):
                 if isinstance(index, slice) and not operands[column][tensor].flags.c_contiguous:
                     operands[column][tensor].flat[index] = block[column]
 

@@ -103,7 +103,8 @@ class FinishNorms(SingleUse):
     def __init__(self, counts: Sequence[int], clipping: Clipping) -> None:
         """`counts` has the number of each tensor's partial sums."""
         self.data = self._counts, self._clipping = counts, clipping
-        self.shape = 1 + len(counts) * clipping.clip_tensor_norm, NORM_WIDTH
+        rows = 1 + len(counts) if clipping.clip_tensor_norm else 1
+        self.shape = rows, NORM_WIDTH
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_finish_norms
@@ -202,12 +203,12 @@ class ApplyRule(_RunRule):
         self, table: Tensor, norms: Tensor | None, columns: Columns, measures: Tensor | None = None
     ) -> tuple[list[Any], list[Any]]:
         """Its outputs and its inputs."""
-        outputs = [*chain(*columns[WEIGHTS:], *[columns[GRADIENTS]] * self._clears)]
+        outputs = [*chain(*columns[WEIGHTS:], columns[GRADIENTS] if self._clears else ())]
         return outputs, [table, norms, measures, *columns[GRADIENTS], *columns[MASKS]]
 
     def _columns(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Columns:
         columns = in_columns([*inputs[3:], *outputs], len(self._flags))
-        return columns[: len(columns) - self._clears]
+        return columns[:-1] if self._clears else columns
 
     def plan(self, plan: Plan, outputs: Sequence[Operand], inputs: Sequence[Operand]) -> None:
         from .tables import plan_update

@@ -121,7 +121,7 @@ class _AdamStep(SingleUse):
 
 
 def _adam_trials(op: _AdamStep) -> list[Trial]:
-    """Each of Adam's scalars is ½."""
+    """One step of Adam on enough elements for wide loads, with each of its scalars at ½."""
     g, w, m, v = values = np.random.default_rng(0).random((4, _WORTH_WIDE_LOADS), np.float32)
     m, v = (m + g) / 2, (v + g * g) / 2
     expected = np.stack([g, w - m / (2 * np.sqrt(v) + 1), m, v])
@@ -141,7 +141,7 @@ LOADS = Choice("optimizer's loads", _loads, _AdamStep())
 
 
 def cut_at_blocks(gpu: TunedGpu, operands: Sequence[Any]) -> Iterator[tuple[int, int]]:
-    """The start and length of each. Scales and factors never pass into another block alone."""
+    """The start and length of each stretch. Scales and factors never need a cut of their own."""
     start, size = 0, operands[GRADIENTS].layout.size
     layouts = [x.layout for x in operands if x is not None and x.layout.size == size]
     spans = [(x.offset, gpu.largest_binding // x.type.itemsize) for x in layouts]
@@ -172,7 +172,7 @@ class Stretches:
         chunk: int,
         gradients: Sequence[Operand] = (),
     ) -> None:
-        """The shader binds the first two of `bound` as they are after the table, and any last."""
+        """The shader binds its table, `bound[:2]`, the operands' blocks, and then `bound[2:]`."""
         self.gpu, self.chunk_elements = plan.gpu, chunk
         is_large = sum(x.layout.size for x in gradients) >= _WORTH_WIDE_LOADS
         if shader in WIDE_SHADERS and not source and is_large and plan.gpu.tuning.choose(LOADS):
@@ -214,7 +214,9 @@ class Stretches:
             name, source = self._shader
             pipeline = self.gpu.pipelines.shipped(name, variant, source)
             # Packed state takes another time than float32 does.
-            kind = f"{name} {variant.state_formats:x}" + f" {variant.stage}" * bool(variant.stage)
+            kind = f"{name} {variant.state_formats:x}"
+            if variant.stage:
+                kind += f" {variant.stage}"
             self.pipelines.append((pipeline, kind, sum(x is not None for x in operands)))
         row = [self._variants[variant], *words]
         for column, operand in enumerate(operands):
@@ -227,7 +229,7 @@ class Stretches:
             span, offset = divmod(element * layout.type.itemsize, self.gpu.largest_binding)
             unit = layout.type.itemsize * (1 if is_scale else 4)
             number = self.spans.setdefault((slot, span), len(self.spans))
-            row += [number, offset, unit.bit_length() - 1, _UNMASKED * unmasked]
+            row += [number, offset, unit.bit_length() - 1, _UNMASKED if unmasked else 0]
         self._rows.append(row)
 
     def finish(self) -> None:
@@ -370,13 +372,27 @@ def plan_update(
         )
         operands, weights = [*given[:STATES], *states], given[WEIGHTS].layout
         factored = has_factors(rule, given)
-        variant = Variant._make((
-            *(size, given[GRADIENTS].layout.type.code, mask is not None, tables[0].layout.shape[1]),
-            *(weights.type.code, own.clear_gradient and not measures, *clipping),
-            *[x is not None for x in operands[AVERAGES:]],
-            nibbles(0 if x is None else x.layout.type.code for x in states),
-            *(own.stochastic and weights.type.itemsize == 2, factored, _MEASURING * measures),
-        ))  # fmt: skip
+        variant = Variant(
+            workgroup_size=size,
+            gradient_format=given[GRADIENTS].layout.type.code,
+            has_mask=mask is not None,
+            row_floats=tables[0].layout.shape[1],
+            weight_format=weights.type.code,
+            clear_gradient=own.clear_gradient and not measures,
+            clip_norm=clipping.clip_norm,
+            clip_tensor_norm=clipping.clip_tensor_norm,
+            clip_value=clipping.clip_value,
+            skip_nonfinite=clipping.skip_nonfinite,
+            bare_norms=clipping.bare_norms,
+            has_average=given[AVERAGES] is not None,
+            has_state0=states[0] is not None,
+            has_state1=states[1] is not None,
+            has_state2=states[2] is not None,
+            state_formats=nibbles(0 if x is None else x.layout.type.code for x in states),
+            stochastic=own.stochastic and weights.type.itemsize == 2,
+            factored=factored,
+            stage=_MEASURING if measures else 0,
+        )
         matrices, whole = (as_matrices(weights.shape), _FACTORS) if factored else ((), ())
         for start, length in cut_at_blocks(plan.gpu, operands):
             noise = own.noise + start // SCALED_BLOCK

@@ -213,8 +213,8 @@ class _Module:
                     self.types[words[0]] = _Type(8)
             case Op.TYPE_COOPERATIVE_MATRIX if self.constants.keys() >= set(words[3:6]):
                 rows, columns, use = (self.constants[word] for word in words[3:6])
-                scalar = self.types[words[1]].scalar or ""
-                self.matrices += [CooperativeMatrix(use, rows, columns, scalar)] * bool(scalar)
+                if scalar := self.types[words[1]].scalar:
+                    self.matrices.append(CooperativeMatrix(use, rows, columns, scalar))
             case Op.LOOP_MERGE:
                 self.has_loops = True
             case Op.VARIABLE:
@@ -282,7 +282,7 @@ class _Module:
         major, minor = decorations[Decoration.MATRIX_STRIDE], member.strides[-1]
         by_rows = Decoration.ROW_MAJOR in decorations
         strides = (*member.strides[:-2], *((minor, major) if by_rows else (major, minor)))
-        size = member.size if len(strides) > 2 else major * member.shape[by_rows]
+        size = member.size if len(strides) > 2 else major * member.shape[1 if by_rows else 0]
         return replace(member, strides=strides, size=size)
 
     def describe(self, name: str) -> Shader:

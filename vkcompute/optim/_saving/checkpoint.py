@@ -42,7 +42,7 @@ def _settings_in(document: Document) -> Iterator[tuple[Any, Any]]:
 
 
 def _lists_as_tensors(document: Document) -> dict[str, Array]:
-    """A list can be as long as a run, and the header's size is limited."""
+    """Moves listed schedules out of the document. They can be long, and a header is limited."""
     lists: dict[int, tuple[str, list[Any]]] = {}
     for container, key in _settings_in(document):
         if isinstance(values := container[key], list):

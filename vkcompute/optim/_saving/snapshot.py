@@ -290,11 +290,12 @@ def _drop_what_is_kept(saved: Settings, current: Settings) -> None:
         isinstance(current["grad_scale"], LossScale)
         and saved.get("grad_scale") is not current["grad_scale"]
     ):
-        saved.pop("grad_scale", None), saved.pop("skip_nonfinite", None)
+        saved.pop("grad_scale", None)
+        saved.pop("skip_nonfinite", None)
 
 
 def _overwrite(array: StateArray, source: Source, backend: Backend) -> None:
-    """There is no way back from here, so a shortage of staging memory gets a second try."""
+    """Loads one state. There is no way back, so a shortage of staging memory gets a second try."""
     with suppress(OutOfMemoryError):
         return _state.write_state_parts(array, source.parts())
     try:
@@ -305,9 +306,9 @@ def _overwrite(array: StateArray, source: Source, backend: Backend) -> None:
 
 
 def _count(name: str, value: Any) -> int:
-    if count(name, value) > _LARGEST_COUNT:
+    if (number := count(name, value)) > _LARGEST_COUNT:
         raise ValueError(f"{name} is impossibly large")
-    return count(name, value)
+    return number
 
 
 def _saved_parameters(document: Document, sources: Mapping[str, Source]) -> Iterator[_Saved]:
