@@ -23,13 +23,14 @@ layout(binding = 6, std430) buffer First { float first[]; };
 layout(binding = 7, std430) buffer Second { float second[]; };
 
 // The rows' axes are channels and examples. `resumes` says that an earlier slice had these channels.
-#define momentum uintBitsToFloat(total_offset)
+#define first_channel extra0
+#define momentum uintBitsToFloat(extra1)
 
 uint channel, part, member;
 bool exists;
 
 Row example(uint index) {
-    return Row(index, offsets + (channel - statistics_offset) * strides1 + index * strides2, exists);
+    return Row(index, offsets + (channel - first_channel) * strides1 + index * strides2, exists);
 }
 
 // Steps through the examples and their columns together. A division in the loop would be slow.
@@ -118,7 +119,7 @@ void apply() {
 void main() {
     uint team = (first_group + gl_WorkGroupID.x) * (gl_WorkGroupSize.x / TEAM) + gl_LocalInvocationID.x / TEAM;
     exists = team / PARTS < length1;
-    channel = statistics_offset + min(team / PARTS, length1 - 1);
+    channel = first_channel + min(team / PARTS, length1 - 1);
     part = team % PARTS, member = gl_LocalInvocationID.x % TEAM;
     if (MODE == MOMENTS || MODE == GRADIENT_SUMS) leave_sums();
     else apply();

@@ -14,6 +14,9 @@ layout(constant_id = 8) const bool ADDS_ONE = false;  // to the weight
 const uint FORWARD = 0, INPUT_GRADIENT = 1, PARAMETER_GRADIENTS = 2;
 const uint X = 1, WEIGHT = 2, BIAS = 3, G = 3;
 
+#define statistics_offset extra0
+#define total_offset extra1
+
 // For each row, the mean and one over the deviation.
 layout(binding = 4, std430) buffer Statistics { vec2 statistics[]; };
 // What x has got of its gradient so far, such as through a residual connection. It is row-major.

@@ -15,10 +15,10 @@ layout(push_constant) uniform Constants {
     uint first_group;
     uint rows, length1, length2, width;  // The rows are on three axes.
     float epsilon;
-    uint statistics_offset;
+    uint extra0;  // Each shader has its own names for the two extra words.
     uint resumes;  // from the target, where earlier rows have left their sums
     uvec4 offsets, strides0, strides1, strides2, column_strides;
-    uint total_offset;
+    uint extra1;
 };
 
 const uint LARGEST_WORKGROUP = 256;

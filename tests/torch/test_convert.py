@@ -293,6 +293,40 @@ def test_batch_norm_takes_three_dispatches_forward_and_two_back(gpu):
     assert (forward.dispatches, both.dispatches) == (3, 5)
 
 
+def test_what_it_keeps_stays_apart_from_its_buffers_and_results(compute):
+    def function(m, x):
+        y = x * 2
+        m.old, m.count, m.copy = m.count, m.count + x, y.detach().clone()
+        return y
+
+    theirs = Made(function, count=torch.zeros(2, dtype=torch.int64))
+    ours = convert(theirs, compute)
+    for _ in range(2):
+        y = ours(np.full(2, 0.5))
+        y += 100
+    assert [x.tolist() for x in (theirs.old, ours.count, theirs.copy)] == [
+        [0.5] * 2,
+        [1, 1],
+        [1, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda m, x: m.linear(x).sum().backward(), "pass only through its results"),
+        (lambda m, x: vars(m).setdefault("kept", m.linear(x)).sum(), "pass only through its res"),
+        (lambda m, x: setattr(m.linear, "bias", None), "cannot assign to its parameter bias"),
+        (lambda m, x: setattr(m.linear.bias, "data", x[:1]), "another shape or type"),
+        (lambda m, x: torch.distributions.Normal(x, 1), "cannot return a Normal"),
+    ],
+)
+def test_what_would_be_lost_is_refused(function, words):
+    ours = convert(Made(function, linear=tnn.Linear(2, 2)), "cpu")
+    with pytest.raises(vkc.Error, match=words):
+        [ours(np.ones(2)) for _ in range(2)][-1].backward()
+
+
 def test_bad_models_and_inputs_get_clear_errors(gpu):
     hooked, aliased = tnn.Linear(2, 2), tnn.Linear(1, 2)
     aliased.bias.data = aliased.weight.data[:, 0]

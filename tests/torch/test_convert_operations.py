@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch_models import Made
 
 from vkcompute.torch import convert
 
@@ -53,6 +54,13 @@ def test_rounding_and_integer_division_agree(compute):
     x, n = torch.arange(-24, 24) / 4, torch.arange(-24, 24)
     for ours, theirs in zip(convert(Rounding(), compute)(x, n), Rounding()(x, n), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["log1p", "expm1", "atan", "asin", "acos", "asinh", "erfc"])
+def test_functions_keep_their_digits_and_special_values(compute, name):
+    x = torch.tensor([0, 1e-20, -1e-4, 0.2, -0.3, 1, -1, 5, -50, np.inf, -np.inf, np.nan])
+    ours = convert(Made(lambda _, x: getattr(x, name)()), compute)
+    np.testing.assert_allclose(ours(x), getattr(x, name)(), 2e-5, 1e-37)
 
 
 def test_the_gradient_of_a_norm_at_zero_is_zero(compute):

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from helpers import counted
 from torch import nn as tnn
+from torch.utils.checkpoint import checkpoint
 from torch_models import Made, close, same_gradients, same_state
 
 import vkcompute as vkc
@@ -121,6 +122,14 @@ def test_weights_go_up_only_when_they_have_changed_in_any_way(gpu, tmp_path):
         check(goes_up=True)
 
 
+def test_weights_that_share_a_storage_are_all_renewed():
+    model, x = on_device(tnn.Linear(2, 2), "cpu"), torch.ones(2)
+    tnn.utils.vector_to_parameters(vector := torch.zeros(6), model.parameters())
+    for count in (1, 2):
+        vector += 1
+        assert model(x).tolist() == [3 * count] * 2
+
+
 def test_a_custom_backward_pass_runs_on_the_device_with_the_weights_there(gpu):
     class InChunks(torch.autograd.Function):
         @staticmethod
@@ -200,10 +209,16 @@ def test_16_bits_give_torchs_types(compute, autocast):
     same_gradients(ours, theirs, 2e-2)
 
 
-def test_its_device_memory_goes_with_it(gpu):
+def test_steps_leave_no_device_memory_behind_and_the_weights_go_with_the_model(gpu):
     gc.collect()
     before, model = gpu.stats().bytes_allocated, on_device(tnn.Linear(512, 512), gpu)
-    model(torch.ones(512)).sum().backward()
+    gc.disable()
+    try:
+        for _ in range(5):
+            checkpoint(model, torch.ones(512), use_reentrant=False).sum().backward()
+            model.weight.data += 1
+    finally:
+        gc.enable()
     assert 2**20 <= gpu.stats().bytes_allocated - before < 2**21
     del model
     gc.collect()

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -116,6 +117,22 @@ def into_a_given_tensor(m, y):
     return out * y
 
 
+def within_a_formula(m, y):
+    gate = F.silu(y)
+    gate.data.clamp_(-0.1, 0.1)
+    other = F.silu(y)
+    other.register_hook(torch.neg)
+    return gate * y + other * y
+
+
+def swapped_weights(m, y):
+    old = m.other.weight.data
+    m.other.weight.data = old.sign()
+    signs = m.other(y.detach()).detach()
+    m.other.weight.data = old
+    return signs * m.other(y)
+
+
 ZEROS = {name: partial(torch.zeros, 4) for name in ("mean", "latest", "earlier")}
 OTHER = dict(other=partial(tnn.Linear, 4, 4))
 CASES = {
@@ -123,6 +140,14 @@ CASES = {
     "sizes from data": (sizes_from_data, {}),
     "writes through views": (writes_through_views, {}),
     "buffers": (buffers, ZEROS | dict(calls=partial(torch.tensor, 0))),
+    "within a formula": (within_a_formula, {}),
+    "swapped weights": (swapped_weights, OTHER),
+    "vmap": (lambda m, y: torch.vmap(torch.outer)(y, y), {}),
+    "a wider softmax": (lambda m, y: y.detach().bfloat16().log_softmax(1, torch.float32) * y, {}),
+    "checkpointed statistics": (
+        lambda m, y: checkpoint(lambda z: m.norm(z**2).tanh(), y, use_reentrant=False),
+        dict(norm=partial(tnn.BatchNorm1d, 4)),
+    ),
     "hooks and grad": (hooked, OTHER),
     "Function": (lambda m, y: Reverse.apply(y, m.other.weight), OTHER),
     "packed": (packed, dict(gru=partial(tnn.GRU, 4, 3, bidirectional=True))),
@@ -194,6 +219,41 @@ def test_views_and_writes_share_memory_as_in_torch(steps):
     close(*[torch.autograd.grad((y**2).sum(), x)[0] for y in results])
 
 
+def test_a_write_that_would_not_reach_its_base_is_refused(route):
+    def function(m, x):
+        return m.conv(x.to(memory_format=torch.channels_last)).permute(0, 2, 3, 1).view(-1, 2)
+
+    theirs, x = Made(function, conv=tnn.Conv2d(2, 2, 1)), torch.randn(2, 2, 3, 3)
+    close(route(copy.deepcopy(theirs), "cpu")(x), theirs(x))
+    with pytest.raises(vkc.Error, match="this view is a copy"):
+        route(Made(lambda m, x: m.inner(x).mul_(2), inner=theirs), "cpu")(x)
+
+
+def test_threads_may_share_a_model(route):
+    theirs, inputs = Made(lambda m, x: m.lstm(x)[0], lstm=tnn.LSTM(2, 2)), torch.randn(16, 3, 2)
+    ours = route(copy.deepcopy(theirs), "cpu")
+    with ThreadPoolExecutor(4) as pool:
+        for y, x in zip(pool.map(ours, inputs), inputs, strict=True):
+            close(y, theirs(x))
+    assert torch.backends.mkldnn.enabled
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 3), st.data())
+def test_transposed_convolutions_with_any_arguments(gpu, axes, data):
+    kernel, stride, dilation, groups = (data.draw(st.integers(1, 3)) for _ in range(4))
+    padding, extra = (data.draw(st.integers(0, n)) for n in (1, max(stride, dilation) - 1))
+    channels = [groups * data.draw(st.integers(1, 2)) for _ in range(2)]
+    sizes = kernel, stride, padding, extra, groups, True, dilation
+    theirs = getattr(tnn, f"ConvTranspose{axes}d")(*channels, *sizes)
+    x, ours = torch.randn(2, channels[0], *[3, 4, 3][:axes]), on_device(copy.deepcopy(theirs), gpu)
+    results = [model(x.requires_grad_()) for model in (ours, theirs)]
+    close(*results)
+    close(*[torch.autograd.grad((y**2).sum(), x, retain_graph=True)[0] for y in results])
+    sum((y**2).sum() for y in results).backward()
+    same_gradients(ours, theirs)
+
+
 def test_a_write_to_an_argument_reaches_the_caller(compute, route):
     def function(_, state, x):
         state += x
@@ -224,12 +284,16 @@ def test_torchs_blocks_without_gradients_hold(compute, route, block):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_saves_memory_and_draws_the_same_dropout(gpu, route, reentrant):
+def test_a_checkpoint_saves_memory_and_draws_the_same_numbers(gpu, route, reentrant):
     def function(m, x, call):
-        return call(m.layers, m.first(x)).sum()
+        return call(layers, m.first(x)).sum()
 
-    layers = tnn.Sequential(*[x for _ in range(6) for x in (tnn.GELU(), tnn.Dropout(0.1))])
-    original, found = Made(function, first=tnn.Linear(2, 256), layers=layers), []
+    def layers(x):
+        for _ in range(3):
+            x = F.dropout(F.gelu(x), 0.1) * torch.rand(x.shape)
+        return x
+
+    original, found = Made(function, first=tnn.Linear(2, 256)), []
     for call in (lambda f, x: f(x), partial(checkpoint, use_reentrant=reentrant)):
         model, before = route(copy.deepcopy(original), gpu), gpu.stats().bytes_allocated
         torch.manual_seed(1), nn.manual_seed(1)
@@ -238,7 +302,7 @@ def test_a_checkpoint_saves_memory_and_draws_the_same_dropout(gpu, route, reentr
         held = gpu.stats().bytes_allocated - before
         loss.backward()
         found.append((held, model.first.weight.grad))
-    assert found[1][0] < 1.5 * 2**20 and found[0][0] > 10 * 2**20
+    assert found[1][0] < 1.5 * 2**20 and found[0][0] > 8 * 2**20
     close(found[1][1], found[0][1])
 
 

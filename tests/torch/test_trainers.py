@@ -77,7 +77,8 @@ def test_a_resumed_trainer_draws_the_same_dropout(gpu, tmp_path):
         return model
 
     folder = tiny.save(tmp_path / "model")
-    whole = train(None)
+    before, whole = gpu.stats().dispatches, train(None)
+    assert gpu.stats().dispatches > before + 100
     same_state(train(str(tmp_path / "run/checkpoint-2")), whole, 0)
 
 

@@ -154,7 +154,7 @@ def record_call(
     """For a function of many results. It returns what records each of them, under a key.
 
     `pull_back` takes the gradients of those that a backward pass has reached, by their keys, and
-    gives those of the inputs. Each result may have a pass of its own.
+    gives those of the inputs. Results that share no work may each have a pass of their own.
     """
     reached: dict[Any, Array] = {}
     nothing = empty(backend_of(inputs[0]), (0,))

@@ -117,7 +117,7 @@ def _leaf_gradients(root: Any, first: Array, uses: Counter[int]) -> Iterator[tup
             term.add_to(total)
             gradients[id(source)] = source, total, True
         elif isinstance(term, Fused):
-            gradients[id(source)] = source, term.plus(*[total] * (total is not None)), True
+            gradients[id(source)] = source, term.plus() if total is None else term.plus(total), True
         elif total is None:
             gradients[id(source)] = source, summed_to(term, shape), is_new
         else:

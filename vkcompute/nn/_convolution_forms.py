@@ -6,11 +6,17 @@ from math import prod
 import numpy as np
 
 from .._array.array import Array, backend_of
+from .._array.autograd import record
 from .._array.indexing import slice_of, take
 from .._array.joining import pad
-from .._array.operands import filled
+from .._array.modes import mode
+from .._array.operands import activation_type, computed, filled, float_type
+from .._base.tensor import Shape
+from .._kernels.convolution import Convolve, ImageGradient, WeightGradient
+from .._kernels.depthwise import is_depthwise
+from .._kernels.windows import Windows
 from . import _convolution
-from ._images import per_axis
+from ._images import packed, per_axis
 
 Sizes = Sequence[int] | int
 
@@ -61,18 +67,48 @@ def transposed_convolution(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Array:
-    """A convolution with the mirrored kernel, over the input with zeros between its elements."""
+    """The gradient that a convolution would pass to its input, with x as that of its result."""
     inputs, outputs, *kernel = weight.shape
     axes = len(kernel)
-    stride, padding, extra, dilation = (
-        per_axis("a size", own, axes, least=0)
-        for own in (stride, padding, output_padding, dilation)
-    )
+    if x.ndim - axes not in (1, 2) or x.shape[-axes - 1] != inputs or inputs % groups:
+        raise ValueError(f"a weight of shape {weight.shape} does not fit an input of {x.shape}")
+    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    padding, extra = (per_axis("padding", own, axes, least=0) for own in (padding, output_padding))
     lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[-axes:], stride, strict=True)]
-    spread = filled(backend_of(x), (*x.shape[:-axes], *lengths), 0.0)
-    spread[(..., *[slice(None, None, step) for step in stride])] = x
     margins = [d * (k - 1) - p for d, k, p in zip(dilation, kernel, padding, strict=True)]
-    spread = _padded(spread, [(n, n + more) for n, more in zip(margins, extra, strict=True)])
-    grouped = flip(weight, range(2, 2 + axes)).reshape(groups, inputs // groups, outputs, *kernel)
-    mirrored = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
-    return convolution(spread, mirrored, bias, 1, 0, dilation, groups)
+    if axes == 3:  # a convolution with the mirrored kernel, with zeros between the elements of x
+        spread = filled(backend_of(x), (*x.shape[:-axes], *lengths), 0.0)
+        spread[(..., *[slice(None, None, step) for step in stride])] = x
+        spread = _padded(spread, [(n, n + more) for n, more in zip(margins, extra, strict=True)])
+        grouped = flip(weight, [2, 3, 4]).reshape(groups, inputs // groups, outputs, *kernel)
+        mirrored = grouped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel)
+        return convolution(spread, mirrored, bias, 1, 0, dilation, groups)
+    size = tuple((np.array(lengths) + margins - padding + extra).tolist())
+    if min(size) < 1:
+        raise ValueError(f"an input of shape {x.shape} would give a result of size {size}")
+    line = (1,) * (2 - axes)  # A line is an image with one row.
+    windows = Windows((*line, *kernel), line + stride, (0, *padding)[-2:], line + dilation)
+    batch = x.shape[: -axes - 1]
+    images = x.reshape(prod(batch), inputs, *line, *x.shape[-axes:])
+    filters = weight.reshape(inputs, outputs, *windows.kernel)
+    y = _spread(images, filters, windows, groups, line + size)
+    y = y if bias is None else y + bias[:, None, None].astype(y.dtype)
+    return y.reshape(*batch, groups * outputs, *size)
+
+
+def _spread(x: Array, weight: Array, windows: Windows, groups: int, size: Shape) -> Array:
+    settings = windows, groups, None if is_depthwise(weight.shape, groups) else mode.autocast
+    shapes, type_ = (x.shape, weight.shape), activation_type(x)
+
+    def to_x(g: Array, filters: Array) -> Array:
+        return computed(Convolve(*settings), shapes[0], packed(g), filters, None, type_=type_)
+
+    def to_weight(g: Array, images: Array) -> Array:
+        if not g.size:
+            return filled(backend_of(g), shapes[1], 0.0)
+        return computed(WeightGradient(*settings), shapes[1], images, packed(g))
+
+    images, filters, shape = packed(x), packed(weight), (len(x), groups * weight.shape[1], *size)
+    narrow = float_type(is_product=True)
+    y = computed(ImageGradient(*settings), shape, images, filters, None, type_=narrow)
+    return record(y, (x, to_x, filters), (weight, to_weight, images))

@@ -3,41 +3,45 @@
 torch's autograd has one graph, in which a tensor's way to the device, or back, is a node.
 """
 
+import inspect
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.checkpoint import _StopRecomputationError
 
-from .._array.array import backend_of
 from .._array.compute import Compute, backend_behind, named_compute
 from .._base.device_info import DeviceInfo
 from .._base.interrupts import held
 from .._base.nests import leaves_of
 from .._engine.backend import Backend
 from ._checks import check_module, refuse_rounding
-from ._convert.call import Call, in_backward_pass, local, twin_of
-from ._convert.fused import Fused
+from ._convert.call import Call, local, twin_of
+from ._convert.fused import FusedLayer
 from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
 from ._tensors import plainly
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _LARGEST_EARLY_RESULT = 1024
-_uploaded = WeakTensorKeyDictionary()
+_uploaded = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()  # by storage
+_uploading = threading.RLock()
+
+
+def _pack_hooks() -> list[Any]:
+    """The function, if any, that now takes what autograd saves."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return [hooks[0]] if hooks and inspect.isfunction(hooks[0]) else []
 
 
 def _can_be_watched(x: Any) -> bool:
     """NumPy, a mapped file or another process could change its memory without a trace."""
     return x.untyped_storage().resizable() and not x.is_shared()
-
-
-def _stamp(x: torch.Tensor) -> object:
-    version = None if x.is_inference() else x._version
-    return version, x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
 
 
 @plainly
@@ -47,28 +51,41 @@ def _resident(backend: Backend, x: Any) -> Any:
     A write through `.data` raises no version. But any write ends a copy-on-write state, and with no
     other owner that costs nothing.
     """
-    stamp, array = _uploaded.pop(x, (None, None))
-    is_unchanged = stamp == _stamp(x) and torch._C._is_cow_tensor(x)  # type: ignore[attr-defined]
-    if not is_unchanged or backend_of(array) is not backend:
-        del array  # Its memory can serve again.
-        array = upload(backend, x)
-    if _can_be_watched(x):
+    if not _can_be_watched(x):
+        return upload(backend, x)
+    arrays = _uploaded.setdefault(x.untyped_storage(), {})  # Weights may share a storage.
+    if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+        arrays.clear()
+    if (form := (backend, x.storage_offset(), x.shape, x.stride(), x.dtype)) not in arrays:
+        arrays[form] = upload(backend, x)
         x.detach()._lazy_clone()
-        _uploaded[x] = _stamp(x), array
-    return array
+    return arrays[form]
 
 
 class _ModuleCall(Call):
     def __init__(self, backend: Backend, module: torch.nn.Module) -> None:
         super().__init__(backend, module)
         self._buffers = {*map(id, module.buffers())}
+        self._new_call = partial(_ModuleCall, backend, module)
+        self._seen_hooks = weakref.WeakSet[Any](_pack_hooks())  # One around the call is not ours.
+
+    def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
+        """If this is within a new checkpoint, its second run will be a call too."""
+        for hook in _pack_hooks():
+            if hook not in self._seen_hooks:
+                self._seen_hooks.add(hook)
+                frame: Any = inspect.getclosurevars(hook).nonlocals.get("frame")
+                if hasattr(frame, "recompute_fn"):
+                    frame.recompute_fn = partial(_second_run, self._new_call, frame.recompute_fn)
+        return super().take(x, place)
 
     def place_tensor(self, x: torch.Tensor) -> Any:
         is_state = type(x) is torch.nn.Parameter or id(x) in self._buffers
         is_count = is_small(x) and not x.dtype.is_floating_point
         if isinstance(x, DeviceTensor) or not is_state or is_count or x.is_sparse:
             return super().place_tensor(x)
-        return from_array(_resident(self.backend, x), x.dtype)
+        with _uploading:
+            return from_array(_resident(self.backend, x), x.dtype)
 
     def _place_input(self, x: torch.Tensor) -> Any:
         if x.dtype == torch.float64:
@@ -89,22 +106,28 @@ class _ModuleCall(Call):
         results = self.run(call)
         with torch._C.DisableTorchFunction():
             self._follow_custom_functions(results, first_node)
-            if in_backward_pass((args, kwargs)):  # A checkpoint runs a part of the model again.
-                return results
             is_alone = isinstance(results, torch.Tensor)
             return tree_map_only(DeviceTensor, partial(_as_result, is_alone), results)
 
     def _follow_custom_functions(self, results: Any, first_node: int) -> None:
         """The `backward` of each `autograd.Function` that it has met will be a call too."""
         waiting = [x.grad_fn for x in leaves_of(results) if isinstance(x, DeviceTensor)]
-        seen, new_call = {None}, partial(_ModuleCall, self.backend, self.module)
+        seen = {None}
         while waiting:
             node: Any = waiting.pop()
             if node not in seen and node._sequence_nr() >= first_node:
                 seen.add(node)
                 waiting += [source for source, _ in node.next_functions]
-                if getattr(node, "_forward_cls", Fused) not in (Fused, Transfer):
-                    node.apply = partial(_custom_backward, new_call, weakref.ref(node))
+                if getattr(node, "_forward_cls", FusedLayer) not in (FusedLayer, Transfer):
+                    node.apply = partial(_custom_backward, self._new_call, weakref.ref(node))
+
+
+def _second_run(new_call: Callable[[], Call], function: Callable[..., Any], *args: Any) -> None:
+    def until_it_has_enough() -> None:
+        with suppress(_StopRecomputationError):
+            function(*args)
+
+    new_call().run(until_it_has_enough)
 
 
 def _custom_backward(new_call: Callable[[], Call], node: Any, *gradients: Any) -> Any:

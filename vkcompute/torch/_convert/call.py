@@ -4,7 +4,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from traceback import walk_stack
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..._base.interrupts import held
 from ..._engine.backend import Backend
 from .._tensors import plainly
 from . import tensor
-from .dispatch import dispatch
+from .dispatch import route
 from .formulas import ABOVE_AUTOGRAD
 from .fused import fused
 from .fusions import with_fusions
@@ -31,7 +31,8 @@ _ABOUT_THE_TENSOR = """size dim numel nelement stride storage_offset element_siz
     is_floating_point is_complex is_inference __len__ __hash__ register_hook retain_grad
     requires_grad_ __get__ __set__""".split()  # noqa: SIM905
 _PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")
-_READING = "tolist numpy __array__ __float__ __int__ __index__ __repr__ __format__ __reduce_ex__"
+_READING = """tolist numpy __array__ __dlpack__ __float__ __int__ __index__ __repr__ __format__
+    __reduce_ex__"""
 _WRAPPERS = ("torch.nn.functional", "torch.autograd")
 
 
@@ -49,7 +50,7 @@ class Call:
 
     def __init__(self, backend: Backend, module: Any = None) -> None:
         self.backend, self.module, self.decomposing = backend, module, list[Any]()
-        self._taken: dict[int, tuple[torch.Tensor, DeviceTensor]] = {}
+        self._taken: dict[object, tuple[torch.Tensor, DeviceTensor]] = {}
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Whatever stops the function, torch's modes and ours are then as they were."""
@@ -62,7 +63,8 @@ class Call:
             finally:
                 while torch._C._len_torch_function_stack() > depth:
                     torch._C._pop_torch_function_stack()
-            self._write_back()
+                taken, self._taken = self._taken, {}  # Their graph refers to this call.
+            self._write_back(taken)
         return result
 
     def with_factories(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,10 +86,8 @@ class Call:
         return int(torch.randint(2**31, ()))
 
     def place_tensor(self, x: torch.Tensor) -> Any:
-        is_known = not (isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse) and is_small(
-            x
-        )
-        return (tensor.constant if is_known else to_device)(self.backend, x)
+        goes_up = isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse or not is_small(x)
+        return (to_device if goes_up else tensor.constant)(self.backend, x)
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         """The tensor that stands for this one during the call."""
@@ -95,31 +95,29 @@ class Call:
             if x.twin is None and x.memory.backend is self.backend:
                 return x
             x = twin_of(x)
-        if id(x) not in self._taken:
-            with DisableTorchFunction(), torch._C._InferenceMode(False):  # It turns gradients on.
-                self._taken[id(x)] = x, tensor.transfer(x, place or self.place_tensor, download)
-        return self._taken[id(x)][1]
+        with DisableTorchFunction(), torch._C._InferenceMode(False):  # It turns gradients on.
+            if (key := (id(x), x.requires_grad)) not in self._taken:
+                self._taken[key] = x, tensor.transfer(x, place or self.place_tensor, download)
+        return self._taken[key][1]
 
     @plainly
-    def _write_back(self) -> None:
-        for x, own in [pair for pair in self._taken.values() if pair[1].memory.is_written]:
-            own.memory.is_written, is_weight = False, x.is_leaf and x.requires_grad
+    def _write_back(self, taken: dict[object, Any]) -> None:
+        for x, own in [pair for pair in taken.values() if pair[1].memory.writes]:
+            is_weight = x.is_leaf and x.requires_grad
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
                 x.copy_(tensor.transfer(own, self.read, partial(to_device, self.backend)))
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
-            if any(
-                frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in walk_stack(None)
-            ):
+            if "_detect_is_causal_mask" in [frame.f_code.co_name for frame, _ in walk_stack(None)]:
                 return plainly(torch.tensor)(False)  # nn.Transformer is right without knowing.
             raise Error(
-                f"{self.place()} needs a tensor's values on the host, for control flow, a size or "
-                "state that is no buffer. A capture cannot record that; call the model outside it"
+                f"{self.location()} needs a tensor's values on the host, for control flow, a size "
+                "or state that is no buffer. A capture cannot record that; call the model outside"
             )
         return download(x)
 
-    def place(self) -> str:
+    def location(self) -> str:
         """The module whose code is running, or else the part of a backward pass."""
         names = {x: name for name, x in self.module.named_modules()} if self.module else {}
         for frame, _ in walk_stack(sys._getframe()):
@@ -131,18 +129,17 @@ class Call:
 
 @cache
 def _name(func: Any) -> str | None:
-    """None if it needs no values. A property has its own name."""
+    """None if it needs no values. To assign `x.data` is "set_data"."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES_WITH_VALUES:
-        return f"{name[2:5]}_{func.__self__.__name__}"
+        return f"{name.strip('_')}_{func.__self__.__name__}"
     return None if name in _ABOUT_THE_TENSOR else name
 
 
 def _layer(call: Call, name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in((args, kwargs)) if name in LAYERS and "out" not in kwargs else []
     if any(x.dtype.is_floating_point and not (is_constant(x) and is_small(x)) for x in tensors):
-        first = [kwargs.pop("input")] if "input" in kwargs else []
-        return fused(call, LAYERS[name], *first, *args, **kwargs)
+        return fused(call, LAYERS[name], *args, **kwargs)
     return func(*args, **kwargs)
 
 
@@ -151,12 +148,16 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, name, kwargs = local.call, _name(func), kwargs or {}
-        if inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
+        if torch._C._are_functorch_transforms_active():  # vmap's wrappers come off below autograd.
+            name = None
+        elif inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
             with self:  # The layers that it calls, or that a checkpoint runs again, must come here.
                 return redispatch_function(func, types, *each(call.take, (args, kwargs)))
         with DisableTorchFunctionSubclass():
             if name is None:
                 return func(*args, **kwargs)
+            if not args and "input" in kwargs and (name in LAYERS or name in ABOVE_AUTOGRAD):
+                args = (kwargs.pop("input"),)
             (own, options), run = each(call.take, (args, kwargs)), partial(_layer, call, name, func)
             run = partial(ABOVE_AUTOGRAD[name], run) if name in ABOVE_AUTOGRAD else run
             result = with_fusions(
@@ -170,7 +171,7 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with DisableTorchFunction():
-            return dispatch(local.call, func, args, kwargs or {})
+            return route(func)(local.call, args, kwargs or {})
 
 
 _FUNCTIONS, _OPERATIONS = _Functions(), _Operations()
@@ -184,12 +185,6 @@ def twin_of(x: DeviceTensor) -> Any:
     return x.twin
 
 
-def in_backward_pass(values: Any) -> list[DeviceTensor]:
-    """A model's own tensors among these, if its backward pass is what uses them now."""
-    is_running = torch._C._current_graph_task_id() != -1
-    return [x for x in tensors_in(values, DeviceTensor) if not x.is_result] if is_running else []
-
-
 def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func is torch.autograd.grad:
@@ -199,7 +194,8 @@ def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: An
             twin = getattr(args[0], "twin", None)
             is_replaced = twin is not None and (twin.is_leaf or args[0].is_result)
             return func(twin if is_replaced else args[0], *args[1:], **kwargs)
-    if own := in_backward_pass((args, kwargs)):
+    own = [x for x in tensors_in((args, kwargs), DeviceTensor) if not x.is_result]
+    if own and torch._C._current_graph_task_id() != -1:  # as in a hook on one of its gradients
         return Call(own[0].memory.backend).run(partial(func, *args, **kwargs))
     return func(*each(twin_of, args, DeviceTensor), **each(twin_of, kwargs, DeviceTensor))
 
@@ -211,22 +207,18 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
         if type(getattr(node, "variable", None)) is torch.nn.Parameter:  # Its grad stays ordinary.
             return func(*each(download, args), **kwargs)
         backend = tensors_in((args, kwargs), DeviceTensor)[0].memory.backend
-        return dispatch(local.call or Call(backend), func, args, kwargs)
+        return route(func)(local.call or Call(backend), args, kwargs)
 
 
-def _reading(name: str, x: DeviceTensor, *args: Any, **kwargs: Any) -> Any:
-    is_inside = x.twin is None and (local.call or in_backward_pass(x))
-    plain = (local.call.read if local.call else download)(x) if is_inside else twin_of(x)
+def _reading(x: DeviceTensor, name: str, *args: Any, **kwargs: Any) -> Any:
+    read = local.call.read if local.call else download
+    plain = twin_of(x) if x.twin is not None or (x.is_result and not local.call) else read(x)
     return plainly(getattr(plain, name))(*args, **kwargs)
 
 
-for _attribute, _method in {
-    "__torch_function__": classmethod(_function_outside),
-    "__torch_dispatch__": classmethod(_operation_outside),
-    "__deepcopy__": lambda x, _: x.detach().clone(),
-    **{
-        name: lambda *args, _name=name, **kwargs: _reading(_name, *args, **kwargs)
-        for name in _READING.split()
-    },
-}.items():
-    setattr(DeviceTensor, _attribute, _method)
+_class: Any = DeviceTensor
+_class.__torch_function__ = classmethod(_function_outside)
+_class.__torch_dispatch__ = classmethod(_operation_outside)
+_class.__deepcopy__ = lambda x, _: x.detach().clone()
+for _method in _READING.split():
+    setattr(_class, _method, partialmethod(_reading, _method))

@@ -71,7 +71,8 @@ def own_array(x: Any) -> Any:
     if type(x.memory.array) is SparseGradient and x.shape == x.memory.array.shape:
         return x.memory.array
     storage = tensor_of(array := array_of(x)).storage
-    if storage in mutable_storages or array.nbytes > storage.nbytes:
+    is_shared = storage in mutable_storages or storage in tensor.cloned_storages
+    if is_shared or array.nbytes > storage.nbytes:
         array = converted(array)
     mutable_storages.add(tensor_of(array).storage)
     return array
@@ -113,10 +114,10 @@ class _Entry(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *terms: Any) -> Any:
-        if local.call is None or local.call is not ctx.call():
+        if local.call is None or local.call is not ctx.call() or not local.call.gradients:
             raise Error(
-                "a converted model has kept a tensor from an earlier call, and no gradient can "
-                "pass through that; return it, or detach() it"
+                "a converted model's gradients pass only through its results, and not through a "
+                "tensor that it has kept, or a backward() of its own; return that tensor"
             )
         totals = local.call.gradients  # A reentrant checkpoint comes here more than once.
         for i, term in enumerate(terms):
@@ -135,6 +136,7 @@ class ConvertedCall(Call):
         self.modules: dict[torch.nn.Module, dict[str, Any]] = {}
         self.originals: dict[int, Any] = {}  # for weights that a list or closure has
         self.sparse: dict[int, bool] = {}  # by the id of a weight, whether its gradient will be
+        self.gradients: list[Any] = []  # during its backward pass
         self._keys: dict[int, Any] = {}
         self._given: dict[int, tuple[Any, Array, DeviceTensor]] = {}
 
@@ -153,7 +155,7 @@ class ConvertedCall(Call):
             dtype = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"
             dtype = getattr(torch, values.dtype.name if values.dtype.name in _NARROW else dtype)
             own = over(Memory(self.backend, array.size, array.detach()), dtype, array.shape)
-            own._is_param = isinstance(x, Parameter)
+            own._is_param = isinstance(x, Parameter)  # It makes isinstance see torch's Parameter.
             own.memory.is_mutable = tensor_of(array).layout.contiguous
             mutable_storages.add(tensor_of(array).storage)
             self._given[id(x)] = values, array, own
@@ -186,7 +188,6 @@ class ConvertedCall(Call):
         given, self._given = [*self._given.values()], {}
         tracks = tracks_gradients() and torch.is_grad_enabled()
         wanted = [x for x in given if tracks and wants_gradient(x[1])]
-        self.gradients: list[Any] = [None] * len(wanted)  # in case its own code calls backward
 
         def call() -> Any:
             if wanted:
@@ -199,11 +200,12 @@ class ConvertedCall(Call):
             with torch._C.DisableTorchFunction():
                 sparse = [self.sparse.get(id(values), False) for values, *_ in wanted]
                 inputs, backward = [x[1] for x in wanted], partial(self._backward, len(wanted))
-                output = partial(self._output, wanted and record_call(inputs, sparse, backward))
+                record = record_call(inputs, sparse, backward) if wanted else None
+                output = partial(self._output, record)
                 results = map_nest(output, results)
                 for i, (values, array, own) in enumerate(given):
-                    if own.memory.is_written:
-                        _write_back(values, array, own, output if i >= weights else None)
+                    if own.memory.writes:
+                        _hand_back(values, array, own, output if i >= weights else None)
         return results
 
     def train(self, mode: bool) -> None:
@@ -236,7 +238,7 @@ def overwrite(array: Array, values: Array) -> None:
         array[...] = values
 
 
-def _write_back(values: Any, array: Array, own: DeviceTensor, output: Any) -> None:
+def _hand_back(values: Any, array: Array, own: DeviceTensor, output: Any) -> None:
     """What the model has written to a weight, a buffer or an input. Only the last has `output`."""
     if output and own.requires_grad and isinstance(values, Array):
         array[...] = output(own)

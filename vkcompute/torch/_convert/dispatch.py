@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from ..._array.array import tensor_of
 from ..._array.modes import in_mode
 from ..._array.sparse import SparseGradient, summed
 from ..._base.errors import Error, warn_once
@@ -36,7 +37,7 @@ class Unsupported(Error):
 
 
 @cache
-def _route(func: Any) -> Any:
+def route(func: Any) -> Any:
     """How this overload runs, as a function of the call and its arguments."""
     name = func.overloadpacket.__name__
     if func._can_decompose():  # Under inference_mode, and within decompositions, it comes whole.
@@ -53,10 +54,6 @@ def _route(func: Any) -> Any:
     return partial(_compute, func, name if func.namespace == "aten" else str(func))
 
 
-def dispatch(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _route(func)(call, args, kwargs)
-
-
 def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not isinstance(x := args[0], DeviceTensor):
         return func(*args, **kwargs)
@@ -67,14 +64,15 @@ def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     except RuntimeError:
         if func is not aten.view.default or x.is_contiguous():
             raise
-        return x.contiguous().view(args[1])  # Our layers' strides are not always torch's.
+        copy: Any = x.contiguous()  # Our layers' strides are not always torch's.
+        copy.memory.stands_for_a_view = True
+        return copy.view(args[1])
     if any(z.dtype != x.dtype or z.is_conj() or z.is_neg() for z in tensors_in(views)):
         return _on_host(call, func, args, kwargs) if is_constant(x) else _refuse(call, func)
 
     def own(z: torch.Tensor) -> Any:
-        return (
-            z if z is x else tensor.over(x.memory, x.dtype, z.shape, z.stride(), z.storage_offset())
-        )
+        form = z.shape, z.stride(), z.storage_offset()
+        return z if z is x else tensor.over(x.memory, x.dtype, *form)
 
     with torch._C._InferenceMode(x.is_inference()):
         return each(own, views)
@@ -85,8 +83,7 @@ def _write(name: str, outs: list[str], call: Any, args: Any, kwargs: dict[str, A
     results = call.with_factories(getattr(aten, name), *args, **kwargs)
     for x, new in zip(tensors_in(targets), tensors_in(results), strict=True):
         if outs and not x.numel() and isinstance(x, DeviceTensor):
-            x.memory = (new := new.to(x.dtype, copy=True)).memory
-            plainly(setattr)(x, "data", new)
+            tensor.set_data(x, new.to(x.dtype, copy=True))
         elif new.shape != x.shape or not torch.can_cast(new.dtype, x.dtype):
             raise RuntimeError(
                 f"{name} cannot write {new.dtype}{[*new.shape]} to {x.dtype}{[*x.shape]}"
@@ -120,7 +117,7 @@ def _example(kind: type, *parts: Any) -> Any:
 
 @lru_cache(maxsize=8192)
 @plainly
-def _expected(func: Any, args: Any, **kwargs: Any) -> Any:
+def _expected(func: Any, default: torch.dtype, args: Any, /, **kwargs: Any) -> Any:
     """torch checks the arguments, and says what the results' types and strides would be."""
     options = {name: _example(*x) for name, x in kwargs.items()}
     options |= {x.name: "meta" for x in func._schema.arguments if x.name == "device"}
@@ -145,14 +142,13 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
     is_known = all(map(is_constant, inputs)) and (call.draws_on_host or not is_random)
     expected, function = None, TABLE.get(name)
     if function or is_known:
-        expected = _expected(
-            func, _signature(args), **{k: _signature(x) for k, x in kwargs.items()}
-        )
+        signatures = {key: _signature(x) for key, x in kwargs.items()}
+        expected = _expected(func, torch.get_default_dtype(), _signature(args), **signatures)
     if is_known and all(map(is_small, inputs + tensors_in(expected))):
         return _on_host(call, func, args, kwargs)
     try:
         if any(x.dtype.is_complex for x in inputs + tensors_in(expected)):
-            raise Unsupported(f"{call.place()} uses complex numbers, which vkcompute lacks")
+            raise Unsupported(f"{call.location()} uses complex numbers, which vkcompute lacks")
         if not function:
             return _unshared(_decomposed(call, func, args, kwargs), inputs)
     except Unsupported:
@@ -166,16 +162,14 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
         args = as_type(args[0], kwargs["dtype"], rounds=name == "_to_copy"), *args[1:]
     work = partial(function, *args, **options)
     results = in_mode(work, checkpoint=Keeper(call)) if is_random else work()
-    return (
-        tuple(map(_typed, results, expected))
-        if isinstance(expected, tuple)
-        else _typed(results, expected)
-    )
+    if name in ("clone", "_to_copy") and results is args[0]:
+        tensor.cloned_storages.add(tensor_of(results).storage)
+    return _typed(results, expected)
 
 
 def _typed(result: Any, like: Any) -> Any:
-    if like is None:
-        return None
+    if not isinstance(like, torch.Tensor):  # None, or several
+        return like and tuple(map(_typed, result, like))
     strides = like.stride() if not like.is_contiguous() and is_dense(like) else None
     return tensor.from_array(as_type(result, like.dtype), like.dtype, strides)
 
@@ -199,7 +193,7 @@ def _decomposed(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _refuse(call: Any, func: Any) -> Any:
     first, last = (call.decomposing or [func])[0].overloadpacket, func.overloadpacket
     what = first if first.__name__ == last.__name__ else f"{last} (for {first})"
-    raise Unsupported(f"{call.place()} uses the operation {what}, which vkcompute lacks")
+    raise Unsupported(f"{call.location()} uses the operation {what}, which vkcompute lacks")
 
 
 def _unshared(results: Any, inputs: list[DeviceTensor]) -> Any:
@@ -218,5 +212,5 @@ def _on_host(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func.__name__.startswith("empty"):  # What it holds might not fit int32.
         plainly(results.zero_)()
     if not all(map(is_small, tensors_in((args, results)))):
-        warn_once(f"{call.place()} runs {func.overloadpacket} on the host, for a large tensor")
+        warn_once(f"{call.location()} runs {func.overloadpacket} on the host, for a large tensor")
     return each(lambda x: call.place_tensor(x) if x.is_cpu else x, results)

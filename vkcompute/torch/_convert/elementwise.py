@@ -86,21 +86,18 @@ def pow(base: Any, exponent: Any) -> Array:
     return reduce(mul, [a] * min(b, 32 + b % 2), full_like(a, 1))  # Beyond that, only 1 stays.
 
 
-def _stepwise(function: Function, x: Array) -> Array:
-    return x if is_integer(x) else apply(function, x)
-
-
 def floor(x: Array) -> Array:
-    return _stepwise(arithmetic.FLOOR, x)
+    return x if is_integer(x) else apply(arithmetic.FLOOR, x)
 
 
 def round(x: Array, decimals: int = 0) -> Array:
-    scale = 10.0**decimals
-    return round(x * scale) / scale if decimals else _stepwise(arithmetic.ROUND, x)
+    if decimals:
+        return round(x * 10.0**decimals) / 10.0**decimals
+    return x if is_integer(x) else apply(arithmetic.ROUND, x)
 
 
 def sign(x: Array) -> Array:
-    return (x > 0) - (x < 0) if is_integer(x) else _stepwise(arithmetic.SIGN, x)
+    return (x > 0) - (x < 0) if is_integer(x) else apply(arithmetic.SIGN, x)
 
 
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from threading import RLock
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch._decomp import decomposition_table
 
 from ..._base.errors import Error
 from .._tensors import plainly
-from .tensor import download, each, host_view, is_constant, writable
+from .tensor import download, each, host_view, is_constant, set_data, writable
 
 aten: Any = torch.ops.aten
+_onednn_lock = RLock()  # Its switch is the whole process's.
 
 
 def _has_mask(indices: Any) -> bool:
@@ -171,26 +173,27 @@ def _attention(run: Any, query: Any, key: Any, value: Any, *args: Any, **options
 
 
 def _batch_norm(run: Any, *args: Any) -> Any:
-    for statistics in args[3:5] if args[5] and args[3] is not None else ():
-        writable(statistics)
+    mean, var, training = args[3:6]
+    if training and mean is not None:
+        writable(mean), writable(var)
     return run(*args)
 
 
 def _recurrent(run: Any, x: Any, second: Any, *args: Any) -> Any:
     """oneDNN's LSTM has a derivative that only it can work out."""
     is_packed = isinstance(second, torch.Tensor) and not second.is_floating_point()
-    with torch.backends.mkldnn.flags(False, allow_tf32=None):
+    with _onednn_lock, torch.backends.mkldnn.flags(False, allow_tf32=None):
         return run(x, download(second) if is_packed else second, *args)
 
 
-def _pack(run: Any, x: Any, lengths: Any, batch_first: bool) -> Any:
+def _pack_sequences(run: Any, x: Any, lengths: Any, batch_first: bool) -> Any:
     """torch packs the numbers of the rows, on the host."""
     numbers = plainly(lambda: torch.arange(x.shape[:2].numel()).view(x.shape[:2]))()
     rows, sizes = plainly(run)(numbers, download(lengths), batch_first)
     return x.flatten(0, 1)[rows], sizes
 
 
-def _unpack(run: Any, x: Any, sizes: Any, batch_first: bool, value: float, length: int) -> Any:
+def _pad_sequences(run: Any, x: Any, sizes: Any, batch_first: bool, value: Any, length: int) -> Any:
     numbers = plainly(torch.arange)(len(x))
     rows, lengths = plainly(run)(numbers, download(sizes), batch_first, len(x), length)
     return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])[rows], lengths
@@ -227,10 +230,10 @@ def _distances(run: Any, a: Any, b: Any, p: float = 2, compute_mode: str = "if_n
 def _set_data(_: Any, x: Any, values: Any) -> None:
     if (x.shape, x.dtype) != (values.shape, values.dtype):
         raise Error("a forward pass on the device cannot give .data another shape or type")
-    x.data.copy_(values)
+    set_data(x, values)
 
 
-def _decomposed(operation: Any, run: Any, x: Any, *args: Any, **options: Any) -> Any:
+def _by_decomposition(operation: Any, run: Any, x: Any, *args: Any, **options: Any) -> Any:
     """For one whose derivative has no decomposition. None of them takes volumes."""
     return (run if x.ndim == 5 else decomposition_table[operation.default])(x, *args, **options)
 
@@ -239,9 +242,12 @@ def _decomposed(operation: Any, run: Any, x: Any, *args: Any, **options: Any) ->
 ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "batch_norm": _batch_norm,
+    "softmax": lambda run, x, dim, dtype=None: run(x.to(dtype or x.dtype), dim),
+    "log_softmax": lambda run, x, dim, dtype=None: run(x.to(dtype or x.dtype), dim),
+    "dropout": lambda run, x, p, train: run(x, p, train) if train and p else x,
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
-    "_pack_padded_sequence": _pack,
-    "_pad_packed_sequence": _unpack,
+    "_pack_padded_sequence": _pack_sequences,
+    "_pad_packed_sequence": _pad_sequences,
     "pad": _pad,
     "embedding_bag": _embedding_bag,
     "set_data": _set_data,
@@ -249,9 +255,9 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "bilinear": lambda _, a, b, w, bias=None: (
         torch.einsum("...i,oij,...j->...o", a, w, b) + (0 if bias is None else bias)
     ),
-    "grid_sampler": partial(_decomposed, aten.grid_sampler_2d),
-    "grid_sampler_2d": partial(_decomposed, aten.grid_sampler_2d),
-    "multi_margin_loss": partial(_decomposed, aten.multi_margin_loss),
+    "grid_sampler": partial(_by_decomposition, aten.grid_sampler_2d),
+    "grid_sampler_2d": partial(_by_decomposition, aten.grid_sampler_2d),
+    "multi_margin_loss": partial(_by_decomposition, aten.multi_margin_loss),
     "cdist": _distances,
     "pdist": lambda _, x, p=2: torch.sub(*x[torch.triu_indices(len(x), len(x), 1)]).norm(p, -1),
 }

@@ -44,10 +44,8 @@ def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tup
     def with_history(x: Any) -> Array:
         array = array_of(x)
         if id(x) in leaves:  # What stands for weights gets a float32 gradient.
-            array._node, array._base_node = (
-                leaves[id(x)],
-                None if x.dtype in NARROW_FLOATS else Parameter,
-            )
+            array._node = leaves[id(x)]
+            array._base_node = None if x.dtype in NARROW_FLOATS else Parameter
         return array
 
     dtype = next(x.dtype for x in tensors_in(arguments) if x.dtype.is_floating_point)
@@ -62,7 +60,7 @@ def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tup
     return (y, *[from_array(x, torch.int64) for x in indices]) if indices else y, first
 
 
-class Fused(torch.autograd.Function):
+class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keeper: Keeper, function: Any, arguments: Any, *wanted: Any) -> Any:
         leaves = {id(x): SimpleNamespace(dtype=x.dtype) for x in wanted}
@@ -93,5 +91,5 @@ class Fused(torch.autograd.Function):
 def fused(call: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     wanted = {id(x): x for x in tensors_in((args, kwargs)) if x.requires_grad}
     if wanted and torch.is_grad_enabled():
-        return Fused.apply(Keeper(call), function, (args, kwargs), *wanted.values())
+        return FusedLayer.apply(Keeper(call), function, (args, kwargs), *wanted.values())
     return _computed(Keeper(call), function, (args, kwargs), {})[0]

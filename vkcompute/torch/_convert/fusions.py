@@ -43,7 +43,7 @@ _UNIT_SQUARES = "mul", "x", ("rsqrt", ("add", ("mean", ("pow", "x", 2), -1, True
 _HALVES = [("getitem", "x", [..., [*ends, None]]) for ends in (("half", None), (None, "half"))]
 _TURNED = "cat", [("neg", _HALVES[0]), _HALVES[1]], -1
 # Each with what gives our function and its arguments, or False if they do not fit it.
-_FORMULAS: list[tuple[Any, Callable[..., Any]]] = [
+_FUSIONS: list[tuple[Any, Callable[..., Any]]] = [
     (("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1)), lambda x: (nn.gelu, x, "tanh")),
     (("mul", "weight", _UNIT_SQUARES), _rms_norm),
     (_UNIT_SQUARES, _rms_norm),
@@ -60,21 +60,21 @@ def _register(pattern: Any) -> None:
         _register(part)
 
 
-_register([pattern for pattern, _ in _FORMULAS])
+_register([pattern for pattern, _ in _FUSIONS])
 
 
 def _state(*values: Any) -> object:
     """A formula holds only if nothing was written to, and no checkpoint starts in its middle."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    versions = [x._version for x in tensors_in(values) if not x.is_inference()]
-    return id(hooks and hooks[0]), torch.is_grad_enabled(), versions
+    states = [(x.memory.writes, x.requires_grad) for x in tensors_in(values)]
+    is_watched = values[0].retains_grad or bool(values[0]._backward_hooks)
+    return id(hooks and hooks[0]), torch.is_grad_enabled(), states, is_watched
 
 
 def _joined(a: Bound, b: Bound) -> list[Bound]:
     pairs = [(a[name], b[name]) for name in a.keys() & b.keys()]
-    return (
-        [a | b] if all(x is y or (type(x) is type(y) is int and x == y) for x, y in pairs) else []
-    )
+    agree = all(x is y or (type(x) is type(y) is int and x == y) for x, y in pairs)
+    return [a | b] if agree else []
 
 
 def _matches(pattern: Any, value: Any, bound: Bound) -> list[Bound]:
@@ -90,11 +90,8 @@ def _matches(pattern: Any, value: Any, bound: Bound) -> list[Bound]:
             found = [x for earlier in found for x in _matches(part, value[i], earlier)]
         return found
     are_numbers = isinstance(value, int | float) and isinstance(pattern, int | float)
-    return (
-        [bound]
-        if value is pattern or (are_numbers and isclose(value, pattern, rel_tol=1e-7))
-        else []
-    )
+    is_equal = value is pattern or (are_numbers and isclose(value, pattern, rel_tol=1e-7))
+    return [bound] if is_equal else []
 
 
 def _is_for_the_device(tensors: list[DeviceTensor]) -> bool:
@@ -116,7 +113,7 @@ def with_fusions(call: Any, name: str, operands: list[Any], run: Callable[[], An
         x.matches = None
     rewrites = (
         _is_for_the_device(tensors_in(bound)) and rewrite(**bound)
-        for pattern, rewrite in _FORMULAS
+        for pattern, rewrite in _FUSIONS
         for bound in found.get(id(pattern), ())
     )
     result = fused(call, *chosen) if (chosen := next(filter(None, rewrites), None)) else run()

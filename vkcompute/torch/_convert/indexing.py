@@ -90,10 +90,8 @@ class _AdvancedIndex:
         self.moved = tuple(x.shape[i] for i in self.order)
         before, after = self.moved[: self.axis], self.moved[self.axis + len(given) :]
         self.table = x.transpose(self.order).reshape(*before, prod(lengths), *after)
-        terms = [
-            _from_the_front(index, n) * stride if stride != 1 else _from_the_front(index, n)
-            for index, n, stride in zip(given.values(), lengths, row_major(lengths), strict=True)
-        ]
+        pairs = zip(map(_from_the_front, given.values(), lengths), row_major(lengths), strict=True)
+        terms = [index if stride == 1 else index * stride for index, stride in pairs]
         flat = sum(terms[1:], terms[0])
         self.positions = on_axis(flat, self.axis, self.table.ndim)
         self.shape = (*before, *flat.shape, *after)
@@ -113,9 +111,7 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool = Fals
     return table.reshape(picked.moved).transpose([*map(picked.order.index, range(x.ndim))])
 
 
-def searchsorted(
-    edges: Array, x: Any, right: bool = False, side: str = "", **options: Any
-) -> Array:
+def searchsorted(edges: Array, x: Any, right: bool = False, side: str = "", **options: Any) -> Any:
     """By bisection. `options` are `sorter` and `out_int32`."""
     if options.get("sorter") is not None:
         edges = ops.take_along_axis(edges, options["sorter"])

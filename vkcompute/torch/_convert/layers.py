@@ -42,7 +42,7 @@ def embedding(weight: Array, indices: Array, padding: int = -1, *switches: bool)
     return record(rows.detach(), edge)
 
 
-def softmax(function: Any, x: Array, dim: int, dtype: Any = None) -> Array:
+def softmax(function: Any, x: Array, dim: int) -> Array:
     return function(x, dim) if x.size and x.ndim else function(x.reshape(1))[0] if x.size else x
 
 
@@ -52,8 +52,10 @@ def _last_axes(x: Array, shape: Sequence[int]) -> int:
     return len(shape)
 
 
-def layer_norm(x: Array, shape: Any, weight: Any = None, bias: Any = None, *args: Any) -> Array:
-    return normalized(x, _last_axes(x, shape), weight, bias, (*args, 1e-5)[0], centres=True)
+def layer_norm(
+    x: Array, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Array:
+    return normalized(x, _last_axes(x, shape), weight, bias, eps, centres=True)
 
 
 def rms_norm(x: Array, shape: Any, weight: Any = None, eps: float | None = None) -> Array:
@@ -107,9 +109,9 @@ def cross_entropy(logits: Array, target: Array, weight: Any, *settings: Any) -> 
     return losses if not reduction else losses.mean() if reduction == 1 else losses.sum()
 
 
-def binary_cross_entropy_with_logits(*args: Any) -> Array:
-    options: Any = dict(pos_weight=args[3], reduction=REDUCTIONS[args[4]])
-    return nn.binary_cross_entropy_with_logits(*args[:3], **options)
+def binary_cross_entropy_with_logits(x: Array, y: Array, weight: Any, *settings: Any) -> Array:
+    options: Any = dict(pos_weight=settings[0], reduction=REDUCTIONS[settings[1]])
+    return nn.binary_cross_entropy_with_logits(x, y, weight, **options)
 
 
 def attention(q: Array, k: Array, v: Array, enable_gqa: bool = False, **options: Any) -> Array:

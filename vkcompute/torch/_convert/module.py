@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._array.array import Array, Operators, Parameter
+from ..._array.array import Array, Operators, Parameter, tensor_of
 from ..._array.compute import Compute, backend_behind, named_compute
 from ..._array.modes import mode, versions
-from ..._array.operands import backend_for
+from ..._array.operands import backend_for, is_integer
 from ..._base.checks import flag
 from ..._base.device_info import DeviceInfo
 from ..._base.dtypes import HostArray, operand_values, widened
@@ -22,7 +22,7 @@ from ...nn import Module, _weights
 from .._checks import TRAINABLE, check_copied_weights, check_module
 from .._tensors import as_numpy
 from .converted_call import ConvertedCall, overwrite, own_array
-from .tensor import DeviceTensor, Memory, each, is_constant, over
+from .tensor import DeviceTensor, each, set_apart
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -91,24 +91,30 @@ class Converted(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the torch module takes, with NumPy, torch or device arrays for tensors."""
         call, lent = self._new_call((args, kwargs))
-        before = [(vars(x._source.module).copy(), own["_buffers"].copy()) for x, own in lent]
+        before = [
+            (vars(x._source.module).copy(), own["_parameters"] | own["_buffers"]) for x, own in lent
+        ]
         with held:
             results = call.forward(args, kwargs)
             assigned = []  # All are read first, since one's old value may be another's new.
-            for (module, own), (attributes, buffers) in zip(lent, before, strict=True):
+            for (module, own), (attributes, tensors) in zip(lent, before, strict=True):
                 module._keep_attributes(own)
-                for name, x in own["_buffers"].items():
-                    if x is not buffers.get(name):
+                for name, x in (own["_parameters"] | own["_buffers"]).items():
+                    if x is not (old := tensors.get(name)):
+                        if name not in own["_buffers"]:
+                            raise Error(f"a converted model cannot assign to its parameter {name}")
                         assigned.append((module, name, x, each(own_array, each(call.take, x))))
-                if mode.capture is not None and mode.capture.is_static:
-                    _forget_replaced_tensors(vars(module._source.module), attributes)
+                        each(set_apart, old)  # The model may have kept it.
+                if mode.capture and mode.capture.is_static and (trace := mode.capture.trace):
+                    _restore_unread_tensors(vars(module._source.module), attributes, trace)
             for module, name, x, array in assigned:
                 module._assign_buffer(name, x, array)
         return results
 
     def _assign_buffer(self, name: str, tensor: Any, array: Any) -> None:
-        old = vars(self).get(name)
-        if old is not None and array is not None and old.shape == array.shape:
+        old: Any = vars(self).get(name)
+        forms = [x is not None and (x.shape, is_integer(x)) for x in (old, array)]
+        if forms[0] and forms[0] == forms[1]:
             return overwrite(old, array)
         # A cache has grown. The torch module gets it too, since it may have noted the new size.
         vars(self)[name], self._source.module._buffers[name] = array, tensor
@@ -125,8 +131,8 @@ class Converted(Module):
     def __getattr__(self, name: str) -> Any:
         """Plain attributes, such as a config, are the torch module's until they are set here."""
         module = vars(self)["_source"].module if "_source" in vars(self) else None
-        value = len if name.startswith("_") else getattr(module, name, len)
-        if callable(value) or isinstance(value, torch.Tensor):
+        is_there = not name.startswith("_") and hasattr(module, name)
+        if not is_there or callable(value := getattr(module, name)) or torch.is_tensor(value):
             raise AttributeError(f"the converted {type(module).__name__} has no attribute {name!r}")
         return value
 
@@ -164,13 +170,14 @@ class Converted(Module):
         return f"convert({self._source.module!r})"
 
 
-def _forget_replaced_tensors(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    """Such as weight_norm's, which no replay would renew. To use one is then an error."""
-    for name, x in attributes.items():
-        old = before.get(name)
-        if type(x) is type(old) is DeviceTensor and x is not old and not is_constant(x):
-            with torch._C.DisableTorchFunction():
-                attributes[name] = over(Memory(x.memory.backend, x.numel()), x.dtype, x.shape)
+def _restore_unread_tensors(attributes: dict[str, Any], before: dict[str, Any], trace: Any) -> None:
+    """Such as weight_norm's, which each call replaces. A static function could not keep those."""
+    if any(x is not before.get(name) and not torch.is_tensor(x) for name, x in attributes.items()):
+        return  # A cache has grown, and its size has been noted.
+    for name, old in before.items():
+        array = old.memory.array if isinstance(old, DeviceTensor) else None
+        if isinstance(array, Array) and tensor_of(array).storage.serial_number not in trace.slots:
+            attributes[name] = old
 
 
 def _placed(name: str, tensor: torch.Tensor, compute: Compute) -> Array | Parameter:

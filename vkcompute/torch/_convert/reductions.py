@@ -61,9 +61,7 @@ def extreme(of_all: Any, find: Any, x: Array, dim: Any = None, keepdim: bool = F
     return both if keepdim or not x.ndim else tuple(z.squeeze(dim) for z in both)
 
 
-def var(
-    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Any:
+def var(x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     biased = x.var(axes(x, dim), keepdims=keepdim)
     count = x.size // max(1, biased.size)
     freedom = count - (1 if correction is None else correction)

@@ -11,11 +11,11 @@ from ..._array.array import backend_of
 from ..._array.compute import compute_on
 from ..._array.functions import ATAN2, EXPM1, LOG1P
 from ..._array.operands import apply
-from ...nn import _channel_norms, _convolution_forms, _pooling_forms
+from ...nn import _convolution_forms, _pooling_forms
+from ...nn._channel_norms import batch_norm, group_norm
 from ...nn._losses import SOFTPLUS
 from ...nn._random import uniform
-from . import elementwise as each
-from . import indexing, layers, reductions
+from . import elementwise, indexing, layers, reductions
 from .indexing import on_scalars
 
 expm1, log1p = partial(apply, EXPM1), partial(apply, LOG1P)
@@ -45,16 +45,15 @@ _LAYERS = {
     "linear": lambda x, weight, bias=None: ops.matmul(x, weight.T, bias),
     "_grouped_mm grouped_mm_fallback": lambda a, b, offs, **_: ops.grouped_matmul(a, b, offs),
     "scaled_dot_product_attention": layers.attention,
-    "dropout": lambda x, p, train: nn.Dropout(p).train(train)(x),
-    "group_norm": lambda *args: _channel_norms.group_norm(*args[:5]),
-    "batch_norm": lambda x, *args: _channel_norms.batch_norm(x, *args[2:4], *args[:2], *args[4:7]),
+    "dropout": lambda x, p, train: nn.Dropout(p)(x),
+    "group_norm": lambda x, n, w=None, b=None, eps=1e-5, *_: group_norm(x, n, w, b, eps),
+    "batch_norm": lambda x, w, b, mean, var, *rest: batch_norm(x, mean, var, w, b, *rest[:3]),
     "conv{}d": _convolution_forms.convolution,
     "conv_transpose{}d": _convolution_forms.transposed_convolution,
     "upsample_nearest{}d": partial(layers.upsample, "nearest", False),
     "_upsample_nearest_exact{}d": partial(layers.upsample, "nearest-exact", False),
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": partial(
-        layers.upsample, "bilinear", False
-    ),
+    "upsample_linear1d upsample_trilinear3d": partial(layers.upsample, "bilinear", False),
+    "upsample_bilinear2d": partial(layers.upsample, "bilinear", False),
     "upsample_bicubic2d": partial(layers.upsample, "bicubic", False),
     "_upsample_bilinear2d_aa": partial(layers.upsample, "bilinear", True),
     "_upsample_bicubic2d_aa": partial(layers.upsample, "bicubic", True),
@@ -64,9 +63,11 @@ _LAYERS = {
     "mse_loss": lambda x, y, reduction=1: nn.mse_loss(x, y, reduction=layers.REDUCTIONS[reduction]),
 }
 _FACTORIES = {  # They take a backend first.
-    **_of(each, "full randn randint"),
+    **_of(elementwise, "full randn randint"),
     "rand": uniform,
-    "zeros empty empty_strided empty_permuted": lambda backend, size, *_: each.full(backend, size),
+    "zeros empty empty_strided empty_permuted": lambda backend, size, *_: elementwise.full(
+        backend, size
+    ),
     "arange": lambda backend, *args: compute_on(backend).arange(*args),
     "randperm": lambda backend, n: ops.argsort(uniform(backend, (n,))),
 }
@@ -85,14 +86,14 @@ _OPERATIONS = {
     # Arithmetic
     **_of(operator, "neg abs"),
     **_of(ops, "sqrt rsqrt exp log sin cos tanh erf maximum minimum"),
-    **_of(each, "add sub mul div pow floor round asinh lgamma digamma"),
-    "ceil": lambda x: -each.floor(-x),
-    "trunc": lambda x: each.floor(abs(x)) * each.sign(x),
+    **_of(elementwise, "add sub mul div pow floor round asinh lgamma digamma"),
+    "ceil": lambda x: -elementwise.floor(-x),
+    "trunc": lambda x: elementwise.floor(abs(x)) * elementwise.sign(x),
     "expm1": expm1,
     "log1p": log1p,
-    "floor_divide": partial(each.div, rounding_mode="floor"),
-    "remainder": partial(each.remainder, "floor"),
-    "fmod": partial(each.remainder, "trunc"),
+    "floor_divide": partial(elementwise.div, rounding_mode="floor"),
+    "remainder": partial(elementwise.remainder, "floor"),
+    "fmod": partial(elementwise.remainder, "trunc"),
     "reciprocal": lambda x: 1 / x,
     "exp2": lambda x: 2.0**x,
     "log2": lambda x: ops.log(x) / log(2),
@@ -104,12 +105,14 @@ _OPERATIONS = {
     "angle": lambda x: ops.where(x != x, x, pi * (x < 0)),
     "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "acosh": lambda x: each.asinh(ops.sqrt(x - 1.0) * ops.sqrt(x + 1.0)),
+    "acosh": lambda x: elementwise.asinh(ops.sqrt(x - 1.0) * ops.sqrt(x + 1.0)),
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
-    "erfc": lambda x: abs(2.0 * (x < 0) - each.scaled_erfc(x) * ops.exp(-(x**2))),
-    "special_erfcx": lambda x: abs(ops.where(x < 0, 2 * ops.exp(x**2), 0) - each.scaled_erfc(x)),
+    "erfc": lambda x: abs(2.0 * (x < 0) - elementwise.scaled_erfc(x) * ops.exp(-(x**2))),
+    "special_erfcx": lambda x: abs(
+        ops.where(x < 0, 2 * ops.exp(x**2), 0) - elementwise.scaled_erfc(x)
+    ),
     "hypot": lambda a, b: ops.sqrt(a**2 + b**2),
-    "sign sgn": each.sign,
+    "sign sgn": elementwise.sign,
     "signbit": lambda x: (x < 0) | (1 / x < 0),
     "fmax": lambda a, b: ops.where((a > b) | (b != b), a, b),
     "fmin": lambda a, b: ops.where((a < b) | (b != b), a, b),
@@ -122,27 +125,29 @@ _OPERATIONS = {
     "bitwise_or": operator.or_,
     "bitwise_xor": lambda a, b: (a | b) - (a & b),
     "bitwise_not": operator.invert,
-    "bitwise_left_shift __lshift__": lambda x, n: each.mul(x, each.power_of_two(n)),
-    "bitwise_right_shift __rshift__": lambda x, n: each.div(x, each.power_of_two(n), "floor"),
+    "bitwise_left_shift __lshift__": lambda x, n: elementwise.mul(x, elementwise.power_of_two(n)),
+    "bitwise_right_shift __rshift__": lambda x, n: elementwise.div(
+        x, elementwise.power_of_two(n), "floor"
+    ),
     "logical_and": lambda a, b: (a != 0) & (b != 0),
     "logical_or": lambda a, b: (a != 0) | (b != 0),
     "logical_xor": lambda a, b: (a != 0) != (b != 0),
     "logical_not": lambda x: x == 0,
     "where": ops.where,
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
-    "_assert_async": each.check,
+    "_assert_async": elementwise.check,
     # Reductions
     **_of(reductions, "sum mean prod amax amin argmax argmin any var sort topk"),
     "max": partial(reductions.extreme, reductions.amax, reductions.argmax),
     "min": partial(reductions.extreme, reductions.amin, reductions.argmin),
     "cumsum": on_scalars(reductions.summing(ops.cumsum)),
-    "cumprod": on_scalars(partial(reductions.scan, each.mul)),
+    "cumprod": on_scalars(partial(reductions.scan, elementwise.mul)),
     "cummax": partial(reductions.running, ops.maximum),
     "cummin": partial(reductions.running, ops.minimum),
     # Shapes and indices
     **_of(indexing, "cat gather searchsorted"),
     "clone _to_copy": lambda x: x,
-    "copy fill": lambda x, values, *_: each.full_like(x, values),
+    "copy fill": lambda x, values, *_: elementwise.full_like(x, values),
     "flip": _convolution_forms.flip,
     "index _unsafe_index": indexing.index,
     "index_put _unsafe_index_put": indexing.index_put,

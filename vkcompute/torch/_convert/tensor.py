@@ -23,6 +23,7 @@ from .elementwise import NARROW_FLOATS, as_type
 _MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
 # Those that may change in place. All others are shared freely, so a clone costs nothing.
 mutable_storages: WeakSet[Storage] = WeakSet()
+cloned_storages: WeakSet[Storage] = WeakSet()
 
 
 class Memory:
@@ -34,13 +35,12 @@ class Memory:
 
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
         self.backend, self.size, self.array, self.host = backend, size, array, host
-        self.is_mutable = self.is_written = False
+        self.is_mutable, self.writes = False, 0
+        self.stands_for_a_view = False  # one that its strides did not allow
 
     def whole(self) -> Any:
         if type(self.array) is SparseGradient:
             self.array = densified(self.array)
-        elif self.array is None and self.host is None:
-            raise Error("a static function keeps no tensor in an attribute; use register_buffer")
         elif self.array is None:
             self.array = upload(self.backend, self.host)
         elif type(self.array) is not Array:
@@ -66,9 +66,8 @@ def each(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -
     if isinstance(value, list | tuple) and type(value) is not torch.Size:
         items = [each(function, item, kind) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    return (
-        {key: each(function, x, kind) for key, x in value.items()} if type(value) is dict else value
-    )
+    is_dict = type(value) is dict
+    return {key: each(function, x, kind) for key, x in value.items()} if is_dict else value
 
 
 def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
@@ -163,9 +162,8 @@ def download(x: torch.Tensor) -> Any:
         return host_view(x).clone() if isinstance(x, DeviceTensor) else x
     if type(sparse := x.memory.array) is SparseGradient and x.shape == sparse.shape:
         rows, values = (torch.from_numpy(z.numpy()) for z in sparse[:2])
-        return torch.sparse_coo_tensor(rows[None], values, x.shape, check_invariants=False).to(
-            x.dtype
-        )
+        values = values.to(x.dtype)
+        return torch.sparse_coo_tensor(rows[None], values, x.shape, check_invariants=False)
     array = array_of(x)
     array = array if tensor_of(array).layout.contiguous else converted(array)
     result = torch.empty(x.shape, dtype=getattr(torch, array.dtype.name))
@@ -173,21 +171,28 @@ def download(x: torch.Tensor) -> Any:
     return result.to(x.dtype)
 
 
+@plainly
+def set_apart(x: DeviceTensor) -> None:
+    """It and its views get an array of their own."""
+    array = converted(x.memory.whole(), FLOAT32 if x.dtype.is_floating_point else None)
+    x.memory.array, x.memory.is_mutable = array, True
+    mutable_storages.add(tensor_of(array).storage)
+
+
 def writable(x: DeviceTensor) -> Array:
     """Its array, for a change in place that all its views will see, and nothing else."""
-    memory = x.memory
-    if not memory.is_mutable:
-        type_ = FLOAT32 if x.dtype.is_floating_point else None
-        memory.array, memory.is_mutable = converted(memory.whole(), type_), True
-        mutable_storages.add(tensor_of(memory.array).storage)
-    memory.host, memory.is_written = None, True
+    if not (memory := x.memory).is_mutable:
+        set_apart(x)
+    memory.host, memory.writes = None, memory.writes + 1
     preserve_saved(tensor_of(memory.array).storage)
     return array_of(x)
 
 
 def write(x: DeviceTensor, values: DeviceTensor) -> None:
     """Of values that have its shape."""
-    memory, x.memory.is_written = x.memory, True
+    memory, x.memory.writes = x.memory, x.memory.writes + 1
+    if memory.stands_for_a_view:
+        raise Error("on the device this view is a copy, and cannot be written to; use reshape")
     if is_constant(x) and is_constant(values):
         plainly(torch.Tensor.copy_)(host_view(x), host_view(values))
         memory.array = None
@@ -196,6 +201,13 @@ def write(x: DeviceTensor, values: DeviceTensor) -> None:
         memory.array, memory.host = _in_memory_order(array, x.stride()), None
     else:
         writable(x)[...] = as_type(array_of(values), x.dtype)
+
+
+@plainly
+def set_data(x: Any, values: Any) -> None:
+    """From now on it shares their memory."""
+    x.data, x.memory = values, values.memory
+    x.memory.writes += 1
 
 
 class Transfer(torch.autograd.Function):
