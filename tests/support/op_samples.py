@@ -6,6 +6,7 @@ As a program it runs them all, or those of the operations named, and prints the 
 import argparse
 import warnings
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -33,9 +34,9 @@ OPERATIONS = {
 class Sample(torch.nn.Module):
     """Its tensors are its weights and buffers."""
 
-    def __init__(self, op, sample):
+    def __init__(self, function, sample):
         super().__init__()
-        self.op, self.description = op.op, sample.summary()
+        self.op, self.description = function, sample.summary()
         self.nest, self.names = [[sample.input, *sample.args], sample.kwargs], {}
         for x in leaves_of(self.nest):
             if isinstance(x, torch.Tensor):
@@ -57,7 +58,12 @@ class Sample(torch.nn.Module):
         return [*leaves_of(self.op(*args, **kwargs))]
 
 
-def samples_of(name, dtype=torch.float32, most=None):
+def written_to_a_copy(function, x, *args, **kwargs):
+    function(x := x.clone(), *args, **kwargs)
+    return x
+
+
+def samples_of(name, dtype=torch.float32, most=None, in_place=False):
     op, supported = OPERATIONS[name], OPERATIONS[name].supported_dtypes("cpu")
     dtype = dtype if dtype in supported else torch.int64
     if dtype not in supported or name.startswith("jiterator"):  # Those need CUDA.
@@ -66,9 +72,13 @@ def samples_of(name, dtype=torch.float32, most=None):
     has_gradient = op.supports_autograd and dtype.is_floating_point
     found = [*op.sample_inputs("cpu", dtype, requires_grad=has_gradient)]
     found = [sample for sample in found if not sample.kwargs.get("dropout_p")]
+    function = op.op
+    if in_place:
+        found = [x for x in found if op.inplace_variant and not x.broadcasts_input]
+        function = partial(written_to_a_copy, op.inplace_variant)
     spread = islice(found[::-1], 0, None, -(-len(found) // (most or len(found) or 1)) or 1)
     # A weight is a copy, and so has nothing beyond its own elements.
-    return [Sample(op, x) for x in spread if x.kwargs.get("storage_offset") != 10]
+    return [Sample(function, x) for x in spread if x.kwargs.get("storage_offset") != 10]
 
 
 def assert_close(ours, theirs, tolerance=2e-4):

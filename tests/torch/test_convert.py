@@ -101,6 +101,7 @@ def test_buffers_that_are_written_assigned_or_grown_hold_in_a_static_capture(com
         if len(self.table) < len(x):
             self.table = torch.arange(len(x))[:, None] * 0.5
         self.calls += 1
+        y[0, 0] = y.mean()  # A single number that is a tensor must not be read.
         return (y * (self.mean + self.earlier + self.table)).sum() * self.calls
 
     def step(model, x):

@@ -17,6 +17,7 @@ LAYERS = """softplus elu conv_transpose2d adaptive_max_pool2d interpolate.biline
     cross_entropy binary_cross_entropy instance_norm avg_pool1d avg_pool3d max_pool3d conv3d
     embedding_bag grid_sample pad.replicate interpolate.bicubic"""
 INTEGERS = "div.trunc_rounding remainder bitwise_xor scatter_add char bitwise_left_shift"
+IN_PLACE = "masked_fill index_fill clamp lerp addcmul index_add transpose"
 
 
 @pytest.mark.vulkan_only
@@ -30,6 +31,7 @@ def test_samples_of_op_db_agree(compute):
     samples = [x for name in names for x in samples_of(name, most=2)]
     samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
     samples += samples_of("scatter_add", torch.bool, most=3)
+    samples += [x for name in IN_PLACE.split() for x in samples_of(name, most=3, in_place=True)]
     found = [*outcomes(samples, compute)]
     assert [(x.description, error) for x, kind, error in found if kind == WRONG] == []
     assert sum(error is None for *_, error in found) > 0.9 * len(samples) > 50

@@ -182,6 +182,27 @@ def test_gradients_pass_through_what_a_hook_or_attribute_has_kept(compute):
     same_gradients(ours, theirs)
 
 
+@pytest.mark.parametrize("size", [4, 4000])
+def test_a_result_that_another_comes_from_has_its_whole_gradient(size):
+    model = on_device(Made(lambda _, x: (h := 2 * x, h.sum())), "cpu")
+    h, y = model(x := torch.ones(size, requires_grad=True))
+    h.register_hook(torch.neg)
+    h.retain_grad()
+    (y + h.pow(2).sum()).backward()
+    assert {*h.grad.tolist()} == {-5} and {*x.grad.tolist()} == {-10}
+
+
+def test_a_large_result_can_become_a_leaf_but_not_the_data_of_a_weight():
+    model = on_device(Made(lambda m, x: (x + 1, x + m.b), b=torch.zeros(2000)), "cpu")
+    z, other = model(torch.ones(2000))
+    z.requires_grad_().sum().backward()
+    torch.optim.SGD([z], 1).step()
+    assert {*z.tolist()} == {1}
+    model.b.data = other
+    with pytest.raises(vkc.Error, match="assign that one's clone"):
+        model(torch.ones(2000))
+
+
 def test_a_copy_stays_on_the_device_and_a_pickle_is_plain(gpu):
     model, x, file = on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu), torch.ones(2), io.BytesIO()
     assert [*inspect.signature(model[0].forward).parameters] == ["input"]

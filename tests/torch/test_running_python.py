@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch import nn as tnn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
-from torch_models import Made, close, same_gradients, same_state
+from torch_models import Made, as_floats, close, same_gradients, same_state
 
 import vkcompute as vkc
 from vkcompute import nn
@@ -133,6 +133,12 @@ def swapped_weights(m, y):
     return signs * m.other(y)
 
 
+def through_numpy(m, y):
+    mask = torch.zeros(6, 4)
+    mask.numpy()[:2] = 1
+    return y * mask
+
+
 ZEROS = {name: partial(torch.zeros, 4) for name in ("mean", "latest", "earlier")}
 OTHER = dict(other=partial(tnn.Linear, 4, 4))
 CASES = {
@@ -142,6 +148,11 @@ CASES = {
     "buffers": (buffers, ZEROS | dict(calls=partial(torch.tensor, 0))),
     "within a formula": (within_a_formula, {}),
     "swapped weights": (swapped_weights, OTHER),
+    "weight norm": (
+        lambda m, y: m.other(y),
+        dict(other=lambda: tnn.utils.parametrizations.weight_norm(tnn.Linear(4, 4))),
+    ),
+    "through NumPy": (through_numpy, {}),
     "vmap": (lambda m, y: torch.vmap(torch.outer)(y, y), {}),
     "a wider softmax": (lambda m, y: y.detach().bfloat16().log_softmax(1, torch.float32) * y, {}),
     "checkpointed statistics": (
@@ -227,6 +238,47 @@ def test_a_write_that_would_not_reach_its_base_is_refused(route):
     close(route(copy.deepcopy(theirs), "cpu")(x), theirs(x))
     with pytest.raises(vkc.Error, match="this view is a copy"):
         route(Made(lambda m, x: m.inner(x).mul_(2), inner=theirs), "cpu")(x)
+
+
+def test_other_writes_that_would_go_unseen_are_refused(route):
+    def function(m, x):
+        m.keys[:] = x
+        return m.both * 1
+
+    model = Made(function)
+    model.both = torch.zeros(2, 3)
+    model.keys = model.both[0]
+    with pytest.raises(vkc.Error, match="shares its memory"):
+        route(model, "cpu")(torch.ones(3))
+    with pytest.raises(ValueError, match="read-only"):
+        route(Made(lambda _, x: x.numpy().fill(0)), "cpu")(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "mean", "deviation"),
+    [
+        (F.dropout2d, 1, 1),
+        (partial(F.dropout, inplace=True), 1, 1),
+        (lambda x: x.bernoulli_(), 0.5, 0.5),
+        (lambda x: x.normal_(), 0, 1),
+        (lambda x: torch.normal(x, 2 * x), 1, 2),
+        (lambda x: x.uniform_(), 0.5, 12**-0.5),
+        (lambda x: x.exponential_(), 1, 1),
+        (lambda x: torch.multinomial(x.view(-1, 2), 1).float(), 0.5, 0.5),
+    ],
+)
+def test_random_numbers_with_their_default_settings(route, function, mean, deviation):
+    y = as_floats(route(Made(lambda _, x: function(x + 0)), "cpu")(torch.ones(100, 200, 1, 1)))
+    np.testing.assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.05)
+
+
+def test_torchs_encoder_takes_a_padding_mask_in_evaluation(route):
+    layer = tnn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+    theirs, x = tnn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 4)
+    padding = torch.tensor([[False, False, True], [False] * 3])
+    expected, ours = theirs(x, src_key_padding_mask=padding), route(theirs, "cpu")
+    with torch.no_grad():
+        close(ours(x, src_key_padding_mask=padding), expected)
 
 
 def test_threads_may_share_a_model(route):

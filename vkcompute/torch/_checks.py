@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.dtypes import HostArray
 from .._base.errors import Error, warn_once
+from ._tensors import as_numpy
 
 TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 _copied_weights = WeakTensorKeyDictionary()
@@ -62,4 +64,17 @@ def refuse_rounding(values: HostArray) -> None:
             raise ValueError(
                 f"the float64 input {x} would be rounded to {np.float32(x):.1f}, since the device "
                 "works in float32. Subtract an offset first, or pass it as float32"
+            )
+
+
+def refuse_overlap(written: torch.Tensor, used: list[torch.Tensor]) -> None:
+    """Each of these had its own copy on the device, so a write to one went unseen by the others."""
+    for x in used:
+        if x is written or x.is_sparse or x.untyped_storage() is not written.untyped_storage():
+            continue
+        first, second = (as_numpy(from_dlpack(z.detach())) for z in (x, written))
+        if np.shares_memory(first, second):
+            raise Error(
+                f"the model writes to a tensor of shape {[*written.shape]}, and also uses one of "
+                f"shape {[*x.shape]} that shares its memory; take that view inside forward"
             )

@@ -18,10 +18,12 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from .._array.compute import Compute, backend_behind, named_compute
 from .._base.device_info import DeviceInfo
+from .._base.errors import Error
 from .._base.interrupts import held
 from .._base.nests import leaves_of
 from .._engine.backend import Backend
 from ._checks import check_module, refuse_rounding
+from ._compiling import untraced
 from ._convert.call import Call, local, twin_of
 from ._convert.fused import FusedLayer
 from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
@@ -51,6 +53,8 @@ def _resident(backend: Backend, x: Any) -> Any:
     A write through `.data` raises no version. But any write ends a copy-on-write state, and with no
     other owner that costs nothing.
     """
+    if x.numel() and not x.const_data_ptr():
+        raise Error("a weight's .data was set to a tensor on the device; assign that one's clone()")
     if not _can_be_watched(x):
         return upload(backend, x)
     arrays = _uploaded.setdefault(x.untyped_storage(), {})  # Weights may share a storage.
@@ -105,21 +109,30 @@ class _ModuleCall(Call):
                 self.take(x, self._place_input)
         results = self.run(call)
         with torch._C.DisableTorchFunction():
-            self._follow_custom_functions(results, first_node)
-            is_alone = isinstance(results, torch.Tensor)
-            return tree_map_only(DeviceTensor, partial(_as_result, is_alone), results)
+            used = self._visit_graph(results, first_node)
 
-    def _follow_custom_functions(self, results: Any, first_node: int) -> None:
-        """The `backward` of each `autograd.Function` that it has met will be a call too."""
+            def as_result(x: DeviceTensor) -> Any:
+                """One that others come from stays in their graph, for its hooks and gradient."""
+                x.is_result = True
+                is_wanted = x is results or x.numel() <= _LARGEST_EARLY_RESULT
+                return twin_of(x) if is_wanted and (x.grad_fn, x.output_nr) not in used else x
+
+            return tree_map_only(DeviceTensor, as_result, results)
+
+    def _visit_graph(self, results: Any, first_node: int) -> set[tuple[Any, int]]:
+        """Returns its edges. The `backward` of each `autograd.Function` becomes a call too."""
         waiting = [x.grad_fn for x in leaves_of(results) if isinstance(x, DeviceTensor)]
-        seen = {None}
+        seen, edges = {None}, set[tuple[Any, int]]()
         while waiting:
             node: Any = waiting.pop()
             if node not in seen and node._sequence_nr() >= first_node:
                 seen.add(node)
-                waiting += [source for source, _ in node.next_functions]
+                sources = [edge for edge in node.next_functions if edge[0] is not None]
+                edges.update(sources)
+                waiting += [source for source, _ in sources]
                 if getattr(node, "_forward_cls", FusedLayer) not in (FusedLayer, Transfer):
                     node.apply = partial(_custom_backward, self._new_call, weakref.ref(node))
+        return edges
 
 
 def _second_run(new_call: Callable[[], Call], function: Callable[..., Any], *args: Any) -> None:
@@ -135,11 +148,10 @@ def _custom_backward(new_call: Callable[[], Call], node: Any, *gradients: Any) -
     return call.run(partial(type(node()).apply, node(), *gradients))
 
 
-def _as_result(is_alone: bool, x: Any) -> Any:
-    """Of several results, the large ones come down only if they are used."""
-    x = x.clone()  # It costs nothing, and the model may keep the original.
-    x.is_result = True
-    return twin_of(x) if is_alone or x.numel() <= _LARGEST_EARLY_RESULT else x
+@untraced
+def _call(compute: Compute, module: torch.nn.Module, *forward_and_arguments: Any) -> Any:
+    with held:
+        return _ModuleCall(backend_behind(compute), module).forward(*forward_and_arguments)
 
 
 def _is_wrapped(module: torch.nn.Module) -> bool:
@@ -158,8 +170,7 @@ def _wrap_forward(module: torch.nn.Module, compute: Compute, root: Callable[[], 
             return inner(self, *args, **kwargs)
         if (model := root()) is not None and not _is_wrapped(model):
             _wrap_forward(model, compute, root)  # TRL gives a model another forward pass.
-        with held:
-            return _ModuleCall(backend_behind(compute), self).forward(inner, args, kwargs)
+        return _call(compute, self, inner, args, kwargs)
 
     # As a method by this name, it follows a deep copy, and a pickle has the class's own.
     vars(forward)["_wrapper"], forward.__name__ = forward, "forward"

@@ -17,6 +17,7 @@ from ..._array.modes import in_mode, mode
 from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._engine.backend import Backend
+from .._checks import refuse_overlap
 from .._tensors import plainly
 from . import tensor
 from .dispatch import route
@@ -103,6 +104,7 @@ class Call:
     @plainly
     def _write_back(self, taken: dict[object, Any]) -> None:
         for x, own in [pair for pair in taken.values() if pair[1].memory.writes]:
+            refuse_overlap(x, [other for other, _ in taken.values()])
             is_weight = x.is_leaf and x.requires_grad
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
                 x.copy_(tensor.transfer(own, self.read, partial(to_device, self.backend)))
@@ -160,9 +162,8 @@ class _Functions(TorchFunctionMode):
                 args = (kwargs.pop("input"),)
             (own, options), run = each(call.take, (args, kwargs)), partial(_layer, call, name, func)
             run = partial(ABOVE_AUTOGRAD[name], run) if name in ABOVE_AUTOGRAD else run
-            result = with_fusions(
-                call, name, [*own, *options.values()], partial(run, *own, **options)
-            )
+            operands = [*own, *options.values()]
+            result = with_fusions(call, name, operands, partial(run, *own, **options))
             return args[0] if own and result is own[0] else result  # as in `self.count += 1`
 
 
@@ -192,8 +193,9 @@ def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: An
     if _name(func) is None:
         with DisableTorchFunctionSubclass():
             twin = getattr(args[0], "twin", None)
-            is_replaced = twin is not None and (twin.is_leaf or args[0].is_result)
-            return func(twin if is_replaced else args[0], *args[1:], **kwargs)
+            if func.__name__ in ("requires_grad_", "__set__") and not args[0].requires_grad:
+                twin = twin_of(args[0])
+            return func(twin if twin is not None and twin.is_leaf else args[0], *args[1:], **kwargs)
     own = [x for x in tensors_in((args, kwargs), DeviceTensor) if not x.is_result]
     if own and torch._C._current_graph_task_id() != -1:  # as in a hook on one of its gradients
         return Call(own[0].memory.backend).run(partial(func, *args, **kwargs))
@@ -211,9 +213,16 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
 
 
 def _reading(x: DeviceTensor, name: str, *args: Any, **kwargs: Any) -> Any:
-    read = local.call.read if local.call else download
-    plain = twin_of(x) if x.twin is not None or (x.is_result and not local.call) else read(x)
-    return plainly(getattr(plain, name))(*args, **kwargs)
+    if x.twin is not None or (x.is_result and not local.call):
+        return plainly(getattr(twin_of(x), name))(*args, **kwargs)
+    if is_constant(x) and name == "numpy":  # The model may write to it.
+        x.memory.array, x.memory.writes = None, x.memory.writes + 1
+        return plainly(tensor.host_view(x).numpy)()
+    plain = local.call.read(x) if local.call else download(x)
+    result = plainly(getattr(plain, name))(*args, **kwargs)
+    if name == "numpy":
+        result.flags.writeable = False  # It is only a copy.
+    return result
 
 
 _class: Any = DeviceTensor

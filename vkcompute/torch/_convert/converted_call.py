@@ -212,16 +212,14 @@ class ConvertedCall(Call):
         """The torch module's own method, which may freeze weights."""
         weights = [(x, own) for x, _, own in self._given.values() if isinstance(x, Parameter)]
         for x, own in weights:
-            own.requires_grad = x.requires_grad
+            plainly(own.requires_grad_)(x.requires_grad)
         self.run(partial(self.module.train, mode))
         for x, own in weights:
             x.requires_grad = own.requires_grad
 
     def _output(self, record: Any, x: Any) -> Any:
-        if not isinstance(x, DeviceTensor):
-            return x
-        if not (x.requires_grad and record):
-            return own_array(x)
+        if not (isinstance(x, DeviceTensor) and x.requires_grad and record):
+            return tensor.each(own_array, x)
         return record(own_array(x), (get_gradient_edge(x.view_as(x)), x.dtype))
 
     def _backward(self, count: int, reached: dict[Any, Array]) -> list[Any]:

@@ -33,7 +33,7 @@ _SAFE_KERNELS = re.compile(r"_foreach_.*|.*_(copy|scatter)")
 
 
 class Unsupported(Error):
-    pass
+    """An operation that has no form on the device."""
 
 
 @cache
@@ -48,7 +48,8 @@ def route(func: Any) -> Any:
         return partial(_view, func)
     outs = [x.name for x in func._schema.arguments if x.is_out]
     if outs or (name.endswith("_") and func._schema.is_mutable):
-        return partial(_write, name if outs else _WITHOUT_WRITING.get(name, name[:-1]), outs)
+        packet = getattr(aten, name if outs else _WITHOUT_WRITING.get(name, name[:-1]), None)
+        return partial(_write, func, _same_overload(func, packet), outs)
     if name.endswith("_like") or name.startswith("new_"):
         return partial(_make_like, func, name.removesuffix("_like").removeprefix("new_"))
     return partial(_compute, func, name if func.namespace == "aten" else str(func))
@@ -78,21 +79,30 @@ def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return each(own, views)
 
 
-def _write(name: str, outs: list[str], call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _same_overload(func: Any, packet: Any) -> Any:
+    """Of the operation that does not write. Left to choose, torch takes tensors for numbers."""
+    wanted = [str(x.type) for x in func._schema.arguments if not x.is_out]
+    for overload in [getattr(packet, name) for name in packet.overloads()] if packet else ():
+        if [str(x.type) for x in overload._schema.arguments] == wanted:
+            return overload
+    return packet
+
+
+def _write(func: Any, compute: Any, outs: list[str], call: Any, args: Any, kwargs: Any) -> Any:
     targets = tuple(map(kwargs.pop, outs)) or args[:1]
-    results = call.with_factories(getattr(aten, name), *args, **kwargs)
+    # The other operation may lack a default that this one has.
+    args += tuple(x.default_value for x in func._schema.arguments[len(args) :] if not x.kwarg_only)
+    results = call.with_factories(compute or _refuse(call, func), *args, **kwargs)
     for x, new in zip(tensors_in(targets), tensors_in(results), strict=True):
         if outs and not x.numel() and isinstance(x, DeviceTensor):
             tensor.set_data(x, new.to(x.dtype, copy=True))
         elif new.shape != x.shape or not torch.can_cast(new.dtype, x.dtype):
-            raise RuntimeError(
-                f"{name} cannot write {new.dtype}{[*new.shape]} to {x.dtype}{[*x.shape]}"
-            )
+            raise RuntimeError(f"{func} cannot write a result of {new.dtype}{[*new.shape]} here")
         elif isinstance(x, DeviceTensor):
             tensor.write(x, new)
         else:
             plainly(torch.Tensor.copy_)(x, call.read(new))
-    return None if name.startswith("_foreach") else targets if targets[1:] else targets[0]
+    return None if not func._schema.returns else targets if targets[1:] else targets[0]
 
 
 def _make_like(func: Any, factory: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:

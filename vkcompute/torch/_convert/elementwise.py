@@ -6,7 +6,7 @@ gives its result the one that torch would.
 
 from collections.abc import Callable
 from functools import reduce
-from math import nan, pi
+from math import pi
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ import torch
 from ... import ops
 from ..._array import arithmetic
 from ..._array.array import Array, backend_of, tensor_of
-from ..._array.functions import LOG1P
 from ..._array.operands import apply, as_floats, converted, filled, is_integer, is_mask, operands
 from ..._array.ranges import check_values
 from ..._base.dtypes import FLOAT16, FLOAT32, INT32, named_type, operand_values
@@ -122,39 +121,8 @@ def remainder(rounding: str, a: Any, b: Any) -> Array:
     return arithmetic.subtract(a, div(a, b, rounding) * b)
 
 
-def power_of_two(n: Any) -> Any:
-    return ops.take([2**i for i in range(31)], n) if isinstance(n, Array) else 2**n
-
-
-def asinh(x: Array) -> Array:
-    size = abs(as_floats(x))
-    return sign(x) * apply(LOG1P, size + size / (1 / size + ops.sqrt(1 / size**2 + 1)))
-
-
-def scaled_erfc(x: Array) -> Array:
-    """exp(x²) · erfc(|x|), from the fit in Numerical Recipes, section 6.2."""
-    t = 2 / (2.0 + abs(x))
-    tail = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (0.17087277 * t - 0.82215223)))
-    fit = 1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (t * tail - 0.18628806)))
-    return t * ops.exp(t * fit - 1.26551223)
-
-
-def _for_stirling(x: Array) -> tuple[Array, list[Array], Array]:
-    """A value beyond 7, the steps that lead to it, and the angle that reflects a negative x."""
-    z = ops.where(x < 0, 1.0 - x, x)
-    return z + 7.0, [z + float(i) for i in range(7)], pi * (x - round(x))
-
-
-def lgamma(x: Array) -> Array:
-    z, steps, angle = _for_stirling(x)
-    y = (z - 0.5) * ops.log(z) - z + 0.91893853 + 1 / (12 * z + 0.4 / z) - sum(map(ops.log, steps))
-    return ops.where(x < 0, ops.log(pi / abs(ops.sin(angle))) - y, y)
-
-
-def digamma(x: Array) -> Array:
-    z, steps, angle = _for_stirling(x)
-    y = ops.log(z) - (0.5 + 1 / (12 * z + 1.2 / z)) / z - sum(1 / step for step in steps)
-    return ops.where(x < 0, y - pi / ops.where(angle == 0, nan, ops.sin(angle)) * ops.cos(angle), y)
+def shift(operation: Any, x: Array, n: Any) -> Any:
+    return operation(x, ops.take([2**i for i in range(31)], n) if isinstance(n, Array) else 2**n)
 
 
 def full(backend: Backend, size: Shape, value: Any = 0) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._decomp.decompositions import multilabel_margin_loss_forward
 
 from ..._base.errors import Error
 from .._tensors import plainly
@@ -142,6 +143,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
     "_is_all_true": torch.all,
+    "_is_any_true": torch.any,
+    "normal_functional": lambda x, mean=0, std=1: mean + std * torch.randn_like(x),
     "allclose": lambda *args: bool(torch.isclose(*args).all()),
     "slice_scatter": partial(_written, aten.slice),
     "select_scatter": partial(_written, aten.select),
@@ -251,6 +254,9 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "embedding_bag": _embedding_bag,
     "set_data": _set_data,
+    "_weight_norm": lambda _, v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
+    "_nested_tensor_from_mask_left_aligned": lambda *_: False,  # No nested tensor is made then.
+    "multilabel_margin_loss": lambda _, *args: multilabel_margin_loss_forward(*args)[0],
     "tensor_split": lambda run, x, *args, **options: run(x, *each(download, args), **options),
     "bilinear": lambda _, a, b, w, bias=None: (
         torch.einsum("...i,oij,...j->...o", a, w, b) + (0 if bias is None else bias)

@@ -51,10 +51,9 @@ def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tup
     dtype = next(x.dtype for x in tensors_in(arguments) if x.dtype.is_floating_point)
     narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     args, kwargs = each(with_history, arguments)
-    modes = dict(
-        no_grad=NoGrad() if leaves else mode.no_grad, autocast=NARROW_FLOATS.get(narrow or dtype)
-    )
-    results = in_mode(partial(function, *args, **kwargs), checkpoint=keeper, **modes)
+    modes = dict(no_grad=NoGrad() if leaves else mode.no_grad, checkpoint=keeper)
+    rounding = NARROW_FLOATS.get(narrow or dtype)
+    results = in_mode(partial(function, *args, **kwargs), autocast=rounding, **modes)
     first, *indices = results if isinstance(results, tuple) else [results]
     y = from_array(first, getattr(torch, first.dtype.name) if narrow else dtype)
     return (y, *[from_array(x, torch.int64) for x in indices]) if indices else y, first
@@ -67,10 +66,8 @@ class FusedLayer(torch.autograd.Function):
         results, first = _computed(keeper, function, arguments, leaves)
         ctx.pull_back, ctx.backend = PullBack(first), backend_of(first)
         ctx.leaves, ctx.values = [*leaves.values()], keeper.values
-        saved = [
-            over(Memory(ctx.backend, x.size, Saved(x)), torch.float32, x.shape) for x in ctx.values
-        ]
-        ctx.save_for_backward(*saved)
+        saved = [(Memory(ctx.backend, x.size, Saved(x)), x.shape) for x in ctx.values]
+        ctx.save_for_backward(*[over(memory, torch.float32, shape) for memory, shape in saved])
         ctx.values.clear()
         return results
 
@@ -78,9 +75,8 @@ class FusedLayer(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any, *_: object) -> Any:
         if torch.is_grad_enabled():
             raise Error("vkcompute's layers have no second derivative, which create_graph asks for")
-        first, *ctx.values[:] = (
-            plainly(array_of)(to_device(ctx.backend, x)) for x in (gradient, *ctx.saved_tensors)
-        )
+        tensors = [to_device(ctx.backend, x) for x in (gradient, *ctx.saved_tensors)]
+        first, *ctx.values[:] = map(plainly(array_of), tensors)
         with mode.no_grad:
             found = in_mode(partial(ctx.pull_back, first), autocast=None)
         ctx.values.clear()

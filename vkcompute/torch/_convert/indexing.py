@@ -47,9 +47,7 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array
     return taken.reshape(index.shape)
 
 
-def scatter_along(
-    adds: bool, x: Array, axis: int, index: Array, values: Any, reduce: Any = None
-) -> Array:
+def scatter_along(adds: bool, x: Array, axis: int, index: Array, values: Any, **reduce: str) -> Any:
     if reduce:
         raise Error("vkcompute has no scatter with reduce; use scatter_reduce")
     if not index.size:

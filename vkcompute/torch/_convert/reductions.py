@@ -36,10 +36,7 @@ def axes(x: Array, dim: Dims) -> Dims:
 
 
 def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
-    def reduced(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-        return function(x, axes(x, dim), keepdims=keepdim)
-
-    return reduced
+    return lambda x, dim=None, keepdim=False: function(x, axes(x, dim), keepdims=keepdim)
 
 
 sum, mean = summing(reduction(reductions.sum_of)), reduction(reductions.mean_of)

@@ -6,7 +6,7 @@ from math import inf, log, pi
 from typing import Any
 
 from ... import nn, ops
-from ..._array import functions
+from ..._array import functions, special
 from ..._array.array import backend_of
 from ..._array.compute import compute_on
 from ..._array.functions import ATAN2, EXPM1, LOG1P
@@ -19,6 +19,7 @@ from . import elementwise, indexing, layers, reductions
 from .indexing import on_scalars
 
 expm1, log1p = partial(apply, EXPM1), partial(apply, LOG1P)
+floor_divide = partial(elementwise.div, rounding_mode="floor")
 
 
 def _by_name(rows: dict[str, Any]) -> dict[str, Any]:
@@ -65,9 +66,7 @@ _LAYERS = {
 _FACTORIES = {  # They take a backend first.
     **_of(elementwise, "full randn randint"),
     "rand": uniform,
-    "zeros empty empty_strided empty_permuted": lambda backend, size, *_: elementwise.full(
-        backend, size
-    ),
+    "zeros empty empty_strided": lambda backend, size, *_: elementwise.full(backend, size),
     "arange": lambda backend, *args: compute_on(backend).arange(*args),
     "randperm": lambda backend, n: ops.argsort(uniform(backend, (n,))),
 }
@@ -80,18 +79,17 @@ _OPERATIONS = {
     "softshrink_backward hardshrink_backward": lambda g, x, size: ops.where(abs(x) <= size, 0.0, g),
     "sigmoid_backward": partial(apply, functions.SIGMOID_GRADIENT),
     "tanh_backward": partial(apply, functions.TANH_GRADIENT),
-    "softplus": lambda x, beta=1, most=20: ops.where(
-        x * beta > most, x, apply(SOFTPLUS, x * beta) / beta
-    ),
+    "softplus": lambda x, k=1, most=20: ops.where(x * k > most, x, apply(SOFTPLUS, x * k) / k),
     # Arithmetic
     **_of(operator, "neg abs"),
     **_of(ops, "sqrt rsqrt exp log sin cos tanh erf maximum minimum"),
-    **_of(elementwise, "add sub mul div pow floor round asinh lgamma digamma"),
+    **_of(elementwise, "add sub mul div pow floor round"),
+    **_of(special, "asinh erfc lgamma digamma"),
     "ceil": lambda x: -elementwise.floor(-x),
     "trunc": lambda x: elementwise.floor(abs(x)) * elementwise.sign(x),
     "expm1": expm1,
     "log1p": log1p,
-    "floor_divide": partial(elementwise.div, rounding_mode="floor"),
+    "floor_divide": floor_divide,
     "remainder": partial(elementwise.remainder, "floor"),
     "fmod": partial(elementwise.remainder, "trunc"),
     "reciprocal": lambda x: 1 / x,
@@ -105,12 +103,9 @@ _OPERATIONS = {
     "angle": lambda x: ops.where(x != x, x, pi * (x < 0)),
     "sinh": lambda x: (expm1(x) - expm1(-x)) / 2,
     "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "acosh": lambda x: elementwise.asinh(ops.sqrt(x - 1.0) * ops.sqrt(x + 1.0)),
+    "acosh": lambda x: special.asinh(ops.sqrt(x - 1.0) * ops.sqrt(x + 1.0)),
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
-    "erfc": lambda x: abs(2.0 * (x < 0) - elementwise.scaled_erfc(x) * ops.exp(-(x**2))),
-    "special_erfcx": lambda x: abs(
-        ops.where(x < 0, 2 * ops.exp(x**2), 0) - elementwise.scaled_erfc(x)
-    ),
+    "special_erfcx": special.erfcx,
     "hypot": lambda a, b: ops.sqrt(a**2 + b**2),
     "sign sgn": elementwise.sign,
     "signbit": lambda x: (x < 0) | (1 / x < 0),
@@ -125,10 +120,8 @@ _OPERATIONS = {
     "bitwise_or": operator.or_,
     "bitwise_xor": lambda a, b: (a | b) - (a & b),
     "bitwise_not": operator.invert,
-    "bitwise_left_shift __lshift__": lambda x, n: elementwise.mul(x, elementwise.power_of_two(n)),
-    "bitwise_right_shift __rshift__": lambda x, n: elementwise.div(
-        x, elementwise.power_of_two(n), "floor"
-    ),
+    "bitwise_left_shift __lshift__": partial(elementwise.shift, elementwise.mul),
+    "bitwise_right_shift __rshift__": partial(elementwise.shift, floor_divide),
     "logical_and": lambda a, b: (a != 0) & (b != 0),
     "logical_or": lambda a, b: (a != 0) | (b != 0),
     "logical_xor": lambda a, b: (a != 0) != (b != 0),
