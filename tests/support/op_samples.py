@@ -129,8 +129,12 @@ def outcomes(samples, compute):
     """Yields each sample, what came of it, and the error if there was one."""
     for sample in samples:
         try:
-            model = convert(sample, compute)
-            compare(sample, model, model())
+            model, again = (convert(sample, compute) for _ in range(2))
+            try:
+                compare(sample, model, model())
+            except AssertionError:  # Where terms cancel, torch's float32 may be further off.
+                sample.zero_grad()
+                compare(sample.double(), again, again())
             yield sample, AGREES, None
         except Exception as error:  # noqa: BLE001
             yield sample, REFUSED if raised_by_us(error) else WRONG, error

@@ -12,7 +12,7 @@ FLOATS = """div.floor_rounding fmod round.decimals_3 log1p expm1 xlogy max.reduc
     std_mean linalg.vector_norm flip unfold diagonal_scatter constant_pad_nd repeat gather
     scatter_add index_put index_fill __getitem__ addmm atan2 asinh erfc lgamma sort topk cumprod
     cummax nanmedian histc searchsorted scatter_reduce.amax index_reduce.mean masked_scatter cdist
-    cholesky_solve"""
+    linalg.solve_triangular"""
 LAYERS = """softplus elu conv_transpose2d adaptive_max_pool2d interpolate.bilinear embedding
     cross_entropy binary_cross_entropy instance_norm avg_pool1d avg_pool3d max_pool3d conv3d
     embedding_bag grid_sample pad.replicate interpolate.bicubic"""

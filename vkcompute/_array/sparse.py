@@ -10,6 +10,7 @@ from .array import Array, backend_of, tensor_of, wrap
 from .autograd import Edge, Node, save, source_of, wants_gradient
 from .indexing import checked_positions, on_axis, scatter, take
 from .joining import concatenate
+from .modes import no_grad
 from .operands import arrays, converted
 
 _NO_ARITHMETIC = "a sparse gradient takes no arithmetic; use its .values, or its .numpy()"
@@ -56,7 +57,8 @@ class SparseGradient(NamedTuple):
 def take_sparsely(table: Array, positions: Any) -> Array:
     """The rows of a matrix, whose gradient stays sparse if it is a parameter."""
     indices, shape = checked_positions(table, positions, 0), table.shape
-    result = take(table.detach(), indices).detach()
+    with no_grad():
+        result = take(table, indices).detach()
 
     def pull_back(g: Array, indices: Array) -> SparseGradient:
         # These are copies, since both may change before the optimizer's step.

@@ -28,9 +28,10 @@ def _plan_pass(
     order = (1, 0, 2) if length > 1 else (1, 2, 0)  # The shader takes four of the last at a time.
     fours = batch * -(-length // 4) if length > 1 else -(-batch // 4)
     team = min(plan.workgroup_size, 1 << (-(-fours // _FEWEST_TURNS) - 1).bit_length())
-    if plan.software and fours <= _MOST_PARTS * _MOST_TURNS:  # Barriers cost more than they save.
-        team = 1
-    count = max(1, min(_MOST_PARTS, fours // (team * _FEWEST_TURNS)))
+    most = _MOST_PARTS
+    if plan.software and fours <= plan.workgroup_size * _MOST_TURNS:
+        team, most = 1, plan.workgroup_size  # No barriers, and a workgroup reads on in one line.
+    count = max(1, min(most, fours // (team * _FEWEST_TURNS)))
     parts = plan.allocate((channels, count, 4), FLOAT32, purpose="parts")
     statistics, *others = per_channel
     buffers = [x and plan.whole(x)[0] for x in (statistics, parts, *others)]

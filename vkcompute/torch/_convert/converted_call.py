@@ -16,7 +16,6 @@ from ..._array.array import Array, Operators, Parameter, tensor_of
 from ..._array.autograd import preserve_saved, record_call, save, wants_gradient
 from ..._array.modes import mode, no_grad, tracks_gradients
 from ..._array.operands import as_array, converted, is_integer, is_mask
-from ..._array.sparse import SparseGradient
 from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._base.nests import map_nest
@@ -68,7 +67,7 @@ def _as_nest(value: Any) -> Any:
 @plainly
 def own_array(x: Any) -> Any:
     """For the caller, who may write to it."""
-    if type(x.memory.array) is SparseGradient and x.shape == x.memory.array.shape:
+    if x.memory.is_sparse and tensor.has_rows(x):
         return x.memory.array
     storage = tensor_of(array := array_of(x)).storage
     is_shared = storage in mutable_storages or storage in tensor.cloned_storages
@@ -135,7 +134,6 @@ class ConvertedCall(Call):
         super().__init__(backend, module)
         self.modules: dict[torch.nn.Module, dict[str, Any]] = {}
         self.originals: dict[int, Any] = {}  # for weights that a list or closure has
-        self.sparse: dict[int, bool] = {}  # by the id of a weight, whether its gradient will be
         self.gradients: list[Any] = []  # during its backward pass
         self._keys: dict[int, Any] = {}
         self._given: dict[int, tuple[Any, Array, DeviceTensor]] = {}
@@ -198,7 +196,7 @@ class ConvertedCall(Call):
         with held, torch.set_grad_enabled(tracks):
             results = self.run(call)
             with torch._C.DisableTorchFunction():
-                sparse = [self.sparse.get(id(values), False) for values, *_ in wanted]
+                sparse = [own.memory.is_sparse for *_, own in wanted]
                 inputs, backward = [x[1] for x in wanted], partial(self._backward, len(wanted))
                 record = record_call(inputs, sparse, backward) if wanted else None
                 output = partial(self._output, record)

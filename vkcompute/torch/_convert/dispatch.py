@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 
 from ..._array.array import tensor_of
 from ..._array.modes import in_mode
-from ..._array.sparse import SparseGradient, summed
+from ..._array.sparse import summed
 from ..._base.errors import Error, warn_once
 from .._tensors import plainly
 from . import tensor
@@ -21,7 +21,7 @@ from .elementwise import as_type
 from .formulas import FORMULAS, aten
 from .fused import Keeper
 from .table import FACTORIES, TABLE
-from .tensor import DeviceTensor, each, is_constant, is_dense, is_small, tensors_in
+from .tensor import DeviceTensor, each, has_rows, is_constant, is_dense, is_small, tensors_in
 
 _HOST = torch.device("cpu")
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
@@ -142,8 +142,11 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
     inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
     if _READS.fullmatch(name) or kwargs.get("generator") or is_elsewhere:
         return _on_host(call, func, args, kwargs)
-    if name == "add" and [type(x.memory.array) for x in inputs] == [SparseGradient] * 2:
-        return tensor.from_array(summed(*[x.memory.array for x in inputs]), args[0].dtype)
+    are_alike = len(inputs) == 2 and inputs[0].shape == inputs[1].shape and not kwargs
+    if name == "add" and are_alike and any(map(has_rows, inputs)):
+        terms = [x.memory.array if has_rows(x) else tensor.array_of(x) for x in inputs]
+        sparse = all(x.memory.is_sparse for x in inputs)
+        return tensor.from_array(summed(*terms), args[0].dtype, sparse=sparse)
     if name in FORMULAS:
         result = call.with_factories(FORMULAS[name], *args, **kwargs)
         if result is not NotImplemented:

@@ -76,10 +76,10 @@ def sub(a: Any, b: Any, alpha: float = 1) -> Array:
     return _checked(arithmetic.SUBTRACT, arithmetic.subtract, a, times(b, alpha))
 
 
-def pow(base: Any, exponent: Any) -> Array:
+def pow(base: Any, exponent: Any) -> Any:
     a, b = operands(base, exponent)
-    if not (is_integer(a) and is_integer(b)):
-        return arithmetic.power(a, b)
+    if not (is_integer(a) and is_integer(b)):  # NumPy takes long for GELU's cube.
+        return a * a * a if isinstance(b, float) and b == 3 else arithmetic.power(a, b)
     if isinstance(b, Array) or b < 0:
         raise Error("on the device, an integer's power must be a plain natural number")
     return reduce(mul, [a] * min(b, 32 + b % 2), full_like(a, 1))  # Beyond that, only 1 stays.

@@ -121,11 +121,6 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return values[mask.reshape(-1).cumsum(0)].view(x.shape).where(mask, x)
 
 
-def _cholesky_solve(b: Any, factor: Any, upper: bool = False) -> Any:
-    lower = factor.mT if upper else factor
-    return _solve_triangular(lower.mT, _solve_triangular(lower, b, upper=False), upper=True)
-
-
 # They are below autograd, by the names of operations. One may decline with NotImplemented.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "index": _index,
@@ -152,8 +147,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "as_strided_scatter": partial(_written, aten.as_strided),
     "addbmm": lambda x, a, b, **k: x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **k),
     "linalg_solve_triangular": _solve_triangular,
-    "cholesky_solve": _cholesky_solve,
-    "cholesky_inverse": lambda x, *upper: _cholesky_solve(torch.eye(x.shape[-1]), x, *upper),
     "kthvalue": lambda x, k, dim=-1, keepdim=False: _ranked(x, torch.tensor(k - 1), dim, keepdim),
     "median": partial(_median, False),
     "nanmedian": partial(_median, True),
@@ -180,6 +173,11 @@ def _batch_norm(run: Any, *args: Any) -> Any:
     if training and mean is not None:
         writable(mean), writable(var)
     return run(*args)
+
+
+def _embedding(run: Any, weight: Any, *args: Any) -> Any:
+    weight.memory.is_sparse |= any(args[3:])
+    return run(weight, *args[:3])
 
 
 def _recurrent(run: Any, x: Any, second: Any, *args: Any) -> Any:
@@ -245,6 +243,7 @@ def _by_decomposition(operation: Any, run: Any, x: Any, *args: Any, **options: A
 ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "batch_norm": _batch_norm,
+    "embedding": _embedding,
     "softmax": lambda run, x, dim, dtype=None: run(x.to(dtype or x.dtype), dim),
     "log_softmax": lambda run, x, dim, dtype=None: run(x.to(dtype or x.dtype), dim),
     "dropout": lambda run, x, p, train: run(x, p, train) if train and p else x,

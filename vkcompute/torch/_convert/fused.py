@@ -62,7 +62,7 @@ def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tup
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keeper: Keeper, function: Any, arguments: Any, *wanted: Any) -> Any:
-        leaves = {id(x): SimpleNamespace(dtype=x.dtype) for x in wanted}
+        leaves = {id(x): dict(dtype=x.dtype, sparse=x.memory.is_sparse) for x in wanted}
         results, first = _computed(keeper, function, arguments, leaves)
         ctx.pull_back, ctx.backend = PullBack(first), backend_of(first)
         ctx.leaves, ctx.values = [*leaves.values()], keeper.values
@@ -80,7 +80,7 @@ class FusedLayer(torch.autograd.Function):
         with mode.no_grad:
             found = in_mode(partial(ctx.pull_back, first), autocast=None)
         ctx.values.clear()
-        terms = [from_array(found[id(x)], x.dtype) if id(x) in found else None for x in ctx.leaves]
+        terms = [from_array(found[id(x)], **x) if id(x) in found else None for x in ctx.leaves]
         return None, None, None, *terms
 
 

@@ -31,11 +31,11 @@ def addmm(bias: Array, mat1: Array, mat2: Array, beta: float = 1, alpha: float =
     return ops.matmul(times(mat1, alpha), mat2, times(bias, beta) if beta else None)
 
 
-def embedding(weight: Array, indices: Array, padding: int = -1, *switches: bool) -> Array:
-    by_frequency, sparse = switches or (False, False)
-    if by_frequency:
+def embedding(weight: Array, indices: Array, padding: int = -1, scales: bool = False) -> Array:
+    """Its gradient is sparse at first, so that a tied weight needs no second dense one."""
+    if scales:
         raise Error("vkcompute has no embedding with scale_grad_by_freq")
-    rows = (take_sparsely if sparse else ops.take)(weight, indices)
+    rows = take_sparsely(weight, indices)
     if padding < 0 or not wants_gradient(rows):
         return rows
     edge = rows, lambda g, indices: ops.where(indices[..., None] == padding, 0.0, g), indices

@@ -78,9 +78,6 @@ class Converted(Module):
         for name, x in (source.parameters | source.buffers).items():
             if x is not None:
                 call.originals[id(x)] = parameters.get(name, buffers.get(name))
-        is_sparse = getattr(source.module, "sparse", False) is True
-        for key in map(id, map(vars(self).get, source.parameters)):
-            call.sparse[key] = is_sparse and call.sparse.get(key, True)
         call.modules[source.module] = {
             name: call.stand_in(x) if isinstance(x, Operators) else x
             for name, x in own.items()
@@ -200,7 +197,7 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None =
     compute = named_compute(device)
     saved, made = module.state_dict(keep_vars=True), dict[int, Any]()
 
-    def mirror(original: torch.nn.Module, prefix: str) -> Converted:
+    def mirror(original: torch.nn.Module, prefix: str) -> Any:
         if id(original) not in made:
             own = made[id(original)] = Converted()
             own._source, own.training = _Source(original, compute), original.training
@@ -212,9 +209,8 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None =
             own._unsaved_buffers = tuple(x for x in original._buffers if prefix + x not in saved)
             for name, child in original._modules.items():
                 vars(own)[name] = None if child is None else mirror(child, f"{prefix}{name}.")
-        result: Converted = made[id(original)]
-        return result
+        return made[id(original)]
 
-    converted = mirror(module, "")
+    converted: Converted = mirror(module, "")
     check_copied_weights(module)
     return converted

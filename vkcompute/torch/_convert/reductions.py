@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from math import inf, nan
 from typing import Any
 
-import torch
-
 from ... import ops
 from ..._array import arithmetic, reductions
 from ..._array.array import Array, backend_of
@@ -13,7 +11,7 @@ from ..._array.compute import compute_on
 from ..._array.indexing import along, gathered, on_axis
 from ..._array.operands import as_floats, converted, is_integer, is_mask
 from ..._array.sorting import first_in_order
-from .elementwise import as_type, full_like, mul, times
+from .elementwise import full_like, mul, times
 
 Dims = int | Sequence[int] | None
 
@@ -43,10 +41,6 @@ sum, mean = summing(reduction(reductions.sum_of)), reduction(reductions.mean_of)
 amax, amin = reduction(reductions.max_of), reduction(reductions.min_of)
 argmax = reduction(reductions.argmax_of)
 argmin = reduction(lambda x, *args, **options: reductions.argmax_of(-x, *args, **options))
-
-
-def any(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return x != 0 if dim == [] else sum(as_type(x, torch.bool), dim, keepdim) > 0
 
 
 def extreme(of_all: Any, find: Any, x: Array, dim: Any = None, keepdim: bool = False) -> Any:

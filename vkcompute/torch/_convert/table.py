@@ -130,7 +130,7 @@ _OPERATIONS = {
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
     "_assert_async": elementwise.check,
     # Reductions
-    **_of(reductions, "sum mean prod amax amin argmax argmin any var sort topk"),
+    **_of(reductions, "sum mean prod amax amin argmax argmin var sort topk"),
     "max": partial(reductions.extreme, reductions.amax, reductions.argmax),
     "min": partial(reductions.extreme, reductions.amin, reductions.argmin),
     "cumsum": on_scalars(reductions.summing(ops.cumsum)),

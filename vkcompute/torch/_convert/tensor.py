@@ -36,6 +36,7 @@ class Memory:
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
         self.backend, self.size, self.array, self.host = backend, size, array, host
         self.is_mutable, self.writes = False, 0
+        self.is_sparse = False  # of a gradient that is to stay so, and of its weight
         self.stands_for_a_view = False  # one that its strides did not allow
 
     def whole(self) -> Any:
@@ -106,12 +107,14 @@ def _in_memory_order(array: Array, strides: Sequence[int] | None) -> Array:
     return wrap(tensor.at(permuted(tensor.layout, order)))
 
 
-def from_array(array: Any, dtype: torch.dtype, strides: Any = None) -> Any:
+def from_array(array: Any, dtype: torch.dtype, strides: Any = None, sparse: bool = False) -> Any:
     """A new tensor, with the strides that torch would give it. No element moves for them yet."""
     is_sparse = type(array) is SparseGradient
     backend = backend_of(array.values if is_sparse else array)
     elements = array if is_sparse else _in_memory_order(array, strides)
-    return over(Memory(backend, prod(array.shape), elements), dtype, array.shape, strides)
+    memory = Memory(backend, prod(array.shape), elements)
+    memory.is_sparse = sparse
+    return over(memory, dtype, array.shape, strides)
 
 
 @plainly
@@ -155,13 +158,19 @@ def host_view(x: DeviceTensor) -> Any:
     return x.memory.host.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
+def has_rows(x: Any) -> bool:
+    """Whether it is an embedding's gradient, which has not been made dense yet."""
+    array = x.memory.array
+    return type(array) is SparseGradient and x.shape == array.shape and x.is_contiguous()
+
+
 @plainly
 def download(x: torch.Tensor) -> Any:
     """A new ordinary tensor, with no history. It waits for the device."""
     if not isinstance(x, DeviceTensor) or is_constant(x):
         return host_view(x).clone() if isinstance(x, DeviceTensor) else x
-    if type(sparse := x.memory.array) is SparseGradient and x.shape == sparse.shape:
-        rows, values = (torch.from_numpy(z.numpy()) for z in sparse[:2])
+    if x.memory.is_sparse and has_rows(x):
+        rows, values = (torch.from_numpy(z.numpy()) for z in x.memory.array[:2])
         values = values.to(x.dtype)
         return torch.sparse_coo_tensor(rows[None], values, x.shape, check_invariants=False)
     array = array_of(x)
