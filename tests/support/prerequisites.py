@@ -24,8 +24,9 @@ CI = bool(os.environ.get("CI"))
 UNDER_WINE = os.name == "nt" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 # References, frameworks and tools. A missing package that is not named here is always an error.
 OPTIONAL = """accelerate autograd build datasets expecttest gguf hatchling huggingface_hub jinja2
-    lion_pytorch matplotlib pandas peft psutil pyarrow schedulefree sentencepiece sklearn spacy
-    tensorboard thinc tokenizers tomli torch transformers trl webencodings""".split()  # noqa: SIM905
+    lion_pytorch matplotlib pandas peft psutil pyarrow schedulefree sentence_transformers
+    sentencepiece sklearn spacy tensorboard thinc tokenizers tomli torch transformers trl
+    webencodings""".split()  # noqa: SIM905
 
 _MAY_SKIP = not CI or "WITHOUT_OPTIONAL_PACKAGES" in os.environ
 _NO_DEVICE = "it needs a device. "
