@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -154,7 +155,7 @@ def test_our_checkpoint_and_our_check_of_changed_weights_see_into_it(gpu):
     ours, found = convert(theirs.append(tnn.Dropout()), gpu), []
     x = gpu.ones((32768, 8))
     for call in (ours, partial(nn.checkpoint, ours)):
-        ours.zero_grad(), nn.manual_seed(0), gpu.synchronize()
+        ours.zero_grad(), nn.manual_seed(0), gc.collect(), gpu.synchronize()
         before, loss = gpu.stats().bytes_allocated, call(x).sum()
         gpu.synchronize()
         held = gpu.stats().bytes_allocated - before

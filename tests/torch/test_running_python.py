@@ -1,6 +1,7 @@
 """A model's own Python runs as it does in torch, by both routes."""
 
 import copy
+import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -347,7 +348,9 @@ def test_a_checkpoint_saves_memory_and_draws_the_same_numbers(gpu, route, reentr
 
     original, found = Made(function, first=tnn.Linear(2, 256)), []
     for call in (lambda f, x: f(x), partial(checkpoint, use_reentrant=reentrant)):
-        model, before = route(copy.deepcopy(original), gpu), gpu.stats().bytes_allocated
+        model = route(copy.deepcopy(original), gpu)
+        gc.collect()  # Else earlier arrays might be freed during the count.
+        before = gpu.stats().bytes_allocated
         torch.manual_seed(1), nn.manual_seed(1)
         loss = model(torch.ones(1024, 2), call)
         gpu.synchronize()
