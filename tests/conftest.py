@@ -81,7 +81,6 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # Otherwise each collection would walk through all of torch.
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or params.get("compute") in ("vulkan", "card"):
@@ -95,6 +94,13 @@ def _session(tmp_path_factory):
     yield
     runtime.shut_down()
     assert not messages
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_garbage():
+    """Tests share devices, so earlier arrays could be freed while this one counts bytes."""
+    gc.collect()
+    gc.freeze()  # Otherwise each collection would walk through all of torch.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,4 @@
 import copy
-import gc
 import pickle
 
 import ml_dtypes
@@ -86,7 +85,6 @@ def test_wrong_arguments(compute, action, error, message):
 @pytest.mark.no_shader
 @pytest.mark.with_numba
 def test_memory_goes_with_the_last_reference(compute):
-    gc.collect()
     held = []
     assert counted(compute, lambda: held.append(compute.zeros(2**18))).bytes_allocated == 2**20
     assert counted(compute, held.clear).bytes_allocated == -(2**20)

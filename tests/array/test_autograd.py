@@ -71,7 +71,6 @@ def test_frozen_parameters_cost_no_gradient_work(gpu):
 
 def test_the_graph_is_freed_without_the_garbage_collector(gpu):
     x = leaf(gpu, normal(1000))
-    gc.collect()
     gc.disable()
     try:
         assert counted(gpu, lambda: ops.exp(nn.softmax(x * x)).sum()).bytes_allocated == 0

@@ -130,7 +130,6 @@ def test_on_other_devices(narrowed, description, shape):
 def test_a_replay_is_one_submit_and_moves_only_the_batch_and_the_loss(gpu, resident, static):
     t, (x, labels) = trainer(gpu, static), batch(0, 400)
     given = [gpu.array(x), gpu.array(labels)] if resident else [x, labels]
-    gc.collect()  # Else the arrays of earlier tests might be freed during the count.
     float(t.step(*given)), float(t.step(*given))
     work = counted(gpu, lambda: float(t.step(*given)))
     # A card's memory is read through a copy.

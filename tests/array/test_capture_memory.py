@@ -133,7 +133,6 @@ def test_ranges_that_live_at_the_same_time_never_overlap(wishes):
 
 @pytest.mark.no_shader
 def test_the_peak_is_the_most_that_was_allocated(compute):
-    gc.collect()
     compute.reset_peak()
     start = compute.stats().bytes_allocated
     compute.zeros(2**18)

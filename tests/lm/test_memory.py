@@ -1,6 +1,5 @@
 """The memory that a run needs, and how it is made to fit."""
 
-import gc
 import json
 import re
 import shutil
@@ -58,7 +57,6 @@ def test_the_estimate_is_within_a_twentieth_of_the_peak(finetune, compute, famil
         if family == "gpt2"
         else dict(num_hidden_layers=6, intermediate_size=96, num_attention_heads=2)
     )
-    gc.collect()
     folder, others = tiny.save(tmp_path / "model", family, **wider), compute.stats().bytes_allocated
     (tmp_path / "text.txt").write_text("word " * 300)
     flags = "--steps", 2, "--max-length", 64, "--batch-size", 16, *flags

@@ -1,7 +1,5 @@
 """What a step costs, counted."""
 
-import gc
-
 import numpy as np
 import pytest
 from helpers import assert_close, counted, normal, parameter, slow_except
@@ -85,7 +83,6 @@ def test_queued_steps_each_see_their_own_scalars(gpu):
 
 @pytest.mark.with_numba
 def test_an_optimizer_keeps_no_gradient_alive_and_frees_its_state(compute):
-    gc.collect()
     p = parameter(compute.zeros(2**18))
     start = compute.stats().bytes_allocated
     optimizer = optim.Adam([p])

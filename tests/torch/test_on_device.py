@@ -231,7 +231,6 @@ def test_16_bits_give_torchs_types(compute, autocast):
 
 
 def test_steps_leave_no_device_memory_behind_and_the_weights_go_with_the_model(gpu):
-    gc.collect()
     before, model = gpu.stats().bytes_allocated, on_device(tnn.Linear(512, 512), gpu)
     gc.disable()
     try:

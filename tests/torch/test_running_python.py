@@ -349,7 +349,7 @@ def test_a_checkpoint_saves_memory_and_draws_the_same_numbers(gpu, route, reentr
     original, found = Made(function, first=tnn.Linear(2, 256)), []
     for call in (lambda f, x: f(x), partial(checkpoint, use_reentrant=reentrant)):
         model = route(copy.deepcopy(original), gpu)
-        gc.collect()  # Else earlier arrays might be freed during the count.
+        gc.collect()  # Else the first model might be freed during the count.
         before = gpu.stats().bytes_allocated
         torch.manual_seed(1), nn.manual_seed(1)
         loss = model(torch.ones(1024, 2), call)
