@@ -6,7 +6,7 @@ from _thread import RLock
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from functools import wraps
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from .._base.checks import flag
 from .._base.dtypes import ElementType, named_type
@@ -82,15 +82,32 @@ class _Versions:
 versions = _Versions()
 
 
-class Checkpointed(Protocol):
-    """A call of `nn.checkpoint` that is under way, the first time or the second."""
+class Checkpointed:
+    """A checkpointed function that is under way. What it is told goes on to the one around it."""
 
-    def save(self, tensor: Tensor) -> Any: ...
-    def note_read(self, storage: Storage) -> None: ...
-    def note_write(self, target: Tensor) -> None: ...
-    def note_assignment(self, attributes: dict[str, Any], name: str) -> None: ...
-    def note_host_values(self, values: object) -> None: ...
-    def remembered(self, draw: Callable[[], Any]) -> Any: ...
+    outer: "Checkpointed | None" = None
+
+    def save(self, tensor: Tensor) -> Any:
+        raise NotImplementedError
+
+    def remembered(self, draw: Callable[[], Any]) -> Any:
+        return draw() if self.outer is None else self.outer.remembered(draw)
+
+    def note_read(self, storage: Storage) -> None:
+        if self.outer is not None:
+            self.outer.note_read(storage)
+
+    def note_write(self, target: Tensor) -> None:
+        if self.outer is not None:
+            self.outer.note_write(target)
+
+    def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
+        if self.outer is not None:
+            self.outer.note_assignment(attributes, name)
+
+    def note_host_values(self, values: object) -> None:
+        if self.outer is not None:
+            self.outer.note_host_values(values)
 
 
 class _Mode(threading.local):

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._array.array import Array, tensor_of
 from .._array.autograd import CHANGED, Saved, preserve_saved, rewrite_history, save
-from .._array.modes import NoGrad, in_mode, mode, tracks_gradients, versions
+from .._array.modes import Checkpointed, NoGrad, in_mode, mode, tracks_gradients, versions
 from .._base.errors import Error
 from .._base.interrupts import held
 from .._base.nests import leaves_of, map_nest
@@ -60,9 +60,9 @@ class _Placeholder(NamedTuple):
         return self.call.storages()
 
 
-class _FirstRun:
+class _FirstRun(Checkpointed):
     def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
-        self._function, self._outer, self._autocast = function, mode.checkpoint, mode.autocast
+        self._function, self.outer, self._autocast = function, mode.checkpoint, mode.autocast
         self._arguments = map_nest(_kept, arguments)
         self._given = {
             id(tensor_of(x).storage) for x in leaves_of(arguments) if isinstance(x, Array)
@@ -87,30 +87,26 @@ class _FirstRun:
         if self._is_from_elsewhere(storage):
             self.read.setdefault(storage.serial_number, (weakref.ref(storage), storage.version))
             versions.operands += 1  # The next step must raise the version that is noted here.
-        if self._outer is not None:
-            self._outer.note_read(storage)
+        super().note_read(storage)
 
     def note_write(self, target: Tensor) -> None:
         storage, type_ = target.storage, target.layout.type
         if self._is_from_elsewhere(storage) and storage.serial_number not in self._overwritten:
             whole = target.at(dense((storage.nbytes // type_.itemsize,), type_))
             self._overwritten[storage.serial_number] = whole, storage.backend.copy(whole)
-        if self._outer is not None:
-            self._outer.note_write(target)
+        super().note_write(target)
 
     def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
         before = attributes, name, attributes.get(name, _MISSING)
         self._assigned.setdefault((id(attributes), name), before)
-        if self._outer is not None:
-            self._outer.note_assignment(attributes, name)
+        super().note_assignment(attributes, name)
 
     def note_host_values(self, values: object) -> None:
         self._checksums.append(_checksum(values))
-        if self._outer is not None:
-            self._outer.note_host_values(values)
+        super().note_host_values(values)
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
-        self.draws.append(draw() if self._outer is None else self._outer.remembered(draw))
+        self.draws.append(super().remembered(draw))
         return self.draws[-1]
 
     def is_intact(self) -> bool:
@@ -194,7 +190,7 @@ def _kept(argument: Any) -> Any:
     return argument.copy() if isinstance(argument, np.ndarray) else argument
 
 
-class _SecondRun:
+class _SecondRun(Checkpointed):
     """The run in `backward()`, which really saves. It reuses the first run's random numbers."""
 
     def __init__(self, first: _FirstRun, arguments: Any) -> None:
@@ -220,12 +216,6 @@ class _SecondRun:
         """It may also read what the first run has made, and left in some cache."""
         older = {number for number in self._read - self._given if number not in self._first.made}
         return older == self._first.read.keys() - self._given
-
-    def note_write(self, target: Tensor) -> None:
-        pass
-
-    def note_assignment(self, attributes: dict[str, Any], name: str) -> None:
-        pass
 
     def note_host_values(self, values: object) -> None:
         self.checksums.append(_checksum(values))

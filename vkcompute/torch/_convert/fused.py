@@ -10,21 +10,21 @@ import torch
 from ..._array.array import Array, Parameter, backend_of
 from ..._array.autograd import Saved
 from ..._array.backward import PullBack
-from ..._array.modes import NoGrad, in_mode, mode
+from ..._array.modes import Checkpointed, NoGrad, in_mode, mode
 from ..._base.errors import Error
 from .._tensors import plainly
 from .elementwise import NARROW_FLOATS
 from .tensor import Memory, array_of, each, from_array, over, tensors_in, to_device
 
 
-class Keeper:
+class Keeper(Checkpointed):
     """In the place of our checkpoint, it collects what is saved, and asks the call for random keys.
 
     So torch's checkpointing frees our values, and draws the same numbers again.
     """
 
     def __init__(self, call: Any) -> None:
-        self._outer, self._call, self.values = mode.checkpoint, call, list[Any]()
+        self.outer, self._call, self.values = mode.checkpoint, call, list[Any]()
 
     def save(self, tensor: Any) -> Any:
         unpack = partial(self.values.__getitem__, len(self.values))
@@ -32,10 +32,7 @@ class Keeper:
         return SimpleNamespace(is_intact=lambda: True, unpack=unpack)
 
     def remembered(self, draw: Callable[[], Any]) -> Any:
-        return self._call.random_key(partial(self._outer.remembered, draw) if self._outer else draw)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._outer, name) if self._outer else lambda *_: None
+        return self._call.random_key(partial(super().remembered, draw))
 
 
 def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tuple[Any, Array]:
