@@ -12,7 +12,7 @@ FLOATS = """div.floor_rounding fmod round.decimals_3 log1p expm1 xlogy max.reduc
     std_mean linalg.vector_norm flip unfold diagonal_scatter constant_pad_nd repeat gather
     scatter_add index_put index_fill __getitem__ addmm atan2 asinh erfc lgamma sort topk cumprod
     cummax nanmedian histc searchsorted scatter_reduce.amax index_reduce.mean masked_scatter cdist
-    linalg.solve_triangular"""
+    linalg.solve_triangular digamma polygamma.polygamma_n_2"""
 LAYERS = """softplus elu conv_transpose2d adaptive_max_pool2d interpolate.bilinear embedding
     cross_entropy binary_cross_entropy instance_norm avg_pool1d avg_pool3d max_pool3d conv3d
     embedding_bag grid_sample pad.replicate interpolate.bicubic"""
@@ -30,6 +30,7 @@ def test_samples_of_op_db_agree(compute):
     names = FLOATS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
     samples = [x for name in names for x in samples_of(name, most=2)]
     samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
+    samples += samples_of("linspace.tensor_overload", torch.int64)
     samples += samples_of("scatter_add", torch.bool, most=3)
     samples += [x for name in IN_PLACE.split() for x in samples_of(name, most=3, in_place=True)]
     found = [*outcomes(samples, compute)]

@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from helpers import counted
 from torch import nn as tnn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch_models import Made, close, same_gradients, same_state
 
 import vkcompute as vkc
+from vkcompute._base import errors
 from vkcompute.torch import AdamW, on_device
 
 pytestmark = pytest.mark.any_driver
@@ -192,15 +194,62 @@ def test_a_result_that_another_comes_from_has_its_whole_gradient(size):
     assert {*h.grad.tolist()} == {-5} and {*x.grad.tolist()} == {-10}
 
 
-def test_a_large_result_can_become_a_leaf_but_not_the_data_of_a_weight():
+def test_a_large_result_can_become_a_leaf_or_the_data_of_a_weight():
     model = on_device(Made(lambda m, x: (x + 1, x + m.b), b=torch.zeros(2000)), "cpu")
     z, other = model(torch.ones(2000))
     z.requires_grad_().sum().backward()
     torch.optim.SGD([z], 1).step()
     assert {*z.tolist()} == {1}
     model.b.data = other
-    with pytest.raises(vkc.Error, match="assign that one's clone"):
-        model(torch.ones(2000))
+    other += 1
+    assert {*model.b.tolist()} == {2} and {*model(torch.ones(2000))[1].tolist()} == {3}
+
+
+def test_functions_that_ask_a_subclass_nothing_get_its_values_or_an_error():
+    model, x = on_device(Made(lambda _, x: [x + 1]), "cpu"), torch.ones(2000)
+    close(torch.empty(0).set_(model(x)[0]), x + 1)
+    close(torch.sparse_coo_tensor([range(2000)], model(x)[0], check_invariants=True), x + 1)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(model(x)[0])
+
+
+def test_a_result_that_is_a_view_brings_down_only_its_own_elements(gpu):
+    model, x = on_device(Made(lambda _, x: (x + 1)[:, 0]), gpu), torch.ones(4, 5000)
+    assert counted(gpu, lambda: close(model(x), [2] * 4)).bytes_downloaded == 16
+
+
+def test_a_kept_view_of_a_weight_follows_the_optimizer(compute):
+    def function(m, x):
+        if not hasattr(m, "turned"):
+            m.turned = m.linear.weight.T
+        return (x @ m.turned).tanh().sum()
+
+    theirs = Made(function, linear=tnn.Linear(3, 4))
+    ours = on_device(copy.deepcopy(theirs), compute)
+    for model in (ours, theirs):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad(), model(torch.ones(3)).backward(), optimizer.step()
+    same_state(ours, theirs)
+
+
+def test_a_write_that_a_gradient_would_miss_is_refused():
+    model = on_device(Made(lambda _, x: (h := 2 * x, h[1:], h[2:])), "cpu")
+    whole, tail, other = model(torch.ones(2000, requires_grad=True))
+    tail.sum()
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        whole.mul_(2)
+    tail.mul_(2)
+    with pytest.raises(vkc.Error, match="changed in place after the call"):
+        other.sum()
+
+
+def test_a_forward_that_is_replaced_is_announced_and_then_moves_to_the_device(gpu, caplog):
+    errors.warn_once.cache_clear()
+    model, x = on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu), torch.ones(2)
+    model.forward = lambda x: model[0](x).exp()
+    assert [counted(gpu, lambda: model(x)).dispatches for _ in range(2)] == [1, 2]
+    assert "The forward of Sequential was replaced" in caplog.text
 
 
 def test_a_copy_stays_on_the_device_and_a_pickle_is_plain(gpu):
@@ -245,6 +294,7 @@ def test_steps_leave_no_device_memory_behind_and_the_weights_go_with_the_model(g
     assert gpu.stats().bytes_allocated == before
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # make_dual uses it.
 def test_bad_models_and_second_derivatives_get_clear_errors():
     for model, error, words in [
         (torch.relu, TypeError, "on_device takes a torch.nn.Module"),
@@ -256,3 +306,5 @@ def test_bad_models_and_second_derivatives_get_clear_errors():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(vkc.Error, match="no second derivative"):
         torch.autograd.grad(on_device(tnn.Linear(2, 1), "cpu")(x), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(vkc.Error, match="forward-mode derivatives"):
+        on_device(tnn.Linear(2, 1), "cpu")(forward_ad.make_dual(x, x))

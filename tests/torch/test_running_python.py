@@ -136,8 +136,19 @@ def swapped_weights(m, y):
 
 def through_numpy(m, y):
     mask = torch.zeros(6, 4)
-    mask.numpy()[:2] = 1
-    return y * mask
+    shared, other = mask.numpy(), np.ones((4, 7), np.float32)[:, 1:].T
+    factors = torch.from_numpy(other)
+    for rows in (slice(2), slice(4, 5)):
+        shared[rows] = other[rows] = 3
+        y = y + y * (y.detach() * mask + factors)
+    factors[0] = y[0].detach()
+    return y * float(other.sum())
+
+
+def wide_mask(m, y):
+    lowest = torch.finfo(torch.float64).min
+    masked = y.double().masked_fill(y > -9, lowest), y + torch.full((4,), lowest, dtype=float)
+    return sum(x.softmax(1).float() for x in masked) * y
 
 
 ZEROS = {name: partial(torch.zeros, 4) for name in ("mean", "latest", "earlier")}
@@ -154,6 +165,7 @@ CASES = {
         dict(other=lambda: tnn.utils.parametrizations.weight_norm(tnn.Linear(4, 4))),
     ),
     "through NumPy": (through_numpy, {}),
+    "float64's lowest number": (wide_mask, {}),
     "vmap": (lambda m, y: torch.vmap(torch.outer)(y, y), {}),
     "a wider softmax": (lambda m, y: y.detach().bfloat16().log_softmax(1, torch.float32) * y, {}),
     "checkpointed statistics": (
@@ -180,6 +192,7 @@ CASES = {
         dict(attend=partial(tnn.MultiheadAttention, 4, 2)),
     ),
     "distributions": (lambda m, y: torch.distributions.Gamma(2.0, y.exp()).log_prob(y**2), {}),
+    "entropy": (lambda m, y: torch.distributions.Dirichlet(y.exp()).entropy(), {}),
 }
 
 
@@ -325,6 +338,17 @@ def test_unix_times_are_not_rounded(route):
     assert model(torch.tensor([0.5, 5, 30], dtype=torch.float64)).tolist() == [0, 4.5, 29.5]
 
 
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor])
+def test_a_capture_does_not_round_them_either(compute, static, form):
+    model = convert(Made(lambda _, t: t - t[:1]), compute)
+    step = compute.capture(lambda t, other: model(t[:, None]) + other * 0, static=static)
+    times = np.array([0.0, 5, 30])
+    for _ in range(4):
+        with pytest.raises(ValueError, match="would be rounded"):
+            step(form(times + 1.7e9), times)
+        assert step(form(times), times + 1.7e9)[:, 0].tolist() == [0, 5, 30]
+
+
 @pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
 def test_torchs_blocks_without_gradients_hold(compute, route, block):
     theirs, x = model_of("attention"), torch.randn(6, 3)
@@ -381,6 +405,32 @@ def test_what_the_model_keeps_works_outside(compute, route):
     assert theirs.kept.shape == (2, 4) and "tensor(" in repr(theirs.kept)
     close(torch.cat([theirs.kept, copy.deepcopy(theirs.kept)]), expected.repeat(2, 1))
     assert type(theirs.kept + 1) is torch.Tensor
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["read", "write", "call"])), max_size=6)
+)
+def test_kept_views_share_memory_as_in_torch(steps):
+    def function(m, x, number=None):
+        if number is None:
+            whole = (x + 1).T
+            m.kept = [whole, whole[1:], whole[:, ::2], whole[2]]
+            return x.sum()
+        return m.kept[number].mul_(2).sum()
+
+    x = torch.arange(12.0).view(3, 4)
+    for route in (convert, on_device):
+        ours, theirs = Made(function), Made(function)
+        models = route(ours, "cpu"), theirs
+        close(*[model(x) for model in models])
+        for number, action in steps:
+            if action == "call":
+                close(*[model(x, number) for model in models])
+            elif action == "write":
+                ours.kept[number].add_(1), theirs.kept[number].add_(1)
+            close(ours.kept[number], theirs.kept[number])
+        assert [z.tolist() for z in ours.kept] == [z.tolist() for z in theirs.kept]
 
 
 def test_an_operation_that_we_lack_is_named_with_its_module(route):

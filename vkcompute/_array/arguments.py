@@ -3,12 +3,12 @@
 So one recording serves wherever they lie. What it changes in place is then written back.
 """
 
-from collections.abc import Container, Mapping, MutableMapping, MutableSequence
+from collections.abc import Container, Iterable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
-from .._base.dtypes import is_real, operand_values
+from .._base.dtypes import is_real, operand_values, refuse_rounding
 from .._base.nests import items_of, leaves_of, map_nest, walk
 from .._base.tensor import Layout, Storage, Tensor, dense, empty
 from .._engine.backend import Backend
@@ -40,6 +40,8 @@ class Arguments:
         # All that matters of them, but for the inputs' values.
         self.kind = map_nest(self._add, (*args, kwargs) if kwargs else args), bool(kwargs)
         self.changed: dict[int, Tensor] = {}  # the copies that were written to, by their number
+        self.exact: set[int] = set()  # the numbers of the inputs that must lose no whole number
+        self._numbers: dict[int, int] = {}  # by the serial numbers of their copies
 
     def _is_input(self, value: Any) -> bool:
         if type(value) is Array:  # One whose gradient is wanted is used where it is.
@@ -79,6 +81,7 @@ class Arguments:
 
     def pass_to(self, function: Any) -> Any:
         copies = [*map(self._copy, self._inputs, self.values, self._layouts)]
+        self._numbers = {tensor_of(x).storage.serial_number: i for i, x in enumerate(copies)}
         remaining, containers = iter(copies), list[tuple[Any, Any, list[Any]]]()
 
         def with_copies(argument: Any) -> Any:
@@ -107,6 +110,18 @@ class Arguments:
                 _update_containers(
                     containers, dict(zip(map(id, copies), self._inputs, strict=True))
                 )
+
+    def require_exact(self, array: Array) -> None:
+        """If it is the copy of a host array, refuses one whose float64 values it has rounded."""
+        number = self._numbers.get(tensor_of(array).storage.serial_number)
+        if number is not None:
+            self.exact.add(number)
+            self.refuse_rounding([number])
+
+    def refuse_rounding(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if type(given := self._inputs[number]) is not Array:
+                refuse_rounding(np.asarray(given))
 
     def refuse_aliases(self, externals: Container[Storage], written: Container[Storage]) -> None:
         """A write to a copy, or to its original, would go unseen by the other."""

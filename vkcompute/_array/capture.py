@@ -82,7 +82,7 @@ class CapturedFunction:
             arguments = Arguments(self._backend, args, kwargs, self.is_static)
             with held:
                 if self._recordings.workspace is None:
-                    results = self._run_python(arguments, Capture(None, self.is_static))
+                    results = self._run_python(arguments, Capture(None, self.is_static, arguments))
                 else:
                     with self._lock:
                         results = self._run_on_device(arguments)
@@ -103,7 +103,7 @@ class CapturedFunction:
 
     def _run_on_device(self, arguments: Arguments) -> Any:
         trace = Trace(self._backend)
-        capture = Capture(trace, self.is_static)
+        capture = Capture(trace, self.is_static, arguments)
         try:
             results = self._run_python(arguments, capture)
             for refuse in capture.refusals:

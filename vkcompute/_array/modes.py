@@ -47,8 +47,8 @@ class UsedGradient(NamedTuple):
 class Capture:
     """A call of a captured function that is under way. On the CPU it runs with no trace."""
 
-    def __init__(self, trace: Trace | None, is_static: bool) -> None:
-        self.trace, self.is_static = trace, is_static
+    def __init__(self, trace: Trace | None, is_static: bool, arguments: Any = None) -> None:
+        self.trace, self.is_static, self.arguments = trace, is_static, arguments
         self.gradients: dict[int, UsedGradient] = {}  # by the owner's id
         self.undo: list[Callable[[], object]] = []  # if the call fails
         self.refusals: list[Callable[[], None]] = []  # They may raise once the Python has ended.

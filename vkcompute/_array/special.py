@@ -1,8 +1,9 @@
 """Special functions, from their series, for torch's models, which bring their own derivatives."""
 
-from math import nan, pi
+from functools import partial
+from math import factorial, nan, pi
 
-from .arithmetic import ROUND, SIGN, where
+from .arithmetic import FLOOR, ROUND, SIGN, where
 from .array import Array
 from .functions import LOG1P, cos, exp, log, sin, sqrt
 from .operands import apply, as_floats
@@ -48,3 +49,20 @@ def digamma(x: Array) -> Array:
     z, steps, angle = _for_stirling(x)
     y = log(z) - (0.5 + 1 / (12 * z + 1.2 / z)) / z - sum(1 / step for step in steps)
     return where(x < 0, y - pi * cos(angle) / where(angle == 0, nan, sin(angle)), y)
+
+
+def _hurwitz_zeta(s: int, x: Array) -> Array:
+    """The sum of (x + k)⁻ˢ over k = 0, 1, ..., for a positive x, by Euler and Maclaurin."""
+    z = x + 7.0
+    tail = z / (s - 1) + 0.5 + s / (12 * z) * (1 - (s + 1) * (s + 2) / (60 * z**2))
+    return sum(((x + float(k)) ** -s for k in range(7)), tail * z**-s)
+
+
+def polygamma(n: int, x: Array) -> Array:
+    x = as_floats(x)
+    if not n:
+        return digamma(x)
+    # The sum over all integers k has the period 1, which carries the function to a negative x.
+    zeta, sign, part = partial(_hurwitz_zeta, n + 1), (-1) ** (n + 1), x - apply(FLOOR, x)
+    reflected = zeta(part) + sign * (zeta(1 - part) - zeta(1 + abs(x)))
+    return float(sign * factorial(n)) * where(x < 0, reflected, zeta(abs(x)))

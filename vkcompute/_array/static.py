@@ -137,6 +137,7 @@ class _FrozenCall:
         self._after, self._input_checks = capture.after, capture.input_checks
         self._backend, self._input_count = trace.backend, len(arguments.values)
         self._arguments = arguments.others  # The key has their ids.
+        self._exact = arguments.exact
         self._results, self._gradients = _template(trace, results), _Gradients(capture, trace)
         self._changed = {number: _view(trace, x) for number, x in arguments.changed.items()}
         self._may_set_flag = bool(capture.device_checks)
@@ -191,6 +192,7 @@ class _FrozenCall:
         for number, view in self._changed.items():
             arguments.changed[number] = view.on(made)
         arguments.refuse_aliases(externals.values(), written)
+        arguments.refuse_rounding(self._exact)
         values = arguments.values
         for slot, layout, check in self._input_checks:
             source = values[slot] if slot < len(values) else self._sources.get(slot)

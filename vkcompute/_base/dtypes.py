@@ -1,5 +1,6 @@
 """The table of element types. Its codes are those of shaders/include/types.glsl."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -104,6 +105,15 @@ def rounded(values: HostArray, type_: ElementType | None) -> HostArray:
         return widened(values if type_ is None else values.astype(type_.dtype, copy=False))
 
 
+def in_float32(array: HostArray) -> HostArray:
+    """float64's lowest number becomes float32's. As -inf, it would turn a masked row to NaN."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32)
+    if array.dtype == np.float64:
+        narrow[array == -sys.float_info.max] = np.finfo(np.float32).min
+    return narrow
+
+
 def operand_values(values: Any) -> tuple[HostArray, ElementType]:
     """Host values in the type in which operations take them: float32, int32 or a mask."""
     array = np.asarray(values)
@@ -114,9 +124,19 @@ def operand_values(values: Any) -> tuple[HostArray, ElementType]:
             f"an operand must hold real numbers, not {type(values).__name__} of {array.dtype}"
         )
     if array.dtype.kind not in "biu":
-        with np.errstate(over="ignore"):
-            return array.astype(np.float32, copy=False), FLOAT32
+        return in_float32(array), FLOAT32
     narrow = array.astype(np.int32, copy=False)
     if narrow is not array and array.itemsize >= 4 and (narrow != array).any():
         raise ValueError(f"the integer {array[narrow != array][0]} is beyond the range of int32")
     return narrow, MASK if array.dtype.kind == "b" else INT32
+
+
+def refuse_rounding(values: HostArray) -> None:
+    """Of a model's input. Beyond 2²⁴ float32 skips whole numbers, which would lose Unix times."""
+    if values.dtype == np.float64:
+        large = values[(abs(values) > 2**24) & (abs(values) < np.finfo(np.float32).max)]
+        for x in large[large != large.astype(np.float32)][:1]:
+            raise ValueError(
+                f"the float64 input {x} would be rounded to {np.float32(x):.1f}, since the device "
+                "works in float32. Subtract an offset first, or pass it as float32"
+            )

@@ -9,7 +9,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._base.dtypes import HostArray
 from .._base.errors import Error, warn_once
 from ._tensors import as_numpy
 
@@ -54,17 +53,6 @@ def _watch_optimizers() -> None:
             )
 
     register_optimizer_step_pre_hook(before_step)
-
-
-def refuse_rounding(values: HostArray) -> None:
-    """Of a model's input. Beyond 2²⁴ float32 skips whole numbers, which would lose Unix times."""
-    if values.dtype == np.float64:
-        large = values[(abs(values) > 2**24) & (abs(values) < np.finfo(np.float32).max)]
-        for x in large[large != large.astype(np.float32)][:1]:
-            raise ValueError(
-                f"the float64 input {x} would be rounded to {np.float32(x):.1f}, since the device "
-                "works in float32. Subtract an offset first, or pass it as float32"
-            )
 
 
 def refuse_overlap(written: torch.Tensor, used: list[torch.Tensor]) -> None:

@@ -18,15 +18,17 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from .._array.compute import Compute, backend_behind, named_compute
 from .._base.device_info import DeviceInfo
-from .._base.errors import Error
+from .._base.dtypes import refuse_rounding
+from .._base.errors import warn_once
 from .._base.interrupts import held
 from .._base.nests import leaves_of
 from .._engine.backend import Backend
-from ._checks import check_module, refuse_rounding
+from ._checks import check_module
 from ._compiling import untraced
-from ._convert.call import Call, local, twin_of
+from ._convert.call import Call, local
 from ._convert.fused import FusedLayer
 from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
+from ._convert.twins import twin_of
 from ._tensors import plainly
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -53,8 +55,6 @@ def _resident(backend: Backend, x: Any) -> Any:
     A write through `.data` raises no version. But any write ends a copy-on-write state, and with no
     other owner that costs nothing.
     """
-    if x.numel() and not x.const_data_ptr():
-        raise Error("a weight's .data was set to a tensor on the device; assign that one's clone()")
     if not _can_be_watched(x):
         return upload(backend, x)
     arrays = _uploaded.setdefault(x.untyped_storage(), {})  # Weights may share a storage.
@@ -169,7 +169,12 @@ def _wrap_forward(module: torch.nn.Module, compute: Compute, root: Callable[[], 
         if local.call is not None:
             return inner(self, *args, **kwargs)
         if (model := root()) is not None and not _is_wrapped(model):
-            _wrap_forward(model, compute, root)  # TRL gives a model another forward pass.
+            _wrap_forward(model, compute, root)
+            warn_once(
+                f"The forward of {type(model).__name__} was replaced after on_device, as TRL's "
+                "trainers do. What it computes outside its submodules runs on the CPU for one "
+                "call. To avoid that, call on_device after making the trainer."
+            )
         return _call(compute, self, inner, args, kwargs)
 
     # As a method by this name, it follows a deep copy, and a pickle has the class's own.

@@ -26,6 +26,7 @@ from .fused import fused
 from .fusions import with_fusions
 from .table import LAYERS
 from .tensor import DeviceTensor, download, each, is_constant, is_small, tensors_in, to_device
+from .twins import twin_of
 
 # These concern a tensor's form or its place in the graph, and not its values.
 _ABOUT_THE_TENSOR = """size dim numel nelement stride storage_offset element_size is_contiguous
@@ -87,13 +88,16 @@ class Call:
         return int(torch.randint(2**31, ()))
 
     def place_tensor(self, x: torch.Tensor) -> Any:
-        goes_up = isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse or not is_small(x)
-        return (to_device if goes_up else tensor.constant)(self.backend, x)
+        if isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse:
+            return to_device(self.backend, x)
+        if tensor.is_shared_with_numpy(x):
+            return tensor.constant(self.backend, x, copy=False)
+        return (tensor.constant if is_small(x) else to_device)(self.backend, x)
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         """The tensor that stands for this one during the call."""
         if isinstance(x, DeviceTensor):
-            if x.twin is None and x.memory.backend is self.backend:
+            if x.memory.backend is self.backend and not x.has_left():
                 return x
             x = twin_of(x)
         with DisableTorchFunction(), torch._C._InferenceMode(False):  # It turns gradients on.
@@ -108,6 +112,9 @@ class Call:
             is_weight = x.is_leaf and x.requires_grad
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
                 x.copy_(tensor.transfer(own, self.read, partial(to_device, self.backend)))
+        for x, own in taken.values():  # A view that the model has kept follows the original.
+            if not x.is_sparse and x.stride() == own.stride() and x.numel() == own.memory.size:
+                own.memory.outside = x.data
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
@@ -150,6 +157,10 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, name, kwargs = local.call, _name(func), kwargs or {}
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise Error(
+                f"{call.location()} is asked for forward-mode derivatives, which vkcompute lacks"
+            )
         if torch._C._are_functorch_transforms_active():  # vmap's wrappers come off below autograd.
             name = None
         elif inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
@@ -178,14 +189,6 @@ class _Operations(TorchDispatchMode):
 _FUNCTIONS, _OPERATIONS = _Functions(), _Operations()
 
 
-def twin_of(x: DeviceTensor) -> Any:
-    """The ordinary tensor that takes its place from now on. Gradients pass through it."""
-    if x.twin is None:
-        with held, DisableTorchFunction(), torch._C._InferenceMode(x.is_inference()):
-            x.twin = tensor.transfer(x, download, partial(to_device, x.memory.backend))
-    return x.twin
-
-
 def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func is torch.autograd.grad:
@@ -208,12 +211,14 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
     with DisableTorchFunction():
         if type(getattr(node, "variable", None)) is torch.nn.Parameter:  # Its grad stays ordinary.
             return func(*each(download, args), **kwargs)
+        if not (node or local.call or func.is_view):  # A few functions skip __torch_function__.
+            return func(*each(twin_of, args, DeviceTensor), **kwargs)
         backend = tensors_in((args, kwargs), DeviceTensor)[0].memory.backend
         return route(func)(local.call or Call(backend), args, kwargs)
 
 
 def _reading(x: DeviceTensor, name: str, *args: Any, **kwargs: Any) -> Any:
-    if x.twin is not None or (x.is_result and not local.call):
+    if x.has_left() or (x.is_result and not local.call):
         return plainly(getattr(twin_of(x), name))(*args, **kwargs)
     if is_constant(x) and name == "numpy":  # The model may write to it.
         x.memory.array, x.memory.writes = None, x.memory.writes + 1

@@ -16,11 +16,11 @@ from ..._array.array import Array, Operators, Parameter, tensor_of
 from ..._array.autograd import preserve_saved, record_call, save, wants_gradient
 from ..._array.modes import mode, no_grad, tracks_gradients
 from ..._array.operands import as_array, converted, is_integer, is_mask
+from ..._base.dtypes import refuse_rounding
 from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._base.nests import map_nest
 from ..._engine.backend import Backend
-from .._checks import refuse_rounding
 from .._tensors import as_numpy, plainly
 from . import tensor
 from .call import Call, local
@@ -148,6 +148,8 @@ class ConvertedCall(Call):
             values: Any = as_numpy(x) if isinstance(x, torch.Tensor) else x
             if not isinstance(values, Operators):
                 refuse_rounding(np.asarray(values))
+            elif mode.capture and mode.capture.arguments and type(values) is Array:
+                mode.capture.arguments.require_exact(values)
             array = as_array(self.backend, values)
             # Whatever the weights' type, the model sees float32. Narrow integers wrap around.
             dtype = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"

@@ -24,6 +24,7 @@ from .table import FACTORIES, TABLE
 from .tensor import DeviceTensor, each, has_rows, is_constant, is_dense, is_small, tensors_in
 
 _HOST = torch.device("cpu")
+_FLOAT32_MIN, _FLOAT64_MIN = torch.finfo(torch.float32).min, torch.finfo(torch.float64).min
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
 _WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_put_impl"}
 # Python needs their results, or those results' sizes.
@@ -56,10 +57,10 @@ def route(func: Any) -> Any:
 
 
 def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func.__name__.startswith(("resize_", "set_")) and tensors_in(args, DeviceTensor):
+        _refuse(call, func)
     if not isinstance(x := args[0], DeviceTensor):
         return func(*args, **kwargs)
-    if func.__name__.startswith(("resize_", "set_")):
-        _refuse(call, func)
     try:
         views = plainly(func)(*args, **kwargs)  # Without its elements, torch works out the strides.
     except RuntimeError:
@@ -98,10 +99,12 @@ def _write(func: Any, compute: Any, outs: list[str], call: Any, args: Any, kwarg
             tensor.set_data(x, new.to(x.dtype, copy=True))
         elif new.shape != x.shape or not torch.can_cast(new.dtype, x.dtype):
             raise RuntimeError(f"{func} cannot write a result of {new.dtype}{[*new.shape]} here")
-        elif isinstance(x, DeviceTensor):
-            tensor.write(x, new)
-        else:
+        elif not isinstance(x, DeviceTensor):
             plainly(torch.Tensor.copy_)(x, call.read(new))
+        elif tensor.is_shared_with_numpy(x.memory.host):
+            tensor.write(x, tensor.constant(call.backend, call.read(new)))
+        else:
+            tensor.write(x, new)
     return None if not func._schema.returns else targets if targets[1:] else targets[0]
 
 
@@ -140,7 +143,10 @@ def _expected(func: Any, default: torch.dtype, args: Any, /, **kwargs: Any) -> A
 def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = each(call.place_tensor, (args, kwargs))
     inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
-    if _READS.fullmatch(name) or kwargs.get("generator") or is_elsewhere:
+    needs_float64 = (
+        name == "linspace" and not (kwargs.get("dtype") or torch.float).is_floating_point
+    )
+    if _READS.fullmatch(name) or kwargs.get("generator") or is_elsewhere or needs_float64:
         return _on_host(call, func, args, kwargs)
     are_alike = len(inputs) == 2 and inputs[0].shape == inputs[1].shape and not kwargs
     if name == "add" and are_alike and any(map(has_rows, inputs)):
@@ -168,6 +174,7 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
         if not is_known:
             raise
         return _on_host(call, func, args, kwargs)
+    args = [_FLOAT32_MIN if type(x) is float and x == _FLOAT64_MIN else x for x in args]  # of masks
     args, options = each(tensor.array_of, (args, {k: kwargs[k] for k in kwargs.keys() - _IGNORED}))
     if name in FACTORIES:
         args = call.backend, *args

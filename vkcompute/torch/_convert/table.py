@@ -84,7 +84,7 @@ _OPERATIONS = {
     **_of(operator, "neg abs"),
     **_of(ops, "sqrt rsqrt exp log sin cos tanh erf maximum minimum"),
     **_of(elementwise, "add sub mul div pow floor round"),
-    **_of(special, "asinh erfc lgamma digamma"),
+    **_of(special, "asinh erfc lgamma digamma polygamma"),
     "ceil": lambda x: -elementwise.floor(-x),
     "trunc": lambda x: elementwise.floor(abs(x)) * elementwise.sign(x),
     "expm1": expm1,

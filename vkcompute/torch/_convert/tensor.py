@@ -33,11 +33,15 @@ class Memory:
     `array` may also be a sparse gradient, or a value that was saved for a derivative.
     """
 
+    is_mutable, writes = False, 0
+    is_sparse = False  # of a gradient that is to stay so, and of its weight
+    stands_for_a_view = False  # one that its strides did not allow
+    outside: Any = None  # the ordinary tensor that holds its elements once they have left the call
+    lone_view: Any = None  # the only part of `outside` that is filled
+    has_history = False  # whether a gradient passes through a view of `outside`
+
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
         self.backend, self.size, self.array, self.host = backend, size, array, host
-        self.is_mutable, self.writes = False, 0
-        self.is_sparse = False  # of a gradient that is to stay so, and of its weight
-        self.stands_for_a_view = False  # one that its strides did not allow
 
     def whole(self) -> Any:
         if type(self.array) is SparseGradient:
@@ -58,6 +62,11 @@ class DeviceTensor(torch.Tensor):
     twin: Any = None  # the ordinary tensor that has taken its place outside a call
     is_result = False  # of `on_device`
     matches: Any = None  # for `fusions`
+
+    def has_left(self) -> bool:
+        """Whether its twin counts instead. A backward pass needs the values as they were."""
+        is_forward = torch._C._current_graph_task_id() == -1
+        return self.twin is not None or (self.memory.outside is not None and is_forward)
 
 
 def each(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
@@ -85,6 +94,11 @@ def is_constant(x: Any) -> bool:
     return x.memory.host is not None
 
 
+def is_shared_with_numpy(x: Any) -> bool:
+    """Then its elements may change at any time, and must be uploaded for each use."""
+    return x is not None and not plainly(x.untyped_storage)().resizable()
+
+
 def is_dense(x: torch.Tensor) -> bool:
     """Whether its elements fill a range of memory, in any order."""
     axes = sorted([(s, n) for s, n in zip(x.stride(), x.shape, strict=True) if n > 1])[::-1]
@@ -96,6 +110,7 @@ def over(memory: Memory, dtype: Any, shape: Any, strides: Any = None, offset: An
     options: Any = dict(dtype=dtype, storage_size=memory.size * dtype.itemsize)
     x = torch.Tensor._make_wrapper_subclass(DeviceTensor, *form, **options)
     x.memory = memory
+    torch._C._set_throw_on_mutable_data_ptr(x)  # Else `to_dlpack` hands out a null pointer.
     return x
 
 
@@ -118,10 +133,10 @@ def from_array(array: Any, dtype: torch.dtype, strides: Any = None, sparse: bool
 
 
 @plainly
-def constant(backend: Backend, x: torch.Tensor) -> Any:
-    host = x.detach().clone()
-    memory = Memory(backend, x.numel(), host=host.as_strided([x.numel()], [1]))
-    return over(memory, x.dtype, x.shape, host.stride())
+def constant(backend: Backend, x: torch.Tensor, copy: bool = True) -> Any:
+    x = x.detach().clone() if copy else x.detach()
+    size = x.numel() and 1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
+    return over(Memory(backend, size, host=x.as_strided([size], [1])), x.dtype, x.shape, x.stride())
 
 
 @plainly
@@ -138,6 +153,8 @@ def to_device(backend: Backend, x: torch.Tensor) -> Any:
 
 def array_of(x: DeviceTensor) -> Array:
     """With no history. Call it where `__torch_function__` is off."""
+    if is_shared_with_numpy(x.memory.host):
+        return upload(x.memory.backend, host_view(x))
     memory, shape, strides, offset = x.memory, tuple(x.shape), x.stride(), int(x.storage_offset())
     tensor = tensor_of(memory.whole())
     if not (layout := tensor.layout).contiguous:
@@ -154,8 +171,13 @@ def array_of(x: DeviceTensor) -> Array:
 
 
 @plainly
+def view_of(elements: torch.Tensor, x: DeviceTensor) -> Any:
+    """Of an ordinary tensor that has all the elements of its memory."""
+    return elements.as_strided(x.shape, x.stride(), elements.storage_offset() + x.storage_offset())
+
+
 def host_view(x: DeviceTensor) -> Any:
-    return x.memory.host.as_strided(x.shape, x.stride(), x.storage_offset())
+    return view_of(x.memory.host, x)
 
 
 def has_rows(x: Any) -> bool:
