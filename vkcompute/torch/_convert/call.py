@@ -96,6 +96,8 @@ class Call:
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         """The tensor that stands for this one during the call."""
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise Error("vkcompute has no forward-mode derivatives")
         if isinstance(x, DeviceTensor):
             if x.memory.backend is self.backend and not x.has_left():
                 return x
@@ -157,10 +159,6 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, name, kwargs = local.call, _name(func), kwargs or {}
-        if torch.autograd.forward_ad._current_level >= 0:
-            raise Error(
-                f"{call.location()} is asked for forward-mode derivatives, which vkcompute lacks"
-            )
         if torch._C._are_functorch_transforms_active():  # vmap's wrappers come off below autograd.
             name = None
         elif inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
