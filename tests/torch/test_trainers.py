@@ -11,6 +11,7 @@ import trl
 from helpers import counted
 from torch_models import close, same_state
 
+from vkcompute._base import errors
 from vkcompute.torch import on_device
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_driver, pytest.mark.filterwarnings("ignore")]
@@ -127,3 +128,17 @@ def test_trl(gpu, tmp_path, caplog, method, lora):
 
     folder = tiny.save(tmp_path / "model", template=None)
     assert_same_training(gpu, train, caplog)
+
+
+def test_on_device_after_the_trainer_is_made_leaves_nothing_to_the_host(gpu, tmp_path, caplog):
+    errors.warn_once.cache_clear()
+    trainer = trl.SFTTrainer(
+        tiny.theirs(tiny.save(tmp_path / "model", template=None)),
+        args=trl.SFTConfig(tmp_path / "run", **SETTINGS | dict(max_steps=1)),
+        train_dataset=datasets.Dataset.from_list(rows_of_tokens()),
+        processing_class=tiny.new_tokenizer(None),
+        peft_config=peft.LoraConfig(r=2),
+    )
+    on_device(trainer.model, gpu)
+    assert counted(gpu, trainer.train).dispatches > 100
+    assert "replaced" not in caplog.text

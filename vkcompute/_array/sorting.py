@@ -6,9 +6,10 @@ from .._base.checks import count
 from .._base.dtypes import FLOAT32, INT32
 from .._base.tensor import Bounds
 from .._kernels.sort import Argsort
-from .array import Array, tensor_of
+from .arithmetic import minimum, where
+from .array import Array, backend_of, tensor_of
 from .indexing import gathered
-from .operands import arrays, as_row_major, computed, is_integer
+from .operands import arrays, as_row_major, computed, filled, is_integer
 from .shapes import axes_of_array
 
 
@@ -51,3 +52,14 @@ def topk(x: Any, k: int, axis: int = -1) -> tuple[Array, Array]:
         raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} is shorter than that")
     indices = first_in_order(x, k, axis, descending=True)
     return gathered(x, indices, axis, unique=True), indices
+
+
+def bisect(edges: Array, x: Array, right: bool) -> Array:
+    """For each value, the number of sorted edges below it. With `right`, equal ones count too."""
+    length, values = edges.shape[-1], x.reshape(-1) if edges.ndim == 1 else x
+    found = filled(backend_of(x), values.shape, 0, INT32)
+    for step in (2**i for i in reversed(range(length.bit_length()))):
+        edge = gathered(edges, minimum(found + step, length) - 1, edges.ndim - 1)
+        is_before = ~(values < edge) if right else ~(values <= edge)
+        found = where(is_before & (found + step <= length), found + step, found)
+    return found.reshape(x.shape)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._array.array import Array, backend_of, wrap
+from .._array.functions import cos, log, sqrt
 from .._array.modes import mode, refuse_in_static
 from .._array.operands import apply
 from .._base.dtypes import FLOAT32, INT32
@@ -67,6 +68,12 @@ def uniform(backend: Backend, size: Sequence[int]) -> Array:
     return apply(
         RANDOM_24_BITS, positions, key, integers=True, type_=FLOAT32, scale=1 / _RESOLUTION
     )
+
+
+def normal(backend: Backend, size: Sequence[int]) -> Array:
+    """Box and Muller's transform."""
+    radius = sqrt(abs(2 * log(1 - uniform(backend, size))))
+    return radius * cos(np.pi * uniform(backend, size))
 
 
 def dropout_factors(like: Array, p: float, key: Array | int) -> Array:

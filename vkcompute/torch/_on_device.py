@@ -97,11 +97,11 @@ class _ModuleCall(Call):
         return to_device(self.backend, x)
 
     def forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        def own(x: Any) -> Any:
+        def take(x: Any) -> Any:
             return self.take(x) if isinstance(x, torch.Tensor) else x
 
         def call() -> Any:
-            return forward(self.module, *map(own, args), **{k: own(x) for k, x in kwargs.items()})
+            return forward(self.module, *map(take, args), **{k: take(x) for k, x in kwargs.items()})
 
         first_node = torch._C._autograd._get_sequence_nr()
         for x in leaves_of((args, kwargs)):
@@ -192,6 +192,6 @@ def on_device(module: _Module, device: str | DeviceInfo | Compute | None = None)
     for x in (*module.parameters(), *module.buffers()):
         if not (x.is_sparse or x.is_shared() or _can_be_watched(x)):
             x.data = x.data.clone()  # `from_pretrained` leaves weights in a mapped file.
-    for own in module.modules():
-        _wrap_forward(own, compute, weakref.ref(module))
+    for part in module.modules():
+        _wrap_forward(part, compute, weakref.ref(module))
     return module

@@ -25,7 +25,7 @@ from .formulas import ABOVE_AUTOGRAD
 from .fused import fused
 from .fusions import with_fusions
 from .table import LAYERS
-from .tensor import DeviceTensor, download, each, is_constant, is_small, tensors_in, to_device
+from .tensor import DeviceTensor, download, is_constant, map_tensors, tensors_in, to_device
 from .twins import twin_of
 
 # These concern a tensor's form or its place in the graph, and not its values.
@@ -92,7 +92,7 @@ class Call:
             return to_device(self.backend, x)
         if tensor.is_shared_with_numpy(x):
             return tensor.constant(self.backend, x, copy=False)
-        return (tensor.constant if is_small(x) else to_device)(self.backend, x)
+        return (tensor.constant if tensor.is_small(x) else to_device)(self.backend, x)
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         """The tensor that stands for this one during the call."""
@@ -109,14 +109,15 @@ class Call:
 
     @plainly
     def _write_back(self, taken: dict[object, Any]) -> None:
-        for x, own in [pair for pair in taken.values() if pair[1].memory.writes]:
+        for x, stand_in in [pair for pair in taken.values() if pair[1].memory.writes]:
             refuse_overlap(x, [other for other, _ in taken.values()])
             is_weight = x.is_leaf and x.requires_grad
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
-                x.copy_(tensor.transfer(own, self.read, partial(to_device, self.backend)))
-        for x, own in taken.values():  # A view that the model has kept follows the original.
-            if not x.is_sparse and x.stride() == own.stride() and x.numel() == own.memory.size:
-                own.memory.outside = x.data
+                x.copy_(tensor.transfer(stand_in, self.read, partial(to_device, self.backend)))
+        for x, stand_in in taken.values():  # A view that the model has kept follows the original.
+            is_alike = not x.is_sparse and x.stride() == stand_in.stride()
+            if is_alike and x.numel() == stand_in.memory.size:
+                stand_in.memory.outside = x.data
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
@@ -149,7 +150,9 @@ def _name(func: Any) -> str | None:
 
 def _layer(call: Call, name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in((args, kwargs)) if name in LAYERS and "out" not in kwargs else []
-    if any(x.dtype.is_floating_point and not (is_constant(x) and is_small(x)) for x in tensors):
+    if any(
+        x.dtype.is_floating_point and not (is_constant(x) and tensor.is_small(x)) for x in tensors
+    ):
         return fused(call, LAYERS[name], *args, **kwargs)
     return func(*args, **kwargs)
 
@@ -163,17 +166,18 @@ class _Functions(TorchFunctionMode):
             name = None
         elif inspect.isfunction(func) and (func.__module__ in _WRAPPERS or name == "backward"):
             with self:  # The layers that it calls, or that a checkpoint runs again, must come here.
-                return redispatch_function(func, types, *each(call.take, (args, kwargs)))
+                return redispatch_function(func, types, *map_tensors(call.take, (args, kwargs)))
         with DisableTorchFunctionSubclass():
             if name is None:
                 return func(*args, **kwargs)
             if not args and "input" in kwargs and (name in LAYERS or name in ABOVE_AUTOGRAD):
                 args = (kwargs.pop("input"),)
-            (own, options), run = each(call.take, (args, kwargs)), partial(_layer, call, name, func)
+            taken, options = map_tensors(call.take, (args, kwargs))
+            run = partial(_layer, call, name, func)
             run = partial(ABOVE_AUTOGRAD[name], run) if name in ABOVE_AUTOGRAD else run
-            operands = [*own, *options.values()]
-            result = with_fusions(call, name, operands, partial(run, *own, **options))
-            return args[0] if own and result is own[0] else result  # as in `self.count += 1`
+            operands = [*taken, *options.values()]
+            result = with_fusions(call, name, operands, partial(run, *taken, **options))
+            return args[0] if taken and result is taken[0] else result  # as in `self.count += 1`
 
 
 class _Operations(TorchDispatchMode):
@@ -197,10 +201,11 @@ def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: An
             if func.__name__ in ("requires_grad_", "__set__") and not args[0].requires_grad:
                 twin = twin_of(args[0])
             return func(twin if twin is not None and twin.is_leaf else args[0], *args[1:], **kwargs)
-    own = [x for x in tensors_in((args, kwargs), DeviceTensor) if not x.is_result]
-    if own and torch._C._current_graph_task_id() != -1:  # as in a hook on one of its gradients
-        return Call(own[0].memory.backend).run(partial(func, *args, **kwargs))
-    return func(*each(twin_of, args, DeviceTensor), **each(twin_of, kwargs, DeviceTensor))
+    kept = [x for x in tensors_in((args, kwargs), DeviceTensor) if not x.is_result]
+    if kept and torch._C._current_graph_task_id() != -1:  # as in a hook on one of its gradients
+        return Call(kept[0].memory.backend).run(partial(func, *args, **kwargs))
+    args, kwargs = map_tensors(twin_of, (args, kwargs), DeviceTensor)
+    return func(*args, **kwargs)
 
 
 def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -208,9 +213,9 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
     kwargs, node = kwargs or {}, torch._C._current_autograd_node()
     with DisableTorchFunction():
         if type(getattr(node, "variable", None)) is torch.nn.Parameter:  # Its grad stays ordinary.
-            return func(*each(download, args), **kwargs)
+            return func(*map_tensors(download, args), **kwargs)
         if not (node or local.call or func.is_view):  # A few functions skip __torch_function__.
-            return func(*each(twin_of, args, DeviceTensor), **kwargs)
+            return func(*map_tensors(twin_of, args, DeviceTensor), **kwargs)
         backend = tensors_in((args, kwargs), DeviceTensor)[0].memory.backend
         return route(func)(local.call or Call(backend), args, kwargs)
 

@@ -65,8 +65,8 @@ def _as_nest(value: Any) -> Any:
 
 
 @plainly
-def own_array(x: Any) -> Any:
-    """For the caller, who may write to it."""
+def array_for_caller(x: Any) -> Any:
+    """The caller may write to it."""
     if x.memory.is_sparse and tensor.has_rows(x):
         return x.memory.array
     storage = tensor_of(array := array_of(x)).storage
@@ -136,13 +136,13 @@ class ConvertedCall(Call):
         self.originals: dict[int, Any] = {}  # for weights that a list or closure has
         self.gradients: list[Any] = []  # during its backward pass
         self._keys: dict[int, Any] = {}
-        self._given: dict[int, tuple[Any, Array, DeviceTensor]] = {}
+        self._lent: dict[int, tuple[Any, Array, DeviceTensor]] = {}
 
-    def stand_in(self, x: Any) -> Any:
+    def lend(self, x: Any) -> Any:
         """For one of the caller's arrays, or of ours."""
         if not isinstance(x, Operators | np.ndarray | np.generic | torch.Tensor):
             return x
-        if id(x) not in self._given:
+        if id(x) not in self._lent:
             if getattr(x, "grad_fn", None) is not None:
                 raise TypeError("no gradient can flow back into torch; detach() this input")
             values: Any = as_numpy(x) if isinstance(x, torch.Tensor) else x
@@ -154,12 +154,12 @@ class ConvertedCall(Call):
             # Whatever the weights' type, the model sees float32. Narrow integers wrap around.
             dtype = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"
             dtype = getattr(torch, values.dtype.name if values.dtype.name in _NARROW else dtype)
-            own = over(Memory(self.backend, array.size, array.detach()), dtype, array.shape)
-            own._is_param = isinstance(x, Parameter)  # It makes isinstance see torch's Parameter.
-            own.memory.is_mutable = tensor_of(array).layout.contiguous
+            stand_in = over(Memory(self.backend, array.size, array.detach()), dtype, array.shape)
+            stand_in._is_param = isinstance(x, Parameter)  # for torch's isinstance
+            stand_in.memory.is_mutable = tensor_of(array).layout.contiguous
             mutable_storages.add(tensor_of(array).storage)
-            self._given[id(x)] = values, array, own
-        return self._given[id(x)][2]
+            self._lent[id(x)] = values, array, stand_in
+        return self._lent[id(x)][2]
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         return super().take(self.originals.get(id(x), x), place)
@@ -183,51 +183,52 @@ class ConvertedCall(Call):
             return super().run(function)
 
     def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        weights = len(self._given)
-        args, kwargs = map_nest(self.stand_in, (args, kwargs))
-        given, self._given = [*self._given.values()], {}
+        weights = len(self._lent)
+        args, kwargs = map_nest(self.lend, (args, kwargs))
+        lent, self._lent = [*self._lent.values()], {}
         tracks = tracks_gradients() and torch.is_grad_enabled()
-        wanted = [x for x in given if tracks and wants_gradient(x[1])]
+        wanted = [x for x in lent if tracks and wants_gradient(x[1])]
 
         def call() -> Any:
             if wanted:
                 anchor = plainly(torch.zeros)((), requires_grad=True)
-                _Entry.apply(anchor, [own for *_, own in wanted])
-            return map_nest(partial(tensor.each, self.take), _as_nest(self.module(*args, **kwargs)))
+                _Entry.apply(anchor, [stand_in for *_, stand_in in wanted])
+            results = _as_nest(self.module(*args, **kwargs))
+            return map_nest(partial(tensor.map_tensors, self.take), results)
 
         with held, torch.set_grad_enabled(tracks):
             results = self.run(call)
             with torch._C.DisableTorchFunction():
-                sparse = [own.memory.is_sparse for *_, own in wanted]
+                sparse = [stand_in.memory.is_sparse for *_, stand_in in wanted]
                 inputs, backward = [x[1] for x in wanted], partial(self._backward, len(wanted))
                 record = record_call(inputs, sparse, backward) if wanted else None
                 output = partial(self._output, record)
                 results = map_nest(output, results)
-                for i, (values, array, own) in enumerate(given):
-                    if own.memory.writes:
-                        _hand_back(values, array, own, output if i >= weights else None)
+                for i, (values, array, stand_in) in enumerate(lent):
+                    if stand_in.memory.writes:
+                        _hand_back(values, array, stand_in, output if i >= weights else None)
         return results
 
     def train(self, mode: bool) -> None:
         """The torch module's own method, which may freeze weights."""
-        weights = [(x, own) for x, _, own in self._given.values() if isinstance(x, Parameter)]
-        for x, own in weights:
-            plainly(own.requires_grad_)(x.requires_grad)
+        weights = [(x, z) for x, _, z in self._lent.values() if isinstance(x, Parameter)]
+        for x, stand_in in weights:
+            plainly(stand_in.requires_grad_)(x.requires_grad)
         self.run(partial(self.module.train, mode))
-        for x, own in weights:
-            x.requires_grad = own.requires_grad
+        for x, stand_in in weights:
+            x.requires_grad = stand_in.requires_grad
 
     def _output(self, record: Any, x: Any) -> Any:
         if not (isinstance(x, DeviceTensor) and x.requires_grad and record):
-            return tensor.each(own_array, x)
-        return record(own_array(x), (get_gradient_edge(x.view_as(x)), x.dtype))
+            return tensor.map_tensors(array_for_caller, x)
+        return record(array_for_caller(x), (get_gradient_edge(x.view_as(x)), x.dtype))
 
     def _backward(self, count: int, reached: dict[Any, Array]) -> list[Any]:
         self.gradients = totals = [None] * count
         terms = [tensor.from_array(gradient, dtype) for (_, dtype), gradient in reached.items()]
         self.run(partial(torch.autograd.backward, [root for root, _ in reached], terms))
         self.gradients = []
-        return [x if x is None else own_array(x) for x in totals]
+        return [x if x is None else array_for_caller(x) for x in totals]
 
 
 def overwrite(array: Array, values: Array) -> None:
@@ -236,11 +237,11 @@ def overwrite(array: Array, values: Array) -> None:
         array[...] = values
 
 
-def _hand_back(values: Any, array: Array, own: DeviceTensor, output: Any) -> None:
+def _hand_back(values: Any, array: Array, stand_in: DeviceTensor, output: Any) -> None:
     """What the model has written to a weight, a buffer or an input. Only the last has `output`."""
-    if output and own.requires_grad and isinstance(values, Array):
-        array[...] = output(own)
-    elif tensor_of(new := array_of(own)).storage is not tensor_of(array).storage:
+    if output and stand_in.requires_grad and isinstance(values, Array):
+        array[...] = output(stand_in)
+    elif tensor_of(new := array_of(stand_in)).storage is not tensor_of(array).storage:
         overwrite(array, new)
     if isinstance(values, np.ndarray) and values.flags.writeable:
         values[...] = array.numpy()

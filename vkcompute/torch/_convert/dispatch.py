@@ -21,7 +21,7 @@ from .elementwise import as_type
 from .formulas import FORMULAS, aten
 from .fused import Keeper
 from .table import FACTORIES, TABLE
-from .tensor import DeviceTensor, each, has_rows, is_constant, is_dense, is_small, tensors_in
+from .tensor import DeviceTensor, has_rows, is_constant, is_dense, is_small, map_tensors, tensors_in
 
 _HOST = torch.device("cpu")
 _FLOAT32_MIN, _FLOAT64_MIN = torch.finfo(torch.float32).min, torch.finfo(torch.float64).min
@@ -72,12 +72,12 @@ def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(z.dtype != x.dtype or z.is_conj() or z.is_neg() for z in tensors_in(views)):
         return _on_host(call, func, args, kwargs) if is_constant(x) else _refuse(call, func)
 
-    def own(z: torch.Tensor) -> Any:
+    def on_its_memory(z: torch.Tensor) -> Any:
         form = z.shape, z.stride(), z.storage_offset()
         return z if z is x else tensor.over(x.memory, x.dtype, *form)
 
     with torch._C._InferenceMode(x.is_inference()):
-        return each(own, views)
+        return map_tensors(on_its_memory, views)
 
 
 def _same_overload(func: Any, packet: Any) -> Any:
@@ -110,10 +110,10 @@ def _write(func: Any, compute: Any, outs: list[str], call: Any, args: Any, kwarg
 
 def _make_like(func: Any, factory: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """As the plain factory, which does not need the tensor's values."""
-    given = {x.name: value for x, value in zip(func._schema.arguments, args, strict=False)} | kwargs
-    x, _ = given.pop("self"), given.pop("memory_format", None)
-    given = {"size": x.shape} | given | {"dtype": given.get("dtype") or x.dtype}
-    return call.with_factories(getattr(aten, factory), **given)
+    options = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+    x, _ = options.pop("self"), options.pop("memory_format", None)
+    options = {"size": x.shape} | options | {"dtype": options.get("dtype") or x.dtype}
+    return call.with_factories(getattr(aten, factory), **options)
 
 
 def _signature(x: Any) -> Any:
@@ -141,7 +141,7 @@ def _expected(func: Any, default: torch.dtype, args: Any, /, **kwargs: Any) -> A
 
 
 def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = each(call.place_tensor, (args, kwargs))
+    args, kwargs = map_tensors(call.place_tensor, (args, kwargs))
     inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
     needs_float64 = (
         name == "linspace" and not (kwargs.get("dtype") or torch.float).is_floating_point
@@ -175,7 +175,8 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
             raise
         return _on_host(call, func, args, kwargs)
     args = [_FLOAT32_MIN if type(x) is float and x == _FLOAT64_MIN else x for x in args]  # of masks
-    args, options = each(tensor.array_of, (args, {k: kwargs[k] for k in kwargs.keys() - _IGNORED}))
+    options = {key: x for key, x in kwargs.items() if key not in _IGNORED}
+    args, options = map_tensors(tensor.array_of, (args, options))
     if name in FACTORIES:
         args = call.backend, *args
     elif kwargs.get("dtype") is not None:
@@ -219,18 +220,18 @@ def _refuse(call: Any, func: Any) -> Any:
 def _unshared(results: Any, inputs: list[DeviceTensor]) -> Any:
     """A decomposition may return a view, where the operation promises a new tensor."""
 
-    def own(x: DeviceTensor) -> torch.Tensor:
+    def fresh(x: DeviceTensor) -> torch.Tensor:
         is_view = x.numel() != x.memory.size or any(x.memory is z.memory for z in inputs)
         return x.clone() if is_view or not is_dense(x) else x
 
-    return each(own, results)
+    return map_tensors(fresh, results)
 
 
 def _on_host(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = each(call.read, (args, kwargs))
+    args, kwargs = map_tensors(call.read, (args, kwargs))
     results = plainly(func)(*args, **kwargs)
     if func.__name__.startswith("empty"):  # What it holds might not fit int32.
         plainly(results.zero_)()
     if not all(map(is_small, tensors_in((args, results)))):
         warn_once(f"{call.location()} runs {func.overloadpacket} on the host, for a large tensor")
-    return each(lambda x: call.place_tensor(x) if x.is_cpu else x, results)
+    return map_tensors(lambda x: call.place_tensor(x) if x.is_cpu else x, results)

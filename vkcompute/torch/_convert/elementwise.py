@@ -6,7 +6,6 @@ gives its result the one that torch would.
 
 from collections.abc import Callable
 from functools import reduce
-from math import pi
 from typing import Any
 
 import torch
@@ -134,12 +133,6 @@ def full(backend: Backend, size: Shape, value: Any = 0) -> Array:
 
 def full_like(x: Array, value: Any) -> Array:
     return full(backend_of(x), x.shape, value)
-
-
-def randn(backend: Backend, size: Shape) -> Array:
-    """Box and Muller's transform."""
-    radius = ops.sqrt(abs(2 * ops.log(1 - uniform(backend, size))))
-    return radius * ops.cos(pi * uniform(backend, size))
 
 
 def randint(backend: Backend, *args: Any) -> Array:

@@ -12,7 +12,7 @@ from torch._decomp.decompositions import multilabel_margin_loss_forward
 
 from ..._base.errors import Error
 from .._tensors import plainly
-from .tensor import download, each, host_view, is_constant, set_data, writable
+from .tensor import download, host_view, is_constant, map_tensors, set_data, writable
 
 aten: Any = torch.ops.aten
 _onednn_lock = RLock()  # Its switch is the whole process's.
@@ -256,7 +256,9 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "_weight_norm": lambda _, v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
     "_nested_tensor_from_mask_left_aligned": lambda *_: False,  # No nested tensor is made then.
     "multilabel_margin_loss": lambda _, *args: multilabel_margin_loss_forward(*args)[0],
-    "tensor_split": lambda run, x, *args, **options: run(x, *each(download, args), **options),
+    "tensor_split": lambda run, x, *args, **options: run(
+        x, *map_tensors(download, args), **options
+    ),
     "bilinear": lambda _, a, b, w, bias=None: (
         torch.einsum("...i,oij,...j->...o", a, w, b) + (0 if bias is None else bias)
     ),

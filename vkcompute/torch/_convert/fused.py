@@ -14,7 +14,7 @@ from ..._array.modes import Checkpointed, NoGrad, in_mode, mode
 from ..._base.errors import Error
 from .._tensors import plainly
 from .elementwise import NARROW_FLOATS
-from .tensor import Memory, array_of, each, from_array, over, tensors_in, to_device
+from .tensor import Memory, array_of, from_array, map_tensors, over, tensors_in, to_device
 
 
 class Keeper(Checkpointed):
@@ -47,7 +47,7 @@ def _computed(keeper: Keeper, function: Any, arguments: Any, leaves: Any) -> tup
 
     dtype = next(x.dtype for x in tensors_in(arguments) if x.dtype.is_floating_point)
     narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    args, kwargs = each(with_history, arguments)
+    args, kwargs = map_tensors(with_history, arguments)
     modes = dict(no_grad=NoGrad() if leaves else mode.no_grad, checkpoint=keeper)
     rounding = NARROW_FLOATS.get(narrow or dtype)
     results = in_mode(partial(function, *args, **kwargs), autocast=rounding, **modes)

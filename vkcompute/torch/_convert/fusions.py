@@ -82,7 +82,8 @@ def _matches(pattern: Any, value: Any, bound: Bound) -> list[Bound]:
         return _joined(bound, {pattern: value})
     if isinstance(pattern, tuple):
         known = (getattr(value, "matches", None) or {}).get(id(pattern), ())
-        return [x for own, then in known if then == _state(value, own) for x in _joined(bound, own)]
+        unchanged = [names for names, then in known if then == _state(value, names)]
+        return [x for names in unchanged for x in _joined(bound, names)]
     if isinstance(pattern, list):
         value = [value.start, value.stop, value.step] if isinstance(value, slice) else value
         found = [bound] if isinstance(value, list | tuple) and len(value) == len(pattern) else []
@@ -118,5 +119,5 @@ def with_fusions(call: Any, name: str, operands: list[Any], run: Callable[[], An
     )
     result = fused(call, *chosen) if (chosen := next(filter(None, rewrites), None)) else run()
     if isinstance(result, DeviceTensor):
-        result.matches = {key: [(x, _state(result, x)) for x in own] for key, own in found.items()}
+        result.matches = {key: [(x, _state(result, x)) for x in found[key]] for key in found}
     return result

@@ -21,8 +21,8 @@ from ..._base.nests import leaves_of
 from ...nn import Module, _weights
 from .._checks import TRAINABLE, check_copied_weights, check_module
 from .._tensors import as_numpy
-from .converted_call import ConvertedCall, overwrite, own_array
-from .tensor import DeviceTensor, each, set_apart
+from .converted_call import ConvertedCall, array_for_caller, overwrite
+from .tensor import DeviceTensor, map_tensors, set_apart
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -61,7 +61,7 @@ class Converted(Module):
     def _new_call(self, arguments: Any) -> tuple[ConvertedCall, list[tuple[Converted, Any]]]:
         """With each of our modules, and the attributes that it lends to its torch module."""
         modules = [*{id(x): x for x in self._mirrored()}.values()]
-        values = [*leaves_of(arguments), *(x for own in modules for x in vars(own).values())]
+        values = [*leaves_of(arguments), *(x for module in modules for x in vars(module).values())]
         placed = [x for x in values if isinstance(x, Operators)]
         backend = backend_for(placed) if placed else backend_behind(self._source.home)
         call = ConvertedCall(backend, self._source.module)
@@ -69,18 +69,18 @@ class Converted(Module):
 
     def _lend_to(self, call: ConvertedCall) -> dict[str, Any]:
         """Our weights and buffers, our mode, and any attribute that has been set here."""
-        source, own = self._source, vars(self).copy()
+        source, attributes = self._source, vars(self).copy()
         names = dict.fromkeys([*source.buffers, *self._buffers, *self._unsaved_buffers])
         parameters, buffers = (
-            {name: call.stand_in(own.pop(name, None)) for name in kind}
+            {name: call.lend(attributes.pop(name, None)) for name in kind}
             for kind in (source.parameters, names)
         )
         for name, x in (source.parameters | source.buffers).items():
             if x is not None:
                 call.originals[id(x)] = parameters.get(name, buffers.get(name))
         call.modules[source.module] = {
-            name: call.stand_in(x) if isinstance(x, Operators) else x
-            for name, x in own.items()
+            name: call.lend(x) if isinstance(x, Operators) else x
+            for name, x in attributes.items()
             if name not in _OURS and name not in source.children
         } | dict(_modules=source.children, _parameters=parameters, _buffers=buffers)
         return call.modules[source.module]
@@ -88,22 +88,22 @@ class Converted(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the torch module takes, with NumPy, torch or device arrays for tensors."""
         call, lent = self._new_call((args, kwargs))
-        before = [
-            (vars(x._source.module).copy(), own["_parameters"] | own["_buffers"]) for x, own in lent
-        ]
+        originals = [vars(module._source.module).copy() for module, _ in lent]
+        tensors = [ours["_parameters"] | ours["_buffers"] for _, ours in lent]
         with held:
             results = call.forward(args, kwargs)
             assigned = []  # All are read first, since one's old value may be another's new.
-            for (module, own), (attributes, tensors) in zip(lent, before, strict=True):
-                module._keep_attributes(own)
-                for name, x in (own["_parameters"] | own["_buffers"]).items():
-                    if x is not (old := tensors.get(name)):
-                        if name not in own["_buffers"]:
+            for (module, ours), original, before in zip(lent, originals, tensors, strict=True):
+                module._keep_attributes(ours)
+                for name, x in (ours["_parameters"] | ours["_buffers"]).items():
+                    if x is not (old := before.get(name)):
+                        if name not in ours["_buffers"]:
                             raise Error(f"a converted model cannot assign to its parameter {name}")
-                        assigned.append((module, name, x, each(own_array, each(call.take, x))))
-                        each(set_apart, old)  # The model may have kept it.
+                        array = None if x is None else array_for_caller(call.take(x))
+                        assigned.append((module, name, x, array))
+                        map_tensors(set_apart, old)  # The model may have kept it.
                 if mode.capture and mode.capture.is_static and (trace := mode.capture.trace):
-                    _restore_unread_tensors(vars(module._source.module), attributes, trace)
+                    _restore_unread_tensors(vars(module._source.module), original, trace)
             for module, name, x, array in assigned:
                 module._assign_buffer(name, x, array)
         return results
@@ -199,16 +199,16 @@ def convert(module: torch.nn.Module, device: str | DeviceInfo | Compute | None =
 
     def mirror(original: torch.nn.Module, prefix: str) -> Any:
         if id(original) not in made:
-            own = made[id(original)] = Converted()
-            own._source, own.training = _Source(original, compute), original.training
+            module = made[id(original)] = Converted()
+            module._source, module.training = _Source(original, compute), original.training
             for name, tensor in (original._parameters | original._buffers).items():
                 if tensor is not None and id(tensor) not in made:
                     made[id(tensor)] = _placed(prefix + name, tensor, compute)
-                vars(own)[name] = made.get(id(tensor))
-            own._buffers = tuple(name for name in original._buffers if prefix + name in saved)
-            own._unsaved_buffers = tuple(x for x in original._buffers if prefix + x not in saved)
+                vars(module)[name] = made.get(id(tensor))
+            module._buffers = tuple(name for name in original._buffers if prefix + name in saved)
+            module._unsaved_buffers = tuple(x for x in original._buffers if prefix + x not in saved)
             for name, child in original._modules.items():
-                vars(own)[name] = None if child is None else mirror(child, f"{prefix}{name}.")
+                vars(module)[name] = None if child is None else mirror(child, f"{prefix}{name}.")
         return made[id(original)]
 
     converted: Converted = mirror(module, "")

@@ -6,7 +6,7 @@ from math import inf, log, pi
 from typing import Any
 
 from ... import nn, ops
-from ..._array import functions, special
+from ..._array import advanced_indexing, functions, special
 from ..._array.array import backend_of
 from ..._array.compute import compute_on
 from ..._array.functions import ATAN2, EXPM1, LOG1P
@@ -14,7 +14,7 @@ from ..._array.operands import apply
 from ...nn import _convolution_forms, _pooling_forms
 from ...nn._channel_norms import batch_norm, group_norm
 from ...nn._losses import SOFTPLUS
-from ...nn._random import uniform
+from ...nn._random import normal, uniform
 from . import elementwise, indexing, layers, reductions
 from .indexing import on_scalars
 
@@ -64,8 +64,9 @@ _LAYERS = {
     "mse_loss": lambda x, y, reduction=1: nn.mse_loss(x, y, reduction=layers.REDUCTIONS[reduction]),
 }
 _FACTORIES = {  # They take a backend first.
-    **_of(elementwise, "full randn randint"),
+    **_of(elementwise, "full randint"),
     "rand": uniform,
+    "randn": normal,
     "zeros empty empty_strided": lambda backend, size, *_: elementwise.full(backend, size),
     "arange": lambda backend, *args: compute_on(backend).arange(*args),
     "randperm": lambda backend, n: ops.argsort(uniform(backend, (n,))),
@@ -142,8 +143,8 @@ _OPERATIONS = {
     "clone _to_copy": lambda x: x,
     "copy fill": lambda x, values, *_: elementwise.full_like(x, values),
     "flip": _convolution_forms.flip,
-    "index _unsafe_index": indexing.index,
-    "index_put _unsafe_index_put": indexing.index_put,
+    "index _unsafe_index": advanced_indexing.index,
+    "index_put _unsafe_index_put": advanced_indexing.index_put,
     "index_select": on_scalars(lambda x, dim, index: ops.take(x, index, dim)),
     "scatter": on_scalars(partial(indexing.scatter_along, False)),
     "scatter_add": on_scalars(partial(indexing.scatter_along, True)),

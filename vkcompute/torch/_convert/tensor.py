@@ -69,19 +69,19 @@ class DeviceTensor(torch.Tensor):
         return self.twin is not None or (self.memory.outside is not None and is_forward)
 
 
-def each(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
     """Maps the tensors in an operation's arguments or results."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple) and type(value) is not torch.Size:
-        items = [each(function, item, kind) for item in value]
+        items = [map_tensors(function, item, kind) for item in value]
         return items if isinstance(value, list) else tuple(items)
     is_dict = type(value) is dict
-    return {key: each(function, x, kind) for key, x in value.items()} if is_dict else value
+    return {key: map_tensors(function, x, kind) for key, x in value.items()} if is_dict else value
 
 
 def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
-    each((found := list[Any]()).append, value, kind)
+    map_tensors((found := list[Any]()).append, value, kind)
     return found
 
 
@@ -160,8 +160,9 @@ def array_of(x: DeviceTensor) -> Array:
     if not (layout := tensor.layout).contiguous:
         # A transposed or expanded view has the axes of the whole, and needs no copy.
         axes = zip(layout.shape, row_major(layout.shape), strict=True)
-        own = dict(zip(axes, layout.strides, strict=True))
-        found = [own.get((n, s)) if n > 1 and s else 0 for n, s in zip(shape, strides, strict=True)]
+        real = dict(zip(axes, layout.strides, strict=True))
+        wanted = zip(shape, strides, strict=True)
+        found = [real.get((n, s)) if n > 1 and s else 0 for n, s in wanted]
         if offset or None in found:
             is_whole = x.is_contiguous() and x.numel() == memory.size
             memory.array = reshaped(memory.array, shape) if is_whole else converted(memory.array)
