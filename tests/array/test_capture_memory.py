@@ -1,5 +1,6 @@
 """Recordings share their memory, and give it up when it is needed."""
 
+import copy
 import gc
 import tracemalloc
 from functools import partial
@@ -139,3 +140,32 @@ def test_the_peak_is_the_most_that_was_allocated(compute):
     assert (compute.stats().bytes_allocated, compute.stats().peak_bytes) == (start, start + 2**20)
     compute.reset_peak()
     assert compute.stats().peak_bytes == start
+
+
+def test_a_copy_of_a_temporary_that_is_not_used_again_takes_no_memory(gpu):
+    def changed_copies(x):
+        y = x * 2
+        for i in range(3):
+            y = copy.copy(y)
+            y[i] = -1
+        return y[:4] * 1
+
+    x, found = gpu.ones(MIB), []
+    gpu.reset_peak()
+    work = counted(gpu, lambda: found.append(gpu.capture(lambda: changed_copies(x))()))
+    assert found[0].tolist() == [-1, -1, -1, 2] and work.peak_bytes < 1.5 * x.nbytes
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), max_size=8), st.integers(0, 9))
+def test_copies_in_a_capture_stay_apart(gpu, steps, first_result):
+    def function(x):
+        arrays = [x, x + 1]
+        for number, (source, copies) in enumerate(steps):
+            if copies:
+                arrays.append(copy.copy(arrays[source % len(arrays)]))
+            else:
+                arrays[source % len(arrays)][number] = arrays[-1][0] + 10
+        return arrays[first_result % len(arrays) :: 2]
+
+    found = gpu.capture(function)(np.arange(8, dtype=np.float32))
+    np.testing.assert_array_equal(found, function(np.arange(8, dtype=np.float32)))

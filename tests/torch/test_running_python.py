@@ -151,6 +151,15 @@ def wide_mask(m, y):
     return sum(x.softmax(1).float() for x in masked) * y
 
 
+def changing_mask(m, y):
+    seen, h = (y @ y.T > 0).detach(), y[None]
+    for row in range(2):
+        h = h + F.scaled_dot_product_attention(h, h, h, seen)
+        h = h + F.scaled_dot_product_attention(h, h, h, attn_mask=seen)
+        seen[row] = ~seen[row]
+    return h
+
+
 ZEROS = {name: partial(torch.zeros, 4) for name in ("mean", "latest", "earlier")}
 OTHER = dict(other=partial(tnn.Linear, 4, 4))
 CASES = {
@@ -166,6 +175,7 @@ CASES = {
     ),
     "through NumPy": (through_numpy, {}),
     "float64's lowest number": (wide_mask, {}),
+    "a mask that changes": (changing_mask, {}),
     "vmap": (lambda m, y: torch.vmap(torch.outer)(y, y), {}),
     "a wider softmax": (lambda m, y: y.detach().bfloat16().log_softmax(1, torch.float32) * y, {}),
     "checkpointed statistics": (
@@ -383,6 +393,17 @@ def test_a_checkpoint_saves_memory_and_draws_the_same_numbers(gpu, route, reentr
         found.append((held, model.first.weight.grad))
     assert found[1][0] < 1.5 * 2**20 and found[0][0] > 8 * 2**20
     close(found[1][1], found[0][1])
+
+
+def test_layers_share_the_float_form_of_a_mask(gpu, route):
+    def function(m, x, mask):
+        for _ in range(8):
+            x = F.scaled_dot_product_attention(x * m.gain, x, x, mask)
+        return x.sum()
+
+    model = route(Made(function, gain=tnn.Parameter(torch.ones(4))), gpu)
+    x, mask, losses = torch.ones(1, 1, 512, 4), torch.rand(512, 512) < 0.5, []
+    assert counted(gpu, lambda: losses.append(model(x, mask))).bytes_allocated < 2 * 4 * 512**2
 
 
 def test_a_sparse_embedding_has_a_sparse_gradient(compute, route):

@@ -10,6 +10,7 @@ import numpy as np
 from .._base.dtypes import UINT8
 from .._base.errors import Error
 from .._base.tensor import NO_VALUES, UNALLOCATED, Layout, Storage, Tensor, dense
+from .._kernels.copies import Copy
 from .._kernels.op import Number, Op
 
 _Result = TypeVar("_Result")
@@ -95,14 +96,37 @@ class Trace:
         }
 
     def calls_needed_for(self, slots: Iterable[int]) -> list[Call]:
-        """Those on which these slots, or any external, depend."""
-        needed, calls = {*slots, *self.externals}, []
-        for call in reversed(self.calls):
-            _, _, output_count, operands = call
-            if any(x is not None and x[0] in needed for x in operands[:output_count]):
-                needed.update(x[0] for x in operands if type(x) is tuple)
-                calls.append(call)
+        """Those on which these slots, or any external, depend.
+
+        A temporary whose last use is to be copied is instead made in the place of its copy.
+        """
+        needed, calls, moves = {*slots, *self.externals}, [], self._whole_copies()
+        renamed: dict[int, int] = {}
+        for time, (kind, op, output_count, operands) in reversed([*enumerate(self.calls)]):
+            if not any(x is not None and x[0] in needed for x in operands[:output_count]):
+                continue
+            if time in moves and (source := operands[1][0]) not in needed:
+                renamed[source] = renamed.get(operands[0][0], operands[0][0])
+            else:
+                moved = [
+                    (renamed.get(x[0], x[0]), x[1]) if type(x) is tuple else x for x in operands
+                ]
+                calls.append((kind, op, output_count, moved))
+            needed.update(x[0] for x in operands if type(x) is tuple)
         return calls[::-1]
+
+    def _whole_copies(self) -> set[int]:
+        """The positions of the calls that copy all the bytes of a temporary to a new one."""
+        found, used = set(), {*self.externals, *self.feeds}
+        for time, (kind, _, _, operands) in enumerate(self.calls):
+            if kind is Copy:
+                (target, _), (source, _) = operands
+                is_new = target not in used and source not in self.feeds
+                lengths = [x.contiguous and x.size * x.type.itemsize for _, x in operands]
+                if is_new and len({*lengths, self.sizes[target], self.sizes[source]}) == 1:
+                    found.add(time)
+            used.update(x[0] for x in operands if type(x) is tuple)
+        return found
 
     def upload_constants(self, but: Iterable[int] = ()) -> None:
         """Turns the host arrays that it only reads into externals, for a trace that will last."""

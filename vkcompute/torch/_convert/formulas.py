@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import inf, prod
 from threading import RLock
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch._decomp.decompositions import multilabel_margin_loss_forward
 
 from ..._base.errors import Error
 from .._tensors import plainly
+from . import tensor
 from .tensor import download, host_view, is_constant, map_tensors, set_data, writable
 
 aten: Any = torch.ops.aten
@@ -165,6 +166,12 @@ def _attention(run: Any, query: Any, key: Any, value: Any, *args: Any, **options
                 options |= dict(attn_mask=None)
             elif (mask == mask.new_ones(lengths).tril()).all():
                 options |= dict(attn_mask=None, is_causal=True)
+    if (mask := options.get("attn_mask")) is not None and mask.dtype == torch.bool:
+        # All layers share its float form. Else each would keep its own for the backward pass.
+        state = mask.memory, mask.memory.writes
+        if mask.additive[0] != state or tensor.is_shared_with_numpy(mask.memory.host):
+            mask.additive = state, torch.where(mask, 0.0, -inf)
+        options["attn_mask"] = mask.additive[1]
     return run(query, key, value, **options)
 
 

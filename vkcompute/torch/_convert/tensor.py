@@ -62,6 +62,7 @@ class DeviceTensor(torch.Tensor):
     twin: Any = None  # the ordinary tensor that has taken its place outside a call
     is_result = False  # of `on_device`
     matches: Any = None  # for `fusions`
+    additive: Any = None, None  # of a mask for attention: its state, and its float form
 
     def has_left(self) -> bool:
         """Whether its twin counts instead. A backward pass needs the values as they were."""
