@@ -36,15 +36,15 @@ def plan_memory(
 ) -> list[int]:
     """A position for each, in the holes or else in further slabs of this capacity, by best fit.
 
-    It goes backwards in time. So what outlives the work is placed first and lies together, and
+    It goes backwards in time, larger ranges first. So what outlives the work lies together, and
     leaves one large hole for the next recording.
     """
     free, positions = FreeList(), [0] * len(lifetimes)
     for start, end in holes:
         free.add(start, end)
-    events = [(-x.last, 0, x.first, -x.size, i) for i, x in enumerate(lifetimes)]
-    events += [(-x.first, 1, 0, -x.size, i) for i, x in enumerate(lifetimes)]
-    for _, ends, _, negative_size, i in sorted(events):
+    events = [(-x.last, 0, -x.size, x.first, i) for i, x in enumerate(lifetimes)]
+    events += [(-x.first, 1, -x.size, 0, i) for i, x in enumerate(lifetimes)]
+    for _, ends, negative_size, _, i in sorted(events):
         if ends:
             free.add(positions[i], positions[i] - negative_size)
             continue
