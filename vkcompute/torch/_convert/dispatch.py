@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from ..._array.array import tensor_of
+from ..._array.array import Array, tensor_of
 from ..._array.modes import in_mode
+from ..._array.shapes import reshaped
 from ..._array.sparse import summed
 from ..._base.errors import Error, warn_once
 from .._tensors import plainly
@@ -177,6 +178,8 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
     args = [_FLOAT32_MIN if type(x) is float and x == _FLOAT64_MIN else x for x in args]  # of masks
     options = {key: x for key, x in kwargs.items() if key not in _IGNORED}
     args, options = map_tensors(tensor.array_of, (args, options))
+    if any(x.name == "dim" for x in func._schema.arguments):  # To these, a scalar has one axis.
+        args = [x.reshape(1) if isinstance(x, Array) and not x.ndim else x for x in args]
     if name in FACTORIES:
         args = call.backend, *args
     elif kwargs.get("dtype") is not None:
@@ -189,8 +192,10 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
 
 
 def _typed(result: Any, like: Any) -> Any:
+    """The table gives the elements, and torch's meta kernel their shape, strides and type."""
     if not isinstance(like, torch.Tensor):  # None, or several
         return like and tuple(map(_typed, result, like))
+    result = result if result.shape == like.shape else reshaped(result, tuple(like.shape))
     strides = like.stride() if not like.is_contiguous() and is_dense(like) else None
     return tensor.from_array(as_type(result, like.dtype), like.dtype, strides)
 

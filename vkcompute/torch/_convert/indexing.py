@@ -1,6 +1,6 @@
 """torch's ways to read and write by index. None of them changes its input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ... import ops
@@ -9,17 +9,6 @@ from ..._array.indexing import checked_positions, scattered, slice_of
 from ..._array.operands import as_array, converted, filled, result_type
 from ..._array.sorting import bisect
 from ..._base.errors import Error
-
-
-def on_scalars(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For an operation along an axis, to which torch's single numbers have the shape (1,)."""
-
-    def call(x: Array, dim: int, *others: Any, **options: Any) -> Array:
-        vectors = [z.reshape(1) if isinstance(z, Array) and not z.ndim else z for z in (x, *others)]
-        result = function(vectors[0], dim % vectors[0].ndim, *vectors[1:], **options)
-        return result if x.ndim or result.size != 1 else result.reshape(())
-
-    return call
 
 
 def cat(parts: Sequence[Array], dim: int = 0) -> Array:
@@ -35,12 +24,10 @@ def _trimmed(x: Array, like: Array, but: int | None) -> Array:
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     if not index.size:
         return filled(backend_of(x), index.shape, 0)
-    x, positions = (z if z.ndim else z.reshape(1) for z in (x, index))
-    taken = ops.take_along_axis(_trimmed(x, positions, dim % x.ndim), positions, dim)
-    return taken.reshape(index.shape)
+    return ops.take_along_axis(_trimmed(x, index, dim % x.ndim), index, dim)
 
 
-def scatter_along(adds: bool, x: Array, axis: int, index: Array, values: Any, **reduce: str) -> Any:
+def scatter_along(adds: bool, x: Array, dim: int, index: Array, values: Any, **reduce: str) -> Any:
     if reduce:
         raise Error("vkcompute has no scatter with reduce; use scatter_reduce")
     if not index.size:
@@ -49,6 +36,7 @@ def scatter_along(adds: bool, x: Array, axis: int, index: Array, values: Any, **
         values = _trimmed(values, index, None)
     else:
         values = filled(backend_of(x), (), values, result_type(x))
+    axis = dim % x.ndim
     part = _trimmed(x, index, axis)
     written = scattered(part, checked_positions(x, index, axis), values, axis, adds)
     if part.shape == x.shape:

@@ -1,4 +1,4 @@
-"""torch's reductions, with its arguments."""
+"""torch's reductions, with its arguments. `dispatch` adds or drops axes of length 1."""
 
 from collections.abc import Callable, Sequence
 from math import inf, nan
@@ -11,7 +11,7 @@ from ..._array.compute import compute_on
 from ..._array.indexing import along, gathered, on_axis
 from ..._array.operands import as_floats, converted, is_integer, is_mask
 from ..._array.sorting import first_in_order
-from .elementwise import full_like, mul, times
+from .elementwise import mul, times
 
 Dims = int | Sequence[int] | None
 
@@ -28,13 +28,13 @@ def summing(function: Callable[..., Array]) -> Callable[..., Array]:
     return checked
 
 
-def axes(x: Array, dim: Dims) -> Dims:
-    """In torch, no axes mean all, and a single number has an axis 0."""
-    return None if not x.ndim or dim in ([], ()) else dim
+def axes(dim: Dims) -> Dims:
+    """In torch, no axes mean all."""
+    return None if dim in ([], ()) else dim
 
 
 def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda x, dim=None, keepdim=False: function(x, axes(x, dim), keepdims=keepdim)
+    return lambda x, dim=None, keepdim=False: function(x, axes(dim), keepdims=keepdim)
 
 
 sum, mean = summing(reduction(reductions.sum_of)), reduction(reductions.mean_of)
@@ -48,26 +48,23 @@ def extreme(of_all: Any, find: Any, x: Array, dim: Any = None, keepdim: bool = F
     if dim is None:
         return of_all(x)
     position = find(x, dim, True)
-    both = ops.take_along_axis(x, position, dim) if x.ndim else x, position
-    return both if keepdim or not x.ndim else tuple(z.squeeze(dim) for z in both)
+    return ops.take_along_axis(x, position, dim), position
 
 
 def var(x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    biased = x.var(axes(x, dim), keepdims=keepdim)
+    biased = x.var(axes(dim))
     count = x.size // max(1, biased.size)
     freedom = count - (1 if correction is None else correction)
     return times(biased, count / freedom if freedom > 0 else inf if count else nan)
 
 
 def topk(x: Array, k: int, dim: int = -1, largest: bool = True, *_: object) -> tuple[Array, Array]:
-    if not x.ndim:
-        return x, full_like(x, 0)
     positions = first_in_order(x, k, dim % x.ndim, largest)
     return gathered(x, positions, dim % x.ndim), positions
 
 
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
-    return topk(x, x.shape[dim] if x.ndim else 1, dim, descending)
+    return topk(x, x.shape[dim], dim, descending)
 
 
 def scan(combine: Callable[..., Array], x: Array, dim: int) -> Array:
@@ -81,16 +78,12 @@ def scan(combine: Callable[..., Array], x: Array, dim: int) -> Array:
 
 def running(pick: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
     """`cummax` or `cummin`. Among ties it takes the last."""
-    if not x.ndim:
-        return x, full_like(x, 0)
     values = scan(pick, x, dim)
     steps = on_axis(compute_on(backend_of(x)).arange(x.shape[dim]), dim % x.ndim, x.ndim)
     return values, scan(ops.maximum, ops.where((values == x) | (x != x), steps, 0), dim)
 
 
 def prod(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    if dim is None or not x.ndim:
-        x, dim, keepdim = x.reshape(-1), 0, False
-    ones = ops.pad(x, [(int(i == dim % x.ndim), 0) for i in range(x.ndim)], constant_values=1)
-    last = along(scan(mul, ones, dim), dim % x.ndim, slice(-1, None))
-    return last if keepdim else last.squeeze(dim)
+    x, axis = (x.reshape(-1), 0) if dim is None else (x, dim % x.ndim)
+    padded = ops.pad(x, [(int(i == axis), 0) for i in range(x.ndim)], constant_values=1)
+    return along(scan(mul, padded, axis), axis, slice(-1, None))

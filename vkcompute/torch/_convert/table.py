@@ -16,7 +16,6 @@ from ...nn._channel_norms import batch_norm, group_norm
 from ...nn._losses import SOFTPLUS
 from ...nn._random import normal, uniform
 from . import elementwise, indexing, layers, reductions
-from .indexing import on_scalars
 
 expm1, log1p = partial(apply, EXPM1), partial(apply, LOG1P)
 floor_divide = partial(elementwise.div, rounding_mode="floor")
@@ -134,8 +133,8 @@ _OPERATIONS = {
     **_of(reductions, "sum mean prod amax amin argmax argmin var sort topk"),
     "max": partial(reductions.extreme, reductions.amax, reductions.argmax),
     "min": partial(reductions.extreme, reductions.amin, reductions.argmin),
-    "cumsum": on_scalars(reductions.summing(ops.cumsum)),
-    "cumprod": on_scalars(partial(reductions.scan, elementwise.mul)),
+    "cumsum": reductions.summing(ops.cumsum),
+    "cumprod": partial(reductions.scan, elementwise.mul),
     "cummax": partial(reductions.running, ops.maximum),
     "cummin": partial(reductions.running, ops.minimum),
     # Shapes and indices
@@ -145,9 +144,9 @@ _OPERATIONS = {
     "flip": _convolution_forms.flip,
     "index _unsafe_index": advanced_indexing.index,
     "index_put _unsafe_index_put": advanced_indexing.index_put,
-    "index_select": on_scalars(lambda x, dim, index: ops.take(x, index, dim)),
-    "scatter": on_scalars(partial(indexing.scatter_along, False)),
-    "scatter_add": on_scalars(partial(indexing.scatter_along, True)),
+    "index_select": lambda x, dim, index: ops.take(x, index, dim),
+    "scatter": partial(indexing.scatter_along, False),
+    "scatter_add": partial(indexing.scatter_along, True),
     # Random numbers
     "uniform": lambda x, low=0, high=1: low + (high - low) * uniform(backend_of(x), x.shape),
     "bernoulli": lambda x, p=None: uniform(backend_of(x), x.shape) < (x if p is None else p),
