@@ -30,8 +30,8 @@ _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blo
 _WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_put_impl"}
 # Python needs their results, or those results' sizes.
 _READS = re.compile(r"_local_scalar_dense|nonzero|bincount|repeat_interleave|_?unique.*")
-# Others of torch's kernels for all devices may read memory, of which our tensors have none.
-_SAFE_KERNELS = re.compile(r"_foreach_.*|.*_(copy|scatter)")
+# torch's C++ kernels that only call other operations. The rest may read memory, and ours have none.
+_SAFE_KERNELS = re.compile(r"_foreach_.*|.*_copy|allclose|_is_.*_true|masked_scatter_backward")
 
 
 class Unsupported(Error):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf, prod
+from math import inf
 from threading import RLock
 from typing import Any
 
@@ -132,16 +132,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     ),
     "masked_select": lambda *both: (pair := torch.broadcast_tensors(*both))[0][pair[1]],
     "masked_scatter": _masked_scatter,
-    "masked_scatter_backward": lambda g, mask, shape: aten.constant_pad_nd(
-        found := g.masked_select(mask), [0, prod(shape) - len(found)]
-    ).view(shape),
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
-    "_is_all_true": torch.all,
-    "_is_any_true": torch.any,
     "normal_functional": lambda x, mean=0, std=1: mean + std * torch.randn_like(x),
-    "allclose": lambda *args: bool(torch.isclose(*args).all()),
     "slice_scatter": partial(_written, aten.slice),
     "select_scatter": partial(_written, aten.select),
     "diagonal_scatter": partial(_written, aten.diagonal),
