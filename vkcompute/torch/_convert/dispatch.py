@@ -31,7 +31,7 @@ _WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_
 # Python needs their results, or those results' sizes.
 _READS = re.compile(r"_local_scalar_dense|nonzero|bincount|repeat_interleave|_?unique.*")
 # torch's C++ kernels that only call other operations. The rest may read memory, and ours have none.
-_SAFE_KERNELS = re.compile(r"_foreach_.*|.*_copy|allclose|_is_.*_true|masked_scatter_backward")
+_SAFE_KERNELS = re.compile(r"_foreach_.*|(?!index).*_copy|.*_scatter.*|allclose|_is_.*_true")
 
 
 class Unsupported(Error):
@@ -204,7 +204,7 @@ def _decomposed(call: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     decomposition, keys = decomposition_table.get(func), torch._C.DispatchKey
     if func.namespace != "aten" or _SAFE_KERNELS.fullmatch(func.overloadpacket.__name__):
         for key in (keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional):
-            if not decomposition and func.has_kernel_for_dispatch_key(key):
+            if func.has_kernel_for_dispatch_key(key):  # It is quicker than a decomposition.
                 decomposition = partial(func._op_dk, key)
     # Some lead in a circle, through one of torch's primitives.
     if decomposition is None or len(call.decomposing) > 16:

@@ -44,11 +44,6 @@ def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> A
     return torch.where(mask, x + values if accumulate else values, x).reshape(x.shape)
 
 
-def _written(view: Callable[..., Any], x: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-    view(result := x.clone(), *args, **kwargs).copy_(values)
-    return result
-
-
 def _solve_triangular(
     a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Any:
@@ -136,10 +131,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "index_reduce": _index_reduce,
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
     "normal_functional": lambda x, mean=0, std=1: mean + std * torch.randn_like(x),
-    "slice_scatter": partial(_written, aten.slice),
-    "select_scatter": partial(_written, aten.select),
-    "diagonal_scatter": partial(_written, aten.diagonal),
-    "as_strided_scatter": partial(_written, aten.as_strided),
     "addbmm": lambda x, a, b, **k: x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **k),
     "linalg_solve_triangular": _solve_triangular,
     "kthvalue": lambda x, k, dim=-1, keepdim=False: _ranked(x, torch.tensor(k - 1), dim, keepdim),
