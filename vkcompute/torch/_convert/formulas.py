@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._decomp.decompositions import multilabel_margin_loss_forward
+from torch._decomp.decompositions import _replication_pad, multilabel_margin_loss_forward
 
 from ..._base.errors import Error
 from .._tensors import plainly
@@ -192,15 +192,6 @@ def _pad_sequences(run: Any, x: Any, sizes: Any, batch_first: bool, value: Any, 
     return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])[rows], lengths
 
 
-def _pad(run: Any, x: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
-    if mode != "replicate":
-        return run(x, pad, mode, value)
-    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
-        length = x.shape[-axis]
-        x = x.index_select(-axis, torch.arange(-before, length + after).clamp(0, length - 1))
-    return x
-
-
 def _embedding_bag(_: Any, weight: Any, indices: Any, offsets: Any, *args: Any) -> Any:
     by_frequency, mode, sparse, factors, has_last, padding = args
     if by_frequency or sparse:
@@ -242,7 +233,9 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
     "_pack_padded_sequence": _pack_sequences,
     "_pad_packed_sequence": _pad_sequences,
-    "pad": _pad,
+    "pad": lambda run, x, pad, mode="constant", value=None: (
+        _replication_pad(x, pad) if mode == "replicate" else run(x, pad, mode, value)
+    ),
     "embedding_bag": _embedding_bag,
     "set_data": _set_data,
     "_weight_norm": lambda _, v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
