@@ -1,6 +1,6 @@
 """torch's reductions, with its arguments. `dispatch` adds or drops axes of length 1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
@@ -12,8 +12,6 @@ from ..._array.indexing import along, gathered, on_axis
 from ..._array.operands import as_floats, converted, is_integer, is_mask
 from ..._array.sorting import first_in_order
 from .elementwise import mul, times
-
-Dims = int | Sequence[int] | None
 
 
 def summing(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -28,13 +26,9 @@ def summing(function: Callable[..., Array]) -> Callable[..., Array]:
     return checked
 
 
-def axes(dim: Dims) -> Dims:
-    """In torch, no axes mean all."""
-    return None if dim in ([], ()) else dim
-
-
 def reduction(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda x, dim=None, keepdim=False: function(x, axes(dim), keepdims=keepdim)
+    """In torch, an empty list of axes means all."""
+    return lambda x, dim=None, *_: function(x, None if dim == [] else dim, keepdims=True)
 
 
 sum, mean = summing(reduction(reductions.sum_of)), reduction(reductions.mean_of)
@@ -47,12 +41,12 @@ def extreme(of_all: Any, find: Any, x: Array, dim: Any = None, keepdim: bool = F
     """`max` or `min`. Along an axis, it also gives the position of the first among ties."""
     if dim is None:
         return of_all(x)
-    position = find(x, dim, True)
+    position = find(x, dim)
     return ops.take_along_axis(x, position, dim), position
 
 
-def var(x: Array, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    biased = x.var(axes(dim))
+def var(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    biased = reduction(Array.var)(x, dim)
     count = x.size // max(1, biased.size)
     freedom = count - (1 if correction is None else correction)
     return times(biased, count / freedom if freedom > 0 else inf if count else nan)
