@@ -24,6 +24,8 @@ _MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
 # Those that may change in place. All others are shared freely, so a clone costs nothing.
 mutable_storages: WeakSet[Storage] = WeakSet()
 cloned_storages: WeakSet[Storage] = WeakSet()
+# Whether a tensor's elements fill a range of memory, in any order.
+is_dense = plainly(torch.ops.aten.is_non_overlapping_and_dense.default)
 
 
 class Memory:
@@ -98,12 +100,6 @@ def is_constant(x: Any) -> bool:
 def is_shared_with_numpy(x: Any) -> bool:
     """Then its elements may change at any time, and must be uploaded for each use."""
     return x is not None and not plainly(x.untyped_storage)().resizable()
-
-
-def is_dense(x: torch.Tensor) -> bool:
-    """Whether its elements fill a range of memory, in any order."""
-    axes = sorted([(s, n) for s, n in zip(x.stride(), x.shape, strict=True) if n > 1])[::-1]
-    return tuple(stride for stride, _ in axes) == row_major(tuple(n for _, n in axes))
 
 
 def over(memory: Memory, dtype: Any, shape: Any, strides: Any = None, offset: Any = 0) -> Any:
