@@ -27,7 +27,6 @@ from .tensor import DeviceTensor, has_rows, is_constant, is_dense, is_small, map
 _HOST = torch.device("cpu")
 _FLOAT32_MIN, _FLOAT64_MIN = torch.finfo(torch.float32).min, torch.finfo(torch.float64).min
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
-_WITHOUT_WRITING = {"normal_": "normal_functional", "_index_put_impl_": "_index_put_impl"}
 # Python needs their results, or those results' sizes.
 _READS = re.compile(r"_local_scalar_dense|nonzero|bincount|repeat_interleave|_?unique.*")
 # torch's C++ kernels that only call other operations. The rest may read memory, and ours have none.
@@ -50,8 +49,8 @@ def route(func: Any) -> Any:
         return partial(_view, func)
     outs = [x.name for x in func._schema.arguments if x.is_out]
     if outs or (name.endswith("_") and func._schema.is_mutable):
-        packet = getattr(aten, name if outs else _WITHOUT_WRITING.get(name, name[:-1]), None)
-        return partial(_write, func, _same_overload(func, packet), outs)
+        functional = "normal_functional" if name == "normal_" else name if outs else name[:-1]
+        return partial(_write, func, _same_overload(func, getattr(aten, functional, None)), outs)
     if name.endswith("_like") or name.startswith("new_"):
         return partial(_make_like, func, name.removesuffix("_like").removeprefix("new_"))
     return partial(_compute, func, name if func.namespace == "aten" else str(func))
@@ -144,9 +143,8 @@ def _expected(func: Any, default: torch.dtype, args: Any, /, **kwargs: Any) -> A
 def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_tensors(call.place_tensor, (args, kwargs))
     inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
-    needs_float64 = (
-        name == "linspace" and not (kwargs.get("dtype") or torch.float).is_floating_point
-    )
+    dtype = kwargs.get("dtype")
+    needs_float64 = name == "linspace" and dtype is not None and not dtype.is_floating_point
     if _READS.fullmatch(name) or kwargs.get("generator") or is_elsewhere or needs_float64:
         return _on_host(call, func, args, kwargs)
     are_alike = len(inputs) == 2 and inputs[0].shape == inputs[1].shape and not kwargs
@@ -182,8 +180,8 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
         args = [x.reshape(1) if isinstance(x, Array) and not x.ndim else x for x in args]
     if name in FACTORIES:
         args = call.backend, *args
-    elif kwargs.get("dtype") is not None:
-        args = as_type(args[0], kwargs["dtype"], rounds=name == "_to_copy"), *args[1:]
+    elif dtype is not None:
+        args = as_type(args[0], dtype, rounds=name == "_to_copy"), *args[1:]
     work = partial(function, *args, **options)
     results = in_mode(work, checkpoint=Keeper(call)) if is_random else work()
     if name in ("clone", "_to_copy") and results is args[0]:
