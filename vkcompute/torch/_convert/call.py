@@ -46,9 +46,9 @@ local = _Local()
 
 
 class Call:
-    """Ordinary tensors that it meets go to the device, and get back what is written to them."""
+    """One run of a model's Python. It moves tensors to the device, and copies writes back."""
 
-    draws_on_host = True  # small tensors of random numbers, which are then torch's own
+    draws_on_host = True  # whether small random tensors come from torch's generator
 
     def __init__(self, backend: Backend, module: Any = None) -> None:
         self.backend, self.module, self.decomposing = backend, module, list[Any]()
@@ -141,7 +141,7 @@ class Call:
 
 @cache
 def _name(func: Any) -> str | None:
-    """None if it needs no values. To assign `x.data` is "set_data"."""
+    """Its name in our tables, or None if it needs no values. `x.data = y` is "set_data"."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES_WITH_VALUES:
         return f"{name.strip('_')}_{func.__self__.__name__}"

@@ -66,7 +66,7 @@ def _as_nest(value: Any) -> Any:
 
 @plainly
 def array_for_caller(x: Any) -> Any:
-    """The caller may write to it."""
+    """The tensor's array, copied if a write by the caller would change another tensor."""
     if x.memory.is_sparse and tensor.has_rows(x):
         return x.memory.array
     storage = tensor_of(array := array_of(x)).storage
@@ -79,7 +79,7 @@ def array_for_caller(x: Any) -> Any:
 
 @plainly
 def _pack(x: Any) -> Any:
-    """Our autograd then notices a change, and `nn.checkpoint` can drop the value."""
+    """Saves through our autograd, which notices a change and lets `nn.checkpoint` drop it."""
     if not isinstance(x, DeviceTensor):
         return x
     if is_constant(x):
@@ -139,7 +139,7 @@ class ConvertedCall(Call):
         self._lent: dict[int, tuple[Any, Array, DeviceTensor]] = {}
 
     def lend(self, x: Any) -> Any:
-        """For one of the caller's arrays, or of ours."""
+        """The DeviceTensor that stands for a weight or an input. Other values pass through."""
         if not isinstance(x, Operators | np.ndarray | np.generic | torch.Tensor):
             return x
         if id(x) not in self._lent:
@@ -165,7 +165,7 @@ class ConvertedCall(Call):
         return super().take(self.originals.get(id(x), x), place)
 
     def random_key(self, draw: Callable[[], Any]) -> Any:
-        """Ours, so that a static replay draws anew. torch's number only names it."""
+        """A key from our generator, so replays draw anew. A checkpoint finds it by torch's."""
         if (name := super().random_key(draw)) not in self._keys:
             self._keys[name] = draw()
         return self._keys[name]
@@ -238,7 +238,7 @@ def overwrite(array: Array, values: Array) -> None:
 
 
 def _hand_back(values: Any, array: Array, stand_in: DeviceTensor, output: Any) -> None:
-    """What the model has written to a weight, a buffer or an input. Only the last has `output`."""
+    """Copies the model's writes back to a weight, buffer or input. Only inputs have `output`."""
     if output and stand_in.requires_grad and isinstance(values, Array):
         array[...] = output(stand_in)
     elif tensor_of(new := array_of(stand_in)).storage is not tensor_of(array).storage:

@@ -27,7 +27,7 @@ from .tensor import DeviceTensor, has_rows, is_constant, is_dense, is_small, map
 _HOST = torch.device("cpu")
 _FLOAT32_MIN, _FLOAT64_MIN = torch.finfo(torch.float32).min, torch.finfo(torch.float64).min
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
-# Python needs their results, or those results' sizes.
+# These run on the host, since Python needs their results, or those results' sizes.
 _READS = re.compile(r"_local_scalar_dense|nonzero|bincount|repeat_interleave|_?unique.*")
 # torch's C++ kernels that only call other operations. The rest may read memory, and ours have none.
 _SAFE_KERNELS = re.compile(r"_foreach_.*|(?!index).*_copy|.*_scatter.*|allclose|_is_.*_true")
@@ -81,7 +81,7 @@ def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _same_overload(func: Any, packet: Any) -> Any:
-    """Of the operation that does not write. Left to choose, torch takes tensors for numbers."""
+    """The overload in `packet` with `func`'s arguments. torch might take tensors for numbers."""
     wanted = [str(x.type) for x in func._schema.arguments if not x.is_out]
     for overload in [getattr(packet, name) for name in packet.overloads()] if packet else ():
         if [str(x.type) for x in overload._schema.arguments] == wanted:

@@ -168,7 +168,7 @@ class Converted(Module):
 
 
 def _restore_unread_tensors(attributes: dict[str, Any], before: dict[str, Any], trace: Any) -> None:
-    """Such as weight_norm's, which each call replaces. A static function could not keep those."""
+    """Undoes assignments to attributes that the trace never read, such as weight_norm's."""
     if any(x is not before.get(name) and not torch.is_tensor(x) for name, x in attributes.items()):
         return  # A cache has grown, and its size has been noted.
     for name, old in before.items():

@@ -21,9 +21,9 @@ from .._tensors import as_numpy, plainly
 from .elementwise import NARROW_FLOATS, as_type
 
 _MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
-# Those that may change in place. All others are shared freely, so a clone costs nothing.
+# Storages that may change in place. All others are shared freely, so a clone costs nothing.
 mutable_storages: WeakSet[Storage] = WeakSet()
-cloned_storages: WeakSet[Storage] = WeakSet()
+cloned_storages: WeakSet[Storage] = WeakSet()  # shared by a tensor and its clone
 # Whether a tensor's elements fill a range of memory, in any order.
 is_dense = plainly(torch.ops.aten.is_non_overlapping_and_dense.default)
 
@@ -36,10 +36,10 @@ class Memory:
     """
 
     is_mutable, writes = False, 0
-    is_sparse = False  # of a gradient that is to stay so, and of its weight
-    stands_for_a_view = False  # one that its strides did not allow
+    is_sparse = False  # whether it is the weight of a sparse embedding, or that one's gradient
+    stands_for_a_view = False  # whether it is a copy, made where our strides allowed no `view`
     outside: Any = None  # the ordinary tensor that holds its elements once they have left the call
-    lone_view: Any = None  # the only part of `outside` that is filled
+    lone_view: Any = None  # the part of `outside` that has been downloaded, unless all has
     has_history = False  # whether a gradient passes through a view of `outside`
 
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
@@ -62,12 +62,12 @@ class DeviceTensor(torch.Tensor):
 
     memory: Memory
     twin: Any = None  # the ordinary tensor that has taken its place outside a call
-    is_result = False  # of `on_device`
-    matches: Any = None  # for `fusions`
+    is_result = False  # whether a call of an `on_device` model returned it
+    matches: Any = None  # the patterns of `fusions` that it has matched
     additive: Any = None, None  # of a mask for attention: its state, and its float form
 
     def has_left(self) -> bool:
-        """Whether its twin counts instead. A backward pass needs the values as they were."""
+        """Whether to use its twin. In a backward pass, one without a twin stays on the device."""
         is_forward = torch._C._current_graph_task_id() == -1
         return self.twin is not None or (self.memory.outside is not None and is_forward)
 
@@ -89,7 +89,7 @@ def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
 
 
 def is_small(x: torch.Tensor) -> bool:
-    """Whether the host may work it out, if it is a constant."""
+    """Whether a constant of this size is computed on the host."""
     return x.numel() <= (_MOST_FLOATS if x.dtype.is_floating_point else _MOST_OTHERS)
 
 
@@ -98,7 +98,7 @@ def is_constant(x: Any) -> bool:
 
 
 def is_shared_with_numpy(x: Any) -> bool:
-    """Then its elements may change at any time, and must be uploaded for each use."""
+    """Whether NumPy, a file or another process may change it. Then each use uploads it."""
     return x is not None and not plainly(x.untyped_storage)().resizable()
 
 
@@ -149,7 +149,7 @@ def to_device(backend: Backend, x: torch.Tensor) -> Any:
 
 
 def array_of(x: DeviceTensor) -> Array:
-    """With no history. Call it where `__torch_function__` is off."""
+    """Its elements as an array without history. Call it where `__torch_function__` is off."""
     if is_shared_with_numpy(x.memory.host):
         return upload(x.memory.backend, host_view(x))
     memory, shape, strides, offset = x.memory, tuple(x.shape), x.stride(), int(x.storage_offset())
@@ -170,7 +170,7 @@ def array_of(x: DeviceTensor) -> Array:
 
 @plainly
 def view_of(elements: torch.Tensor, x: DeviceTensor) -> Any:
-    """Of an ordinary tensor that has all the elements of its memory."""
+    """The view that `x` is, taken of `elements`, which is a host copy of all its memory."""
     return elements.as_strided(x.shape, x.stride(), elements.storage_offset() + x.storage_offset())
 
 
@@ -218,7 +218,7 @@ def writable(x: DeviceTensor) -> Array:
 
 
 def write(x: DeviceTensor, values: DeviceTensor) -> None:
-    """Of values that have its shape."""
+    """Does `x[...] = values`, where both have the same shape."""
     memory, x.memory.writes = x.memory, x.memory.writes + 1
     if memory.stands_for_a_view:
         raise Error("on the device this view is a copy, and cannot be written to; use reshape")
@@ -234,7 +234,7 @@ def write(x: DeviceTensor, values: DeviceTensor) -> None:
 
 @plainly
 def set_data(x: Any, values: Any) -> None:
-    """From now on it shares their memory."""
+    """Does `x.data = values`, after which both share one Memory."""
     x.data, x.memory = values, values.memory
     x.memory.writes += 1
 

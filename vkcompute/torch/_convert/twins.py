@@ -13,7 +13,7 @@ from .tensor import DeviceTensor, download, over, to_device, transfer, view_of
 
 @plainly
 def _values_outside(x: DeviceTensor) -> Any:
-    """Twins share memory as their tensors did. A lone view brings down only its own elements."""
+    """A view of `memory.outside`. While one view alone is used, only its part is downloaded."""
     memory = x.memory
     if memory.outside is None and x.numel() < memory.size and all(x.stride()):
         memory.outside = torch.zeros(memory.size, dtype=x.dtype)
@@ -24,7 +24,7 @@ def _values_outside(x: DeviceTensor) -> Any:
         latest, memory.lone_view = view.clone(), None
         memory.outside.data.copy_(download(over(memory, x.dtype, [memory.size])))
         view.copy_(latest)
-    # A write to one twin would not enter another's history, so torch is left to refuse it.
+    # autograd would miss a write through another twin. It refuses those if we return a view.
     is_second, memory.has_history = memory.has_history, memory.has_history or x.requires_grad
     if is_second and x.requires_grad and memory.outside._version:
         raise Error("a view of this tensor was changed in place after the call; change a clone")
@@ -33,7 +33,7 @@ def _values_outside(x: DeviceTensor) -> Any:
 
 
 def twin_of(x: DeviceTensor) -> Any:
-    """Gradients pass through it."""
+    """The ordinary tensor for `x`, made on first use. Its gradient flows back to `x`."""
     if x.twin is None:
         with held, torch._C.DisableTorchFunction(), torch._C._InferenceMode(x.is_inference()):
             x.twin = transfer(x, _values_outside, partial(to_device, x.memory.backend))
@@ -41,15 +41,14 @@ def twin_of(x: DeviceTensor) -> Any:
 
 
 def _before_set_data(keys: Any, x: torch.Tensor, values: torch.Tensor) -> Any:
-    """All that torch asks before `x.data = values`, after which `x` reads their storage."""
+    """torch's only hook before `x.data = values`. It gives `values` a storage for `x` to share."""
     if isinstance(values, DeviceTensor) and not isinstance(x, DeviceTensor):
         plainly(setattr)(values, "data", twin_of(values))
-    return _torchs_own.call_boxed(keys, x, values)
+    return _original_kernel.call_boxed(keys, x, values)
 
 
-_OPERATION, _FOR_SUBCLASSES = "aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
-_torchs_own, _library = (
-    torch.library.get_kernel(_OPERATION, _FOR_SUBCLASSES),
-    torch.library.Library("aten", "IMPL"),
-)
+_OPERATION = "aten::_has_compatible_shallow_copy_type"
+_FOR_SUBCLASSES = "PythonTLSSnapshot"  # a dispatch key that ordinary tensors lack
+_original_kernel = torch.library.get_kernel(_OPERATION, _FOR_SUBCLASSES)
+_library = torch.library.Library("aten", "IMPL")
 _library.impl(_OPERATION, _before_set_data, _FOR_SUBCLASSES, with_keyset=True)
