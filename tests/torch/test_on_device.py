@@ -244,6 +244,16 @@ def test_a_write_that_a_gradient_would_miss_is_refused():
         other.sum()
 
 
+def test_a_write_to_a_view_of_an_input_does_not_spoil_a_gradient():
+    model, weight = on_device(tnn.Flatten(0), "cpu"), torch.zeros(2, 2, requires_grad=True)
+    model(weight.exp()).add_(1).sum().backward()
+    close(weight.grad, torch.ones(2, 2))
+    loss = (weight * (x := torch.ones(2, 2))).sum()
+    model(x).mul_(5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_forward_that_is_replaced_is_announced_and_then_moves_to_the_device(gpu, caplog):
     errors.warn_once.cache_clear()
     model, x = on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu), torch.ones(2)

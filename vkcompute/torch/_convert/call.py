@@ -114,10 +114,11 @@ class Call:
             is_weight = x.is_leaf and x.requires_grad
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
                 x.copy_(tensor.transfer(stand_in, self.read, partial(to_device, self.backend)))
-        for x, stand_in in taken.values():  # A view that the model has kept follows the original.
+        # A kept view follows its original, unless a write would have to enter that one's history.
+        for x, stand_in in taken.values():
             is_alike = not x.is_sparse and x.stride() == stand_in.stride()
-            if is_alike and x.numel() == stand_in.memory.size:
-                stand_in.memory.outside = x.data
+            if x.is_leaf and is_alike and x.numel() == stand_in.memory.size:
+                stand_in.memory.outside = x.data if x.requires_grad else x.detach()
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
