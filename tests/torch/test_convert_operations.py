@@ -66,6 +66,13 @@ def test_functions_keep_their_digits_and_special_values(compute, name):
     np.testing.assert_allclose(ours(x), getattr(x, name)(), 2e-5, 1e-37)
 
 
+def test_gamma_functions_at_their_poles_and_at_infinity(compute):
+    x = torch.tensor([0.0, -0.0, 1e-3, -0.5, 40, np.inf])
+    for function in (torch.lgamma, torch.digamma, lambda x: x.polygamma(1)):
+        ours = convert(Made(lambda _, x, f: f(x)), compute)
+        np.testing.assert_allclose(ours(x, function), function(x.double()), 1e-3)
+
+
 def test_the_gradient_of_a_norm_at_zero_is_zero(compute):
     x = compute.array(np.zeros(3, np.float32), requires_grad=True)
     convert(Norms(), compute)(x).backward()

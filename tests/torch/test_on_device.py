@@ -28,6 +28,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
+class Negated(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.view_as(x))
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
 def convnet(place):
     model = place(
         tnn.Sequential(
@@ -218,13 +223,16 @@ def test_a_result_that_is_a_view_brings_down_only_its_own_elements(gpu):
     assert counted(gpu, lambda: close(model(x), [2] * 4)).bytes_downloaded == 16
 
 
-def test_a_kept_view_of_a_weight_follows_the_optimizer(compute):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_kept_view_of_a_weight_follows_the_optimizer(compute, transposed):
     def function(m, x):
         if not hasattr(m, "turned"):
             m.turned = m.linear.weight.T
         return (x @ m.turned).tanh().sum()
 
     theirs = Made(function, linear=tnn.Linear(3, 4))
+    if transposed:
+        theirs.linear.weight.data = torch.randn(3, 4).T
     ours = on_device(copy.deepcopy(theirs), compute)
     for model in (ours, theirs):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -234,20 +242,61 @@ def test_a_kept_view_of_a_weight_follows_the_optimizer(compute):
 
 
 def test_a_write_that_a_gradient_would_miss_is_refused():
-    model = on_device(Made(lambda _, x: (h := 2 * x, h[1:], h[2:])), "cpu")
-    whole, tail, other = model(torch.ones(2000, requires_grad=True))
-    tail.sum()
-    with pytest.raises(RuntimeError, match="modified inplace"):
-        whole.mul_(2)
-    tail.mul_(2)
-    with pytest.raises(vkc.Error, match="changed in place after the call"):
-        other.sum()
+    model = on_device(Made(lambda _, x: (h := 2 * x, h[:2], h[2:])), "cpu")
+    whole, head, tail = model(x := torch.ones(4, requires_grad=True))
+    (head.sum() + tail.mul_(3).sum()).backward(retain_graph=True)
+    assert (x.grad.tolist(), whole.tolist()) == ([2, 2, 6, 6], [2, 2, 6, 6])
+    with pytest.raises(vkc.Error, match=r"shape \[2\] was changed in place"):
+        whole.sum().backward()
+
+
+@pytest.mark.parametrize("size", [4, 4000])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:], Negated.apply])
+def test_a_result_that_is_a_view_of_an_input_has_torchs_gradient(size, view):
+    def gradient(model):
+        x = (weight := torch.ones(size, requires_grad=True)) * 2
+        y = model(x)[0]
+        y = y * 3 if view == Negated.apply else y.mul_(3)
+        (x.square().sum() + y.sum()).backward()
+        return weight.grad
+
+    model = Made(lambda _, x: [view(x)])
+    close(gradient(on_device(copy.copy(model), "cpu")), gradient(model))
+
+
+def test_a_large_result_knows_what_was_done_to_it_in_place():
+    model = on_device(Made(lambda _, x: [2 * x]), "cpu")
+    (y,) = model(torch.ones(2000, requires_grad=True))
+    y.unsqueeze_(0).mul_(2), y.retain_grad()
+    y.sum().backward()
+    assert y.shape == (1, 2000) and {*y.grad[0].tolist()} == {1}
+    weight = tnn.Parameter(torch.ones(2000))
+    (weight.grad,) = model(torch.ones(2000))
+    weight.sum().backward()
+    assert {*weight.grad.tolist()} == {3}
+
+
+@pytest.mark.parametrize("keep", [lambda y: y[0].clone(), lambda y: y[0] * 2, torch.Tensor.cpu])
+def test_collected_features_do_not_hold_their_activations(gpu, keep):
+    model, features = on_device(Made(lambda _, x: features.append(keep(x + 1))), gpu), []
+    x = torch.ones(256, 256)
+    assert counted(gpu, lambda: [model(x) for _ in range(5)]).bytes_allocated < x.nbytes
+    close(features[0], keep(x + 1))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_numpy_only_reads_an_input_of_integers(tmp_path):
+    np.save(tmp_path / "lengths.npy", [2, 3])
+    model, x = on_device(Made(lambda _, x, n: x * int(n.numpy().max())), "cpu"), torch.ones(1)
+    mapped = torch.from_numpy(np.load(tmp_path / "lengths.npy", "r"))
+    for lengths in (mapped, torch.tensor(3).expand(2)):
+        assert model(x, lengths) == 3 and not lengths._version
 
 
 def test_a_write_to_a_view_of_an_input_does_not_spoil_a_gradient():
     model, weight = on_device(tnn.Flatten(0), "cpu"), torch.zeros(2, 2, requires_grad=True)
-    model(weight.exp()).add_(1).sum().backward()
-    close(weight.grad, torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model(weight.exp()).add_(1).sum().backward()
     loss = (weight * (x := torch.ones(2, 2))).sum()
     model(x).mul_(5)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -136,7 +136,7 @@ def swapped_weights(m, y):
 
 def through_numpy(m, y):
     mask = torch.zeros(6, 4)
-    shared, other = mask.numpy(), np.ones((4, 7), np.float32)[:, 1:].T
+    shared, other = np.asarray(mask), np.ones((4, 7), np.float32)[:, 1:].T
     factors = torch.from_numpy(other)
     for rows in (slice(2), slice(4, 5)):
         shared[rows] = other[rows] = 3
@@ -341,6 +341,33 @@ def test_a_write_to_an_argument_reaches_the_caller(compute, route):
         assert state.tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("form", [lambda x: x[:, :2], lambda x: x.T, lambda x: x[:1].expand(4, 4)])
+def test_a_write_to_what_torch_would_copy_does_not_reach_the_caller(route, form):
+    for copied in (torch.Tensor.contiguous, torch.flatten):
+        model, x = route(Made(lambda _, x, f: f(x).add_(1)), "cpu"), torch.zeros(4, 4)
+        assert model(form(x), copied).sum() == form(x).numel() and not x.any()
+
+
+def test_nor_does_one_to_a_cast(compute):
+    model, x = convert(Made(lambda _, x: x.float().add_(1)), compute), np.zeros(2)
+    for call in (model, compute.capture(lambda x: model(x))):
+        assert (call(x).tolist(), x.tolist()) == ([1, 1], [0, 0])
+
+
+def test_a_kept_view_of_a_buffer_follows_it(compute, route):
+    def function(m, x):
+        total = x + m.last
+        m.ring += 1
+        m.last = m.ring[0]
+        return total
+
+    ours, theirs = (Made(function, ring=torch.zeros(2, 3), last=0) for _ in range(2))
+    model, x = route(ours, compute), torch.ones(3)
+    for _ in range(4):
+        close(model(x), theirs(x))
+        assert ours.last.sum() == theirs.last.sum()
+
+
 def test_unix_times_are_not_rounded(route):
     model = route(Made(lambda _, t: t - t[:1]), "cpu")
     with pytest.raises(ValueError, match=r"1700000005\.0 would be rounded"):
@@ -351,12 +378,12 @@ def test_unix_times_are_not_rounded(route):
 @pytest.mark.parametrize("form", [np.asarray, torch.tensor])
 def test_a_capture_does_not_round_them_either(compute, static, form):
     model = convert(Made(lambda _, t: t - t[:1]), compute)
-    step = compute.capture(lambda t, other: model(t[:, None]) + other * 0, static=static)
-    times = np.array([0.0, 5, 30])
+    step = compute.capture(lambda t: model(t[:, 0]), static=static)
+    times = np.array([[0.0, 0], [5, 5], [30, 30]])
     for _ in range(4):
         with pytest.raises(ValueError, match="would be rounded"):
-            step(form(times + 1.7e9), times)
-        assert step(form(times), times + 1.7e9)[:, 0].tolist() == [0, 5, 30]
+            step(form(np.add(times, [1.7e9, 0])))
+        assert step(form(np.add(times, [0, 1.7e9]))).tolist() == [0, 5, 30]
 
 
 @pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._base.dtypes import is_real, operand_values, refuse_rounding
 from .._base.nests import items_of, leaves_of, map_nest, walk
-from .._base.tensor import Layout, Storage, Tensor, dense, empty
+from .._base.tensor import Layout, Storage, Tensor, dense, empty, strided_view
 from .._engine.backend import Backend
 from .._engine.trace import local
 from .array import Array, Parameter, describe, tensor_of, wrap
@@ -40,7 +40,7 @@ class Arguments:
         # All that matters of them, but for the inputs' values.
         self.kind = map_nest(self._add, (*args, kwargs) if kwargs else args), bool(kwargs)
         self.changed: dict[int, Tensor] = {}  # the copies that were written to, by their number
-        self.exact: set[int] = set()  # the numbers of the inputs that must lose no whole number
+        self.exact: set[tuple[int, Layout]] = set()  # views of inputs that must not be rounded
         self._numbers: dict[int, int] = {}  # by the serial numbers of their copies
 
     def _is_input(self, value: Any) -> bool:
@@ -111,17 +111,20 @@ class Arguments:
                     containers, dict(zip(map(id, copies), self._inputs, strict=True))
                 )
 
-    def require_exact(self, array: Array) -> None:
-        """If it is the copy of a host array, refuses one whose float64 values it has rounded."""
-        number = self._numbers.get(tensor_of(array).storage.serial_number)
-        if number is not None:
-            self.exact.add(number)
-            self.refuse_rounding([number])
+    def exact_original(self, array: Array) -> Any:
+        """The argument that it is copied from, or else itself. Rounded float64s are refused."""
+        tensor = tensor_of(array)
+        if (number := self._numbers.get(tensor.storage.serial_number)) is None:
+            return array
+        self.exact.add((number, tensor.layout))
+        self.check_exact([(number, tensor.layout)])
+        return given if type(given := self._inputs[number]) is Array else np.asarray(given)
 
-    def refuse_rounding(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if type(given := self._inputs[number]) is not Array:
-                refuse_rounding(np.asarray(given))
+    def check_exact(self, views: Iterable[tuple[int, Layout]]) -> None:
+        for number, layout in views:
+            given = self._inputs[number]
+            if type(given) is not Array and np.asarray(given).dtype == np.float64:
+                refuse_rounding(strided_view(np.ascontiguousarray(np.asarray(given)), layout))
 
     def refuse_aliases(self, externals: Container[Storage], written: Container[Storage]) -> None:
         """A write to a copy, or to its original, would go unseen by the other."""

@@ -115,8 +115,8 @@ def argmax_of(self: Any, axis: int | None = None, *, keepdims: bool = False) -> 
     return _finished(result, axes, keepdims)
 
 
-def _scan(x: Array, axis: int, backwards: bool = False) -> Array:
-    """Brent and Kung's prefix sum: two additions an element, in two passes for each doubling."""
+def scan(x: Array, axis: int, function: Function = ADD, backwards: bool = False) -> Array:
+    """Running sums, or products or extremes, by Brent and Kung: two passes for each doubling."""
     sums = converted(x, INT32 if is_integer(x) else FLOAT32)
     tensor_of(sums).storage.changed()
     length = x.shape[axis]
@@ -132,7 +132,7 @@ def _scan(x: Array, axis: int, backwards: bool = False) -> Array:
             total, term = (
                 along(sums, axis, slice(start + by, stop + by, 2 * stride)) for by in (0, shift)
             )
-            run(Elementwise(ADD, is_integer(x)), tensor_of(total), total, term)
+            run(Elementwise(function, is_integer(x)), tensor_of(total), total, term)
     return sums
 
 
@@ -142,7 +142,7 @@ def cumsum(x: Any, axis: int | None = None) -> Array:
     if axis is None:
         x, axis = reshape(x, x.size), 0
     (own,) = axes_of_array(x, [axis])
-    sums = _scan(x, own)
+    sums = scan(x, own)
     if type_of(x) is INT64:
-        check_no_overflow(sums, _scan(converted(x, FLOAT32), own))
-    return record(sums, (x, partial(_scan, axis=own, backwards=True)))
+        check_no_overflow(sums, scan(converted(x, FLOAT32), own))
+    return record(sums, (x, partial(scan, axis=own, backwards=True)))

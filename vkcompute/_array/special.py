@@ -1,7 +1,7 @@
 """Special functions, from their series, for torch's models, which bring their own derivatives."""
 
 from functools import partial
-from math import factorial, nan, pi
+from math import factorial, inf, nan, pi
 
 from .arithmetic import FLOOR, ROUND, SIGN, where
 from .array import Array
@@ -36,13 +36,13 @@ def erfcx(x: Array) -> Array:
 def _for_stirling(x: Array) -> tuple[Array, list[Array], Array]:
     """A value beyond 7, the steps that lead to it, and the angle that reflects a negative x."""
     z = where(x < 0, 1.0 - x, x)
-    return z + 7.0, [z + float(i) for i in range(7)], pi * (x - apply(ROUND, x))
+    return z + 7.0, [z, *(z + float(i) for i in range(1, 7))], pi * (x - apply(ROUND, x))
 
 
 def lgamma(x: Array) -> Array:
     z, steps, angle = _for_stirling(x)
     y = (z - 0.5) * log(z) - z + 0.91893853 + 1 / (12 * z + 0.4 / z) - sum(map(log, steps))
-    return where(x < 0, log(pi / abs(sin(angle))) - y, y)
+    return where(abs(x) == inf, inf, where(x < 0, log(pi / abs(sin(angle))) - y, y))
 
 
 def digamma(x: Array) -> Array:
@@ -54,8 +54,8 @@ def digamma(x: Array) -> Array:
 def _hurwitz_zeta(s: int, x: Array) -> Array:
     """The sum of (x + k)⁻ˢ over k = 0, 1, ..., for a positive x, by Euler and Maclaurin."""
     z = x + 7.0
-    tail = z / (s - 1) + 0.5 + s / (12 * z) * (1 - (s + 1) * (s + 2) / (60 * z**2))
-    return sum(((x + float(k)) ** -s for k in range(7)), tail * z**-s)
+    tail = 1 / (s - 1) + (0.5 + s / (12 * z) * (1 - (s + 1) * (s + 2) / (60 * z**2))) / z
+    return sum(((x + float(k)) ** -s for k in range(7)), tail * z ** (1 - s))
 
 
 def polygamma(n: int, x: Array) -> Array:

@@ -192,7 +192,7 @@ class _FrozenCall:
         for number, view in self._changed.items():
             arguments.changed[number] = view.on(made)
         arguments.refuse_aliases(externals.values(), written)
-        arguments.refuse_rounding(self._exact)
+        arguments.check_exact(self._exact)
         values = arguments.values
         for slot, layout, check in self._input_checks:
             source = values[slot] if slot < len(values) else self._sources.get(slot)

@@ -11,6 +11,18 @@ _is_nest: Callable[[type], bool] = lru_cache(maxsize=1024)(
 )
 
 
+class Outputs(dict[str, Any]):
+    """A model's results, which are read by key, attribute or position, as transformers' are."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the model's output has {[*self]}, but no {name!r}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return (*self.values(),)[key] if isinstance(key, int | slice) else super().__getitem__(key)
+
+
 def items_of(nest: Any) -> Iterator[tuple[Any, Any]]:
     """Its own items, each with its key or position."""
     return iter(nest.items()) if isinstance(nest, Mapping) else enumerate(nest)

@@ -8,8 +8,9 @@ import numpy as np
 from .._array.array import Array, backend_of, wrap
 from .._array.functions import cos, log, sqrt
 from .._array.modes import mode, refuse_in_static
-from .._array.operands import apply
+from .._array.operands import apply, converted
 from .._base.dtypes import FLOAT32, INT32
+from .._base.errors import Error
 from .._base.tensor import iota, row_major
 from .._engine.backend import Backend
 from .._kernels.elementwise import Function
@@ -74,6 +75,12 @@ def normal(backend: Backend, size: Sequence[int]) -> Array:
     """Box and Muller's transform."""
     radius = sqrt(abs(2 * log(1 - uniform(backend, size))))
     return radius * cos(np.pi * uniform(backend, size))
+
+
+def integers(backend: Backend, low: int, high: int, size: Sequence[int]) -> Array:
+    if high - low > _RESOLUTION:
+        raise Error("on the device, random integers can take at most 2²⁴ values")
+    return converted(uniform(backend, size) * (high - low), INT32) + low
 
 
 def dropout_factors(like: Array, p: float, key: Array | int) -> Array:

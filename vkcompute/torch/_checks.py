@@ -10,7 +10,7 @@ from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.errors import Error, warn_once
-from ._tensors import as_numpy
+from ._tensors import as_numpy, plainly
 
 TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 _copied_weights = WeakTensorKeyDictionary()
@@ -55,14 +55,29 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b or a.is_sparse or a.untyped_storage() is not b.untyped_storage():
+        return False
+    first, second = (as_numpy(from_dlpack(x.detach())) for x in (a, b))
+    return np.shares_memory(first, second)
+
+
 def refuse_overlap(written: torch.Tensor, used: list[torch.Tensor]) -> None:
     """Each of these had its own copy on the device, so a write to one went unseen by the others."""
     for x in used:
-        if x is written or x.is_sparse or x.untyped_storage() is not written.untyped_storage():
-            continue
-        first, second = (as_numpy(from_dlpack(z.detach())) for z in (x, written))
-        if np.shares_memory(first, second):
+        if _overlap(x, written):
             raise Error(
                 f"the model writes to a tensor of shape {[*written.shape]}, and also uses one of "
                 f"shape {[*x.shape]} that shares its memory; take that view inside forward"
+            )
+
+
+@plainly
+def refuse_unseen_write(result: torch.Tensor, others: list[torch.Tensor]) -> None:
+    """The result's gradient would not pass through a write to one of these."""
+    for x in others:
+        if x._version and _overlap(x, result):
+            raise Error(
+                f"a result of shape {[*x.shape]} was changed in place, and one of shape "
+                f"{[*result.shape]} that shares its memory needs a gradient; change a clone"
             )

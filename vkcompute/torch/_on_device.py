@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError
+from torch.utils.dlpack import from_dlpack
 
 from .._array.compute import Compute, backend_behind, named_compute
 from .._base.device_info import DeviceInfo
@@ -27,9 +28,9 @@ from ._checks import check_module
 from ._compiling import untraced
 from ._convert.call import Call, local
 from ._convert.fused import FusedLayer
-from ._convert.tensor import DeviceTensor, Transfer, from_array, is_small, to_device, upload
+from ._convert.tensor import DeviceTensor, Transfer, is_small, to_device, upload
 from ._convert.twins import twin_of
-from ._tensors import plainly
+from ._tensors import as_numpy, has_foreign_memory, plainly
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _LARGEST_EARLY_RESULT = 1024
@@ -43,11 +44,6 @@ def _pack_hooks() -> list[Any]:
     return [hooks[0]] if hooks and inspect.isfunction(hooks[0]) else []
 
 
-def _can_be_watched(x: Any) -> bool:
-    """NumPy, a mapped file or another process could change its memory without a trace."""
-    return x.untyped_storage().resizable() and not x.is_shared()
-
-
 @plainly
 def _resident(backend: Backend, x: Any) -> Any:
     """The array of a weight or buffer, which goes up only if it has changed.
@@ -55,7 +51,7 @@ def _resident(backend: Backend, x: Any) -> Any:
     A write through `.data` raises no version. But any write ends a copy-on-write state, and with no
     other owner that costs nothing.
     """
-    if not _can_be_watched(x):
+    if has_foreign_memory(x):
         return upload(backend, x)
     arrays = _uploaded.setdefault(x.untyped_storage(), {})  # Weights may share a storage.
     if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
@@ -89,11 +85,11 @@ class _ModuleCall(Call):
         if isinstance(x, DeviceTensor) or not is_state or is_count or x.is_sparse:
             return super().place_tensor(x)
         with _uploading:
-            return from_array(_resident(self.backend, x), x.dtype)
+            return to_device(self.backend, x, _resident)
 
     def _place_input(self, x: torch.Tensor) -> Any:
         if x.dtype == torch.float64:
-            refuse_rounding(x.detach().numpy())
+            refuse_rounding(plainly(as_numpy)(from_dlpack(x.detach())))
         return to_device(self.backend, x)
 
     def forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -190,7 +186,7 @@ def on_device(module: _Module, device: str | DeviceInfo | Compute | None = None)
     check_module(module, "on_device")
     compute = named_compute(device)
     for x in (*module.parameters(), *module.buffers()):
-        if not (x.is_sparse or x.is_shared() or _can_be_watched(x)):
+        if not x.is_sparse and has_foreign_memory(x) and not x.is_shared():
             x.data = x.data.clone()  # `from_pretrained` leaves weights in a mapped file.
     for part in module.modules():
         _wrap_forward(part, compute, weakref.ref(module))

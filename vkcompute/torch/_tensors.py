@@ -1,4 +1,4 @@
-"""Between torch's tensors and NumPy's arrays, with no copy."""
+"""Helpers for torch's tensors, and their way to and from NumPy's arrays with no copy."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -25,6 +25,35 @@ def plainly(function: _Function) -> _Function:
             return function(*args, **kwargs)
 
     return cast(_Function, call)
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """Maps the tensors in an operation's arguments or results."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple) and type(value) is not torch.Size:
+        items = [map_tensors(function, item, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    is_dict = type(value) is dict
+    return {key: map_tensors(function, x, kind) for key, x in value.items()} if is_dict else value
+
+
+def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
+    map_tensors((found := list[Any]()).append, value, kind)
+    return found
+
+
+@plainly
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements fill a range of memory, in any order."""
+    in_any_order = torch.ops.aten.is_non_overlapping_and_dense.default
+    return not x.is_sparse and (x.is_contiguous() or in_any_order(x))
+
+
+def has_foreign_memory(x: Any) -> bool:
+    """Whether NumPy, a mapped file or another process may change it without a trace."""
+    with torch._C.DisableTorchFunction():
+        return x is not None and (not x.untyped_storage().resizable() or x.is_shared())
 
 
 def as_numpy(tensor: torch.Tensor) -> HostArray:

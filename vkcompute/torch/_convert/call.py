@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial, partialmethod
 from traceback import walk_stack
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
@@ -18,23 +19,22 @@ from ..._base.errors import Error
 from ..._base.interrupts import held
 from ..._engine.backend import Backend
 from .._checks import refuse_overlap
-from .._tensors import plainly
+from .._tensors import is_dense, map_tensors, plainly, tensors_in
 from . import tensor
 from .dispatch import route
 from .formulas import ABOVE_AUTOGRAD
 from .fused import fused
 from .fusions import with_fusions
 from .table import LAYERS
-from .tensor import DeviceTensor, download, is_constant, map_tensors, tensors_in, to_device
-from .twins import twin_of
+from .tensor import DeviceTensor, download, is_constant, is_small
+from .twins import Twins, base_of, twin_of, uses_twin
 
 # These concern a tensor's form or its place in the graph, and not its values.
 _ABOUT_THE_TENSOR = """size dim numel nelement stride storage_offset element_size is_contiguous
     is_floating_point is_complex is_inference __len__ __hash__ register_hook retain_grad
     requires_grad_ __get__ __set__""".split()  # noqa: SIM905
 _PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")
-_READING = """tolist numpy __array__ __dlpack__ __float__ __int__ __index__ __repr__ __format__
-    __reduce_ex__"""
+_READING = "tolist numpy __dlpack__ __float__ __int__ __index__ __repr__ __format__ __reduce_ex__"
 _WRAPPERS = ("torch.nn.functional", "torch.autograd")
 
 
@@ -53,6 +53,7 @@ class Call:
     def __init__(self, backend: Backend, module: Any = None) -> None:
         self.backend, self.module, self.decomposing = backend, module, list[Any]()
         self._taken: dict[object, tuple[torch.Tensor, DeviceTensor]] = {}
+        self.matched = WeakValueDictionary[int, Any]()  # the results that `fusions` has marked
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Whatever stops the function, torch's modes and ours are then as they were."""
@@ -66,6 +67,8 @@ class Call:
                 while torch._C._len_torch_function_stack() > depth:
                     torch._C._pop_torch_function_stack()
                 taken, self._taken = self._taken, {}  # Their graph refers to this call.
+                while self.matched:  # A result that is kept must not keep its operands alive.
+                    self.matched.popitem()[1].matches = None
             self._write_back(taken)
         return result
 
@@ -88,37 +91,42 @@ class Call:
         return int(torch.randint(2**31, ()))
 
     def place_tensor(self, x: torch.Tensor) -> Any:
-        if isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse:
-            return to_device(self.backend, x)
-        if tensor.is_shared_with_numpy(x):
-            return tensor.constant(self.backend, x, copy=False)
-        return (tensor.constant if tensor.is_small(x) else to_device)(self.backend, x)
+        goes_up = isinstance(x, DeviceTensor) or x.requires_grad or x.is_sparse or not is_small(x)
+        return (tensor.to_device if goes_up else tensor.constant)(self.backend, x)
 
     def take(self, x: torch.Tensor, place: Any = None) -> torch.Tensor:
         """The tensor that stands for this one during the call."""
         if torch.autograd.forward_ad._current_level >= 0:
             raise Error("vkcompute has no forward-mode derivatives")
         if isinstance(x, DeviceTensor):
-            if x.memory.backend is self.backend and not x.has_left():
+            if x.memory.backend is self.backend and not uses_twin(x):
                 return x
             x = twin_of(x)
         with DisableTorchFunction(), torch._C._InferenceMode(False):  # It turns gradients on.
             if (key := (id(x), x.requires_grad)) not in self._taken:
-                self._taken[key] = x, tensor.transfer(x, place or self.place_tensor, download)
+                if (base := base_of(x)) is not None:  # Then both see the writes to either.
+                    start = x.storage_offset() - base.storage_offset()
+                    return self.take(base, place).as_strided(x.shape, x.stride(), start)
+                stand_in = tensor.transfer(x, place or self.place_tensor, download)
+                stand_in.memory.had_gaps = not is_dense(x)
+                self._taken[key] = x, stand_in
         return self._taken[key][1]
 
     @plainly
     def _write_back(self, taken: dict[object, Any]) -> None:
-        for x, stand_in in [pair for pair in taken.values() if pair[1].memory.writes]:
-            refuse_overlap(x, [other for other, _ in taken.values()])
-            is_weight = x.is_leaf and x.requires_grad
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
-                x.copy_(tensor.transfer(stand_in, self.read, partial(to_device, self.backend)))
-        # A kept view follows its original, unless a write would have to enter that one's history.
         for x, stand_in in taken.values():
+            # `numpy()` counts as a write but mostly is none, and the original may be read-only.
+            is_known = (memory := stand_in.memory).writes and is_constant(stand_in)
+            is_same = is_known and tensor.host_view(stand_in).allclose(x, 0, 0, equal_nan=True)
+            if memory.writes and (stand_in.requires_grad or not is_same):
+                refuse_overlap(x, [other for other, _ in taken.values()])
+                is_weight = x.is_leaf and x.requires_grad
+                back = partial(tensor.to_device, self.backend)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
+                    x.copy_(tensor.transfer(stand_in, self.read, back))
             is_alike = not x.is_sparse and x.stride() == stand_in.stride()
-            if x.is_leaf and is_alike and x.numel() == stand_in.memory.size:
-                stand_in.memory.outside = x.data if x.requires_grad else x.detach()
+            if is_alike and x.numel() == memory.size:  # A kept view follows its original.
+                memory.twins = Twins(x)
 
     def read(self, x: torch.Tensor) -> Any:
         if mode.capture and isinstance(x, DeviceTensor) and not is_constant(x):
@@ -151,9 +159,7 @@ def _name(func: Any) -> str | None:
 
 def _layer(call: Call, name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in((args, kwargs)) if name in LAYERS and "out" not in kwargs else []
-    if any(
-        x.dtype.is_floating_point and not (is_constant(x) and tensor.is_small(x)) for x in tensors
-    ):
+    if any(x.dtype.is_floating_point and not (is_constant(x) and is_small(x)) for x in tensors):
         return fused(call, LAYERS[name], *args, **kwargs)
     return func(*args, **kwargs)
 
@@ -201,9 +207,12 @@ def _function_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: An
             twin = getattr(args[0], "twin", None)
             if func.__name__ in ("requires_grad_", "__set__") and not args[0].requires_grad:
                 twin = twin_of(args[0])
-            return func(twin if twin is not None and twin.is_leaf else args[0], *args[1:], **kwargs)
+            # Hooks belong on the tensor itself, until a write gives its twin another history.
+            is_a_copy = twin is None or isinstance(twin.grad_fn, tensor.Transfer._backward_cls)
+            return func(args[0] if is_a_copy else twin, *args[1:], **kwargs)
     kept = [x for x in tensors_in((args, kwargs), DeviceTensor) if not x.is_result]
-    if kept and torch._C._current_graph_task_id() != -1:  # as in a hook on one of its gradients
+    in_backward = torch._C._current_graph_task_id() != -1  # as in a hook on one of its gradients
+    if kept and (in_backward or any(x.memory.is_converted_state for x in kept)):
         return Call(kept[0].memory.backend).run(partial(func, *args, **kwargs))
     args, kwargs = map_tensors(twin_of, (args, kwargs), DeviceTensor)
     return func(*args, **kwargs)
@@ -214,7 +223,8 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
     kwargs, node = kwargs or {}, torch._C._current_autograd_node()
     with DisableTorchFunction():
         if type(getattr(node, "variable", None)) is torch.nn.Parameter:  # Its grad stays ordinary.
-            return func(*map_tensors(download, args), **kwargs)
+            on_host = twin_of if func._schema.is_mutable else download
+            return func(*map_tensors(on_host, args, DeviceTensor), **kwargs)
         if not (node or local.call or func.is_view):  # A few functions skip __torch_function__.
             return func(*map_tensors(twin_of, args, DeviceTensor), **kwargs)
         backend = tensors_in((args, kwargs), DeviceTensor)[0].memory.backend
@@ -222,7 +232,7 @@ def _operation_outside(_: type, func: Any, types: Any, args: Any = (), kwargs: A
 
 
 def _reading(x: DeviceTensor, name: str, *args: Any, **kwargs: Any) -> Any:
-    if x.has_left() or (x.is_result and not local.call):
+    if uses_twin(x) or (not local.call and (x.is_result or name == "numpy")):
         return plainly(getattr(twin_of(x), name))(*args, **kwargs)
     if is_constant(x) and name == "numpy":  # The model may write to it.
         x.memory.array, x.memory.writes = None, x.memory.writes + 1

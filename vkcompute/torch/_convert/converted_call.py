@@ -19,28 +19,16 @@ from ..._array.operands import as_array, converted, is_integer, is_mask
 from ..._base.dtypes import refuse_rounding
 from ..._base.errors import Error
 from ..._base.interrupts import held
-from ..._base.nests import map_nest
+from ..._base.nests import Outputs, map_nest
 from ..._engine.backend import Backend
-from .._tensors import as_numpy, plainly
+from .._tensors import as_numpy, map_tensors, plainly
 from . import tensor
 from .call import Call, local
 from .tensor import DeviceTensor, Memory, array_of, is_constant, mutable_storages, over
 
-_NARROW = ("uint8", "int8", "int16")
+_NARROW_INTEGERS = ("uint8", "int8", "int16")
 _MISSING = object()
 _lock = threading.RLock()  # A call borrows the user's module.
-
-
-class Outputs(dict[str, Any]):
-    """In the place of a dataclass, or of transformers' ModelOutput, and read in the same ways."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the model's output has {[*self]}, but no {name!r}")
-        return self[name]
-
-    def __getitem__(self, key: Any) -> Any:
-        return (*self.values(),)[key] if isinstance(key, int | slice) else super().__getitem__(key)
 
 
 def _is_cache(value: object) -> bool:
@@ -146,17 +134,22 @@ class ConvertedCall(Call):
             if getattr(x, "grad_fn", None) is not None:
                 raise TypeError("no gradient can flow back into torch; detach() this input")
             values: Any = as_numpy(x) if isinstance(x, torch.Tensor) else x
+            original, arguments = values, mode.capture and mode.capture.arguments
             if not isinstance(values, Operators):
                 refuse_rounding(np.asarray(values))
-            elif mode.capture and mode.capture.arguments and type(values) is Array:
-                mode.capture.arguments.require_exact(values)
+            elif arguments and type(values) is Array:
+                original = arguments.exact_original(values)
             array = as_array(self.backend, values)
             # Whatever the weights' type, the model sees float32. Narrow integers wrap around.
-            dtype = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"
-            dtype = getattr(torch, values.dtype.name if values.dtype.name in _NARROW else dtype)
-            stand_in = over(Memory(self.backend, array.size, array.detach()), dtype, array.shape)
+            name = "bool" if is_mask(array) else "int64" if is_integer(array) else "float32"
+            name = values.dtype.name if values.dtype.name in _NARROW_INTEGERS else name
+            memory = Memory(self.backend, array.size, array.detach())
+            memory.is_mutable = tensor_of(array).layout.contiguous
+            is_ours = isinstance(original, Operators)
+            memory.had_gaps = not (memory.is_mutable if is_ours else original.flags.c_contiguous)
+            memory.had_another_type = original.dtype.name != name
+            stand_in = over(memory, getattr(torch, name), array.shape)
             stand_in._is_param = isinstance(x, Parameter)  # for torch's isinstance
-            stand_in.memory.is_mutable = tensor_of(array).layout.contiguous
             mutable_storages.add(tensor_of(array).storage)
             self._lent[id(x)] = values, array, stand_in
         return self._lent[id(x)][2]
@@ -194,7 +187,7 @@ class ConvertedCall(Call):
                 anchor = plainly(torch.zeros)((), requires_grad=True)
                 _Entry.apply(anchor, [stand_in for *_, stand_in in wanted])
             results = _as_nest(self.module(*args, **kwargs))
-            return map_nest(partial(tensor.map_tensors, self.take), results)
+            return map_nest(partial(map_tensors, self.take), results)
 
         with held, torch.set_grad_enabled(tracks):
             results = self.run(call)
@@ -205,6 +198,7 @@ class ConvertedCall(Call):
                 output = partial(self._output, record)
                 results = map_nest(output, results)
                 for i, (values, array, stand_in) in enumerate(lent):
+                    stand_in.memory.is_converted_state = i < weights
                     if stand_in.memory.writes:
                         _hand_back(values, array, stand_in, output if i >= weights else None)
         return results
@@ -220,7 +214,7 @@ class ConvertedCall(Call):
 
     def _output(self, record: Any, x: Any) -> Any:
         if not (isinstance(x, DeviceTensor) and x.requires_grad and record):
-            return tensor.map_tensors(array_for_caller, x)
+            return map_tensors(array_for_caller, x)
         return record(array_for_caller(x), (get_gradient_edge(x.view_as(x)), x.dtype))
 
     def _backward(self, count: int, reached: dict[Any, Array]) -> list[Any]:

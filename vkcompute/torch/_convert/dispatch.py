@@ -16,13 +16,13 @@ from ..._array.modes import in_mode
 from ..._array.shapes import reshaped
 from ..._array.sparse import summed
 from ..._base.errors import Error, warn_once
-from .._tensors import plainly
+from .._tensors import has_foreign_memory, is_dense, map_tensors, plainly, tensors_in
 from . import tensor
 from .elementwise import as_type
 from .formulas import FORMULAS, aten
 from .fused import Keeper
 from .table import FACTORIES, TABLE
-from .tensor import DeviceTensor, has_rows, is_constant, is_dense, is_small, map_tensors, tensors_in
+from .tensor import DeviceTensor, has_rows, is_constant, is_small
 
 _HOST = torch.device("cpu")
 _FLOAT32_MIN, _FLOAT64_MIN = torch.finfo(torch.float32).min, torch.finfo(torch.float64).min
@@ -44,7 +44,7 @@ def route(func: Any) -> Any:
     if func._can_decompose():  # Under inference_mode, and within decompositions, it comes whole.
         return lambda call, args, kwargs: call.with_factories(func.decompose, *args, **kwargs)
     if name == "lift_fresh":
-        return lambda call, args, _: call.place_tensor(args[0])
+        return _lift
     if func.is_view or torch.Tag.inplace_view in func.tags:
         return partial(_view, func)
     outs = [x.name for x in func._schema.arguments if x.is_out]
@@ -53,7 +53,14 @@ def route(func: Any) -> Any:
         return partial(_write, func, _same_overload(func, getattr(aten, functional, None)), outs)
     if name.endswith("_like") or name.startswith("new_"):
         return partial(_make_like, func, name.removesuffix("_like").removeprefix("new_"))
-    return partial(_compute, func, name if func.namespace == "aten" else str(func))
+    has_dim = any(x.name == "dim" for x in func._schema.arguments)
+    return partial(_compute, func, name if func.namespace == "aten" else str(func), has_dim)
+
+
+def _lift(call: Any, args: Any, _: object) -> Any:
+    """As `torch.tensor` and `from_numpy` end."""
+    is_shared = has_foreign_memory(args[0])
+    return tensor.constant(call.backend, args[0]) if is_shared else call.place_tensor(args[0])
 
 
 def _view(func: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -101,7 +108,7 @@ def _write(func: Any, compute: Any, outs: list[str], call: Any, args: Any, kwarg
             raise RuntimeError(f"{func} cannot write a result of {new.dtype}{[*new.shape]} here")
         elif not isinstance(x, DeviceTensor):
             plainly(torch.Tensor.copy_)(x, call.read(new))
-        elif tensor.is_shared_with_numpy(x.memory.host):
+        elif has_foreign_memory(x.memory.host):
             tensor.write(x, tensor.constant(call.backend, call.read(new)))
         else:
             tensor.write(x, new)
@@ -140,7 +147,7 @@ def _expected(func: Any, default: torch.dtype, args: Any, /, **kwargs: Any) -> A
         return None
 
 
-def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _compute(func: Any, name: str, has_dim: bool, call: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = map_tensors(call.place_tensor, (args, kwargs))
     inputs, is_elsewhere = tensors_in((args, kwargs)), kwargs.get("device") not in (None, _HOST)
     dtype = kwargs.get("dtype")
@@ -176,7 +183,7 @@ def _compute(func: Any, name: str, call: Any, args: Any, kwargs: dict[str, Any])
     args = [_FLOAT32_MIN if type(x) is float and x == _FLOAT64_MIN else x for x in args]  # of masks
     options = {key: x for key, x in kwargs.items() if key not in _IGNORED}
     args, options = map_tensors(tensor.array_of, (args, options))
-    if any(x.name == "dim" for x in func._schema.arguments):  # To these, a scalar has one axis.
+    if has_dim:  # To these, a scalar has one axis.
         args = [x.reshape(1) if isinstance(x, Array) and not x.ndim else x for x in args]
     if name in FACTORIES:
         args = call.backend, *args

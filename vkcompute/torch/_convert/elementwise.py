@@ -21,7 +21,6 @@ from ..._base.tensor import Shape
 from ..._engine.backend import Backend
 from ..._kernels.elementwise import Function
 from ..._kernels.value_check import ValueCheck
-from ...nn._random import uniform
 
 NARROW_FLOATS = {torch.float16: FLOAT16, torch.bfloat16: named_type("bfloat16")}
 
@@ -133,10 +132,3 @@ def full(backend: Backend, size: Shape, value: Any = 0) -> Array:
 
 def full_like(x: Array, value: Any) -> Array:
     return full(backend_of(x), x.shape, value)
-
-
-def randint(backend: Backend, *args: Any) -> Array:
-    (low, high), size = (0, *args[:-1])[-2:], args[-1]
-    if high - low > 2**24:
-        raise Error("on the device, random integers can take at most 2²⁴ values")
-    return converted(floor(uniform(backend, size) * (high - low)), INT32) + low

@@ -10,12 +10,15 @@ import torch
 from torch._decomp import decomposition_table
 from torch._decomp.decompositions import _replication_pad, multilabel_margin_loss_forward
 
+from ..._array.modes import mode
 from ..._base.errors import Error
-from .._tensors import plainly
+from .._tensors import has_foreign_memory, map_tensors, plainly
 from . import tensor
-from .tensor import download, host_view, is_constant, map_tensors, set_data, writable
+from .tensor import download, host_view, is_constant, set_data, writable
 
 aten: Any = torch.ops.aten
+_RESHAPING = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
+_CASTING = "to", "type", "type_as", "float", "long"
 _onednn_lock = RLock()  # Its switch is the whole process's.
 
 
@@ -154,7 +157,7 @@ def _attention(run: Any, query: Any, key: Any, value: Any, *args: Any, **options
     if (mask := options.get("attn_mask")) is not None and mask.dtype == torch.bool:
         # All layers share its float form. Else each would keep its own for the backward pass.
         state = mask.memory, mask.memory.writes
-        if mask.additive[0] != state or tensor.is_shared_with_numpy(mask.memory.host):
+        if mask.additive[0] != state or has_foreign_memory(mask.memory.host):
             mask.additive = state, torch.where(mask, 0.0, -inf)
         options["attn_mask"] = mask.additive[1]
     return run(query, key, value, **options)
@@ -217,6 +220,18 @@ def _set_data(_: Any, x: Any, values: Any) -> None:
     set_data(x, values)
 
 
+def _copying_if(flag: str, run: Any, x: Any, *args: Any, **options: Any) -> Any:
+    """Where torch would have copied an input, a write to the result must not reach that."""
+    only_moves = {type(z) for z in (*args, *options.values())} in ({str}, {torch.device})
+    return run(x.clone() if getattr(x.memory, flag) and not only_moves else x, *args, **options)
+
+
+def _cpu(_: Any, x: Any) -> Any:
+    """As from any GPU, it frees the device's memory, as for features that a hook collects."""
+    stays = x.requires_grad or is_constant(x) or mode.capture
+    return x if stays else tensor.constant(x.memory.backend, download(x))
+
+
 def _by_decomposition(operation: Any, run: Any, x: Any, *args: Any, **options: Any) -> Any:
     """For one whose derivative has no decomposition. None of them takes volumes."""
     return (run if x.ndim == 5 else decomposition_table[operation.default])(x, *args, **options)
@@ -238,6 +253,9 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     ),
     "embedding_bag": _embedding_bag,
     "set_data": _set_data,
+    **dict.fromkeys(_RESHAPING, partial(_copying_if, "had_gaps")),
+    **dict.fromkeys(_CASTING, partial(_copying_if, "had_another_type")),
+    "cpu": _cpu,
     "_weight_norm": lambda _, v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
     "_nested_tensor_from_mask_left_aligned": lambda *_: False,  # No nested tensor is made then.
     "multilabel_margin_loss": lambda _, *args: multilabel_margin_loss_forward(*args)[0],

@@ -12,9 +12,9 @@ from ..._array.autograd import Saved
 from ..._array.backward import PullBack
 from ..._array.modes import Checkpointed, NoGrad, in_mode, mode
 from ..._base.errors import Error
-from .._tensors import plainly
+from .._tensors import map_tensors, plainly, tensors_in
 from .elementwise import NARROW_FLOATS
-from .tensor import Memory, array_of, from_array, map_tensors, over, tensors_in, to_device
+from .tensor import Memory, array_of, from_array, over, to_device
 
 
 class Keeper(Checkpointed):

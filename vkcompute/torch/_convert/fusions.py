@@ -15,9 +15,10 @@ import torch
 
 from ... import nn
 from ..._base.tensor import broadcasts_to
+from .._tensors import tensors_in
 from . import layers
 from .fused import fused
-from .tensor import DeviceTensor, is_constant, tensors_in
+from .tensor import DeviceTensor, is_constant
 
 Bound = dict[str, Any]
 
@@ -119,5 +120,6 @@ def with_fusions(call: Any, name: str, operands: list[Any], run: Callable[[], An
     )
     result = fused(call, *chosen) if (chosen := next(filter(None, rewrites), None)) else run()
     if isinstance(result, DeviceTensor):
+        call.matched[id(result)] = result
         result.matches = {key: [(x, _state(result, x)) for x in found[key]] for key in found}
     return result

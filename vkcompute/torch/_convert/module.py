@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,12 +20,9 @@ from ..._base.interrupts import held
 from ..._base.nests import leaves_of
 from ...nn import Module, _weights
 from .._checks import TRAINABLE, check_copied_weights, check_module
-from .._tensors import as_numpy
+from .._tensors import as_numpy, map_tensors
 from .converted_call import ConvertedCall, array_for_caller, overwrite
-from .tensor import DeviceTensor, map_tensors, set_apart
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from .tensor import DeviceTensor, set_apart
 
 _OURS = ("_source", "_buffers", "_unsaved_buffers", "forward")
 
@@ -139,7 +136,7 @@ class Converted(Module):
             raise AttributeError(f"{name} is a property; set it on the torch model")
         super().__setattr__(name, value)
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Converted:
         """As the torch module's own, which may freeze some parts, or keep them in evaluation."""
         original, mode = self._source.module, flag("mode", mode)
         if all(type(x).train is torch.nn.Module.train for x in original.modules()):

@@ -6,7 +6,7 @@ from math import inf, log, pi
 from typing import Any
 
 from ... import nn, ops
-from ..._array import advanced_indexing, functions, special
+from ..._array import advanced_indexing, arithmetic, functions, special
 from ..._array.array import backend_of
 from ..._array.compute import compute_on
 from ..._array.functions import ATAN2, EXPM1, LOG1P
@@ -14,8 +14,8 @@ from ..._array.operands import apply
 from ...nn import _convolution_forms, _pooling_forms
 from ...nn._channel_norms import batch_norm, group_norm
 from ...nn._losses import SOFTPLUS
-from ...nn._random import normal, uniform
-from . import elementwise, indexing, layers, reductions
+from ...nn._random import integers, normal, uniform
+from . import axes, elementwise, layers
 
 expm1, log1p = partial(apply, EXPM1), partial(apply, LOG1P)
 floor_divide = partial(elementwise.div, rounding_mode="floor")
@@ -63,7 +63,8 @@ _LAYERS = {
     "mse_loss": lambda x, y, reduction=1: nn.mse_loss(x, y, reduction=layers.REDUCTIONS[reduction]),
 }
 _FACTORIES = {  # They take a backend first.
-    **_of(elementwise, "full randint"),
+    "full": elementwise.full,
+    "randint": lambda backend, *args: integers(backend, *(0, *args)[-3:]),
     "rand": uniform,
     "randn": normal,
     "zeros empty empty_strided": lambda backend, size, *_: elementwise.full(backend, size),
@@ -130,23 +131,21 @@ _OPERATIONS = {
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
     "_assert_async": elementwise.check,
     # Reductions
-    **_of(reductions, "sum mean prod amax amin argmax argmin var sort topk"),
-    "max": partial(reductions.extreme, reductions.amax, reductions.argmax),
-    "min": partial(reductions.extreme, reductions.amin, reductions.argmin),
-    "cumsum": reductions.summing(ops.cumsum),
-    "cumprod": partial(reductions.scan, elementwise.mul),
-    "cummax": partial(reductions.running, ops.maximum),
-    "cummin": partial(reductions.running, ops.minimum),
+    **_of(axes, "sum mean prod amax amin argmax argmin var sort topk cumsum cumprod"),
+    "max": partial(axes.extreme, axes.amax, axes.argmax),
+    "min": partial(axes.extreme, axes.amin, axes.argmin),
+    "cummax": partial(axes.running, arithmetic.MAXIMUM),
+    "cummin": partial(axes.running, arithmetic.MINIMUM),
     # Shapes and indices
-    **_of(indexing, "cat gather searchsorted"),
+    **_of(axes, "cat gather searchsorted"),
     "clone _to_copy": lambda x: x,
     "copy fill": lambda x, values, *_: elementwise.full_like(x, values),
     "flip": _convolution_forms.flip,
     "index _unsafe_index": advanced_indexing.index,
     "index_put _unsafe_index_put": advanced_indexing.index_put,
     "index_select": lambda x, dim, index: ops.take(x, index, dim),
-    "scatter": partial(indexing.scatter_along, False),
-    "scatter_add": partial(indexing.scatter_along, True),
+    "scatter": partial(axes.scatter_along, False),
+    "scatter_add": partial(axes.scatter_along, True),
     # Random numbers
     "uniform": lambda x, low=0, high=1: low + (high - low) * uniform(backend_of(x), x.shape),
     "bernoulli": lambda x, p=None: uniform(backend_of(x), x.shape) < (x if p is None else p),

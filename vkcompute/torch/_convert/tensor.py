@@ -17,15 +17,13 @@ from ..._base.dtypes import FLOAT32
 from ..._base.errors import Error
 from ..._base.tensor import Storage, permuted, row_major, strided
 from ..._engine.backend import Backend
-from .._tensors import as_numpy, plainly
+from .._tensors import as_numpy, has_foreign_memory, is_dense, plainly
 from .elementwise import NARROW_FLOATS, as_type
 
 _MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
 # Storages that may change in place. All others are shared freely, so a clone costs nothing.
 mutable_storages: WeakSet[Storage] = WeakSet()
 cloned_storages: WeakSet[Storage] = WeakSet()  # shared by a tensor and its clone
-# Whether a tensor's elements fill a range of memory, in any order.
-is_dense = plainly(torch.ops.aten.is_non_overlapping_and_dense.default)
 
 
 class Memory:
@@ -38,9 +36,10 @@ class Memory:
     is_mutable, writes = False, 0
     is_sparse = False  # whether it is the weight of a sparse embedding, or that one's gradient
     stands_for_a_view = False  # whether it is a copy, made where our strides allowed no `view`
-    outside: Any = None  # the ordinary tensor that holds its elements once they have left the call
-    lone_view: Any = None  # the part of `outside` that has been downloaded, unless all has
-    has_history = False  # whether a gradient passes through a view of `outside`
+    is_converted_state = False  # whether it is a converted model's weight or buffer
+    twins: Any = None  # once its elements are in ordinary tensors
+    # How a model's input differs from the tensor that stands for it, which torch would have copied.
+    had_gaps = had_another_type = False
 
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
         self.backend, self.size, self.array, self.host = backend, size, array, host
@@ -66,27 +65,6 @@ class DeviceTensor(torch.Tensor):
     matches: Any = None  # the patterns of `fusions` that it has matched
     additive: Any = None, None  # of a mask for attention: its state, and its float form
 
-    def has_left(self) -> bool:
-        """Whether to use its twin. In a backward pass, one without a twin stays on the device."""
-        is_forward = torch._C._current_graph_task_id() == -1
-        return self.twin is not None or (self.memory.outside is not None and is_forward)
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
-    """Maps the tensors in an operation's arguments or results."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list | tuple) and type(value) is not torch.Size:
-        items = [map_tensors(function, item, kind) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    is_dict = type(value) is dict
-    return {key: map_tensors(function, x, kind) for key, x in value.items()} if is_dict else value
-
-
-def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
-    map_tensors((found := list[Any]()).append, value, kind)
-    return found
-
 
 def is_small(x: torch.Tensor) -> bool:
     """Whether a constant of this size is computed on the host."""
@@ -95,11 +73,6 @@ def is_small(x: torch.Tensor) -> bool:
 
 def is_constant(x: Any) -> bool:
     return x.memory.host is not None
-
-
-def is_shared_with_numpy(x: Any) -> bool:
-    """Whether NumPy, a file or another process may change it. Then each use uploads it."""
-    return x is not None and not plainly(x.untyped_storage)().resizable()
 
 
 def over(memory: Memory, dtype: Any, shape: Any, strides: Any = None, offset: Any = 0) -> Any:
@@ -112,7 +85,9 @@ def over(memory: Memory, dtype: Any, shape: Any, strides: Any = None, offset: An
 
 
 def _in_memory_order(array: Array, strides: Sequence[int] | None) -> Array:
-    tensor = tensor_of(converted(array) if tensor_of(array).storage in mutable_storages else array)
+    storage = tensor_of(array).storage
+    is_small_part = 4 * array.nbytes < storage.nbytes  # It must not keep the rest alive.
+    tensor = tensor_of(converted(array) if is_small_part or storage in mutable_storages else array)
     if strides is None:
         return wrap(tensor)
     order = tuple(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
@@ -130,8 +105,9 @@ def from_array(array: Any, dtype: torch.dtype, strides: Any = None, sparse: bool
 
 
 @plainly
-def constant(backend: Backend, x: torch.Tensor, copy: bool = True) -> Any:
-    x = x.detach().clone() if copy else x.detach()
+def constant(backend: Backend, x: torch.Tensor) -> Any:
+    """Foreign memory may change at any time, so it stays shared, and each use uploads it."""
+    x = x.detach() if has_foreign_memory(x) else x.detach().clone()
     size = x.numel() and 1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
     return over(Memory(backend, size, host=x.as_strided([size], [1])), x.dtype, x.shape, x.stride())
 
@@ -144,13 +120,16 @@ def upload(backend: Backend, x: torch.Tensor) -> Array:
 
 
 @plainly
-def to_device(backend: Backend, x: torch.Tensor) -> Any:
-    return x if isinstance(x, DeviceTensor) else from_array(upload(backend, x), x.dtype)
+def to_device(backend: Backend, x: torch.Tensor, upload: Any = upload) -> Any:
+    if isinstance(x, DeviceTensor):
+        return x
+    is_permuted = is_dense(x) and not x.is_contiguous()
+    return from_array(upload(backend, x), x.dtype, x.stride() if is_permuted else None)
 
 
 def array_of(x: DeviceTensor) -> Array:
     """Its elements as an array without history. Call it where `__torch_function__` is off."""
-    if is_shared_with_numpy(x.memory.host):
+    if has_foreign_memory(x.memory.host):
         return upload(x.memory.backend, host_view(x))
     memory, shape, strides, offset = x.memory, tuple(x.shape), x.stride(), int(x.storage_offset())
     tensor = tensor_of(memory.whole())

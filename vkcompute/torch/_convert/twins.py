@@ -1,43 +1,96 @@
 """Outside a call, an ordinary tensor takes the place of a DeviceTensor. It is that one's twin."""
 
+import weakref
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..._base.errors import Error
 from ..._base.interrupts import held
-from .._tensors import plainly
-from .tensor import DeviceTensor, download, over, to_device, transfer, view_of
+from .._checks import refuse_unseen_write
+from .._tensors import has_foreign_memory, plainly
+from .tensor import DeviceTensor, Transfer, download, over, to_device, transfer, view_of
+
+_bases = WeakTensorKeyDictionary()  # of twins, which a later call takes as views of these
 
 
-@plainly
-def _values_outside(x: DeviceTensor) -> Any:
-    """A view of `memory.outside`. While one view alone is used, only its part is downloaded."""
-    memory = x.memory
-    if memory.outside is None and x.numel() < memory.size and all(x.stride()):
-        memory.outside = torch.zeros(memory.size, dtype=x.dtype)
-        memory.lone_view = view_of(memory.outside.data, x).copy_(download(x))
-    elif memory.outside is None:
-        memory.outside = download(over(memory, x.dtype, [memory.size]))
-    elif (view := memory.lone_view) is not None:
-        latest, memory.lone_view = view.clone(), None
-        memory.outside.data.copy_(download(over(memory, x.dtype, [memory.size])))
-        view.copy_(latest)
-    # autograd would miss a write through another twin. It refuses those if we return a view.
-    is_second, memory.has_history = memory.has_history, memory.has_history or x.requires_grad
-    if is_second and x.requires_grad and memory.outside._version:
-        raise Error("a view of this tensor was changed in place after the call; change a clone")
-    values = view_of(memory.outside, x)
-    return values if is_second and x.requires_grad else values.detach()
+class Twins:
+    """The twins of one Memory are views of `elements`, as their tensors were views of it."""
+
+    def __init__(self, original: Any = None) -> None:
+        """With the `original` that the Memory was uploaded from, they are views of that."""
+        self.elements: Any = None if original is None else original.detach()
+        self.original = None if original is None else weakref.ref(original)
+        self._part: Any = None  # the only part of `elements` that is filled, unless all is
+        self._with_history: list[torch.Tensor] = []
+
+    @plainly
+    def _values(self, x: DeviceTensor) -> Any:
+        memory, whole = x.memory, over(x.memory, x.dtype, [x.memory.size])
+        if self.elements is None and has_foreign_memory(memory.host):
+            self.elements = memory.host
+        elif self.elements is None and x.numel() < memory.size and all(x.stride()):
+            self.elements = torch.zeros(memory.size, dtype=x.dtype)
+            self._part = view_of(self.elements, x).copy_(download(x)).detach()
+            return self._part
+        elif self.elements is None:
+            self.elements = download(whole)
+        elif (part := self._part) is not None:
+            latest, self._part, _bases[part] = part.clone(), None, self.elements
+            self.elements.data.copy_(download(whole))
+            part.data.copy_(latest)
+        values = view_of(self.elements, x).detach()
+        _bases[values] = self.original() if self.original else self.elements
+        return values
+
+    def make(self, x: DeviceTensor) -> Any:
+        original: Any = self.original and self.original()
+        if not x.requires_grad or (x.is_leaf and x._is_view()):  # as one made under no_grad
+            return self._values(x)
+        if original is not None and _is_only_a_view(x):
+            return view_of(original, x)
+        # Each has its own count of writes, since those would not enter the others' histories.
+        values = self._values(x).clone() if self.original else self._values(x).data
+        self._with_history.append(values)
+        back = partial(_gradient, x.memory.backend, values, self._with_history)
+        return transfer(x, lambda _: values.detach(), back)
+
+
+def _is_only_a_view(x: DeviceTensor) -> bool:
+    """Whether no write and no `autograd.Function` lies between it and its upload."""
+    node: Any = x.grad_fn
+    while node and node.next_functions and not hasattr(node, "_forward_cls"):
+        node = node.next_functions[0][0]
+    return getattr(node, "_forward_cls", None) is Transfer and not x.memory.writes
+
+
+def _gradient(backend: Any, values: Any, others: list[Any], gradient: Any) -> Any:
+    refuse_unseen_write(values, others)
+    return to_device(backend, gradient)
 
 
 def twin_of(x: DeviceTensor) -> Any:
     """The ordinary tensor for `x`, made on first use. Its gradient flows back to `x`."""
     if x.twin is None:
         with held, torch._C.DisableTorchFunction(), torch._C._InferenceMode(x.is_inference()):
-            x.twin = transfer(x, _values_outside, partial(to_device, x.memory.backend))
+            x.memory.twins = x.memory.twins or Twins()
+            x.twin = x.memory.twins.make(x)
     return x.twin
+
+
+def uses_twin(x: DeviceTensor) -> bool:
+    """A backward pass goes on with what was uploaded, even where the original has changed."""
+    if x.twin is not None or (twins := x.memory.twins) is None:
+        return x.twin is not None
+    return twins.original is None or torch._C._current_graph_task_id() == -1
+
+
+def base_of(x: torch.Tensor) -> Any:
+    """If it is a twin without a history, the tensor that it is a view of."""
+    base = _bases.get(x)
+    fits = base is not None and base.untyped_storage() is x.untyped_storage()
+    return base if fits and not (x.requires_grad or base.requires_grad) else None
 
 
 def _before_set_data(keys: Any, x: torch.Tensor, values: torch.Tensor) -> Any:
