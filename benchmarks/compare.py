@@ -229,6 +229,8 @@ def main():
     parser.add_argument("--plot", type=Path, help="draw the sweep here")
     arguments = parser.parse_args()
     gpu, results = vkc.Compute(arguments.device), {}
+    if gpu.backend == "cpu":
+        parser.error("it needs a Vulkan device; the CPU's races are among that one's")
     print(f"{gpu.name}; torch {torch.__version__} on {torch.get_num_threads()} threads")
 
     def show(title, seconds):

@@ -32,6 +32,7 @@ def test_samples_of_op_db_agree(compute):
     samples += [x for name in INTEGERS.split() for x in samples_of(name, torch.int64, most=1)]
     samples += samples_of("linspace.tensor_overload", torch.int64)
     samples += samples_of("scatter_add", torch.bool, most=3)
+    samples += [x for x in samples_of("scatter", torch.bool) if "2.5" in x.description]
     samples += [x for name in IN_PLACE.split() for x in samples_of(name, most=3, in_place=True)]
     found = [*outcomes(samples, compute)]
     assert [(x.description, error) for x, kind, error in found if kind == WRONG] == []

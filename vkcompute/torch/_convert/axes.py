@@ -103,7 +103,7 @@ def scatter_along(adds: bool, x: Array, dim: int, index: Array, values: Any, **r
     if not index.size:
         return x
     if not isinstance(values, Array):
-        values = full_like(index, int(values) if is_integer(x) and not is_mask(x) else values)
+        values = full_like(index, (bool if is_mask(x) else int if is_integer(x) else float)(values))
     part, values = _trimmed(x, index, axis := dim % x.ndim), _trimmed(values, index, None)
     written = scattered(part, checked_positions(x, index, axis), values, axis, adds)
     if part.shape == x.shape:
