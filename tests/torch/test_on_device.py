@@ -255,13 +255,35 @@ def test_a_write_that_a_gradient_would_miss_is_refused():
 def test_a_result_that_is_a_view_of_an_input_has_torchs_gradient(size, view):
     def gradient(model):
         x = (weight := torch.ones(size, requires_grad=True)) * 2
-        y = model(x)[0]
+        y = model(x)
         y = y * 3 if view == Negated.apply else y.mul_(3)
         (x.square().sum() + y.sum()).backward()
         return weight.grad
 
-    model = Made(lambda _, x: [view(x)])
+    model = Made(lambda _, x: view(x))
     close(gradient(on_device(copy.copy(model), "cpu")), gradient(model))
+
+
+@pytest.mark.parametrize("size", [4, 4000])
+@pytest.mark.parametrize("hooked", range(3))
+def test_a_view_of_an_input_keeps_its_hook_and_gradient(size, hooked):
+    def function(m, x):
+        m.views = [x := x[:], x := x.view(2, -1), x.T]
+        m.views[hooked].register_hook(torch.neg), m.views[hooked].retain_grad()
+        return m.views[hooked + (hooked == 1)]
+
+    model, x = on_device(Made(function), "cpu"), torch.ones(size, requires_grad=True)
+    loss, _ = model(x * 2).sum(), model.views[hooked].norm()
+    loss.backward()
+    assert {*x.grad.tolist()} == {-2} and {*model.views[hooked].grad.flatten().tolist()} == {-1}
+
+
+def test_a_view_that_is_passed_on_does_not_take_its_base_along(gpu):
+    table = on_device(Made(lambda m: m.table[:2], table=torch.ones(500, 50)), gpu)
+    chunks = on_device(Made(lambda _, x: (x + 1).chunk(250)), gpu)(table.table)
+    head = on_device(tnn.Tanh(), gpu)
+    for x in (table(), chunks[0].relu_(), chunks[1].relu_()):
+        assert counted(gpu, lambda x=x: close(head(x), x.tanh())).bytes_uploaded <= x.nbytes
 
 
 def test_a_large_result_knows_what_was_done_to_it_in_place():

@@ -176,6 +176,10 @@ CASES = {
     "through NumPy": (through_numpy, {}),
     "float64's lowest number": (wide_mask, {}),
     "a mask that changes": (changing_mask, {}),
+    "tensors as numbers": (
+        lambda m, y: F.pad(y, (0, n := torch.tensor(2)), "replicate").index_select(1, n),
+        {},
+    ),
     "vmap": (lambda m, y: torch.vmap(torch.outer)(y, y), {}),
     "a wider softmax": (lambda m, y: y.detach().bfloat16().log_softmax(1, torch.float32) * y, {}),
     "checkpointed statistics": (
@@ -352,6 +356,16 @@ def test_nor_does_one_to_a_cast(compute):
     model, x = convert(Made(lambda _, x: x.float().add_(1)), compute), np.zeros(2)
     for call in (model, compute.capture(lambda x: model(x))):
         assert (call(x).tolist(), x.tolist()) == ([1, 1], [0, 0])
+
+
+def test_a_16_bit_buffer_is_copied_only_by_the_casts_that_copy_it_in_torch(compute):
+    def function(m, x):
+        m.mean.to(x.dtype).lerp_(x, 0.5)
+        return m.mean.float().add_(1)
+
+    x = torch.ones(2, dtype=torch.bfloat16)
+    model = convert(Made(function, mean=x * 0), compute)
+    assert [model(x).tolist() for _ in range(2)] == [[1.5] * 2, [1.75] * 2]
 
 
 def test_a_kept_view_of_a_buffer_follows_it(compute, route):

@@ -28,7 +28,7 @@ from ._checks import check_module
 from ._compiling import untraced
 from ._convert.call import Call, local
 from ._convert.fused import FusedLayer
-from ._convert.tensor import DeviceTensor, Transfer, is_small, to_device, upload
+from ._convert.tensor import DeviceTensor, Transfer, is_small, to_device, upload, view_of
 from ._convert.twins import twin_of
 from ._tensors import as_numpy, has_foreign_memory, plainly
 
@@ -42,6 +42,13 @@ def _pack_hooks() -> list[Any]:
     """The function, if any, that now takes what autograd saves."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return [hooks[0]] if hooks and inspect.isfunction(hooks[0]) else []
+
+
+@plainly
+def _is_resident(x: Any) -> bool:
+    """Whether it is all of a weight or buffer that has gone up before, as for another module."""
+    storage = None if x.is_sparse else x.untyped_storage()
+    return storage is not None and storage in _uploaded and x.nbytes == storage.nbytes()
 
 
 @plainly
@@ -80,7 +87,7 @@ class _ModuleCall(Call):
         return super().take(x, place)
 
     def place_tensor(self, x: torch.Tensor) -> Any:
-        is_state = type(x) is torch.nn.Parameter or id(x) in self._buffers
+        is_state = type(x) is torch.nn.Parameter or id(x) in self._buffers or _is_resident(x)
         is_count = is_small(x) and not x.dtype.is_floating_point
         if isinstance(x, DeviceTensor) or not is_state or is_count or x.is_sparse:
             return super().place_tensor(x)
@@ -111,7 +118,10 @@ class _ModuleCall(Call):
                 """One that others come from stays in their graph, for its hooks and gradient."""
                 x.is_result = True
                 is_wanted = x is results or x.numel() <= _LARGEST_EARLY_RESULT
-                return twin_of(x) if is_wanted and (x.grad_fn, x.output_nr) not in used else x
+                if not is_wanted or (x.grad_fn, x.output_nr) in used:
+                    return x
+                original = _viewed_original(x)
+                return twin_of(x) if original is None else view_of(original, x)
 
             return tree_map_only(DeviceTensor, as_result, results)
 
@@ -129,6 +139,20 @@ class _ModuleCall(Call):
                 if getattr(node, "_forward_cls", FusedLayer) not in (FusedLayer, Transfer):
                     node.apply = partial(_custom_backward, self._new_call, weakref.ref(node))
         return edges
+
+
+def _viewed_original(x: Any) -> Any:
+    """The input or weight that a result is a view of, as after Flatten, so that writes reach it.
+
+    None if a write, a hook or an `autograd.Function` could lie between the two.
+    """
+    node, twins = x.grad_fn, x.memory.twins
+    if node is None or twins is None or twins.original is None or x.memory.writes:
+        return None
+    source = node if hasattr(node, "_forward_cls") else node.next_functions[0][0]
+    is_watched = any(z.retains_grad or z._backward_hooks for z in (x, x._base) if z is not None)
+    is_direct = getattr(source, "_forward_cls", None) is Transfer
+    return twins.original() if is_direct and not is_watched else None
 
 
 def _second_run(new_call: Callable[[], Call], function: Callable[..., Any], *args: Any) -> None:

@@ -22,7 +22,7 @@ from .._checks import refuse_overlap
 from .._tensors import is_dense, map_tensors, plainly, tensors_in
 from . import tensor
 from .dispatch import route
-from .formulas import ABOVE_AUTOGRAD
+from .formulas import ABOVE_AUTOGRAD, RESHAPING
 from .fused import fused
 from .fusions import with_fusions
 from .table import LAYERS
@@ -106,9 +106,9 @@ class Call:
             if (key := (id(x), x.requires_grad)) not in self._taken:
                 if (base := base_of(x)) is not None:  # Then both see the writes to either.
                     start = x.storage_offset() - base.storage_offset()
-                    return self.take(base, place).as_strided(x.shape, x.stride(), start)
+                    return self.take(base).as_strided(x.shape, x.stride(), start)
                 stand_in = tensor.transfer(x, place or self.place_tensor, download)
-                stand_in.memory.had_gaps = not is_dense(x)
+                stand_in.memory.copied_by = () if is_dense(x) else RESHAPING
                 self._taken[key] = x, stand_in
         return self._taken[key][1]
 

@@ -24,6 +24,7 @@ from ..._engine.backend import Backend
 from .._tensors import as_numpy, map_tensors, plainly
 from . import tensor
 from .call import Call, local
+from .formulas import CASTING, RESHAPING
 from .tensor import DeviceTensor, Memory, array_of, is_constant, mutable_storages, over
 
 _NARROW_INTEGERS = ("uint8", "int8", "int16")
@@ -126,7 +127,7 @@ class ConvertedCall(Call):
         self._keys: dict[int, Any] = {}
         self._lent: dict[int, tuple[Any, Array, DeviceTensor]] = {}
 
-    def lend(self, x: Any) -> Any:
+    def lend(self, x: Any, is_state: bool = True) -> Any:
         """The DeviceTensor that stands for a weight or an input. Other values pass through."""
         if not isinstance(x, Operators | np.ndarray | np.generic | torch.Tensor):
             return x
@@ -145,9 +146,12 @@ class ConvertedCall(Call):
             name = values.dtype.name if values.dtype.name in _NARROW_INTEGERS else name
             memory = Memory(self.backend, array.size, array.detach())
             memory.is_mutable = tensor_of(array).layout.contiguous
+            memory.is_converted_state = is_state
             is_ours = isinstance(original, Operators)
-            memory.had_gaps = not (memory.is_mutable if is_ours else original.flags.c_contiguous)
-            memory.had_another_type = original.dtype.name != name
+            if not (memory.is_mutable if is_ours else original.flags.c_contiguous):
+                memory.copied_by = RESHAPING
+            if original.dtype.name != name:  # `weight.to(x.dtype)` mostly does nothing in torch.
+                memory.copied_by += ("float",) if is_state else CASTING
             stand_in = over(memory, getattr(torch, name), array.shape)
             stand_in._is_param = isinstance(x, Parameter)  # for torch's isinstance
             mutable_storages.add(tensor_of(array).storage)
@@ -177,7 +181,7 @@ class ConvertedCall(Call):
 
     def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
         weights = len(self._lent)
-        args, kwargs = map_nest(self.lend, (args, kwargs))
+        args, kwargs = map_nest(partial(self.lend, is_state=False), (args, kwargs))
         lent, self._lent = [*self._lent.values()], {}
         tracks = tracks_gradients() and torch.is_grad_enabled()
         wanted = [x for x in lent if tracks and wants_gradient(x[1])]
@@ -198,7 +202,6 @@ class ConvertedCall(Call):
                 output = partial(self._output, record)
                 results = map_nest(output, results)
                 for i, (values, array, stand_in) in enumerate(lent):
-                    stand_in.memory.is_converted_state = i < weights
                     if stand_in.memory.writes:
                         _hand_back(values, array, stand_in, output if i >= weights else None)
         return results

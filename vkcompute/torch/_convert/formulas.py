@@ -12,13 +12,13 @@ from torch._decomp.decompositions import _replication_pad, multilabel_margin_los
 
 from ..._array.modes import mode
 from ..._base.errors import Error
-from .._tensors import has_foreign_memory, map_tensors, plainly
+from .._tensors import has_foreign_memory, map_tensors, plainly, tensors_in
 from . import tensor
 from .tensor import download, host_view, is_constant, set_data, writable
 
 aten: Any = torch.ops.aten
-_RESHAPING = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
-_CASTING = "to", "type", "type_as", "float", "long"
+RESHAPING = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
+CASTING = "to", "type", "type_as", "float", "long"
 _onednn_lock = RLock()  # Its switch is the whole process's.
 
 
@@ -132,6 +132,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "masked_scatter": _masked_scatter,
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
+    "index_add": lambda x, dim, index, *args, **options: (
+        NotImplemented if index.ndim else x.index_add(dim, index[None], *args, **options)
+    ),
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
     "normal_functional": lambda x, mean=0, std=1: mean + std * torch.randn_like(x),
     "addbmm": lambda x, a, b, **k: x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **k),
@@ -220,13 +223,13 @@ def _set_data(_: Any, x: Any, values: Any) -> None:
     set_data(x, values)
 
 
-def _copying_if(flag: str, run: Any, x: Any, *args: Any, **options: Any) -> Any:
+def _copying(name: str, run: Any, x: Any, *args: Any, **options: Any) -> Any:
     """Where torch would have copied an input, a write to the result must not reach that."""
-    only_moves = {type(z) for z in (*args, *options.values())} in ({str}, {torch.device})
-    return run(x.clone() if getattr(x.memory, flag) and not only_moves else x, *args, **options)
+    moves = name == "to" and not tensors_in((args, options), torch.dtype | torch.Tensor)
+    return run(x.clone() if name in x.memory.copied_by and not moves else x, *args, **options)
 
 
-def _cpu(_: Any, x: Any) -> Any:
+def _cpu(_: Any, x: Any, **options: Any) -> Any:
     """As from any GPU, it frees the device's memory, as for features that a hook collects."""
     stays = x.requires_grad or is_constant(x) or mode.capture
     return x if stays else tensor.constant(x.memory.backend, download(x))
@@ -249,12 +252,11 @@ ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "_pack_padded_sequence": _pack_sequences,
     "_pad_packed_sequence": _pad_sequences,
     "pad": lambda run, x, pad, mode="constant", value=None: (
-        _replication_pad(x, pad) if mode == "replicate" else run(x, pad, mode, value)
+        _replication_pad(x, [*map(int, pad)]) if mode == "replicate" else run(x, pad, mode, value)
     ),
     "embedding_bag": _embedding_bag,
     "set_data": _set_data,
-    **dict.fromkeys(_RESHAPING, partial(_copying_if, "had_gaps")),
-    **dict.fromkeys(_CASTING, partial(_copying_if, "had_another_type")),
+    **{name: partial(_copying, name) for name in RESHAPING + CASTING},
     "cpu": _cpu,
     "_weight_norm": lambda _, v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
     "_nested_tensor_from_mask_left_aligned": lambda *_: False,  # No nested tensor is made then.

@@ -38,8 +38,8 @@ class Memory:
     stands_for_a_view = False  # whether it is a copy, made where our strides allowed no `view`
     is_converted_state = False  # whether it is a converted model's weight or buffer
     twins: Any = None  # once its elements are in ordinary tensors
-    # How a model's input differs from the tensor that stands for it, which torch would have copied.
-    had_gaps = had_another_type = False
+    # The functions that would copy the input that it stands for, which has other strides or type.
+    copied_by: tuple[str, ...] = ()
 
     def __init__(self, backend: Backend, size: int, array: Any = None, host: Any = None) -> None:
         self.backend, self.size, self.array, self.host = backend, size, array, host

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._base.interrupts import held
 from .._checks import refuse_unseen_write
 from .._tensors import has_foreign_memory, plainly
-from .tensor import DeviceTensor, Transfer, download, over, to_device, transfer, view_of
+from .tensor import DeviceTensor, download, over, to_device, transfer, view_of
 
 _bases = WeakTensorKeyDictionary()  # of twins, which a later call takes as views of these
 
@@ -32,37 +32,29 @@ class Twins:
             self.elements = memory.host
         elif self.elements is None and x.numel() < memory.size and all(x.stride()):
             self.elements = torch.zeros(memory.size, dtype=x.dtype)
-            self._part = view_of(self.elements, x).copy_(download(x)).detach()
-            return self._part
+            self._part = view_of(self.elements, x).copy_(download(x))
         elif self.elements is None:
             self.elements = download(whole)
         elif (part := self._part) is not None:
-            latest, self._part, _bases[part] = part.clone(), None, self.elements
+            latest, self._part = part.clone(), None
             self.elements.data.copy_(download(whole))
             part.data.copy_(latest)
         values = view_of(self.elements, x).detach()
-        _bases[values] = self.original() if self.original else self.elements
+        if self.original or not x.is_result:  # A result's base may be far larger, and unwanted.
+            _bases[values] = self.original() if self.original else self.elements
         return values
 
     def make(self, x: DeviceTensor) -> Any:
-        original: Any = self.original and self.original()
+        values, original = self._values(x), self.original and self.original()
         if not x.requires_grad or (x.is_leaf and x._is_view()):  # as one made under no_grad
-            return self._values(x)
-        if original is not None and _is_only_a_view(x):
-            return view_of(original, x)
+            return values
         # Each has its own count of writes, since those would not enter the others' histories.
-        values = self._values(x).clone() if self.original else self._values(x).data
+        of_a_weight = getattr(original, "is_leaf", False)
+        values = values.clone() if self.original and not of_a_weight else values.data
         self._with_history.append(values)
         back = partial(_gradient, x.memory.backend, values, self._with_history)
-        return transfer(x, lambda _: values.detach(), back)
-
-
-def _is_only_a_view(x: DeviceTensor) -> bool:
-    """Whether no write and no `autograd.Function` lies between it and its upload."""
-    node: Any = x.grad_fn
-    while node and node.next_functions and not hasattr(node, "_forward_cls"):
-        node = node.next_functions[0][0]
-    return getattr(node, "_forward_cls", None) is Transfer and not x.memory.writes
+        # torch refuses a write to a view that comes from here, as it does to one of a weight.
+        return transfer(x, lambda _: values[...] if of_a_weight else values.detach(), back)
 
 
 def _gradient(backend: Any, values: Any, others: list[Any], gradient: Any) -> Any:
