@@ -14,7 +14,7 @@ from shapes import CACHED, COHERENT, LOCAL, MIB, VISIBLE, memory
 from simulation import plan_only
 
 from benchmarks import transformer
-from vkcompute import nn, ops, optim
+from vkcompute import Parameter, nn, ops, optim
 from vkcompute._engine.workspace import Lifetime, plan_memory
 
 SIZE = transformer.Size(layers=2, width=128, heads=4, batch=4, length=64, vocabulary=2000)
@@ -169,3 +169,15 @@ def test_copies_in_a_capture_stay_apart(gpu, steps, first_result):
 
     found = gpu.capture(function)(np.arange(8, dtype=np.float32))
     np.testing.assert_array_equal(found, function(np.arange(8, dtype=np.float32)))
+
+
+def test_a_step_does_not_hold_the_gradients_that_it_replaces(compute, static):
+    weight = Parameter(compute.ones((512, 512)))
+
+    def step(x):
+        weight.grad = None
+        (x @ weight).sum().backward()
+
+    captured, x = compute.capture(step, static=static), np.ones((1, 512), np.float32)
+    captured(x), compute.reset_peak()
+    assert counted(compute, lambda: [captured(x) for _ in range(3)]).peak_bytes < weight.nbytes / 2

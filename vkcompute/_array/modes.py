@@ -65,7 +65,8 @@ class Capture:
     def note_gradient(self, owner: Any, is_read: bool) -> None:
         used = self.gradients.get(id(owner))
         if used is None or used.owner() is not owner:
-            self.gradients[id(owner)] = UsedGradient(weakref.ref(owner), owner._grad, is_read)
+            before = None if self.trace is None else owner._grad  # The CPU has no use for it.
+            self.gradients[id(owner)] = UsedGradient(weakref.ref(owner), before, is_read)
 
 
 class _Versions:
