@@ -129,6 +129,25 @@ def test_weights_go_up_only_when_they_have_changed_in_any_way(gpu, tmp_path):
         check(goes_up=True)
 
 
+def test_a_write_through_dlpack_is_seen_and_a_state_dict_costs_nothing(gpu):
+    model, x = tnn.Linear(64, 64, bias=False), torch.ones(64)
+    state = model.state_dict()
+
+    def uploads():
+        sent = counted(gpu, lambda: close(model(x), F.linear(x, model.weight))).bytes_uploaded
+        return sent // state["weight"].nbytes
+
+    on_device(model, gpu)
+    assert [uploads(), uploads()] == [1, 0]
+    view = torch.from_dlpack(model.weight.detach())
+    for value in (1, 2):
+        view.fill_(value)
+        assert uploads() == 1
+    del view
+    state["weight"] = state["weight"].clone()
+    assert [uploads(), uploads()] == [1, 0]
+
+
 def test_weights_that_share_a_storage_are_all_renewed():
     model, x = on_device(tnn.Linear(2, 2), "cpu"), torch.ones(2)
     tnn.utils.vector_to_parameters(vector := torch.zeros(6), model.parameters())
@@ -286,6 +305,26 @@ def test_a_view_that_is_passed_on_does_not_take_its_base_along(gpu):
         assert counted(gpu, lambda x=x: close(head(x), x.tanh())).bytes_uploaded <= x.nbytes
 
 
+@pytest.mark.parametrize("written", range(2))
+def test_a_write_that_cannot_reach_both_an_input_and_its_view_is_refused(written):
+    model = on_device(Made(lambda _, x: x[:][1:].view(-1)), "cpu")
+    both = (x := torch.ones(4, requires_grad=True) * 2), model(x)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        both[written].mul_(3), both[1].sum().backward()
+
+
+def test_modules_that_write_in_place_can_be_called_one_by_one():
+    def gradient(layers):
+        x = y = (weight := torch.tensor([-1.0, 2], requires_grad=True)) * 2
+        for layer in layers:
+            y = layer(y)
+        (x.sum() + y.sum()).backward()
+        return weight.grad
+
+    layers = tnn.Sequential(Made(lambda _, x: x.mul_(3)), Made(lambda _, x: x.add_(1)))
+    close(gradient(on_device(copy.deepcopy(layers), "cpu")), gradient(layers))
+
+
 def test_a_large_result_knows_what_was_done_to_it_in_place():
     model = on_device(Made(lambda _, x: [2 * x]), "cpu")
     (y,) = model(torch.ones(2000, requires_grad=True))
@@ -325,9 +364,10 @@ def test_a_write_to_a_view_of_an_input_does_not_spoil_a_gradient():
         loss.backward()
 
 
-def test_a_forward_that_is_replaced_is_announced_and_then_moves_to_the_device(gpu, caplog):
+@pytest.mark.parametrize("copied", [lambda model: model, copy.deepcopy])
+def test_a_forward_that_is_replaced_is_announced_and_then_moves_to_the_device(gpu, caplog, copied):
     errors.warn_once.cache_clear()
-    model, x = on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu), torch.ones(2)
+    model, x = copied(on_device(tnn.Sequential(tnn.Linear(2, 2)), gpu)), torch.ones(2)
     model.forward = lambda x: model[0](x).exp()
     assert [counted(gpu, lambda: model(x)).dispatches for _ in range(2)] == [1, 2]
     assert "The forward of Sequential was replaced" in caplog.text

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._base.errors import Error, warn_once
-from ._tensors import as_numpy, plainly
+from ._tensors import briefly_as_numpy, plainly
 
 TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 _copied_weights = WeakTensorKeyDictionary()
@@ -58,8 +57,7 @@ def _watch_optimizers() -> None:
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a is b or a.is_sparse or a.untyped_storage() is not b.untyped_storage():
         return False
-    first, second = (as_numpy(from_dlpack(x.detach())) for x in (a, b))
-    return np.shares_memory(first, second)
+    return np.shares_memory(briefly_as_numpy(a), briefly_as_numpy(b))
 
 
 def refuse_overlap(written: torch.Tensor, used: list[torch.Tensor]) -> None:

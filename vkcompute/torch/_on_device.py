@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError
-from torch.utils.dlpack import from_dlpack
 
 from .._array.compute import Compute, backend_behind, named_compute
 from .._base.device_info import DeviceInfo
@@ -30,7 +29,7 @@ from ._convert.call import Call, local
 from ._convert.fused import FusedLayer
 from ._convert.tensor import DeviceTensor, Transfer, is_small, to_device, upload, view_of
 from ._convert.twins import twin_of
-from ._tensors import as_numpy, has_foreign_memory, plainly
+from ._tensors import briefly_as_numpy, has_foreign_memory, plainly
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _LARGEST_EARLY_RESULT = 1024
@@ -47,8 +46,7 @@ def _pack_hooks() -> list[Any]:
 @plainly
 def _is_resident(x: Any) -> bool:
     """Whether it is all of a weight or buffer that has gone up before, as for another module."""
-    storage = None if x.is_sparse else x.untyped_storage()
-    return storage is not None and storage in _uploaded and x.nbytes == storage.nbytes()
+    return (storage := x.untyped_storage()) in _uploaded and x.nbytes == storage.nbytes()
 
 
 @plainly
@@ -60,13 +58,22 @@ def _resident(backend: Backend, x: Any) -> Any:
     """
     if has_foreign_memory(x):
         return upload(backend, x)
-    arrays = _uploaded.setdefault(x.untyped_storage(), {})  # Weights may share a storage.
+    storage = x.untyped_storage()
+    arrays = _uploaded.setdefault(storage, {})  # Weights may share a storage.
     if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
         arrays.clear()
+        # Any owner but `x` and `storage` may have handed its address out, as DLPack does.
+        if torch._C._storage_Use_Count(storage._cdata) > 2:
+            return upload(backend, x)
     if (form := (backend, x.storage_offset(), x.shape, x.stride(), x.dtype)) not in arrays:
         arrays[form] = upload(backend, x)
-        x.detach()._lazy_clone()
+        _watch(x)  # The upload takes its address, which counts as a write.
     return arrays[form]
+
+
+def _watch(x: Any) -> None:
+    """Puts its storage in the copy-on-write state."""
+    x.detach()._lazy_clone()
 
 
 class _ModuleCall(Call):
@@ -87,16 +94,17 @@ class _ModuleCall(Call):
         return super().take(x, place)
 
     def place_tensor(self, x: torch.Tensor) -> Any:
+        if isinstance(x, DeviceTensor) or x.is_sparse:
+            return super().place_tensor(x)
         is_state = type(x) is torch.nn.Parameter or id(x) in self._buffers or _is_resident(x)
-        is_count = is_small(x) and not x.dtype.is_floating_point
-        if isinstance(x, DeviceTensor) or not is_state or is_count or x.is_sparse:
+        if not is_state or (is_small(x) and not x.dtype.is_floating_point):  # such as a count
             return super().place_tensor(x)
         with _uploading:
             return to_device(self.backend, x, _resident)
 
     def _place_input(self, x: torch.Tensor) -> Any:
         if x.dtype == torch.float64:
-            refuse_rounding(plainly(as_numpy)(from_dlpack(x.detach())))
+            refuse_rounding(briefly_as_numpy(x))
         return to_device(self.backend, x)
 
     def forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -144,14 +152,17 @@ class _ModuleCall(Call):
 def _viewed_original(x: Any) -> Any:
     """The input or weight that a result is a view of, as after Flatten, so that writes reach it.
 
-    None if a write, a hook or an `autograd.Function` could lie between the two.
+    None if a hook or an `autograd.Function` could lie between the two.
     """
     node, twins = x.grad_fn, x.memory.twins
-    if node is None or twins is None or twins.original is None or x.memory.writes:
+    if node is None or twins is None or twins.original is None or twins.original() is None:
         return None
     source = node if hasattr(node, "_forward_cls") else node.next_functions[0][0]
     is_watched = any(z.retains_grad or z._backward_hooks for z in (x, x._base) if z is not None)
-    is_direct = getattr(source, "_forward_cls", None) is Transfer
+    if x.memory.writes:  # As after ReLU(inplace=True). The original has been given this history.
+        is_direct = x._base is None and not twins.original().is_leaf
+    else:
+        is_direct = getattr(source, "_forward_cls", None) is Transfer
     return twins.original() if is_direct and not is_watched else None
 
 
@@ -179,7 +190,20 @@ def _is_wrapped(module: torch.nn.Module) -> bool:
     return function is not None and getattr(function, "_wrapper", None) is function
 
 
-def _wrap_forward(module: torch.nn.Module, compute: Compute, root: Callable[[], Any]) -> None:
+class _Root:
+    """A module's weak reference to its whole model. It follows a deep copy, but not a pickle."""
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self.model = (lambda: None) if model is None else weakref.ref(model)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Root":
+        return _Root(memo.get(id(self.model())))
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+def _wrap_forward(module: torch.nn.Module, compute: Compute) -> None:
     bound: Any = module.forward
     inner: Any = getattr(bound, "__func__", lambda _, *args, **kwargs: bound(*args, **kwargs))
     inner = inner.__wrapped__ if _is_wrapped(module) else inner
@@ -188,8 +212,9 @@ def _wrap_forward(module: torch.nn.Module, compute: Compute, root: Callable[[], 
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if local.call is not None:
             return inner(self, *args, **kwargs)
-        if (model := root()) is not None and not _is_wrapped(model):
-            _wrap_forward(model, compute, root)
+        root = vars(self).get("_on_device_root")
+        if root and (model := root.model()) is not None and not _is_wrapped(model):
+            _wrap_forward(model, compute)
             warn_once(
                 f"The forward of {type(model).__name__} was replaced after on_device, as TRL's "
                 "trainers do. What it computes outside its submodules runs on the CPU for one "
@@ -212,6 +237,10 @@ def on_device(module: _Module, device: str | DeviceInfo | Compute | None = None)
     for x in (*module.parameters(), *module.buffers()):
         if not x.is_sparse and has_foreign_memory(x) and not x.is_shared():
             x.data = x.data.clone()  # `from_pretrained` leaves weights in a mapped file.
+        if not (x.is_sparse or x.is_shared()):
+            _uploaded.pop(x.untyped_storage(), None)
+            _watch(x)
     for part in module.modules():
-        _wrap_forward(part, compute, weakref.ref(module))
+        vars(part)["_on_device_root"] = _Root(module)
+        _wrap_forward(part, compute)
     return module

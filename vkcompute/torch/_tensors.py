@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import ml_dtypes
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .._array.sparse import SparseGradient
 from .._base.dtypes import HostArray
@@ -66,6 +67,12 @@ def as_numpy(tensor: torch.Tensor) -> HostArray:
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return tensor.numpy()
+
+
+@plainly
+def briefly_as_numpy(x: torch.Tensor) -> HostArray:
+    """A view that is not kept. Unlike `numpy()`, DLPack does not mark the memory as foreign."""
+    return as_numpy(from_dlpack(x.detach()))
 
 
 def as_sparse(tensor: torch.Tensor) -> SparseGradient | None:

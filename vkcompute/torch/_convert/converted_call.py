@@ -180,7 +180,6 @@ class ConvertedCall(Call):
             return super().run(function)
 
     def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        weights = len(self._lent)
         args, kwargs = map_nest(partial(self.lend, is_state=False), (args, kwargs))
         lent, self._lent = [*self._lent.values()], {}
         tracks = tracks_gradients() and torch.is_grad_enabled()
@@ -201,9 +200,9 @@ class ConvertedCall(Call):
                 record = record_call(inputs, sparse, backward) if wanted else None
                 output = partial(self._output, record)
                 results = map_nest(output, results)
-                for i, (values, array, stand_in) in enumerate(lent):
+                for values, array, stand_in in lent:
                     if stand_in.memory.writes:
-                        _hand_back(values, array, stand_in, output if i >= weights else None)
+                        _hand_back(values, array, stand_in, output)
         return results
 
     def train(self, mode: bool) -> None:
@@ -235,8 +234,9 @@ def overwrite(array: Array, values: Array) -> None:
 
 
 def _hand_back(values: Any, array: Array, stand_in: DeviceTensor, output: Any) -> None:
-    """Copies the model's writes back to a weight, buffer or input. Only inputs have `output`."""
-    if output and stand_in.requires_grad and isinstance(values, Array):
+    """Copies the model's writes back to a weight, buffer or input. An input gets their history."""
+    is_input = not stand_in.memory.is_converted_state
+    if is_input and stand_in.requires_grad and isinstance(values, Array):
         array[...] = output(stand_in)
     elif tensor_of(new := array_of(stand_in)).storage is not tensor_of(array).storage:
         overwrite(array, new)

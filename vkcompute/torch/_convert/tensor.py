@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from ..._array.array import Array, backend_of, tensor_of, wrap
 from ..._array.autograd import CHANGED, preserve_saved
@@ -17,7 +16,7 @@ from ..._base.dtypes import FLOAT32
 from ..._base.errors import Error
 from ..._base.tensor import Storage, permuted, row_major, strided
 from ..._engine.backend import Backend
-from .._tensors import as_numpy, has_foreign_memory, is_dense, plainly
+from .._tensors import briefly_as_numpy, has_foreign_memory, is_dense, plainly
 from .elementwise import NARROW_FLOATS, as_type
 
 _MOST_FLOATS, _MOST_OTHERS = 2**14, 2**22
@@ -114,8 +113,7 @@ def constant(backend: Backend, x: torch.Tensor) -> Any:
 
 @plainly
 def upload(backend: Backend, x: torch.Tensor) -> Array:
-    # Through DLPack, torch does not come to think that NumPy shares the tensor's memory.
-    values = as_numpy(from_dlpack(x.detach().to_dense().resolve_neg().cpu()))
+    values = briefly_as_numpy(x.detach().to_dense().resolve_neg().cpu())
     return wrap(backend.upload(values)) if x.dtype in NARROW_FLOATS else as_array(backend, values)
 
 
@@ -175,7 +173,7 @@ def download(x: torch.Tensor) -> Any:
     array = array_of(x)
     array = array if tensor_of(array).layout.contiguous else converted(array)
     result = torch.empty(x.shape, dtype=getattr(torch, array.dtype.name))
-    array.numpy(as_numpy(from_dlpack(result)))
+    array.numpy(briefly_as_numpy(result))
     return result.to(x.dtype)
 
 

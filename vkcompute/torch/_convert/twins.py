@@ -48,13 +48,13 @@ class Twins:
         values, original = self._values(x), self.original and self.original()
         if not x.requires_grad or (x.is_leaf and x._is_view()):  # as one made under no_grad
             return values
-        # Each has its own count of writes, since those would not enter the others' histories.
-        of_a_weight = getattr(original, "is_leaf", False)
-        values = values.clone() if self.original and not of_a_weight else values.data
-        self._with_history.append(values)
+        # Each counts its own writes, which would not enter the others' histories. A view of an
+        # input shares the input's count instead, so that torch notices a write to that.
+        if not self.original or getattr(original, "is_leaf", False):
+            self._with_history.append(values := values.data)
         back = partial(_gradient, x.memory.backend, values, self._with_history)
         # torch refuses a write to a view that comes from here, as it does to one of a weight.
-        return transfer(x, lambda _: values[...] if of_a_weight else values.detach(), back)
+        return transfer(x, lambda _: values[...] if self.original else values.detach(), back)
 
 
 def _gradient(backend: Any, values: Any, others: list[Any], gradient: Any) -> Any:
